@@ -1,0 +1,57 @@
+"""One training codebase on every Transformer Engine 2.x build, CUDA or ROCm.
+
+Every name loads on first use, so importing this package imports neither torch nor TE.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Error": "_errors",
+    "Unavailable": "_errors",
+    "probe": "_environment.survey",
+    "resolve": "_registry.symbols",
+    "adapt": "_registry.signatures",
+    "grouped_mm": "_backends.grouped_gemm.api",
+    "explain_grouped_mm": "_backends.grouped_gemm.api",
+    "register_backend": "_backends.grouped_gemm.third_party",
+    "use_te": "_backends.te_linear",
+    "apply_lora": "_backends.lora.patching",
+    "remove_lora": "_backends.lora.patching",
+    "merge_lora": "_backends.lora.merging",
+    "save_adapter": "_backends.lora.files",
+    "load_adapter": "_backends.lora.files",
+}
+
+if _TYPE_CHECKING:
+    from compat._backends.grouped_gemm.api import explain_grouped_mm as explain_grouped_mm
+    from compat._backends.grouped_gemm.api import grouped_mm as grouped_mm
+    from compat._backends.grouped_gemm.third_party import register_backend as register_backend
+    from compat._backends.lora.files import load_adapter as load_adapter
+    from compat._backends.lora.files import save_adapter as save_adapter
+    from compat._backends.lora.merging import merge_lora as merge_lora
+    from compat._backends.lora.patching import apply_lora as apply_lora
+    from compat._backends.lora.patching import remove_lora as remove_lora
+    from compat._backends.te_linear import use_te as use_te
+    from compat._environment.survey import probe as probe
+    from compat._errors import Error as Error
+    from compat._errors import Unavailable as Unavailable
+    from compat._registry.signatures import adapt as adapt
+    from compat._registry.symbols import resolve as resolve
+else:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'compat' has no attribute {name!r}")
+        if _HOMES[name].startswith("_backends."):
+            from compat._environment.packages import require_torch
+
+            require_torch(f"compat.{name}")
+        value = globals()[name] = getattr(_import_module(f"compat.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

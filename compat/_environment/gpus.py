@@ -1,0 +1,59 @@
+"""Names the GPUs, without creating a context on any."""
+
+import functools
+import subprocess
+import warnings
+from pathlib import Path
+
+from compat._environment.packages import load_package
+from compat._environment.report import Gpu
+
+_AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+
+
+@functools.cache
+def torch_gpu(index: int) -> Gpu:
+    """The GPU that torch calls `cuda:index`."""
+    import torch
+
+    properties = torch.cuda.get_device_properties(index)
+    if load_package("torch").vendor == "rocm":
+        return Gpu(properties.name, properties.gcnArchName.partition(":")[0], "rocm")
+    return Gpu(properties.name, f"sm_{properties.major}{properties.minor}", "cuda")
+
+
+def find_gpus() -> tuple[Gpu, ...]:
+    """The GPUs that torch sees or, without a GPU build of torch, those that the drivers list."""
+    if load_package("torch").vendor is None:
+        return _nvidia_gpus() + _amd_gpus()
+    import torch
+
+    try:
+        return tuple(torch_gpu(index) for index in range(torch.cuda.device_count()))
+    except Exception as error:  # a driver that is too old, or a forked process
+        warnings.warn(f"torch cannot query its GPUs: {error}", RuntimeWarning, stacklevel=2)
+        return ()
+
+
+def _nvidia_gpus() -> tuple[Gpu, ...]:
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
+    except (OSError, subprocess.SubprocessError):  # no driver
+        return ()
+    rows = (line.rpartition(", ") for line in listing.stdout.splitlines())
+    return tuple(Gpu(name, f"sm_{cap.replace('.', '')}", "cuda") for name, _, cap in rows if name)
+
+
+def _amd_gpus() -> tuple[Gpu, ...]:
+    gpus = []
+    for node in sorted(_AMD_NODES.glob("*/properties")):
+        try:
+            words = node.read_text().split()
+            target = int(words[words.index("gfx_target_version") + 1])
+        except (OSError, ValueError):  # a container may not read other containers' GPUs
+            continue
+        if target:  # CPUs are nodes too
+            arch = f"gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}"
+            gpus.append(Gpu("AMD GPU", arch, "rocm"))
+    return tuple(gpus)

@@ -1,0 +1,34 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+from hypothesis import settings
+
+import compat
+from tests.machines import Machine
+
+settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
+settings.load_profile("seeded")
+
+if find_spec("torch"):
+    import torch
+
+    HAS_GPU = torch.cuda.is_available()
+else:
+    HAS_GPU = False
+    collect_ignore = ["grouped_gemm", "lora", "test_example.py"]
+
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("te") and compat.probe().te.state != "ready":
+        pytest.skip(f"Transformer Engine is {compat.probe().te.state}")
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path)

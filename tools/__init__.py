@@ -1,0 +1,1 @@
+"""Development tools. None is a part of the package."""
