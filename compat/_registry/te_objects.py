@@ -1,0 +1,16 @@
+"""Recognises Transformer Engine's objects, without importing TE for a model that has none."""
+
+import sys
+
+from compat._environment.te_build import TE_MODULE
+from compat._registry.symbols import resolve
+
+
+def is_te(value: object, name: str) -> bool:
+    """Whether the value is an instance of TE's class of that name."""
+    return TE_MODULE in sys.modules and isinstance(value, resolve(name, ()))
+
+
+def forget_cached_weights(module: object) -> None:
+    """Drop the FP8 copy that TE reuses while `is_first_microbatch` is False."""
+    getattr(module, "_fp8_workspaces", {}).clear()
