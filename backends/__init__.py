@@ -1,0 +1,1 @@
+"""The computation, chosen through the registry. Always imported as `compat._backends`."""

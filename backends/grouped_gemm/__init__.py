@@ -1,0 +1,1 @@
+"""Grouped matrix products: one contract, one dispatcher, one file a backend."""

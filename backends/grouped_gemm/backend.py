@@ -1,0 +1,64 @@
+"""What a backend is, and what it is told about a product."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compat._environment.gpus import torch_gpu
+from compat._environment.report import Gpu
+
+
+class Problem(NamedTuple):
+    """`rows` rows in `groups` groups, each group with a `k` x `n` matrix."""
+
+    gpu: Gpu | None
+    dtype: torch.dtype
+    rows: int
+    groups: int
+    k: int
+    n: int
+
+    @classmethod
+    def of(cls, x: Tensor, groups: int, n: int) -> "Problem":
+        gpu = torch_gpu(x.get_device()) if x.is_cuda else None
+        return cls(gpu, x.dtype, x.shape[0], groups, x.shape[1], n)
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def has_aligned_rows(self, alignment: int) -> bool:
+        """Whether rows of `k` and of `n` elements are whole multiples of `alignment` bytes."""
+        return all(size * self.dtype.itemsize % alignment == 0 for size in (self.k, self.n))
+
+
+class Backend(ABC):
+    """Two products give the forward pass and every gradient.
+
+    Both get operands with no empty dimension, of any strides, and return a new contiguous tensor
+    with every element written. `offs` may be on the CPU or beside the operands, and is unchecked.
+    """
+
+    name: str
+
+    @abstractmethod
+    def obstacles(self, problem: Problem) -> list[str]:
+        """Every reason why this backend cannot run the problem."""
+
+    @abstractmethod
+    def syncs(self, problem: Problem) -> bool:
+        """Whether it reads the offsets on the host, and so waits for the GPU."""
+
+    @abstractmethod
+    def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+        """`[M,K]` by `[E,K,N]` gives `[M,N]`, with zeros past the last offset."""
+
+    @abstractmethod
+    def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
+        """`left[group].T @ right[group]` for each group: `[M,K]` and `[M,N]` give `[E,K,N]`."""
+
+
+def dtype_obstacles(problem: Problem, *dtypes: torch.dtype) -> list[str]:
+    return [] if problem.dtype in dtypes else [f"it does not multiply {problem.dtype_name}"]

@@ -1,0 +1,91 @@
+"""cuBLASLt or hipBLASLt through Transformer Engine: one call a group, over several streams."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from compat._backends.grouped_gemm.backend import Backend, Problem, dtype_obstacles
+from compat._backends.grouped_gemm.layout import dense, dense_weight, padded_size, unpadded
+from compat._backends.grouped_gemm.offsets import group_sizes
+from compat._registry.capabilities import GEMM_LIBRARIES, te_obstacles, tf32_is_allowed
+from compat._registry.faults import known_faults
+from compat._registry.signatures import adapt
+
+
+class BlasLtBackend(Backend):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._library = GEMM_LIBRARIES[name]
+
+    def obstacles(self, problem: Problem) -> list[str]:
+        obstacles = te_obstacles(self._library, problem.gpu)
+        if obstacles or problem.gpu is None:
+            return obstacles
+        obstacles += dtype_obstacles(problem, torch.bfloat16, torch.float16, torch.float32)
+        if problem.dtype == torch.float32 and self._library.always_tf32 and not tf32_is_allowed():
+            obstacles.append(
+                "Transformer Engine rounds float32 operands to TF32; "
+                "allow that with torch.set_float32_matmul_precision('high')"
+            )
+        shape = (problem.k, problem.n)
+        return obstacles + known_faults("grouped_gemm", problem.gpu, problem.dtype_name, shape)
+
+    def syncs(self, problem: Problem) -> bool:
+        return True
+
+    def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+        alignment, rows, n = self._library.row_alignment, len(x), weight.shape[2]
+        stored, transposed = dense_weight(weight, alignment)
+        out = x.new_empty(rows, padded_size(n, x, alignment))
+        sizes = group_sizes(offs, rows)
+        *results, unused = out.split(sizes)
+        _multiply(
+            stored.unbind(),
+            dense(x, alignment).split(sizes),
+            results,
+            sizes[:-1],
+            layout="TN" if transposed else "NN",
+            bias=None if bias is None else dense(bias, alignment).unbind(),
+        )
+        unused.zero_()
+        return unpadded(out, rows, n)
+
+    def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
+        shape = (len(offs), left.shape[1], right.shape[1])
+        left, right = (dense(each, self._library.row_alignment) for each in (left, right))
+        out = left.new_empty(len(offs), left.shape[1], right.shape[1])
+        sizes, results = group_sizes(offs, len(left)), out.unbind()
+        _multiply(right.split(sizes), left.split(sizes), results, sizes[:-1], layout="NT")
+        for result, size in zip(results, sizes, strict=False):
+            if size == 0:
+                result.zero_()
+        return unpadded(out, *shape)
+
+
+def _multiply(
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    results: Sequence[Tensor],
+    sizes: list[int],
+    *,
+    layout: str,
+    bias: Sequence[Tensor] | None = None,
+) -> None:
+    """BLAS is column-major, so each result is `b @ a`; a "T" in `layout` transposes a, then b."""
+    # Empty groups are left out: TE's releases differ on them, and some hang if all are empty.
+    splits = [size for size in sizes if size]
+    if not splits:
+        return
+    adapt("general_grouped_gemm")(
+        list(compress(a, sizes)),
+        list(compress(b, sizes)),
+        list(compress(results, sizes)),
+        [None] * len(splits),
+        results[0].dtype,
+        layout=layout,
+        m_splits=splits,
+        bias=None if bias is None else list(compress(bias, sizes)),
+        use_bias=bias is not None,
+    )

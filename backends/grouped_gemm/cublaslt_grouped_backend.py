@@ -1,0 +1,88 @@
+"""cuBLASLt's native grouped product through Transformer Engine: one launch, sizes on the GPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compat._backends.grouped_gemm.backend import Backend, Problem, dtype_obstacles
+from compat._backends.grouped_gemm.layout import dense, dense_weight, padded_size, unpadded
+from compat._backends.grouped_gemm.offsets import finish_rows, safe_ends, zero_empty_groups
+from compat._registry.capabilities import (
+    GEMM_LIBRARIES,
+    native_grouped_gemm_obstacles,
+    te_obstacles,
+)
+from compat._registry.faults import known_faults
+from compat._registry.symbols import resolve
+
+_LIBRARY = GEMM_LIBRARIES["cublaslt"]
+
+
+class CublasLtGroupedBackend(Backend):
+    name = "cublaslt_grouped"
+
+    def obstacles(self, problem: Problem) -> list[str]:
+        obstacles = te_obstacles(_LIBRARY, problem.gpu)
+        if obstacles or problem.gpu is None:
+            return obstacles
+        shape = (problem.k, problem.n)
+        return (
+            native_grouped_gemm_obstacles(problem.gpu)
+            + dtype_obstacles(problem, torch.bfloat16, torch.float16)
+            + known_faults("native_grouped_gemm", problem.gpu, problem.dtype_name, shape)
+        )
+
+    def syncs(self, problem: Problem) -> bool:
+        return False
+
+    def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+        alignment, n = _LIBRARY.row_alignment, weight.shape[2]
+        ends = safe_ends(x, offs)
+        stored, transposed = dense_weight(weight, alignment)
+        out = x.new_empty(len(x), padded_size(n, x, alignment))
+        resolve("general_grouped_gemm_for_grouped_tensor")(
+            _stacked(stored),
+            *_ragged(ends, dense(x, alignment), out),
+            layout="TN" if transposed else "NN",
+        )
+        return finish_rows(unpadded(out, len(x), n), ends, bias)
+
+    def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
+        shape = (len(offs), left.shape[1], right.shape[1])
+        ends = safe_ends(left, offs)
+        left, right = (dense(each, _LIBRARY.row_alignment) for each in (left, right))
+        out = left.new_empty(len(offs), left.shape[1], right.shape[1])
+        resolve("general_grouped_gemm_for_grouped_tensor")(
+            *_ragged(ends, right, left), _stacked(out), layout="NT"
+        )
+        return zero_empty_groups(unpadded(out, *shape), ends)
+
+
+def _stacked(matrices: Tensor) -> Any:
+    """TE's view of `[E,rows,columns]`."""
+    groups, rows, columns = matrices.shape
+    return resolve("GroupedTensorStorage")(
+        (groups * rows, columns),
+        matrices.dtype,
+        num_tensors=groups,
+        shapes=[(rows, columns)] * groups,
+        data=matrices.view(-1),
+    )
+
+
+def _ragged(ends: Tensor, *matrices: Tensor) -> list[Any]:
+    """TE's view of each `[M,columns]`, cut into groups of rows."""
+    bounds = torch.nn.functional.pad(ends.long(), (1, 0))
+    sizes = bounds.diff()
+    return [
+        resolve("GroupedTensorStorage")(
+            tuple(matrix.shape),
+            matrix.dtype,
+            num_tensors=len(ends),
+            data=matrix.view(-1),
+            first_dims=sizes,
+            tensor_offsets=bounds * matrix.shape[1],
+        )
+        for matrix in matrices
+    ]

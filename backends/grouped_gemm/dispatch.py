@@ -1,0 +1,93 @@
+"""Chooses a backend. Choices, errors and explanations all come from the backends' obstacles."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from compat._backends.grouped_gemm.backend import Backend, Problem
+from compat._backends.grouped_gemm.blaslt_backend import BlasLtBackend
+from compat._backends.grouped_gemm.cublaslt_grouped_backend import CublasLtGroupedBackend
+from compat._backends.grouped_gemm.preference import preference
+from compat._backends.grouped_gemm.torch_backend import TorchBackend
+from compat._backends.grouped_gemm.triton_backend import TritonBackend
+from compat._errors import Unsupported
+
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend
+    for backend in (
+        TritonBackend(),
+        BlasLtBackend("cublaslt"),
+        BlasLtBackend("hipblaslt"),
+        CublasLtGroupedBackend(),
+        TorchBackend(),
+    )
+}
+BUILT_IN = tuple(BACKENDS)
+# Registered backends that `auto` tries before ours, latest first.
+PREFERRED: list[str] = []
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`backend` would run, or is None if none can. `obstacles` is empty for each that could."""
+
+    backend: str | None
+    why: str
+    obstacles: Mapping[str, tuple[str, ...]]
+
+    def __str__(self) -> str:
+        others = (
+            f"  {name}: {'; '.join(reasons) or 'could run too'}"
+            for name, reasons in self.obstacles.items()
+            if name != self.backend
+        )
+        return "\n".join((f"{self.backend or 'No backend runs'}: {self.why}", *others))
+
+
+def choose(problem: Problem, requested: str) -> Backend:
+    name = _first_able(problem, requested)
+    if name is None:
+        gpu = f"{problem.gpu.name} ({problem.gpu.arch})" if problem.gpu else "a device with no GPU"
+        raise Unsupported(
+            f"grouped_mm cannot multiply {problem.dtype_name} [{problem.rows}, {problem.k}] by "
+            f"[{problem.groups}, {problem.k}, {problem.n}] on {gpu} with backend={requested!r}.\n"
+            f"{explain(problem, requested)}\n"
+            "Remove the obstacle, or pass a backend that could run."
+        )
+    return BACKENDS[name]
+
+
+def explain(problem: Problem, requested: str) -> Explanation:
+    name = _first_able(problem, requested)
+    obstacles = {each: tuple(_obstacles(each, problem)) for each in BACKENDS}
+    if requested != "auto":
+        why = "it was forced" if name else f"{requested} was forced, and cannot run"
+    elif name is None:
+        why = "each one that `auto` considers has an obstacle"
+    elif name in PREFERRED:
+        why = "it was registered as preferred"
+    else:
+        order, why = preference(problem)[1:]
+        why = why if name == order[0] else f"{why}; it is the first of {', '.join(order)} that runs"
+    return Explanation(name, why, obstacles)
+
+
+def _first_able(problem: Problem, requested: str) -> str | None:
+    # Lazily, so that TE is imported only if a backend that needs it is reached.
+    order = (*PREFERRED, *preference(problem).order) if requested == "auto" else (requested,)
+    return next((name for name in order if not _obstacles(name, problem)), None)
+
+
+def _obstacles(name: str, problem: Problem) -> list[str]:
+    backend = BACKENDS.get(name)
+    if backend is None:  # removed between a forward pass and its backward
+        return ["it is no longer registered"]
+    obstacles = backend.obstacles(problem)
+    if problem.gpu and backend.syncs(problem) and _is_capturing():
+        obstacles.append("it reads the offsets on the host, and a CUDA graph is being captured")
+    return obstacles
+
+
+def _is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,1 @@
+"""Our Triton kernels. Importing any module here other than `tiles` imports Triton."""

@@ -1,0 +1,68 @@
+"""Tile sizes for each GPU and kind of product. Nothing is tuned at run time.
+
+Hopper's come from `benchmarks/tune_tiles.py`. The others are conventional sizes, checked only to
+fit each GPU's registers and shared memory.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from compat._backends.grouped_gemm.backend import Problem
+
+
+class Tiles(NamedTuple):
+    """An output tile of `height` x `width`, summed `depth` terms at a time."""
+
+    height: int
+    width: int
+    depth: int
+    warps: int
+    stages: int
+    programs_per_unit: int = 1
+
+
+_TMA = Tiles(128, 256, 64, warps=8, stages=4)
+# With so few rows, reading the weights is the whole cost, and more tiles keep more loads going.
+_TMA_FEW_ROWS = Tiles(64, 128, 128, warps=4, stages=4)
+_FEW_ROWS = 32
+
+_PORTABLE = {
+    "sm_90": Tiles(128, 256, 64, warps=8, stages=3),
+    "gfx950": Tiles(256, 128, 64, warps=8, stages=2),
+    "gfx942": Tiles(128, 128, 64, warps=4, stages=2),
+}
+_PORTABLE_ELSEWHERE = Tiles(128, 128, 32, warps=8, stages=3, programs_per_unit=2)
+_FLOAT32 = Tiles(64, 64, 32, warps=4, stages=2, programs_per_unit=3)
+
+_SMALLEST_SIDE = 64  # of Hopper's matrix instruction
+
+
+def for_matmul(problem: Problem, tma: bool) -> Tiles:
+    few_rows = problem.rows <= _FEW_ROWS * problem.groups
+    tiles = _TMA_FEW_ROWS if tma and few_rows else _usual(problem, tma)
+    return _cut(tiles, _SMALLEST_SIDE if few_rows else tiles.height, problem.n)
+
+
+def for_outer(problem: Problem, tma: bool) -> Tiles:
+    return _cut(_usual(problem, tma), problem.k, problem.n)
+
+
+def _usual(problem: Problem, tma: bool) -> Tiles:
+    if problem.dtype == torch.float32:
+        return _FLOAT32
+    if tma:
+        return _TMA
+    return _PORTABLE.get(problem.gpu.arch if problem.gpu else "", _PORTABLE_ELSEWHERE)
+
+
+def _cut(tiles: Tiles, height: int, width: int) -> Tiles:
+    """No larger than a narrow output needs, such as a low-rank adapter's."""
+    height = min(tiles.height, max(_SMALLEST_SIDE, power_of_two_from(height)))
+    width = min(tiles.width, max(_SMALLEST_SIDE, power_of_two_from(width)))
+    warps = 4 if height == _SMALLEST_SIDE else tiles.warps
+    return tiles._replace(height=height, width=width, warps=warps)
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << (number - 1).bit_length()

@@ -1,0 +1,95 @@
+"""`register_backend`: someone else's kernels, held to our contract."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from compat._backends.grouped_gemm.backend import Backend, Problem
+from compat._backends.grouped_gemm.dispatch import BACKENDS, PREFERRED
+from compat._backends.grouped_gemm.offsets import (
+    finish_rows,
+    group_sizes,
+    safe_ends,
+    zero_empty_groups,
+)
+from compat._errors import InvalidType, InvalidValue
+from compat._handle import Handle
+
+Product = Callable[[Tensor, Tensor, Tensor], Tensor]
+Obstacles = Callable[[Problem], Iterable[str]]
+
+
+def register_backend(
+    name: str,
+    matmul: Product,
+    outer: Product,
+    *,
+    obstacles: Obstacles | None = None,
+    syncs: bool = True,
+    prefer: bool = False,
+) -> Handle:
+    """Make `backend=name` available to `grouped_mm`; with `prefer`, `auto` tries it first.
+
+    `matmul(x, weight, offs)` returns `[M,N]`. `outer(left, right, offs)` returns each group's
+    `left.T @ right` as `[E,K,N]`. `offs` is valid int32, on the CPU if the backend `syncs`.
+    `obstacles(problem)` lists its reasons for not running. Bias, gradients, empty groups and rows
+    past the last offset are taken care of.
+    """
+    if not isinstance(name, str) or not name or name == "auto" or name in BACKENDS:
+        raise InvalidValue(
+            f"{name!r} cannot name a new backend. "
+            f"Choose a string other than auto, {', '.join(BACKENDS)}."
+        )
+    if not (callable(matmul) and callable(outer) and (obstacles is None or callable(obstacles))):
+        raise InvalidType(f"Backend {name!r}: matmul, outer and obstacles must be functions.")
+    BACKENDS[name] = _Registered(name, matmul, outer, obstacles, syncs)
+    if prefer:
+        PREFERRED.insert(0, name)
+
+    def unregister() -> None:
+        del BACKENDS[name]
+        if prefer:
+            PREFERRED.remove(name)
+
+    return Handle(unregister)
+
+
+@dataclass
+class _Registered(Backend):
+    name: str
+    _matmul: Product
+    _outer: Product
+    _obstacles: Obstacles | None
+    _syncs: bool
+
+    def obstacles(self, problem: Problem) -> list[str]:
+        reasons = self._obstacles(problem) if self._obstacles else ()
+        return [reasons] if isinstance(reasons, str) else list(reasons or ())
+
+    def syncs(self, problem: Problem) -> bool:
+        return self._syncs
+
+    def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+        out = self._run(self._matmul, x, weight, offs, (len(x), weight.shape[2]))
+        return finish_rows(out, safe_ends(x, offs), bias)
+
+    def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
+        out = self._run(self._outer, left, right, offs, (len(offs), left.shape[1], right.shape[1]))
+        return zero_empty_groups(out, safe_ends(left, offs))
+
+    def _run(
+        self, product: Product, first: Tensor, second: Tensor, offs: Tensor, shape: tuple[int, ...]
+    ) -> Tensor:
+        if self._syncs:
+            offs = offs.cpu()
+            group_sizes(offs, len(first))
+        ends = offs.int() if self._syncs else safe_ends(first, offs)
+        with torch.autocast(first.device.type, enabled=False):
+            out = product(first, second, ends)
+        expected = (shape, first.dtype, first.device)
+        got = (tuple(out.shape), out.dtype, out.device) if isinstance(out, Tensor) else out
+        if got != expected:
+            raise InvalidValue(f"Backend {self.name!r} must return {expected}, and gave {got}.")
+        return out.contiguous()

@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+import compat
+from compat._backends.grouped_gemm import backend, triton_backend
+from compat._environment.report import Gpu
+from tests.grouped_gemm.cases import Runner
+
+ON_CPU = ("auto", "torch", "triton", "registered")
+# `triton/ARCH` runs the portable kernels in that GPU's tiles, on the GPU at hand.
+ON_GPU = (
+    *("auto", "torch", "triton", "cublaslt", "hipblaslt", "cublaslt_grouped", "registered"),
+    *("triton/sm_90", "triton/sm_80", "triton/gfx942", "triton/gfx950"),
+)
+
+
+def careless_matmul(x, weight, offs):
+    """A third party's backend, which does no more than `register_backend` asks."""
+    out = x.new_empty(len(x), weight.shape[2])
+    for group, (start, end) in enumerate(zip([0, *offs], offs, strict=False)):
+        out[start:end] = x[start:end] @ weight[group]
+    return out
+
+
+def careless_outer(left, right, offs):
+    out = left.new_empty(len(offs), right.shape[1], left.shape[1]).mT
+    for group, (start, end) in enumerate(zip([0, *offs], offs, strict=False)):
+        if end > start:
+            out[group] = left[start:end].T @ right[start:end]
+    return out
+
+
+@pytest.fixture
+def dirty_memory():
+    """torch fills every new buffer with NaN, so that an element left unwritten shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    assert torch.empty(1).isnan()
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(
+    params=[
+        *(f"cpu-{name}" for name in ON_CPU),
+        *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
+    ]
+)
+def run(request, monkeypatch, dirty_memory):
+    """Each backend in turn; one that lists an obstacle is skipped for that reason."""
+    device, _, variant = request.param.partition("-")
+    name, _, arch = variant.partition("/")
+    if arch:
+        gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
+        monkeypatch.setattr(backend, "torch_gpu", lambda index: gpu)
+        monkeypatch.setattr(triton_backend, "has_ragged_tma", lambda gpu: False)
+    # Triton's interpreter has no BF16 arithmetic.
+    runner = Runner(name, device, torch.bfloat16 if device == "cuda" else torch.float16)
+    with compat.register_backend("registered", careless_matmul, careless_outer):
+        explanation = compat.explain_grouped_mm(*runner.operands([1])[:3], backend=name)
+        if explanation.backend is None:
+            pytest.skip("; ".join(explanation.obstacles[name]))
+        yield runner

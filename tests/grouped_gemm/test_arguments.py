@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+import compat
+from compat._backends.grouped_gemm import ops
+
+GOOD = {"x": torch.ones(6, 4), "weight": torch.ones(2, 4, 8), "offs": torch.tensor([2, 6])}
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"x": torch.ones(2, 3, 4)}, ValueError, r"x must have shape \[M, K\], not \[2, 3, 4\]"),
+        ({"weight": torch.ones(4, 8)}, ValueError, r"weight must have shape \[E, K, N\]"),
+        ({"weight": torch.ones(2, 8, 4)}, ValueError, r"differ in K.*pass weight\.mT"),
+        ({"offs": torch.tensor([0, 2, 6])}, ValueError, "3 entries.*no leading zero"),
+        ({"offs": [2, 6]}, TypeError, "offs must be a tensor"),
+        ({"offs": torch.tensor([2.0, 6.0])}, TypeError, "offs is torch.float32"),
+        ({"bias": torch.ones(8)}, ValueError, r"bias must have shape \[E, N\]"),
+        ({"bias": torch.ones(2, 4)}, ValueError, r"\[2, 8\], not \[2, 4\]"),
+        ({"bias": torch.ones(2, 8).half()}, TypeError, "bias is torch.float16 and x is"),
+        ({"weight": torch.ones(2, 4, 8).half()}, TypeError, "torch.autocast"),
+        ({"x": torch.ones(6, 4).long()}, TypeError, "x is torch.int64"),
+        ({"weight": torch.ones(2, 4, 8, device="meta")}, ValueError, "weight is on meta"),
+        ({"offs": torch.tensor([2, 6], device="meta")}, ValueError, "offs is on meta"),
+        ({"backend": "cutlass"}, ValueError, "names no backend. Use auto, triton"),
+    ],
+)
+@pytest.mark.parametrize("function", ["grouped_mm", "explain_grouped_mm"])
+def test_wrong_arguments_get_a_clear_error(function, change, error, message):
+    with pytest.raises(error, match=message) as caught:
+        getattr(compat, function)(**GOOD | change)
+    assert isinstance(caught.value, compat.Error)
+
+
+def test_meta_tensors_give_the_shape():
+    assert compat.grouped_mm(*(each.to("meta") for each in GOOD.values())).shape == (6, 8)
+
+
+def test_the_result_is_torchs_own():
+    x, weight = torch.randn(40, 16).bfloat16(), torch.randn(3, 16, 8).bfloat16()
+    offs = torch.tensor([8, 8, 40], dtype=torch.int32)
+    if not hasattr(torch.nn.functional, "grouped_mm"):
+        pytest.skip("needs torch.nn.functional.grouped_mm")
+    theirs = torch.nn.functional.grouped_mm(x, weight, offs=offs)
+    torch.testing.assert_close(compat.grouped_mm(x, weight, offs), theirs)
+
+
+def test_gradients_against_finite_differences():
+    def multiply(x, weight, bias):
+        return compat.grouped_mm(x, weight, torch.tensor([2, 2, 5]), bias=bias)
+
+    shapes = [(6, 3), (3, 3, 2), (3, 2)]
+    operands = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradcheck(multiply, operands)
+    assert torch.autograd.gradgradcheck(multiply, operands)
+
+
+def test_the_operators_pass_torchs_checks():
+    x, weight, bias = (torch.randn(s, requires_grad=True) for s in [(6, 4), (2, 4, 8), (2, 8)])
+    for op, operands in [
+        (ops.matmul, (weight, GOOD["offs"], bias)),
+        (ops.outer, (x, GOOD["offs"])),
+    ]:
+        assert set(torch.library.opcheck(op, (x, *operands, "auto")).values()) == {"SUCCESS"}

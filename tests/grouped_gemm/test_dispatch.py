@@ -1,0 +1,151 @@
+"""What `auto` picks and why, on descriptions of machines."""
+
+import pytest
+import torch
+from packaging.version import Version
+
+import compat
+from compat._backends.grouped_gemm import dispatch
+from compat._backends.grouped_gemm.backend import Problem
+from compat._environment.report import Blas, Gpu, TransformerEngine
+from compat._registry import capabilities, faults
+from tests.grouped_gemm.cases import Runner, assert_conforms
+from tests.grouped_gemm.conftest import careless_matmul, careless_outer
+
+H100, B200 = Gpu("H100", "sm_90", "cuda"), Gpu("B200", "sm_100", "cuda")
+MI300X, MI355X = Gpu("MI300X", "gfx942", "rocm"), Gpu("MI355X", "gfx950", "rocm")
+QWEN, MIXTRAL = (65536, 128, 2048, 1536), (16384, 8, 4096, 28672)
+DEEPSEEK = (8192, 8, 7168, 4096)
+CPU = Runner("auto", "cpu", torch.float32)
+
+
+@pytest.fixture
+def explain(monkeypatch):
+    pytest.importorskip("triton.tools.ragged_tma")
+
+    def on(gpu, shape, te="2.21.0", cublas="13.1", dtype=torch.bfloat16, backend="auto"):
+        if isinstance(te, str):
+            te = TransformerEngine("ready", Version(te), gpu.vendor)
+        for module in (capabilities, faults):
+            monkeypatch.setattr(module, "load_te", lambda: te)
+        monkeypatch.setattr(capabilities, "resolve", lambda name, default: object())
+        monkeypatch.setattr(capabilities, "find_blas", lambda: Blas("cuBLASLt", Version(cublas)))
+        return dispatch.explain(Problem(gpu, dtype, *shape), backend)
+
+    return on
+
+
+@pytest.mark.parametrize(
+    ("gpu", "shape", "backend"),
+    [
+        (H100, QWEN, "triton"),
+        (H100, MIXTRAL, "cublaslt"),
+        (H100, (64, *MIXTRAL[1:]), "triton"),
+        (H100, (32768, 32, 2047, 1531), "cublaslt"),
+        (Gpu("A100", "sm_80", "cuda"), QWEN, "triton"),
+        (Gpu("V100", "sm_70", "cuda"), QWEN, "cublaslt"),
+        (MI300X, QWEN, "triton"),
+        (MI355X, MIXTRAL, "triton"),
+    ],
+)
+def test_autos_choice(explain, gpu, shape, backend):
+    assert explain(gpu, shape).backend == backend
+
+
+def test_without_a_working_te_auto_goes_on_and_says_why(explain):
+    broken = TransformerEngine("broken", problem="It lacks cuDNN", remedy="pip install cudnn")
+    explanation = explain(H100, MIXTRAL, te=broken)
+    assert explanation.backend == "triton"
+    assert "cublaslt: Transformer Engine is broken. It lacks cuDNN" in str(explanation)
+    assert "pip install cudnn" in str(explanation)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "te", "cublas", "obstacle"),
+    [
+        (H100, "2.21.0", "13.1", "needs cuBLAS 13.4 on sm_90, and 13.1 is loaded"),
+        (H100, "2.15.0", "13.4", "before 2.16"),
+        (H100, "2.16.0.dev0+abc", "13.4", None),
+        (B200, "2.14.1", "13.2", "needs cuBLAS 13.3"),
+        (B200, "2.14.1", "13.3", None),
+        (Gpu("RTX 5090", "sm_120", "cuda"), "2.21.0", "13.6", "no grouped kernel for sm_120"),
+        (MI355X, "2.17.0", "13.6", "needs an NVIDIA GPU"),
+    ],
+)
+def test_the_native_grouped_call(explain, gpu, te, cublas, obstacle):
+    explanation = explain(gpu, MIXTRAL, te, cublas)
+    obstacles = explanation.obstacles["cublaslt_grouped"]
+    assert obstacle in obstacles[0] if obstacle else obstacles == ()
+    assert explanation.backend != "cublaslt_grouped"
+
+
+def test_hipblaslt_declines_the_shape_that_hangs_gfx950(explain):
+    for shape in (DEEPSEEK, (8192, 8, 4096, 7168)):
+        assert "hang" in explain(MI355X, shape).obstacles["hipblaslt"][0]
+    assert explain(MI355X, DEEPSEEK, backend="hipblaslt").backend is None
+    assert explain(MI355X, DEEPSEEK, dtype=torch.float16).obstacles["hipblaslt"] == ()
+    assert explain(MI355X, QWEN).obstacles["hipblaslt"] == ()
+    assert explain(MI300X, DEEPSEEK).obstacles["hipblaslt"] == ()
+
+
+def test_float32_is_not_rounded_unasked(explain):
+    on_h100 = explain(H100, MIXTRAL, dtype=torch.float32)
+    assert (on_h100.backend, "TF32" in on_h100.obstacles["cublaslt"][0]) == ("torch", True)
+    assert explain(MI355X, MIXTRAL, dtype=torch.float32).backend == "hipblaslt"
+
+
+def test_auto_never_syncs_during_a_capture(explain, monkeypatch):
+    monkeypatch.setattr(dispatch, "_is_capturing", lambda: True)
+    assert explain(H100, MIXTRAL).backend == "triton"
+    assert explain(H100, MIXTRAL, dtype=torch.float32).backend == "triton"
+    assert explain(H100, MIXTRAL, dtype=torch.float64).backend is None
+
+
+def test_a_forced_backend_that_cannot_run_raises_and_shows_one_that_can():
+    with pytest.raises(
+        RuntimeError, match=r"(?s)cublaslt: it needs an NVIDIA GPU.*torch: could run"
+    ):
+        CPU._replace(backend="cublaslt")(*CPU.operands([3]))
+
+
+def test_the_argument_beats_the_environment_which_beats_auto(monkeypatch):
+    operands = CPU.operands([3])[:3]
+    monkeypatch.setenv("COMPAT_GROUPED_GEMM", "hipblaslt")
+    with pytest.raises(RuntimeError, match="backend='hipblaslt'"):
+        compat.grouped_mm(*operands)
+    assert compat.explain_grouped_mm(*operands, backend="torch").backend == "torch"
+    monkeypatch.setenv("COMPAT_GROUPED_GEMM", "fast")
+    with pytest.raises(ValueError, match="COMPAT_GROUPED_GEMM='fast'"):
+        compat.grouped_mm(*operands)
+    monkeypatch.setenv("COMPAT_GROUPED_GEMM", "")
+    assert compat.explain_grouped_mm(*operands).backend == "torch"
+
+
+def test_a_preferred_backend_runs_where_it_can_until_it_is_removed():
+    def obstacles(problem):
+        return [] if problem.k % 16 == 0 else ["K must be a multiple of 16"]
+
+    fitting, odd = CPU.operands([3, 5], k=32), CPU.operands([3, 5], k=30)
+    with compat.register_backend(
+        "ours", careless_matmul, careless_outer, obstacles=obstacles, prefer=True
+    ) as handle:
+        assert compat.explain_grouped_mm(*fitting[:3]).backend == "ours"
+        declined = compat.explain_grouped_mm(*odd[:3])
+        assert declined.backend == "torch"
+        assert declined.obstacles["ours"] == ("K must be a multiple of 16",)
+        assert_conforms(CPU._replace(backend="ours"), *fitting)
+        assert_conforms(CPU, *odd)
+    handle.undo()
+    assert "ours" not in compat.explain_grouped_mm(*fitting[:3]).obstacles
+
+
+def test_a_registered_backends_wrong_result_is_caught():
+    wrong = compat.register_backend("ours", lambda x, weight, offs: x, careless_outer)
+    with wrong, pytest.raises(ValueError, match=r"'ours' must return \(\(3, 48\)"):
+        CPU._replace(backend="ours")(*CPU.operands([3]))
+
+
+@pytest.mark.parametrize("name", ["auto", "triton", "", None])
+def test_a_taken_or_empty_name_is_refused(name):
+    with pytest.raises(ValueError, match="cannot name a new backend"):
+        compat.register_backend(name, careless_matmul, careless_outer)

@@ -1,0 +1,43 @@
+"""The kernels under wrong offsets, which the public call lets through only from a GPU."""
+
+import importlib
+import os
+
+import pytest
+import torch
+
+import compat
+from compat._backends.grouped_gemm.kernels.tiles import Tiles
+from tests.grouped_gemm.test_conformance import spread
+from tests.grouped_gemm.test_on_gpu import BAD_OFFSETS
+
+pytest.importorskip("triton")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@pytest.mark.parametrize("ends", BAD_OFFSETS, ids=str)
+@pytest.mark.parametrize(
+    ("device", "variant"),
+    [
+        ("cpu", "portable"),
+        pytest.param("cuda", "portable", marks=pytest.mark.gpu),
+        pytest.param("cuda", "hopper", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_whole_output_is_written_and_nothing_around_it(device, variant, ends):
+    if (device == "cpu") != INTERPRETED:
+        pytest.skip("Triton either interprets or compiles")
+    if variant == "hopper" and compat.probe().gpus[0].arch != "sm_90":
+        pytest.skip("needs Hopper")
+    kernels = importlib.import_module(f"compat._backends.grouped_gemm.kernels.{variant}")
+
+    def fenced(*shape, value=1.0):
+        return spread(torch.full(shape, value, device=device, dtype=torch.float16), 0, margin=256)
+
+    offs, tiles = torch.tensor(ends, device=device), Tiles(64, 64, 32, warps=4, stages=2)
+    rows, matrices = fenced(150, 48, value=torch.nan), fenced(3, 32, 48, value=torch.nan)
+    kernels.matmul(fenced(150, 32), fenced(3, 32, 48), offs, fenced(3, 48), rows, tiles)
+    kernels.outer(fenced(150, 32), fenced(150, 48), offs, matrices, tiles)
+    for out in (rows, matrices):
+        assert out.isfinite().all()
+        assert out._base.isfinite().sum() == out.numel()

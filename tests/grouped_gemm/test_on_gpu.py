@@ -1,0 +1,172 @@
+"""The parts of the contract that only a GPU shows: syncs, graphs, streams and huge operands."""
+
+import pytest
+import torch
+
+import compat
+from compat._backends.grouped_gemm.backend import Problem
+from compat._backends.grouped_gemm.dispatch import choose
+from tests.grouped_gemm.cases import Runner, assert_close, assert_conforms, reference
+from tests.grouped_gemm.test_conformance import UNEVEN, spread
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*deterministic")]
+BAD_OFFSETS = [[90, 40, 150], [-7, 40, 150], [50, 100, 2**31 - 1], [2**40, -(2**40), 3]]
+
+
+@pytest.fixture
+def run(run):
+    if run.device != "cuda":
+        pytest.skip("needs a GPU")
+    return run
+
+
+def syncs(run, x, weight):
+    problem = Problem.of(x, len(weight), weight.shape[2])
+    return choose(problem, run.backend).syncs(problem)
+
+
+def step(run, x, weight, offs, bias, grad):
+    out = run(x, weight, offs, bias)
+    return out, *torch.autograd.grad(out, [x, weight, bias], grad)
+
+
+def test_a_step_syncs_at_most_once_and_only_if_the_backend_says_so(run, recwarn):
+    x, weight, offs, bias = run.operands(UNEVEN)
+    grad = torch.ones(len(x), 48).to(x)
+    step(run, x, weight, offs, bias, grad)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        step(run, x, weight, offs, bias, grad)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    count = sum("called a synchronizing" in str(warning.message) for warning in recwarn)
+    assert count == syncs(run, x, weight)
+
+
+def assert_graph_follows_new_offsets(run, x, weight, offs, bias):
+    grad, graph = torch.randn(len(x), weight.shape[2]).to(x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(run, x, weight, offs, bias, grad)
+    for _ in range(2):
+        offs.copy_(torch.randint(len(x), offs.shape).sort().values)
+        graph.replay()
+        exact = [each.detach().double().requires_grad_() for each in (x, weight, bias)]
+        expected = step(reference, *exact[:2], offs, exact[2], grad.double())
+        for actual, wanted in zip(results, expected, strict=True):
+            assert_close(actual, wanted)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_cuda_graphs(run):
+    operands = run.operands(UNEVEN)
+    assert_conforms(run, *operands)
+    if not syncs(run, *operands[:2]):
+        assert_graph_follows_new_offsets(run, *operands)
+        return
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="captured"):
+        run(*operands)
+
+
+def test_auto_leaves_a_syncing_backend_during_a_capture():
+    run = Runner("auto", "cuda", torch.float32)
+    operands = run.operands([1024, 2048], 1024, 1024)
+    assert syncs(run, *operands[:2])
+    assert_conforms(run, *operands)
+    assert_graph_follows_new_offsets(run, *operands)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_offsets_on_the_host_cannot_be_captured():
+    run = Runner("auto", "cuda", torch.bfloat16)
+    x, weight, offs, _ = run.operands(UNEVEN)
+    offs = offs.cpu()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="on the CPU"):
+        run(x, weight, offs)
+
+
+def test_inductors_own_graphs():
+    run = Runner("auto", "cuda", torch.bfloat16)
+    compiled = torch.compile(
+        lambda *operands: run(*operands) * 1, mode="reduce-overhead", fullgraph=True
+    )
+    for turn in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_conforms(compiled, *run.operands(UNEVEN[turn:] + UNEVEN[:turn]))
+
+
+def test_on_a_side_stream(run):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_conforms(run, *run.operands([700, 900], 512, 512))
+
+
+@pytest.mark.parametrize("ends", BAD_OFFSETS, ids=str)
+def test_bad_offsets_on_the_gpu_read_nothing_out_of_bounds(run, ends):
+    x, weight, _, bias = (spread(each, 0, margin=512) for each in run.operands([50, 50, 50]))
+    offs, grad = torch.tensor(ends, device="cuda"), spread(torch.ones(150, 48).to(x), 0, margin=512)
+    if syncs(run, x, weight):
+        with pytest.raises(ValueError, match="each group's end"):
+            run(x, weight, offs)
+        return
+    assert all(each.isfinite().all() for each in step(run, x, weight, offs, bias, grad))
+
+
+@pytest.mark.xdist_group("huge")
+@pytest.mark.parametrize(
+    ("sizes", "k", "n"),
+    [
+        pytest.param([2**14] * 128 + [300], 1040, 1056, id="activations"),
+        pytest.param([16] * 37 + [300], 4096, 14336, id="weights"),
+    ],
+)
+def test_more_than_2_31_elements(run, sizes, k, n):
+    def random(*shape):
+        return torch.randn(shape, device="cuda", dtype=run.dtype).requires_grad_()
+
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of free GPU memory")
+    x, weight, bias = random(sum(sizes), k), random(len(sizes), n, k).mT, random(len(sizes), n)
+    offs, grad = torch.tensor(sizes).cumsum(0).cuda(), random(len(x), n)
+    assert max(x[:-300].numel(), weight[:-1].numel()) > 2**31
+    results = step(run, x, weight, offs, bias, grad)
+
+    def last_group(tensor):
+        return tensor[-300:] if len(tensor) == len(x) else tensor[-1:]
+
+    exact = [
+        last_group(each).detach().double().requires_grad_() for each in (x, weight, bias, grad)
+    ]
+    expected = step(reference, *exact[:2], torch.tensor([300]), *exact[2:])
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_close(last_group(actual), wanted)
+
+
+def test_the_hopper_kernels_are_the_ones_that_run_on_hopper():
+    if compat.probe().gpus[0].arch != "sm_90":
+        pytest.skip("needs Hopper")
+    from compat._backends.grouped_gemm.kernels import hopper
+
+    launches = []
+    for kernel in (hopper._matmul, hopper._outer):
+        kernel.add_pre_run_hook(lambda *_, **__: launches.append(1))
+    run = Runner("auto", "cuda", torch.bfloat16)
+    assert_conforms(run, *run.operands(UNEVEN, 2880, 1856))
+    assert len(launches) == 4
+
+
+@pytest.mark.te
+def test_te_accepts_the_native_grouped_calls_operands():
+    """Where cuBLAS is too old to run the call, TE's C++ must still get as far as saying so."""
+    from compat._backends.grouped_gemm.dispatch import BACKENDS
+
+    run = Runner("cublaslt_grouped", "cuda", torch.bfloat16)
+    x, weight, offs, _ = run.operands(UNEVEN)
+    obstacles = compat.explain_grouped_mm(x, weight, offs).obstacles[run.backend]
+    if not any("needs cuBLAS" in each for each in obstacles) or any(
+        "lacks" in each for each in obstacles
+    ):
+        pytest.skip("needs a TE that has the call, and a cuBLAS that does not")
+    with pytest.raises(RuntimeError, match=r"requires (cuBLAS|Blackwell)"):
+        BACKENDS[run.backend].matmul(x, weight, offs, None)
+    with pytest.raises(RuntimeError, match=r"requires (cuBLAS|Blackwell)"):
+        BACKENDS[run.backend].outer(x, x, offs)

@@ -1,0 +1,100 @@
+"""Our calls through each release's real Python layer, down to the stand-in for compiled code.
+
+This checks signatures, argument order and layouts. Only the GPU tests check behaviour.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import compat
+from compat._backends.grouped_gemm import dispatch
+from compat._backends.grouped_gemm.backend import Problem
+from compat._environment.report import Gpu
+from tests.grouped_gemm.cases import Runner, assert_conforms
+
+pytestmark = pytest.mark.te
+
+
+def blas_product(a, transpose_a, b, transpose_b):
+    """What column-major BLAS computes, seen from row-major torch."""
+    assert a.is_contiguous()
+    assert b.is_contiguous()
+    return (b.T if transpose_b else b) @ (a.T if transpose_a else a)
+
+
+def listed_gemm(a, transpose_a, b, transpose_b, out, dtype, splits, bias, _, single, *rest):
+    _, _, workspaces, workspace_size, accumulate, *_ = rest
+    assert (splits, single, accumulate) == ([len(each) for each in b], False, False)
+    assert workspace_size == len(workspaces[0]) > 2**20
+    for each_a, each_b, each_bias, result in zip(a, b, bias, out, strict=True):
+        product = blas_product(each_a, transpose_a, each_b, transpose_b)
+        result.copy_(product + each_bias if each_bias.numel() else product)
+
+
+def members(grouped):
+    rows, columns = grouped.logical_shape
+    if grouped.first_dims is None:
+        return grouped.rowwise_data.view(grouped.num_tensors, -1, columns)
+    assert grouped.first_dims.dtype == grouped.tensor_offsets.dtype == torch.int64
+    assert len(grouped.rowwise_data) == rows * columns
+    return [
+        grouped.rowwise_data[start : start + size * columns].view(size, columns)
+        for start, size in zip(grouped.tensor_offsets[:-1], grouped.first_dims, strict=True)
+    ]
+
+
+def native_gemm(a, transpose_a, b, transpose_b, out, *rest):
+    for each_a, each_b, result in zip(members(a), members(b), members(out), strict=True):
+        result.copy_(blas_product(each_a, transpose_a, each_b, transpose_b))
+
+
+@pytest.fixture
+def te_on_cpu(monkeypatch):
+    extension = compat.resolve("transformer_engine_torch")
+    if "IS_STAND_IN" not in vars(extension):
+        pytest.skip("real TE is tested on the GPU")
+    stand_ins = {
+        "te_general_grouped_gemm": listed_gemm,
+        "te_general_grouped_gemm_for_grouped_tensor": native_gemm,
+        "get_num_cublas_streams": lambda: 4,
+        "_num_cublas_streams": 4,
+        "get_grouped_gemm_setup_workspace_size": lambda groups: 256,
+    }
+    for name, function in stand_ins.items():
+        monkeypatch.setattr(extension, name, function)
+    hopper, empty = SimpleNamespace(major=9, minor=0, multi_processor_count=132), torch.empty
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: hopper)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: in_te()))
+    monkeypatch.setattr(torch, "empty", lambda *a, **k: empty(*a, **k | {"device": "cpu"}))
+
+
+def in_te():
+    return sys._getframe(2).f_globals["__name__"].startswith("transformer_engine")
+
+
+@pytest.mark.parametrize("name", ["cublaslt", "hipblaslt", "cublaslt_grouped"])
+@pytest.mark.parametrize(("k", "n", "transposed"), [(16, 24, False), (16, 24, True), (7, 5, True)])
+def test_all_three_products_reach_the_extension_rightly(
+    te_on_cpu, monkeypatch, name, k, n, transposed
+):
+    if name == "cublaslt_grouped" and not compat.resolve("GroupedTensorStorage", None):
+        pytest.skip("needs TE 2.14")
+    monkeypatch.setattr(dispatch.BACKENDS[name], "obstacles", lambda problem: [])
+    run = Runner(name, "cpu", torch.float32)
+    assert_conforms(run, *run.operands([0, 13, 0, 51], k, n, unused=3, transposed=transposed))
+
+
+def test_only_the_builds_own_vendor_is_served():
+    def runs(backend, gpu):
+        return dispatch.explain(Problem(gpu, torch.bfloat16, 64, 2, 64, 64), backend).backend
+
+    on_nvidia = runs("cublaslt", Gpu("H100", "sm_90", "cuda"))
+    on_amd = runs("hipblaslt", Gpu("MI355X", "gfx950", "rocm"))
+    expected = {"cuda": ("cublaslt", None), "rocm": (None, "hipblaslt")}
+    assert (on_nvidia, on_amd) == expected[compat.probe().te.vendor]
