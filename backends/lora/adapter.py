@@ -1,0 +1,128 @@
+"""One layer's adapter: how it is built, attached and computed.
+
+A forward hook adds the update, so the base product stays in the layer's own `forward`. A and B
+are children named as PEFT names them, and the layer's own state keys do not change.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from compat._backends.lora.settings import Settings
+from compat._backends.naming import ADAPTER_CHILDREN, base_modules
+from compat._backends.te_linear import new_te_linear
+from compat._errors import InvalidValue, Unsupported
+from compat._registry.signatures import adapt
+from compat._registry.te_objects import is_te
+
+Arithmetic = Literal["torch", "te"]
+_NAME = "default"
+_ATTRIBUTE = "_compat_adapter"
+
+
+@dataclass
+class Adapter:
+    down: nn.Linear  # A; with TE's arithmetic both are te.Linear, which has the same fields
+    up: nn.Linear  # B
+    settings: Settings
+    arithmetic: Arithmetic
+    _hook: RemovableHandle | None = None
+
+    @classmethod
+    def new(cls, layer: nn.Module, settings: Settings, arithmetic: Arithmetic) -> "Adapter":
+        """As PEFT starts one: A random and B zero, so the layer's output is unchanged."""
+        (out_features, in_features), like = features(layer), base_weights(layer)[0]
+        build: Any = new_te_linear if arithmetic == "te" else nn.Linear
+        options = {"bias": False, "dtype": like.dtype, "device": like.device}
+        down = build(in_features, settings.r, **options)
+        up = build(settings.r, out_features, **options)
+        nn.init.kaiming_uniform_(down.weight, a=math.sqrt(5))
+        nn.init.zeros_(up.weight)
+        return cls(down, up, settings, arithmetic)
+
+    def attach(self, layer: nn.Module) -> None:
+        for child, factor in zip(ADAPTER_CHILDREN, (self.down, self.up), strict=True):
+            layer.add_module(child, nn.ModuleDict({_NAME: factor}).train(layer.training))
+        # First, so that other hooks see the adapted output and FSDP has not yet resharded.
+        self._hook = layer.register_forward_hook(_add_update, prepend=True, with_kwargs=True)
+        setattr(layer, _ATTRIBUTE, self)
+
+    def detach(self, layer: nn.Module) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        for name in (*ADAPTER_CHILDREN, _ATTRIBUTE):
+            delattr(layer, name)
+
+    def added_to(self, out: Tensor, x: Tensor, training: bool) -> Tensor:
+        x, out = _high_precision(x).to(self.down.weight.dtype), _high_precision(out)
+        if self.settings.dropout:
+            x = F.dropout(x, self.settings.dropout, training)
+        if self.arithmetic == "te":
+            with adapt("autocast")(enabled=False):  # FP8 would refuse most ranks
+                update = self.up(self.down(x))
+            return torch.add(out, update, alpha=self.settings.scale).to(out.dtype)
+        # One product scales and adds, so the full-width update is never written out.
+        low = F.linear(x, self.down.weight).reshape(-1, self.settings.r).to(out.dtype)
+        flat, up = out.reshape(-1, out.shape[-1]), self.up.weight.to(out.dtype)
+        return torch.addmm(flat, low, up.T, alpha=self.settings.scale).to(out.dtype).view(out.shape)
+
+
+def adapter_of(layer: nn.Module) -> Adapter | None:
+    return cast(Adapter | None, vars(layer).get(_ATTRIBUTE))
+
+
+def adapted_layers(model: nn.Module) -> dict[str, tuple[nn.Module, Adapter]]:
+    layers = ((name, layer, adapter_of(layer)) for name, layer in base_modules(model).items())
+    return {name: (layer, adapter) for name, layer, adapter in layers if adapter}
+
+
+def require_adapters(model: nn.Module, caller: str) -> dict[str, tuple[nn.Module, Adapter]]:
+    if layers := adapted_layers(model):
+        return layers
+    raise InvalidValue(
+        f"{caller}: the model has no adapters. apply_lora and load_adapter add them; "
+        "merge_lora and remove_lora take them away."
+    )
+
+
+def weight_names(layer: nn.Module) -> list[str]:
+    """TE can split one weight's rows over several parameters."""
+    return list(getattr(layer, "weight_names", ["weight"]))
+
+
+def base_weights(layer: nn.Module) -> list[Tensor]:
+    return [getattr(layer, name) for name in weight_names(layer)]
+
+
+def features(layer: nn.Module) -> tuple[int, int]:
+    """Output and input features."""
+    weights = base_weights(layer)
+    return sum(weight.shape[0] for weight in weights), weights[0].shape[1]
+
+
+def _add_update(
+    layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+) -> Any:
+    adapter: Adapter = getattr(layer, _ATTRIBUTE)
+    x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    out = output[0] if isinstance(output, tuple | list) else output
+    if not isinstance(out, Tensor) or out.shape != (*x.shape[:-1], adapter.up.out_features):
+        raise Unsupported(
+            f"{type(layer).__name__}.forward does not return its linear product first, so LoRA "
+            "cannot be added to it. Call remove_lora, and leave this layer out of the targets."
+        )
+    adapted = adapter.added_to(out, x, layer.training)
+    if output is out:
+        return adapted
+    rebuild = getattr(output, "_make", type(output))  # a named tuple stays one
+    return rebuild((adapted, *output[1:]))
+
+
+def _high_precision(tensor: Tensor) -> Tensor:
+    is_quantized = type(tensor) is not Tensor and is_te(tensor, "QuantizedTensor")
+    return tensor.dequantize() if is_quantized else tensor

@@ -1,0 +1,192 @@
+"""`save_adapter` and `load_adapter`, in PEFT's format."""
+
+import json
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from compat._backends.atomic import replace_files
+from compat._backends.lora import peft_config
+from compat._backends.lora.adapter import adapted_layers, features, require_adapters
+from compat._backends.lora.patching import LoraReport, build_adapters, freeze_base, report_on
+from compat._backends.lora.settings import Settings
+from compat._backends.lora.targets import is_sharded
+from compat._backends.naming import base_modules
+from compat._errors import InvalidValue, MissingFile, Unsupported
+
+_CONFIG = "adapter_config.json"
+_TENSORS = "adapter_model.safetensors"
+_KEY = re.compile(r"base_model\.model\.(?:(?P<layer>.+)\.)?lora_(?P<factor>[AB])\.weight")
+# In the tensor file's metadata, because PEFT warns of unknown keys in the config.
+_VERSION_KEY, _VERSION = "te_compat_adapter_version", "1"
+
+_Factors = dict[str, dict[str, Tensor]]
+
+
+def save_adapter(model: nn.Module, dir: str | os.PathLike[str]) -> None:
+    """Write the model's adapters to a directory that PEFT loads. A failed save changes no file."""
+    layers = require_adapters(model, "save_adapter")
+    tensors = {}
+    for name, (_, adapter) in layers.items():
+        for factor, weight in (("A", adapter.down.weight), ("B", adapter.up.weight)):
+            if weight.is_meta or is_sharded(weight):
+                raise Unsupported(
+                    f"save_adapter: the adapter of {name!r} is sharded or has no values. "
+                    "Load the full state dict into a whole model, and save that."
+                )
+            key = ".".join(filter(None, ("base_model.model", name, f"lora_{factor}.weight")))
+            tensors[key] = weight.detach().cpu().contiguous()
+    _warn_of_unsaved_parameters(model)
+    config = peft_config.to_config(model, {name: a.settings for name, (_, a) in layers.items()})
+    replace_files(
+        Path(dir),
+        {
+            _TENSORS: save(tensors, {"format": "pt", _VERSION_KEY: _VERSION}),
+            _CONFIG: (json.dumps(config, indent=2) + "\n").encode(),
+        },
+    )
+
+
+def load_adapter(
+    model: nn.Module, dir: str | os.PathLike[str], *, adapters: str = "auto"
+) -> LoraReport:
+    """Load a LoRA adapter that we or PEFT saved, patching the layers that have no adapter yet.
+
+    `adapters` is as in `apply_lora`. Everything is checked first, so on an error nothing changes.
+    """
+    modules, existing = base_modules(model), adapted_layers(model)
+    config = _read_config(Path(dir, _CONFIG))
+    factors, other_keys = _read_factors(Path(dir, _TENSORS))
+    settings = peft_config.from_config(config, factors)
+    _check_layers(dir, factors, other_keys, modules, existing)
+    unpatched = {name: modules[name] for name in factors if name not in existing}
+    # Before any adapter is built, so that a wrong rank in the config allocates nothing.
+    _check_ranks(dir, factors, settings)
+    new = build_adapters(unpatched, settings, adapters)
+    loaded = new | {name: adapter for name, (_, adapter) in existing.items()}
+    for name, adapter in loaded.items():
+        saved = (factors[name]["B"].shape[0], settings[name].r, factors[name]["A"].shape[1])
+        out_features, in_features = features(modules[name])
+        if saved != (out_features, adapter.settings.r, in_features):
+            raise InvalidValue(
+                f"{dir} has (outputs, rank, inputs) {saved} for {name!r}, and the model has "
+                f"{(out_features, adapter.settings.r, in_features)}. Load it into the base "
+                "model that it was trained on, with no adapters of another rank."
+            )
+        if adapter.up.weight.is_meta or is_sharded(adapter.up.weight):
+            raise Unsupported(
+                f"load_adapter: {name!r} is sharded or has no values. "
+                "Load the adapter after the weights, and before sharding."
+            )
+
+    with torch.no_grad():
+        for name, adapter in loaded.items():
+            adapter.down.weight.copy_(factors[name]["A"])
+            adapter.up.weight.copy_(factors[name]["B"])
+            adapter.settings = settings[name]
+    for name, adapter in new.items():
+        adapter.attach(modules[name])
+    if new:
+        freeze_base(model)
+    return report_on(model, (name for name in modules if name in factors))
+
+
+def _warn_of_unsaved_parameters(model: nn.Module) -> None:
+    trainable = [
+        f"{prefix}.{name}"
+        for prefix, module in base_modules(model).items()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.requires_grad
+    ]
+    if trainable:
+        warnings.warn(
+            f"save_adapter saves adapters only, but {len(trainable)} other parameters train, "
+            f"such as {trainable[0]!r}. Save those yourself.",
+            stacklevel=3,
+        )
+
+
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise MissingFile(
+            f"{path} does not exist. Pass a local directory that holds {_CONFIG} and {_TENSORS}; "
+            "pickled adapters (.bin) are not read."
+        )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    _require_file(path)
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InvalidValue(f"{path} is not JSON ({error}). Save the adapter again.") from error
+    if not isinstance(config, dict):
+        raise InvalidValue(f"{path} holds no JSON object. Save the adapter again.")
+    return config
+
+
+def _read_factors(path: Path) -> tuple[_Factors, list[str]]:
+    """A and B by layer, and the keys of any other tensors."""
+    _require_file(path)
+    factors: _Factors = defaultdict(dict)
+    other_keys = []
+    try:
+        with safe_open(path, "pt") as file:
+            version = (file.metadata() or {}).get(_VERSION_KEY, _VERSION)
+            if version != _VERSION:
+                raise Unsupported(f"{path} has format version {version}. Upgrade te-compat.")
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                if found := _KEY.fullmatch(key):
+                    factors[found["layer"] or ""][found["factor"]] = file.get_tensor(key)
+                else:
+                    other_keys.append(key)
+    except SafetensorError as error:
+        raise InvalidValue(f"{path} is damaged ({error}). Copy or save it again.") from error
+    return dict(factors), other_keys
+
+
+def _check_layers(
+    dir: object,
+    factors: _Factors,
+    other_keys: list[str],
+    modules: Mapping[str, object],
+    existing: Mapping[str, object],
+) -> None:
+    if other_keys:
+        raise Unsupported(
+            f"{dir} holds tensors that are not a linear layer's A or B, such as "
+            f"{other_keys[0]!r}. Load this adapter with PEFT."
+        )
+    if not factors:
+        raise InvalidValue(f"{dir} holds no tensors. Save the adapter again.")
+    if absent := [name for name in factors if name not in modules]:
+        raise InvalidValue(
+            f"{dir} adapts {len(absent)} layers that the model lacks, such as {absent[0]!r}. "
+            "Load it into the base model that it was trained on."
+        )
+    if extra := [name for name in existing if name not in factors]:
+        raise InvalidValue(
+            f"The model has an adapter on {extra[0]!r}, and {dir} has none. Call remove_lora first."
+        )
+
+
+def _check_ranks(dir: object, factors: _Factors, settings: Mapping[str, Settings]) -> None:
+    for name, pair in factors.items():
+        shapes, r = (
+            {factor: list(tensor.shape) for factor, tensor in pair.items()},
+            settings[name].r,
+        )
+        if shapes.get("A", [])[:-1] != [r] or shapes.get("B", [])[1:] != [r]:
+            raise InvalidValue(
+                f"{dir}: its config gives {name!r} rank {r}, which needs A [{r}, inputs] and "
+                f"B [outputs, {r}], but its tensors are {shapes}. Save the adapter again."
+            )

@@ -1,0 +1,71 @@
+"""`merge_lora`: the update becomes a part of the weight."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from compat._backends.lora.adapter import Adapter, base_weights, require_adapters, weight_names
+from compat._backends.lora.patching import unfreeze_base
+from compat._backends.lora.targets import is_sharded
+from compat._backends.naming import base_modules
+from compat._errors import InvalidValue, Unsupported
+from compat._registry.te_objects import forget_cached_weights, is_te
+
+
+def merge_lora(model: nn.Module) -> None:
+    """Add each update to its weight, rounding once, then remove the adapters as `remove_lora` does.
+
+    Every layer is checked first, so on an error nothing changes.
+    """
+    layers = require_adapters(model, "merge_lora")
+    owners = defaultdict(list)
+    for name, module in base_modules(model).items():
+        for parameter in module.parameters(recurse=False):
+            owners[id(parameter)].append(name)
+
+    with torch.no_grad():
+        for name, (layer, adapter) in layers.items():
+            if why := _obstacle(name, layer, owners):
+                raise Unsupported(f"merge_lora cannot merge into {name!r}: {why}.")
+            if not all(merged.isfinite().all() for _, merged in _merged_weights(layer, adapter)):
+                raise InvalidValue(
+                    f"merge_lora: the merged weight of {name!r} would hold NaN or infinity. "
+                    "Load an adapter from before the training diverged."
+                )
+        # Computed again, since keeping every result would double the model's memory.
+        for layer, adapter in layers.values():
+            for weight, merged in _merged_weights(layer, adapter):
+                weight.copy_(merged)
+            forget_cached_weights(layer)
+            adapter.detach(layer)
+    unfreeze_base(model)
+
+
+def _merged_weights(layer: nn.Module, adapter: Adapter) -> Iterator[tuple[Tensor, Tensor]]:
+    weights = base_weights(layer)
+    dtype = torch.promote_types(weights[0].dtype, torch.float32)
+    down = adapter.down.weight.to(dtype)
+    ups = adapter.up.weight.to(dtype).split([len(weight) for weight in weights])
+    for weight, up in zip(weights, ups, strict=True):
+        # In place, which autocast leaves alone.
+        merged = weight.to(dtype, copy=True).addmm_(up, down, alpha=adapter.settings.scale)
+        yield weight, merged.to(weight.dtype)
+
+
+def _obstacle(name: str, layer: nn.Module, owners: dict[int, list[str]]) -> str | None:
+    keep = "Keep the adapter unmerged"
+    for weight_name, weight in zip(weight_names(layer), base_weights(layer), strict=True):
+        if not isinstance(weight, nn.Parameter):
+            return f"its {weight_name} is computed from other parameters. {keep}"
+        if is_te(weight, "QuantizedTensor"):
+            return f"its weight is quantised. {keep}, or load it into a high-precision model"
+        if is_sharded(weight) or weight.is_meta:
+            return f"its weight is sharded or has no values. {keep}, or merge in a whole model"
+        if others := [owner for owner in owners[id(weight)] if owner != name]:
+            return (
+                f"its weight is tied to {others[0]!r}, which would change too. "
+                f"{keep}, or give the layer a copy of the weight first"
+            )
+    return None

@@ -1,0 +1,153 @@
+import errno
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.testing import assert_close
+
+import compat
+from tests.lora.models import adapted, factors, snapshot, two_blocks
+
+DATA = Path(__file__).parents[1] / "data"
+CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+X = torch.randn(4, 32, generator=torch.Generator().manual_seed(0))
+KEY = "base_model.model.1.down.lora_A.weight"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    compat.save_adapter(adapted(), tmp_path)
+    return tmp_path
+
+
+def contents(directory):
+    return {path.name: path.read_bytes() for path in directory.iterdir()}
+
+
+def test_a_round_trip_into_a_new_model(saved):
+    model = two_blocks()
+    report = compat.load_adapter(model, str(saved))
+    assert snapshot(model) == snapshot(adapted())
+    assert [layer.name for layer in report.layers] == ["0.up", "0.down", "1.up", "1.down"]
+    assert set(contents(saved)) == {CONFIG, TENSORS}
+
+
+def test_resuming_keeps_the_parameters_that_an_optimiser_holds(saved):
+    model = two_blocks()
+    compat.apply_lora(model, ["up", "down"], alpha=1)
+    held = factors(model[0].up)[1]
+    compat.load_adapter(model, saved)
+    assert factors(model[0].up)[1] is held
+    assert_close(model(X), adapted()(X))
+
+
+def test_wrappers_leave_no_trace_in_the_files(saved, tmp_path_factory):
+    model, other = adapted(), tmp_path_factory.mktemp("wrapped")
+    model[0], model[1].up = torch.compile(model[0]), checkpoint_wrapper(model[1].up)
+    compat.save_adapter(torch.compile(model), other)
+    assert contents(other)[CONFIG] == contents(saved)[CONFIG]
+    assert_close(load_file(other / TENSORS), load_file(saved / TENSORS))
+
+
+def test_a_file_of_format_version_1_loads():
+    model, expected = two_blocks(), load_file(DATA / "adapter-v1/expected.safetensors")
+    model.load_state_dict({key: expected[key] for key in model.state_dict()})
+    compat.load_adapter(model, DATA / "adapter-v1")
+    assert_close(model(expected["input"]), expected["output"])
+
+
+def test_a_config_from_a_windows_editor_loads(saved):
+    text = (saved / CONFIG).read_text().replace("\n", "\r\n")
+    (saved / CONFIG).write_bytes(text.encode("utf-8-sig"))
+    assert len(compat.load_adapter(two_blocks(), saved).layers) == 4
+
+
+def set_config(**changes):
+    def edit(directory):
+        config = json.loads((directory / CONFIG).read_text())
+        (directory / CONFIG).write_text(json.dumps(config | changes))
+
+    return edit
+
+
+def set_tensors(changes, metadata=None):
+    def edit(directory):
+        tensors = load_file(directory / TENSORS) | changes
+        kept = {key: value.clone() for key, value in tensors.items() if value is not None}
+        save_file(kept, directory / TENSORS, metadata)
+
+    return edit
+
+
+def test_an_unknown_option_loads_with_a_warning(saved):
+    set_config(future_option=True, future_default=None)(saved)
+    with pytest.warns(UserWarning, match=r"options: future_option\.$"):
+        compat.load_adapter(two_blocks(), saved)
+
+
+@pytest.mark.parametrize(
+    ("damage", "error", "message"),
+    [
+        (lambda path: (path / CONFIG).unlink(), FileNotFoundError, "local directory"),
+        (lambda path: (path / TENSORS).unlink(), FileNotFoundError, "pickled"),
+        (lambda path: (path / CONFIG).write_text("{"), ValueError, "not JSON"),
+        (lambda path: (path / CONFIG).write_text("[]"), ValueError, "no JSON object"),
+        (lambda path: os.truncate(path / TENSORS, 2000), ValueError, "damaged"),
+        (set_config(use_dora=True), NotImplementedError, "use_dora=True"),
+        (set_config(peft_type="IA3"), NotImplementedError, "peft_type='IA3'"),
+        (set_config(bias="all"), NotImplementedError, "bias='all'"),
+        (set_config(init_lora_weights="pissa"), NotImplementedError, "pissa"),
+        (set_config(r=10**12), ValueError, "its config gives"),
+        (set_config(r="8"), ValueError, "whole number"),
+        (set_config(rank_pattern={"(": 4}), ValueError, "regular expressions"),
+        (set_tensors({KEY: None}), ValueError, "needs A"),
+        (set_tensors({KEY: torch.ones(8, 63)}), ValueError, r"\(32, 8, 63\).*\(32, 8, 64\)"),
+        (set_tensors({KEY.replace(".1.", ".2."): torch.ones(8, 64)}), ValueError, "model lacks"),
+        (set_tensors({"base_model.model.0.norm.bias": torch.ones(1)}), NotImplementedError, "norm"),
+        (set_tensors({}, {"te_compat_adapter_version": "2"}), NotImplementedError, "Upgrade"),
+    ],
+)
+@pytest.mark.parametrize(
+    "make", [two_blocks, lambda: adapted("up", alpha=1)], ids=["new", "patched"]
+)
+def test_a_bad_file_changes_nothing(saved, make, damage, error, message):
+    damage(saved)
+    model = make()
+    before = snapshot(model)
+    with pytest.raises(error, match=message) as caught:
+        compat.load_adapter(model, saved)
+    assert isinstance(caught.value, compat.Error)
+    assert snapshot(model) == before
+
+
+def test_adapters_that_the_file_would_not_replace_are_refused(tmp_path):
+    compat.save_adapter(adapted("up"), tmp_path)
+    with pytest.raises(ValueError, match=r"adapter on '0\.down'"):
+        compat.load_adapter(adapted(), tmp_path)
+    with pytest.raises(ValueError, match="another rank"):
+        compat.load_adapter(adapted("up", r=4), tmp_path)
+
+
+def test_a_full_disk_leaves_the_old_files(saved, monkeypatch):
+    before, written = contents(saved), []
+
+    def fsync(descriptor):
+        written.append(descriptor)
+        if len(written) == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match="No space left"):
+        compat.save_adapter(adapted("up", r=2), saved)
+    assert contents(saved) == before
+
+
+def test_training_that_would_not_be_saved_is_warned_of(tmp_path):
+    model = adapted()
+    model[1].norm.requires_grad_(True)
+    with pytest.warns(UserWarning, match=r"such as '1\.norm\.weight'"):
+        compat.save_adapter(model, tmp_path)

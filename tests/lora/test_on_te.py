@@ -1,0 +1,200 @@
+"""`use_te`, and LoRA on `te.Linear`, under real Transformer Engine."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import compat
+from tests.lora.models import as_if_trained, factors, snapshot, two_blocks
+
+pytestmark = [pytest.mark.gpu, pytest.mark.te]
+BF16 = {"device": "cuda", "dtype": torch.bfloat16}
+both_arithmetics = pytest.mark.parametrize("adapters", ["torch", "te"])
+
+
+def error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def precision(recipe):
+    return compat.adapt("autocast")(bool(recipe), recipe=recipe and compat.resolve(recipe)())
+
+
+def te_layer(**options):
+    torch.manual_seed(0)
+    return compat.resolve("Linear")(128, 256, params_dtype=torch.bfloat16, **options)
+
+
+def adapted(layer, **options):
+    compat.apply_lora(layer, "all-linear", **options)
+    return as_if_trained(layer)
+
+
+def update(layer, x, scale=2):
+    a, b = factors(layer)
+    return scale * x.double() @ a.double().T @ b.double().T
+
+
+@both_arithmetics
+@pytest.mark.parametrize("r", [1, 3, 8, 64])
+@pytest.mark.parametrize("recipe", [None, "DelayedScaling", "Float8CurrentScaling"])
+def test_the_update_is_exact_while_the_base_runs_in_the_recipe(adapters, r, recipe):
+    plain, layer = te_layer(), adapted(te_layer(), r=r, alpha=2 * r, adapters=adapters)
+    x, grad = torch.randn(4, 32, 128, **BF16).requires_grad_(), torch.randn(4, 32, 256, **BF16)
+    with precision(recipe):
+        out = layer(x)
+    with precision(recipe):
+        base = plain(x)
+    assert (error(base, F.linear(x, plain.weight)) > 0.01) == bool(recipe) == layer.fp8
+    expected = base.double() + update(layer, x)
+    assert error(out, expected) < 0.007
+    assert error(base, expected) > 0.1
+    wanted = [x, *factors(layer)]
+    grads = (
+        torch.autograd.grad(out, wanted, grad),
+        torch.autograd.grad(expected, wanted, grad.double()),
+    )
+    assert max(map(error, *grads)) < 0.01
+
+
+@both_arithmetics
+def test_delayed_scales_keep_following_the_data(adapters):
+    model = adapted(two_blocks().to(**BF16), adapters=adapters)
+    compat.use_te(model)
+    recipe = compat.resolve("DelayedScaling")()
+    for _ in range(2):
+        with compat.adapt("autocast")(recipe=recipe):
+            out = model(torch.randn(32, 32, **BF16))
+        out.backward(torch.randn_like(out))
+    for direction in ("scaling_fwd", "scaling_bwd"):
+        assert model[1].up.fp8_meta[direction].scale[0] > 2
+
+
+class TorchProducts(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("adapters", "on_torch"), [("te", 0), ("torch", 6)])
+def test_which_products_run_on_torch(adapters, on_torch):
+    layer, x = adapted(te_layer(), adapters=adapters), torch.randn(32, 128, **BF16)
+    with TorchProducts() as products:
+        layer(x.requires_grad_()).sum().backward()
+    assert products.count == on_torch
+    assert all(each.grad.any() for each in (x, *factors(layer)))
+
+
+@both_arithmetics
+def test_keywords_and_tuples_pass_through(adapters):
+    plain, x = te_layer(return_bias=True), torch.randn(32, 128, **BF16)
+    layer = adapted(te_layer(return_bias=True), adapters=adapters)
+    with precision("Float8CurrentScaling"):
+        out, bias = layer(inp=x, is_first_microbatch=True)
+        assert error(out, plain(x)[0] + update(layer, x)) < 0.007
+        layer.weight.data.zero_()
+        assert torch.equal(layer(x, is_first_microbatch=False)[0], out)  # from TE's cached weight
+    assert bias.data_ptr() == layer.bias.data_ptr()
+
+
+@both_arithmetics
+def test_fp8_weights_inputs_and_outputs(adapters):
+    recipe, x = compat.resolve("DelayedScaling")(), torch.randn(32, 128, **BF16)
+    with compat.adapt("quantized_model_init")(recipe=recipe):
+        plain, layer = te_layer(), adapted(te_layer(), adapters=adapters)
+        source = compat.resolve("Linear")(128, 128, params_dtype=torch.bfloat16)
+    assert type(factors(layer)[0]) is nn.Parameter
+    with compat.adapt("autocast")(recipe=recipe):
+        quantized = source(x, fp8_output=True)
+        out, base = layer(quantized, fp8_output=True), plain(quantized, fp8_output=True)
+    assert error(out, base.dequantize() + update(layer, quantized.dequantize())) < 0.007
+    out.sum().backward()
+    assert factors(layer)[0].grad.any()
+    with pytest.raises(NotImplementedError, match="quantised"):
+        compat.merge_lora(layer)
+
+
+@both_arithmetics
+@pytest.mark.parametrize("split", [None, {"q": 192, "k": 64}])
+def test_merging_also_refreshes_tes_cached_weight(adapters, split):
+    layer = adapted(te_layer(parameters_split=split), adapters=adapters)
+    x = torch.randn(32, 128, **BF16)
+    expected = layer(x)
+    with precision("Float8CurrentScaling"):
+        layer(x, is_first_microbatch=True)
+        compat.merge_lora(layer)
+        assert error(layer(x, is_first_microbatch=False), expected) < 0.06
+    assert error(layer(x), expected) < 0.01
+
+
+@both_arithmetics
+def test_an_adapter_trained_on_te_loads_on_torch_and_back(adapters, tmp_path):
+    model, x = two_blocks().to(**BF16), torch.randn(32, 32, **BF16)
+    compat.use_te(model)
+    report = compat.apply_lora(model, "all-linear", adapters=adapters)
+    assert {(each.base, each.adapters) for each in report.layers} == {("te.Linear", adapters)}
+    compat.save_adapter(as_if_trained(model), tmp_path)
+    assert all(key.endswith(".weight") for key in load_file(tmp_path / "adapter_model.safetensors"))
+    plain, again = two_blocks(), two_blocks().to(**BF16)
+    compat.load_adapter(plain, tmp_path)
+    assert error(model(x).cpu(), plain(x.cpu().float())) < 0.015
+    compat.use_te(again)
+    compat.load_adapter(again, tmp_path, adapters=adapters)
+    assert torch.equal(again(x), model(x))
+
+
+def test_fused_and_parallel_layers_are_refused_by_name():
+    for layer, message in [
+        (compat.resolve("LayerNormLinear")(32, 32), r"\(LayerNormLinear\)"),
+        (compat.resolve("GroupedLinear")(2, 32, 32), r"\(GroupedLinear\)"),
+        (te_layer(tp_size=2, parallel_mode="row"), "tensor-parallel"),
+    ]:
+        with pytest.raises(NotImplementedError, match=message):
+            compat.apply_lora(layer, "all-linear")
+
+
+def test_use_te_keeps_parameters_results_and_gradients_and_can_be_undone():
+    model, x = two_blocks().to(**BF16), torch.randn(2, 16, 32, **BF16)
+    plain, parameters = copy.deepcopy(model), list(model.parameters())
+    before = snapshot(model)
+    with compat.use_te(model, exclude="1.down") as conversion:
+        assert conversion.converted == ("0.up", "0.down", "1.up")
+        assert (type(model[0].up), type(model[1].down)) == (compat.resolve("Linear"), nn.Linear)
+        assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+        assert model[0].down.bias is None
+        assert error(model(x), plain(x)) < 0.01
+        grads = [torch.autograd.grad(m(x), list(m.parameters()), x) for m in (model, plain)]
+        assert max(map(error, *grads)) < 0.02
+        with precision("DelayedScaling"):
+            assert 0.01 < error(model(x), plain(x)) < 0.1
+        assert "0.up._extra_state" in model.state_dict()
+    assert snapshot(model) == before
+    assert torch.equal(model(x), plain(x))
+
+
+def test_undoing_use_te_keeps_an_adapter():
+    model, x = two_blocks().to(**BF16), torch.randn(16, 32, **BF16)
+    with compat.use_te(model):
+        expected = adapted(model)(x)
+    assert error(model(x), expected) < 0.01 < error(two_blocks().to(**BF16)(x), expected)
+
+
+def test_use_te_goes_on_past_a_layer_that_it_must_leave():
+    linear = partial(nn.Linear, **BF16)
+    model = nn.Sequential(linear(32, 712), nn.MultiheadAttention(32, 2, **BF16), linear(32, 32))
+    with pytest.warns(UserWarning, match="leaves 2 of 3 layers.*712 x 32"):
+        conversion = compat.use_te(model)
+    assert (conversion.converted, list(conversion.skipped)) == (("2",), ["0", "1.out_proj"])
+
+
+def test_use_te_refuses_a_model_on_the_cpu():
+    with pytest.raises(NotImplementedError, match="move the model first"):
+        compat.use_te(two_blocks())
