@@ -1,0 +1,100 @@
+"""Show what is installed, what can run, and how to fix what is broken."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from compat._cli.examination import Examination, examine
+from compat._environment.report import Package
+
+_TITLES = {"te": "Transformer Engine", "triton": "Triton", "peft": "PEFT"}
+_STYLES = {"ready": "green", "broken": "bold red", "absent": "dim"}
+_JSON_VERSION = 1
+_A_DAY = 86400
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=120,
+        metavar="SECONDS",
+        help="how long one import or query may take before it counts as a hang (default: 120)",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    with Console(stderr=True).status("Importing what is installed"):
+        examination = examine(options.timeout)
+    if options.json:
+        print(_as_json(examination))
+    else:
+        _show(examination, Console(highlight=False, markup=False, emoji=False))
+    return 1 if examination.findings else 0
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) <= _A_DAY:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a number of seconds from above 0 to {_A_DAY}"
+    )
+
+
+def _as_json(examination: Examination) -> str:
+    document = {
+        "format_version": _JSON_VERSION,
+        **asdict(examination.report),
+        "fingerprint": examination.report.fingerprint,
+        "grouped_gemm": examination.backends,
+        "findings": [finding._asdict() for finding in examination.findings],
+    }
+    return json.dumps(document, indent=2, default=str)
+
+
+def _show(examination: Examination, console: Console) -> None:
+    report = examination.report
+    table = Table(show_header=False, box=None, pad_edge=False)
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    table.add_row("Python", str(report.python))
+    for name in ("te", "torch", "triton", "transformers", "peft"):
+        table.add_row(_TITLES.get(name, name), _describe(getattr(report, name)))
+        for part in report.te.distributions if name == "te" else ():
+            table.add_row("", Text(f"{part.name} {part.version}", "dim"))
+    table.add_row("BLAS", f"{report.blas.name} {report.blas.version or ''}" if report.blas else "-")
+    for index, gpu in enumerate(report.gpus):
+        table.add_row(f"GPU {index}", f"{gpu.name} ({gpu.arch})")
+    if not report.gpus:
+        table.add_row("GPU", "none")
+    table.add_row("Fingerprint", report.fingerprint)
+    if examination.backends:
+        table.add_row()
+        table.add_row("grouped_mm in BF16")
+    for name, obstacles in examination.backends.items():
+        # A finding below gives the rest.
+        brief = "; ".join(obstacle.partition(". ")[0] for obstacle in obstacles)
+        table.add_row(f"  {name}", Text(f"no: {brief}", "dim") if brief else Text("runs", "green"))
+    console.print(table)
+
+    for subject, problem, remedy in examination.findings:
+        console.print(
+            Text.assemble("\n", (_TITLES.get(subject, subject), "bold red"), f": {problem}")
+        )
+        console.print(f"To fix it:\n  {remedy}", soft_wrap=True)  # unwrapped, for pasting
+    if not examination.findings:
+        console.print("\nNothing is broken.")
+
+
+def _describe(package: Package) -> Text:
+    details = ", ".join(str(detail) for detail in (package.version, package.vendor) if detail)
+    return Text.assemble(
+        (package.state, _STYLES[package.state]), f" ({details})" if details else ""
+    )

@@ -1,0 +1,111 @@
+"""What `compat doctor` finds out, all of it in child processes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from compat._cli.isolation import Accident, Steps, run_steps
+from compat._environment.blas import find_blas
+from compat._environment.diagnosis import INSTALL_GPU_TORCH
+from compat._environment.gpus import find_gpus
+from compat._environment.importing import assume_failure
+from compat._environment.packages import load_package
+from compat._environment.report import Package, Report, TransformerEngine
+from compat._environment.survey import PYTHON
+from compat._environment.te_build import TE_MODULE, load_te
+
+# Each package's field in the report, and the module whose import can take the process down.
+_MODULES = {
+    "torch": "torch",
+    "te": TE_MODULE,
+    "triton": "triton",
+    "transformers": "transformers",
+    "peft": "peft",
+}
+_UNKNOWN = {"te": TransformerEngine("broken"), "gpus": (), "blas": None, "backends": {}}
+_CHECK_THE_MACHINE = "nvidia-smi || rocm-smi  # check the driver; on a slow disk, raise --timeout"
+
+
+class Finding(NamedTuple):
+    subject: str
+    problem: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Examination:
+    report: Report
+    backends: dict[str, tuple[str, ...]]  # each grouped-GEMM backend's obstacles
+    findings: list[Finding]
+
+
+def examine(timeout: float) -> Examination:
+    """After an accident, a new child goes on from that step, with the guilty import ruled out."""
+    steps: Steps = {
+        **{name: load_te if name == "te" else partial(load_package, name) for name in _MODULES},
+        "gpus": find_gpus,
+        "blas": find_blas,
+        "backends": _backend_obstacles,
+    }
+    results: dict[str, Any] = {}
+    fatal_imports: dict[str, str] = {}
+    findings = []
+    while pending := [name for name in steps if name not in results]:
+        guarded = {name: partial(_guarded, steps[name], fatal_imports) for name in pending}
+        for name, result in run_steps(guarded, timeout).items():
+            if not isinstance(result, Accident):
+                results[name] = result
+            elif name in _MODULES and _MODULES[name] not in fatal_imports:
+                fatal_imports[_MODULES[name]] = result.description
+            else:
+                problem = f"It could not be examined: {result.description}"
+                findings.append(Finding(name, problem, _CHECK_THE_MACHINE))
+                results[name] = _UNKNOWN.get(name, Package("broken"))
+    backends = results.pop("backends")
+    report = _with_consequences_of_te(Report(python=PYTHON, **results))
+    return Examination(report, backends, _findings(report) + findings)
+
+
+def _guarded(step: Callable[[], Any], fatal_imports: dict[str, str]) -> Any:
+    for module, description in fatal_imports.items():
+        assume_failure(module, description)
+    return step()
+
+
+def _backend_obstacles() -> dict[str, tuple[str, ...]]:
+    """For a typical BF16 product on the first GPU."""
+    if load_package("torch").state != "ready":
+        return {}
+    import torch
+
+    from compat._backends.grouped_gemm.backend import Problem
+    from compat._backends.grouped_gemm.dispatch import explain
+
+    gpus = find_gpus() if load_package("torch").vendor else ()
+    problem = Problem(gpus[0] if gpus else None, torch.bfloat16, 8192, 32, k=2048, n=1536)
+    return dict(explain(problem, "auto").obstacles)
+
+
+def _with_consequences_of_te(report: Report) -> Report:
+    """PEFT imports TE, so a broken TE breaks it too, and reinstalling PEFT would not help."""
+    te, peft = report.te, report.peft
+    if te.state == "broken" and peft.problem and peft.problem in (te.problem or ""):
+        peft = replace(peft, problem="It imports the broken Transformer Engine", remedy=te.remedy)
+    return replace(report, peft=peft)
+
+
+def _findings(report: Report) -> list[Finding]:
+    packages: dict[str, Package] = {name: getattr(report, name) for name in _MODULES}
+    findings = [
+        Finding(name, package.problem, package.remedy)
+        for name, package in packages.items()
+        if package.problem and package.remedy
+    ]
+    if report.te.version and report.te.version.major < 2:
+        problem = f"te-compat supports Transformer Engine 2.x, and this is {report.te.version}"
+        findings.append(Finding("te", problem, "Upgrade it, from your GPU vendor's releases"))
+    if report.gpus and report.torch.state == "ready" and report.torch.vendor is None:
+        problem = f"It is a CPU build, and cannot use the {report.gpus[0].name}"
+        findings.append(Finding("torch", problem, INSTALL_GPU_TORCH))
+    return findings
