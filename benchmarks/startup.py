@@ -1,0 +1,48 @@
+"""What it costs to start: the import, a repeated `resolve`, and a first `grouped_mm` on a GPU."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+import compat
+
+IMPORT = "from time import perf_counter as now; t = now(); import {}; print(now() - t)"
+FIRST_CALL = """
+from time import perf_counter as now
+import torch, workloads
+step = workloads.compat_step(workloads.make_operands(workloads.HEADLINE["{}"]), "auto")
+torch.cuda.synchronize()
+t = now(); step(); torch.cuda.synchronize(); print(now() - t)
+"""
+
+
+def seconds_in_new_process(code, **variables):
+    environment = os.environ | variables
+    command = [sys.executable, "-c", code]
+    return float(subprocess.check_output(command, env=environment, cwd=Path(__file__).parent))
+
+
+def main():
+    for module in ("compat", "narwhals"):
+        times = [seconds_in_new_process(IMPORT.format(module)) for _ in range(11)]
+        print(f"import {module}: {statistics.median(times) * 1e3:.1f} ms")
+
+    found = compat.resolve("QuantizedTensor", None) is not None
+    calls = ["'QuantizedTensor'", "'FP8GlobalStateManager.FP8_ENABLED'"] if found else []
+    for arguments in [*calls, "'MXFP4BlockScaling', None"]:
+        timer = timeit.Timer(f"compat.resolve({arguments})", globals={"compat": compat})
+        print(f"resolve({arguments}): {statistics.median(timer.repeat(9, 10**5)) * 1e4:.0f} ns")
+
+    if compat.probe().torch.vendor and compat.probe().gpus:
+        for shape in ("qwen3-30b", "mixtral"):
+            with tempfile.TemporaryDirectory() as cache:
+                took = seconds_in_new_process(FIRST_CALL.format(shape), TRITON_CACHE_DIR=cache)
+            print(f"first forward and backward on {shape}, cold cache: {took:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import compat
+from compat import _errors
+
+API_PAGE = Path(__file__).parents[1] / "docs/api.md"
+
+
+def test_importing_loads_nothing_heavy_and_changes_nothing():
+    code = """
+import os, sys
+before = dict(os.environ)
+import compat
+compat.resolve, compat.adapt, compat.probe, compat.Error
+heavy = {"torch", "triton", "transformer_engine", "transformers", "peft", "rich", "safetensors"}
+print(sorted(heavy & set(sys.modules)), before == os.environ)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[] True"
+
+
+def test_the_api_page_and_the_type_checker_see_exactly_the_public_names():
+    documented = set(re.findall(r"^\| `(\w+)", API_PAGE.read_text(), re.MULTILINE))
+    typed = set(re.findall(r"import (\w+) as \1$", Path(compat.__file__).read_text(), re.MULTILINE))
+    public = {name for name in dir(compat) if not name.startswith("_")}
+    assert documented == typed == public == set(compat.__all__)
+
+
+def test_an_unknown_attribute_is_an_attribute_error():
+    assert not hasattr(compat, "grouped_gemm")
+
+
+@pytest.mark.parametrize("error", _errors.Error.__subclasses__())
+def test_every_error_is_also_a_built_in(error):
+    assert [base.__module__ for base in error.__bases__] == ["compat._errors", "builtins"]
+
+
+def test_a_name_that_needs_torch_says_so_when_torch_is_absent(machine):
+    code = """
+        try:
+            compat.grouped_mm
+        except ImportError as error:
+            print(type(error).__name__, error)
+    """
+    assert machine.output_of(code).startswith("Unavailable compat.grouped_mm needs torch")
