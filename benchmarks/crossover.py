@@ -23,7 +23,7 @@ CASES = [
     *((torch.bfloat16, Shape(32, 2880, 5760, 4, tokens)) for tokens in (8192, 32768)),
     (torch.bfloat16, HEADLINE["nemotron3-nano"]),
     (torch.bfloat16, Shape(2, 1024, 1024, 1, 65536)),
-    *((torch.bfloat16, Shape(32, 2047, 1531, 4, tokens)) for tokens in (256, 2048, 8192)),
+    *((torch.bfloat16, Shape(32, 2047, 1531, 4, tokens)) for tokens in (512, 2048, 8192)),
     *((torch.float32, Shape(32, 2048, 1536, 4, tokens)) for tokens in (256, 1024, 4096)),
 ]
 

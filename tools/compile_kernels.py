@@ -52,14 +52,16 @@ class AbsentDriver(NamedTuple):
         return None
 
 
-def compile_product(arch, tma, dtype, name):
+def compile_product(arch, access, dtype, name):
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[arch].triton))
-    kernels, rows = hopper if tma else portable, 16 if "few" in name else 1024
-    x, weight = torch.empty(rows, 512, dtype=dtype), torch.empty(4, 512, 512, dtype=dtype)
-    offs = torch.empty(4, dtype=torch.int32)
-    problem = Problem(
-        Gpu(arch, arch, "rocm" if "gfx" in arch else "cuda"), dtype, rows, 4, 512, 512
+    kernels = hopper if access == "tma" else portable
+    rows, size = 16 if "few" in name else 1024, 511 if access == "narrow" else 512
+    x, weight = torch.empty(rows, size, dtype=dtype), torch.empty(4, size, size, dtype=dtype)
+    offs, gpu = (
+        torch.empty(4, dtype=torch.int32),
+        Gpu(arch, arch, "rocm" if "gfx" in arch else "cuda"),
     )
+    problem = Problem(gpu, dtype, rows, 4, size, size)
     run, compiled = triton.JITFunction.run, []
 
     def compile_only(kernel, *args, **options):
@@ -67,11 +69,11 @@ def compile_product(arch, tma, dtype, name):
 
     with patch.object(triton.JITFunction, "run", compile_only):
         if name == "weight gradient":
-            kernels.outer(x, x, offs, weight, tiles.for_outer(problem, tma))
+            kernels.outer(x, x, offs, weight, tiles.for_outer(problem, access))
         elif name == "input gradient":
-            kernels.matmul(x, weight, offs, None, x, tiles.for_matmul(problem, tma))
+            kernels.matmul(x, weight, offs, None, x, tiles.for_matmul(problem, access))
         else:
-            kernels.matmul(x, weight.mT, offs, x, x, tiles.for_matmul(problem, tma))
+            kernels.matmul(x, weight.mT, offs, x, x, tiles.for_matmul(problem, access))
     return compiled[0]
 
 
@@ -88,13 +90,13 @@ def spilled_bytes(kernel):
 
 
 def check(case):
-    arch, tma, dtype, name = case
+    arch, access, dtype, name = case
     kernel, target = compile_product(*case), TARGETS[arch]
     shared, spilled = kernel.metadata.shared / 1024, spilled_bytes(kernel)
     on_matrix_units = target.matrix_instruction in (kernel.asm.get("amdgcn") or kernel.asm["ptx"])
     fits = shared <= target.shared_kib and not spilled and (on_matrix_units or dtype.itemsize == 4)
     print(
-        f"{'ok' if fits else 'FAILED':6} {arch:6} {'TMA' if tma else 'portable':8} {dtype!s:14} "
+        f"{'ok' if fits else 'FAILED':6} {arch:6} {access:6} {dtype!s:14} "
         f"{name:17} {shared:3.0f} KiB shared, {spilled} B spilled, matrix units: {on_matrix_units}",
         flush=True,
     )
@@ -103,8 +105,9 @@ def check(case):
 
 def main():
     cases = [
-        *product(TARGETS, [False], (torch.bfloat16, torch.float32), PRODUCTS),
-        *product(["sm_90"], [True], [torch.bfloat16], PRODUCTS),
+        *product(TARGETS, ["wide"], [torch.bfloat16, torch.float32], PRODUCTS),
+        *product(TARGETS, ["narrow"], [torch.bfloat16], PRODUCTS),
+        *product(["sm_90"], ["tma"], [torch.bfloat16], PRODUCTS),
     ]
     with ProcessPoolExecutor() as pool:
         return 0 if all(list(pool.map(check, cases))) else 1

@@ -1,11 +1,11 @@
 """`grouped_mm` and `explain_grouped_mm`."""
 
-import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm import dispatch, ops
+from compat._backends.grouped_gemm import dispatch, eager, ops
 from compat._backends.grouped_gemm.arguments import checked_operands, requested_backend
 from compat._backends.grouped_gemm.backend import Problem
+from compat._backends.grouped_gemm.products import Product
 
 
 def grouped_mm(
@@ -18,12 +18,8 @@ def grouped_mm(
     """
     backend = requested_backend(backend)
     x, weight, bias = checked_operands(x, weight, offs, bias)
-    if not torch.compiler.is_compiling() and offs.is_cuda and type(offs) is Tensor:
-        problem = Problem.of(x, weight.shape[0], weight.shape[2])
-        if dispatch.choose(problem, backend).syncs(problem):
-            offs = offs.cpu()  # one sync then serves the backward pass too
-    out: Tensor = ops.matmul(x, weight, offs, bias, backend)
-    return out
+    multiply: Product = eager.Matmul.apply if eager.is_plain(x, weight, offs, bias) else ops.matmul
+    return multiply(x, weight, offs, bias, backend)
 
 
 def explain_grouped_mm(

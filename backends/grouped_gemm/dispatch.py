@@ -1,5 +1,6 @@
 """Chooses a backend. Choices, errors and explanations all come from the backends' obstacles."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from compat._backends.grouped_gemm.preference import preference
 from compat._backends.grouped_gemm.torch_backend import TorchBackend
 from compat._backends.grouped_gemm.triton_backend import TritonBackend
 from compat._errors import Unsupported
+from compat._registry.capabilities import tf32_is_allowed
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
@@ -25,7 +27,7 @@ BACKENDS: dict[str, Backend] = {
 }
 BUILT_IN = tuple(BACKENDS)
 # Registered backends that `auto` tries before ours, latest first.
-PREFERRED: list[str] = []
+_preferred: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,29 @@ class Explanation:
         return "\n".join((f"{self.backend or 'No backend runs'}: {self.why}", *others))
 
 
+def add_backend(backend: Backend, *, prefer: bool) -> None:
+    BACKENDS[backend.name] = backend
+    if prefer:
+        _preferred.insert(0, backend.name)
+    _choose.cache_clear()
+
+
+def remove_backend(name: str) -> None:
+    del BACKENDS[name]
+    if name in _preferred:
+        _preferred.remove(name)
+    _choose.cache_clear()
+
+
 def choose(problem: Problem, requested: str) -> Backend:
+    capturing = problem.gpu is not None and _is_capturing()
+    return _choose(
+        problem, requested, capturing, problem.dtype == torch.float32 and tf32_is_allowed()
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(problem: Problem, requested: str, *settings_that_obstacles_read: bool) -> Backend:
     name = _first_able(problem, requested)
     if name is None:
         gpu = f"{problem.gpu.name} ({problem.gpu.arch})" if problem.gpu else "a device with no GPU"
@@ -65,7 +89,7 @@ def explain(problem: Problem, requested: str) -> Explanation:
         why = "it was forced" if name else f"{requested} was forced, and cannot run"
     elif name is None:
         why = "each one that `auto` considers has an obstacle"
-    elif name in PREFERRED:
+    elif name in _preferred:
         why = "it was registered as preferred"
     else:
         order, why = preference(problem)[1:]
@@ -75,7 +99,7 @@ def explain(problem: Problem, requested: str) -> Explanation:
 
 def _first_able(problem: Problem, requested: str) -> str | None:
     # Lazily, so that TE is imported only if a backend that needs it is reached.
-    order = (*PREFERRED, *preference(problem).order) if requested == "auto" else (requested,)
+    order = (*_preferred, *preference(problem).order) if requested == "auto" else (requested,)
     return next((name for name in order if not _obstacles(name, problem)), None)
 
 

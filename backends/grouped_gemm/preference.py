@@ -29,13 +29,13 @@ def _has_few_large_experts(problem: Problem) -> bool:
 
 
 def _is_large_and_unaligned(problem: Problem) -> bool:
-    return not problem.has_aligned_rows(TMA_ALIGNMENT) and _gflop_per_group(problem) >= 5
+    return not problem.has_aligned_rows(TMA_ALIGNMENT) and _gflop_per_group(problem) >= 2
 
 
 _PREFERENCES = (
     Preference(lambda p: p.gpu is None, ("torch",), "there is no GPU to choose a kernel for"),
     Preference(
-        lambda p: p.dtype == torch.float32 and _gflop_per_group(p) >= 1,
+        lambda p: p.dtype == torch.float32 and _gflop_per_group(p) >= 0.5,
         ("cublaslt", "hipblaslt", "torch", "triton"),
         "BLAS multiplies float32 fastest once a group is worth a launch of its own",
     ),

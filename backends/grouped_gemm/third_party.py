@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from compat._backends.grouped_gemm.backend import Backend, Problem
-from compat._backends.grouped_gemm.dispatch import BACKENDS, PREFERRED
+from compat._backends.grouped_gemm.dispatch import BACKENDS, add_backend, remove_backend
 from compat._backends.grouped_gemm.offsets import (
     finish_rows,
     group_sizes,
@@ -34,8 +34,8 @@ def register_backend(
 
     `matmul(x, weight, offs)` returns `[M,N]`. `outer(left, right, offs)` returns each group's
     `left.T @ right` as `[E,K,N]`. `offs` is valid int32, on the CPU if the backend `syncs`.
-    `obstacles(problem)` lists its reasons for not running. Bias, gradients, empty groups and rows
-    past the last offset are taken care of.
+    `obstacles(problem)` lists its reasons for not running; the answer is remembered. Bias,
+    gradients, empty groups and rows past the last offset are taken care of.
     """
     if not isinstance(name, str) or not name or name == "auto" or name in BACKENDS:
         raise InvalidValue(
@@ -44,16 +44,8 @@ def register_backend(
         )
     if not (callable(matmul) and callable(outer) and (obstacles is None or callable(obstacles))):
         raise InvalidType(f"Backend {name!r}: matmul, outer and obstacles must be functions.")
-    BACKENDS[name] = _Registered(name, matmul, outer, obstacles, syncs)
-    if prefer:
-        PREFERRED.insert(0, name)
-
-    def unregister() -> None:
-        del BACKENDS[name]
-        if prefer:
-            PREFERRED.remove(name)
-
-    return Handle(unregister)
+    add_backend(_Registered(name, matmul, outer, obstacles, syncs), prefer=prefer)
+    return Handle(lambda: remove_backend(name))
 
 
 @dataclass

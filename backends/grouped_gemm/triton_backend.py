@@ -1,23 +1,33 @@
 """Our own persistent kernels: with TMA on Hopper, and portable everywhere else."""
 
+import threading
+from collections.abc import Callable, Hashable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from compat._backends.grouped_gemm.backend import Backend, Problem, dtype_obstacles
 from compat._backends.grouped_gemm.kernels import tiles
+from compat._backends.grouped_gemm.kernels.launching import Repeat
 from compat._backends.grouped_gemm.layout import is_transposed
 from compat._backends.grouped_gemm.offsets import beside
-from compat._registry.capabilities import has_ragged_tma, triton_obstacles
+from compat._registry.capabilities import has_ragged_tma, tf32_is_allowed, triton_obstacles
 
-TMA_ALIGNMENT = 16
+TMA_ALIGNMENT = 16  # bytes
+_WIDE_LOAD_MULTIPLE = 16  # elements; Triton vectorises only for sizes and strides that have it
 _MOST_ROWS = 2**30  # a ragged descriptor's limit; it also keeps row arithmetic within int32
 _MOST_GROUPS = 2**14  # each program holds a tile count for every group in registers
+_MOST_REPEATS = 4096
 
 
 class TritonBackend(Backend):
     name = "triton"
+
+    def __init__(self) -> None:
+        self._repeats: dict[Hashable, Repeat] = {}
+        self._this_thread = threading.local()
 
     def obstacles(self, problem: Problem) -> list[str]:
         obstacles = triton_obstacles(problem.gpu)
@@ -30,26 +40,58 @@ class TritonBackend(Backend):
         return False
 
     def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
-        problem = Problem.of(x, len(offs), weight.shape[2])
-        x, out = _with_dense_rows(x), x.new_empty(problem.rows, problem.n)
-        tma = _can_use_tma(problem, x, weight.mT if is_transposed(weight) else weight, out)
+        out = x.new_empty((x.shape[0], weight.shape[2]))
         bias = None if bias is None else bias.contiguous()
-        chosen = tiles.for_matmul(problem, tma)
-        _kernels(tma).matmul(x, weight, beside(x, offs), bias, out, chosen)
-        return out
+        return self._run(_launch_matmul, (_dense_rows(x), weight, beside(x, offs), bias), out)
 
     def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
-        problem = Problem.of(left, len(offs), right.shape[1])
-        left, right = _with_dense_rows(left), _with_dense_rows(right)
-        out = left.new_empty(problem.groups, problem.k, problem.n)
-        tma = _can_use_tma(problem, left, right, out)
-        _kernels(tma).outer(left, right, beside(left, offs), out, tiles.for_outer(problem, tma))
+        out = left.new_empty((offs.shape[0], left.shape[1], right.shape[1]))
+        operands = (_dense_rows(left), _dense_rows(right), beside(left, offs))
+        return self._run(_launch_outer, operands, out)
+
+    def _run(self, launch: Callable[..., Repeat], operands: tuple[Any, ...], out: Tensor) -> Tensor:
+        if not hasattr(self._this_thread, "has_context"):
+            # TMA descriptors need a current CUDA context, which a thread, such as autograd's,
+            # gets only with its first launch.
+            out.new_zeros(1)
+            self._this_thread.has_context = True
+        layouts = [
+            None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % TMA_ALIGNMENT)
+            for t in operands
+        ]
+        key = (launch, out.get_device(), out.dtype == torch.float32 and tf32_is_allowed(), *layouts)
+        if repeat := self._repeats.get(key):
+            repeat(*operands, out)
+        else:
+            if len(self._repeats) >= _MOST_REPEATS:  # the number of rows can change on each step
+                self._repeats.clear()
+            self._repeats[key] = launch(*operands, out)
         return out
 
 
-def _kernels(tma: bool) -> ModuleType:
+def _launch_matmul(
+    x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, out: Tensor
+) -> Repeat:
+    problem = Problem.of(x, weight.shape[0], weight.shape[2])
+    access = _access(problem, x, weight.mT if is_transposed(weight) else weight, out)
+    repeat: Repeat = _kernels(access).matmul(
+        x, weight, offs, bias, out, tiles.for_matmul(problem, access)
+    )
+    return repeat
+
+
+def _launch_outer(left: Tensor, right: Tensor, offs: Tensor, out: Tensor) -> Repeat:
+    problem = Problem.of(left, offs.shape[0], right.shape[1])
+    access = _access(problem, left, right, out)
+    repeat: Repeat = _kernels(access).outer(
+        left, right, offs, out, tiles.for_outer(problem, access)
+    )
+    return repeat
+
+
+def _kernels(access: tiles.Access) -> ModuleType:
     # Imported late, so that a missing or broken Triton leaves the other backends working.
-    if tma:
+    if access == "tma":
         from compat._backends.grouped_gemm.kernels import hopper
 
         return hopper
@@ -58,18 +100,19 @@ def _kernels(tma: bool) -> ModuleType:
     return portable
 
 
-def _with_dense_rows(activations: Tensor) -> Tensor:
+def _dense_rows(activations: Tensor) -> Tensor:
     """A copy costs far less than strided loads, and `sum().backward()` gives strides of zero."""
     return activations if activations.stride(1) == 1 else activations.contiguous()
 
 
-def _can_use_tma(problem: Problem, *operands: Tensor) -> bool:
-    if problem.dtype.itemsize != 2 or not has_ragged_tma(problem.gpu):
-        return False
-    for operand in operands:
-        *outer, inner = operand.stride()
-        if inner != 1 or operand.data_ptr() % TMA_ALIGNMENT:
-            return False
-        if any(stride == 0 or stride * operand.itemsize % TMA_ALIGNMENT for stride in outer):
-            return False
-    return True
+def _access(problem: Problem, *operands: Tensor) -> tiles.Access:
+    if any(each.stride(-1) != 1 or each.data_ptr() % TMA_ALIGNMENT for each in operands):
+        return "narrow"
+    strides = [stride for each in operands for stride in each.stride()[:-1]]
+    fits_tma = all(
+        stride and stride * problem.dtype.itemsize % TMA_ALIGNMENT == 0 for stride in strides
+    )
+    if fits_tma and problem.dtype.itemsize == 2 and has_ragged_tma(problem.gpu):
+        return "tma"
+    is_wide = all(size % _WIDE_LOAD_MULTIPLE == 0 for size in (problem.k, problem.n, *strides))
+    return "wide" if is_wide else "narrow"

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import compat
-from compat._backends.grouped_gemm import backend, triton_backend
+from compat._backends.grouped_gemm import backend, dispatch, triton_backend
 from compat._environment.report import Gpu
 from tests.grouped_gemm.cases import Runner
 
@@ -53,6 +53,8 @@ def run(request, monkeypatch, dirty_memory):
         gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
         monkeypatch.setattr(backend, "torch_gpu", lambda index: gpu)
         monkeypatch.setattr(triton_backend, "has_ragged_tma", lambda gpu: False)
+        # One of its own, which repeats no launch that was chosen for the real GPU.
+        monkeypatch.setitem(dispatch.BACKENDS, "triton", triton_backend.TritonBackend())
     # Triton's interpreter has no BF16 arithmetic.
     runner = Runner(name, device, torch.bfloat16 if device == "cuda" else torch.float16)
     with compat.register_backend("registered", careless_matmul, careless_outer):

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import compat
-from compat._backends.grouped_gemm import ops
 
 GOOD = {"x": torch.ones(6, 4), "weight": torch.ones(2, 4, 8), "offs": torch.tensor([2, 6])}
 
@@ -57,9 +56,10 @@ def test_gradients_against_finite_differences():
 
 
 def test_the_operators_pass_torchs_checks():
+    compat.grouped_mm(**GOOD)  # defines them
     x, weight, bias = (torch.randn(s, requires_grad=True) for s in [(6, 4), (2, 4, 8), (2, 8)])
     for op, operands in [
-        (ops.matmul, (weight, GOOD["offs"], bias)),
-        (ops.outer, (x, GOOD["offs"])),
+        (torch.ops.compat.grouped_mm.default, (weight, GOOD["offs"], bias)),
+        (torch.ops.compat.grouped_outer.default, (x, GOOD["offs"])),
     ]:
         assert set(torch.library.opcheck(op, (x, *operands, "auto")).values()) == {"SUCCESS"}

@@ -1,9 +1,12 @@
 """One contract for every backend."""
 
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compat
@@ -51,7 +54,7 @@ def test_float32_where_tf32_is_allowed(run):
         pytest.param([1], 0, id="one row"),
         pytest.param([128, 64, 256], 0, id="whole tiles"),
         pytest.param([2, 0, 1] * 43, 1, id="many groups"),
-        pytest.param([4200, 3], 0, id="more than one band"),
+        pytest.param([2100, 3], 0, id="more than one band"),
     ],
 )
 def test_group_sizes(run, sizes, unused):
@@ -99,6 +102,24 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_strides(run, layout):
     assert_conforms(run, *map(LAYOUTS[layout], run.operands(UNEVEN)))
+
+
+@pytest.mark.parametrize("k", [64, 7])
+@pytest.mark.parametrize("transposed", [False, True], ids=["kn", "nk"])
+def test_a_second_call_of_the_same_layout_uses_its_own_operands(run, k, transposed):
+    first = run.operands(UNEVEN, k, transposed=transposed)
+    assert_conforms(run, *first)
+    x, weight, offs, bias = run.operands(UNEVEN[::-1], k, transposed=transposed)
+    assert_conforms(run, 2 * x, -weight, offs, 3 * bias)
+
+
+def test_no_operand_is_kept_alive(run):
+    operands = run.operands([6, 11], 40, 56)
+    assert_conforms(run, *operands)
+    storages = [StorageWeakRef(each.untyped_storage()) for each in operands]
+    del operands
+    gc.collect()
+    assert all(storage.expired() for storage in storages)
 
 
 def test_strides_of_zero(run):

@@ -1,5 +1,7 @@
 """The parts of the contract that only a GPU shows: syncs, graphs, streams and huge operands."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -92,6 +94,15 @@ def test_inductors_own_graphs():
     for turn in range(4):
         torch.compiler.cudagraph_mark_step_begin()
         assert_conforms(compiled, *run.operands(UNEVEN[turn:] + UNEVEN[:turn]))
+
+
+def test_as_a_threads_first_cuda_call(run):
+    x, weight, offs, _ = run.operands(UNEVEN)
+    expected = run(x, weight, offs)
+    run(x, weight, offs)  # leaves a block in torch's cache, so that allocating calls no driver
+    torch.use_deterministic_algorithms(False)  # its filling of new buffers would be a launch
+    with ThreadPoolExecutor() as pool:
+        assert torch.equal(pool.submit(run, x, weight, offs).result(), expected)
 
 
 def test_on_a_side_stream(run):

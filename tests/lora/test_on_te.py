@@ -176,7 +176,10 @@ def test_use_te_keeps_parameters_results_and_gradients_and_can_be_undone():
         with precision("DelayedScaling"):
             assert 0.01 < error(model(x), plain(x)) < 0.1
         assert "0.up._extra_state" in model.state_dict()
-    assert snapshot(model) == before
+    assert snapshot(model)[1] == before[1]
+    assert type(model[0].up) is nn.Linear
+    assert not hasattr(model[0].up, "fp8_meta")
+    assert list(model.state_dict()) == list(plain.state_dict())
     assert torch.equal(model(x), plain(x))
 
 

@@ -1,1 +1,1 @@
-"""Our Triton kernels. Importing any module here other than `tiles` imports Triton."""
+"""Our Triton kernels. Only `tiles` and `launching` can be imported without Triton."""

@@ -6,12 +6,13 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, store_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from compat._backends.grouped_gemm.kernels import schedule
+from compat._backends.grouped_gemm.kernels.launching import Repeat, launch
 from compat._backends.grouped_gemm.kernels.schedule import (
     add_bias,
     count_tiles,
     find_group,
     group_rows,
+    slots,
     tile_corner,
     zero_unused_rows,
 )
@@ -69,8 +70,8 @@ def _matmul(
 def _outer(
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
-    out: tl.tensor_descriptor,
     offs: tl.tensor,
+    out: tl.tensor_descriptor,
     rows: tl.int32,
     groups: tl.int32,
     k: tl.int32,
@@ -114,34 +115,26 @@ def _outer(
 
 def matmul(
     x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, out: Tensor, tiles: Tiles
-) -> None:
-    groups, k, n = weight.shape
+) -> Repeat:
     transposed = is_transposed(weight)
     if transposed:
         blocks = TensorDescriptor.from_tensor(weight.mT, [1, tiles.width, tiles.depth])
     else:
         blocks = TensorDescriptor.from_tensor(weight, [1, tiles.depth, tiles.width])
-    schedule.launch(
-        _matmul,
-        tiles,
-        x.device,
-        TensorDescriptor.from_tensor(x, [tiles.height, tiles.depth]),
-        blocks,
-        create_ragged_descriptor(out, [tiles.height, tiles.width // 2]),
-        *(out, bias, offs, x.shape[0], groups, k, n),
-        TRANSPOSED=transposed,
-        SLOTS=schedule.slots(groups),
-    )
+    rows = TensorDescriptor.from_tensor(x, [tiles.height, tiles.depth])
+    results = create_ragged_descriptor(out, [tiles.height, tiles.width // 2])
+    sizes = (x.shape[0], *weight.shape)
+    operands = (rows, blocks, results, out, bias, offs)
+    repeat = launch(_matmul, tiles, x.device, operands, *sizes, transposed, slots(weight.shape[0]))
+    return lambda x, weight, offs, bias, out: repeat(x, weight, out, out, bias, offs)
 
 
-def outer(left: Tensor, right: Tensor, offs: Tensor, out: Tensor, tiles: Tiles) -> None:
-    schedule.launch(
-        _outer,
-        tiles,
-        left.device,
+def outer(left: Tensor, right: Tensor, offs: Tensor, out: Tensor, tiles: Tiles) -> Repeat:
+    operands = (
         create_ragged_descriptor(left, [tiles.depth, tiles.height]),
         create_ragged_descriptor(right, [tiles.depth, tiles.width]),
+        offs,
         TensorDescriptor.from_tensor(out, [1, tiles.height, tiles.width // 2]),
-        *(offs, left.shape[0], *out.shape),
-        SLOTS=schedule.slots(out.shape[0]),
     )
+    sizes = (left.shape[0], *out.shape)
+    return launch(_outer, tiles, left.device, operands, *sizes, slots(out.shape[0]))

@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from compat._backends.grouped_gemm.kernels import schedule
+from compat._backends.grouped_gemm.kernels.launching import Repeat, launch
 from compat._backends.grouped_gemm.kernels.schedule import (
     add_bias,
     count_tiles,
     find_group,
     group_rows,
+    slots,
     tile_corner,
     zero_unused_rows,
 )
@@ -27,9 +28,9 @@ def _span(first: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
 def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
-    out: tl.tensor,
-    bias: tl.tensor,
     offs: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
     rows: tl.int32,
     groups: tl.int32,
     k: tl.tensor,
@@ -71,8 +72,8 @@ def _matmul(
 def _outer(
     left: tl.tensor,
     right: tl.tensor,
-    out: tl.tensor,
     offs: tl.tensor,
+    out: tl.tensor,
     rows: tl.int32,
     groups: tl.int32,
     k: tl.tensor,
@@ -106,25 +107,15 @@ def _outer(
 
 def matmul(
     x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, out: Tensor, tiles: Tiles
-) -> None:
-    schedule.launch(
-        _matmul,
-        tiles,
-        x.device,
-        *(x, weight, out, bias, offs, x.shape[0], *weight.shape, x.stride(0), *weight.stride()),
-        PRECISION=_precision(x),
-        SLOTS=schedule.slots(weight.shape[0]),
-    )
+) -> Repeat:
+    operands = (x, weight, offs, bias, out)
+    numbers = (x.shape[0], *weight.shape, x.stride(0), *weight.stride())
+    return launch(_matmul, tiles, x.device, operands, *numbers, _precision(x), slots(len(weight)))
 
 
-def outer(left: Tensor, right: Tensor, offs: Tensor, out: Tensor, tiles: Tiles) -> None:
-    schedule.launch(
-        _outer,
-        tiles,
-        left.device,
-        *(left, right, out, offs, left.shape[0], *out.shape, left.stride(0), right.stride(0)),
-        PRECISION=_precision(left),
-    )
+def outer(left: Tensor, right: Tensor, offs: Tensor, out: Tensor, tiles: Tiles) -> Repeat:
+    numbers = (left.shape[0], *out.shape, left.stride(0), right.stride(0))
+    return launch(_outer, tiles, left.device, (left, right, offs, out), *numbers, _precision(left))
 
 
 def _precision(operand: Tensor) -> str:

@@ -5,17 +5,13 @@ them from the offsets on the GPU. Offsets are clamped as they are read, so wrong
 wrong values but never an access out of bounds.
 """
 
-import functools
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 
-from compat._backends.grouped_gemm.kernels.tiles import Tiles, power_of_two_from
+from compat._backends.grouped_gemm.kernels.tiles import power_of_two_from
 
-# Tiles that run together form a block this many tall, so that they share operands in L2.
-BAND = tl.constexpr(16)
+# Tiles that run together form a band several tiles tall, so that they share operands in L2.
+_TALLEST_BAND = tl.constexpr(16)
 _ZEROS_AT_ONCE = tl.constexpr(4096)
 
 
@@ -36,9 +32,11 @@ def tile_corner(
     tile: tl.tensor, height: tl.tensor, width: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first row and column of a matrix's tile, counting down each band before across it."""
-    per_band = BAND * tl.cdiv(width, WIDTH)
-    top = tile // per_band * BAND
-    tall = tl.minimum(tl.cdiv(height, HEIGHT) - top, BAND)
+    down = tl.cdiv(height, HEIGHT)
+    band = tl.cdiv(down, tl.cdiv(down, _TALLEST_BAND))  # even, since a thin last one shares little
+    per_band = band * tl.cdiv(width, WIDTH)
+    top = tile // per_band * band
+    tall = tl.minimum(down - top, band)
     within = tile % per_band
     return (top + within % tall) * HEIGHT, within // tall * WIDTH
 
@@ -101,22 +99,3 @@ def zero_unused_rows(
 def slots(groups: int) -> int:
     """The length of the kernels' vectors over groups; the floor spares most models a compile."""
     return max(128, power_of_two_from(groups))
-
-
-def launch(kernel: Any, tiles: Tiles, device: torch.device, *args: Any, **constants: Any) -> None:
-    kernel[(_compute_units(device) * tiles.programs_per_unit,)](
-        *args,
-        **constants,
-        HEIGHT=tiles.height,
-        WIDTH=tiles.width,
-        DEPTH=tiles.depth,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-    )
-
-
-@functools.cache
-def _compute_units(device: torch.device) -> int:
-    if device.type == "cpu":  # Triton's interpreter
-        return 3
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)

@@ -4,11 +4,14 @@ Hopper's come from `benchmarks/tune_tiles.py`. The others are conventional sizes
 fit each GPU's registers and shared memory.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 from compat._backends.grouped_gemm.backend import Problem
+
+# How operands are read: by the copy engine, in 16-byte vectors, or element by element.
+Access = Literal["tma", "wide", "narrow"]
 
 
 class Tiles(NamedTuple):
@@ -33,26 +36,28 @@ _PORTABLE = {
     "gfx942": Tiles(128, 128, 64, warps=4, stages=2),
 }
 _PORTABLE_ELSEWHERE = Tiles(128, 128, 32, warps=8, stages=3, programs_per_unit=2)
-_FLOAT32 = Tiles(64, 64, 32, warps=4, stages=2, programs_per_unit=3)
+# Each element then has an address of its own, and larger tiles run out of registers.
+_NARROW = Tiles(128, 64, 32, warps=8, stages=3, programs_per_unit=2)
+_FLOAT32 = Tiles(64, 128, 16, warps=4, stages=3, programs_per_unit=3)
 
 _SMALLEST_SIDE = 64  # of Hopper's matrix instruction
 
 
-def for_matmul(problem: Problem, tma: bool) -> Tiles:
+def for_matmul(problem: Problem, access: Access) -> Tiles:
     few_rows = problem.rows <= _FEW_ROWS * problem.groups
-    tiles = _TMA_FEW_ROWS if tma and few_rows else _usual(problem, tma)
+    tiles = _TMA_FEW_ROWS if access == "tma" and few_rows else _usual(problem, access)
     return _cut(tiles, _SMALLEST_SIDE if few_rows else tiles.height, problem.n)
 
 
-def for_outer(problem: Problem, tma: bool) -> Tiles:
-    return _cut(_usual(problem, tma), problem.k, problem.n)
+def for_outer(problem: Problem, access: Access) -> Tiles:
+    return _cut(_usual(problem, access), problem.k, problem.n)
 
 
-def _usual(problem: Problem, tma: bool) -> Tiles:
+def _usual(problem: Problem, access: Access) -> Tiles:
     if problem.dtype == torch.float32:
         return _FLOAT32
-    if tma:
-        return _TMA
+    if access != "wide":
+        return _TMA if access == "tma" else _NARROW
     return _PORTABLE.get(problem.gpu.arch if problem.gpu else "", _PORTABLE_ELSEWHERE)
 
 
