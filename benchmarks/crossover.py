@@ -2,8 +2,6 @@
 
 import torch
 from workloads import (
-    HEADLINE,
-    OTHERS,
     Shape,
     compat_step,
     make_operands,
@@ -17,12 +15,12 @@ import compat
 
 BACKENDS = ("triton", "cublaslt", "hipblaslt", "cublaslt_grouped", "torch")
 CASES = [
-    *((torch.bfloat16, Shape(8, 4096, 28672, 2, tokens)) for tokens in (2048, 4096, 8192, 16384)),
-    (torch.bfloat16, OTHERS["mixtral-down"]),
-    *((torch.bfloat16, Shape(8, 7168, 4096, 2, tokens)) for tokens in (8192, 32768)),
-    *((torch.bfloat16, Shape(32, 2880, 5760, 4, tokens)) for tokens in (8192, 32768)),
-    (torch.bfloat16, HEADLINE["nemotron3-nano"]),
-    (torch.bfloat16, Shape(2, 1024, 1024, 1, 65536)),
+    *((torch.bfloat16, Shape(8, 4096, 28672, 2, tokens)) for tokens in (8192, 16384, 32768)),
+    *((torch.bfloat16, Shape(8, 14336, 4096, 2, tokens)) for tokens in (8192, 32768)),
+    *((torch.bfloat16, Shape(8, 7168, 4096, 2, tokens)) for tokens in (32768, 131072)),
+    (torch.bfloat16, Shape(32, 2880, 5760, 4, 32768)),
+    *((torch.bfloat16, Shape(2, 1024, 1024, 1, tokens)) for tokens in (65536, 524288)),
+    (torch.bfloat16, Shape(1, 4096, 4096, 1, 65536)),
     *((torch.bfloat16, Shape(32, 2047, 1531, 4, tokens)) for tokens in (512, 2048, 8192)),
     *((torch.float32, Shape(32, 2048, 1536, 4, tokens)) for tokens in (256, 1024, 4096)),
 ]

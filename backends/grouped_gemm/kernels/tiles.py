@@ -38,7 +38,7 @@ _PORTABLE = {
 _PORTABLE_ELSEWHERE = Tiles(128, 128, 32, warps=8, stages=3, programs_per_unit=2)
 # Each element then has an address of its own, and larger tiles run out of registers.
 _NARROW = Tiles(128, 64, 32, warps=8, stages=3, programs_per_unit=2)
-_FLOAT32 = Tiles(64, 128, 16, warps=4, stages=3, programs_per_unit=3)
+_FLOAT32 = Tiles(64, 64, 16, warps=4, stages=3, programs_per_unit=3)
 
 _SMALLEST_SIDE = 64  # of Hopper's matrix instruction
 
