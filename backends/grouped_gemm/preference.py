@@ -25,17 +25,19 @@ def _gflop_per_group(problem: Problem) -> float:
 
 def _has_few_large_experts(problem: Problem) -> bool:
     each = _gflop_per_group(problem)
-    return has_ragged_tma(problem.gpu) and each >= 200 and each * problem.groups >= 2000
+    # Weights this small give our weight gradient fewer tiles than the GPU has multiprocessors.
+    least_in_all = 500 if problem.groups * problem.k * problem.n < 2**22 else 4000
+    return each >= 100 and each * problem.groups >= least_in_all and has_ragged_tma(problem.gpu)
 
 
 def _is_large_and_unaligned(problem: Problem) -> bool:
-    return not problem.has_aligned_rows(TMA_ALIGNMENT) and _gflop_per_group(problem) >= 2
+    return not problem.has_aligned_rows(TMA_ALIGNMENT) and _gflop_per_group(problem) >= 2.5
 
 
 _PREFERENCES = (
     Preference(lambda p: p.gpu is None, ("torch",), "there is no GPU to choose a kernel for"),
     Preference(
-        lambda p: p.dtype == torch.float32 and _gflop_per_group(p) >= 0.5,
+        lambda p: p.dtype == torch.float32 and _gflop_per_group(p) >= 0.8,
         ("cublaslt", "hipblaslt", "torch", "triton"),
         "BLAS multiplies float32 fastest once a group is worth a launch of its own",
     ),

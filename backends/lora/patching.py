@@ -86,7 +86,7 @@ def build_adapters(
     if adapters not in ("auto", "torch", "te"):
         raise InvalidValue(f"adapters={adapters!r} is unknown. Use 'auto', 'torch' or 'te'.")
     require_adaptable(layers)
-    # torch's addmm is the faster at every size measured: see benchmarks/lora.py.
+    # TE's arithmetic at best ties with torch's, and needs more host time: see benchmarks/lora.py.
     arithmetic: Arithmetic = "te" if adapters == "te" else "torch"
     if arithmetic == "te":
         resolve("Linear")

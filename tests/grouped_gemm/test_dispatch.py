@@ -14,7 +14,7 @@ from tests.grouped_gemm.conftest import careless_matmul, careless_outer
 
 H100, B200 = Gpu("H100", "sm_90", "cuda"), Gpu("B200", "sm_100", "cuda")
 MI300X, MI355X = Gpu("MI300X", "gfx942", "rocm"), Gpu("MI355X", "gfx950", "rocm")
-QWEN, MIXTRAL = (65536, 128, 2048, 1536), (16384, 8, 4096, 28672)
+QWEN, MIXTRAL = (65536, 128, 2048, 1536), (65536, 8, 4096, 28672)
 DEEPSEEK = (8192, 8, 7168, 4096)
 CPU = Runner("auto", "cpu", torch.float32)
 
@@ -41,6 +41,7 @@ def explain(monkeypatch):
         (H100, QWEN, "triton"),
         (H100, MIXTRAL, "cublaslt"),
         (H100, (64, *MIXTRAL[1:]), "triton"),
+        (H100, (524288, 2, 1024, 1024), "cublaslt"),
         (H100, (32768, 32, 2047, 1531), "cublaslt"),
         (Gpu("A100", "sm_80", "cuda"), QWEN, "triton"),
         (Gpu("V100", "sm_70", "cuda"), QWEN, "cublaslt"),

@@ -1,0 +1,18 @@
+import re
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+ROOT = Path(__file__).parents[1]
+SNIPPETS = [
+    pytest.param(code, id=page.name)
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+]
+
+
+@pytest.mark.parametrize("code", SNIPPETS)
+def test_each_snippet_runs(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
