@@ -25,7 +25,7 @@ def base_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel):
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
         elif "_orig_mod" in model._modules:
             model = model.get_submodule("_orig_mod")

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from compat._backends.naming import base_modules, name_list, named_by
-from compat._errors import Unsupported
+from compat._backends.sharding import is_sharded
+from compat._backends.wrapping import has_foreign_forward
+from compat._errors import InvalidValue, Unsupported
 from compat._handle import Handle
 from compat._registry.capabilities import FP8_SIZE_MULTIPLE
 from compat._registry.signatures import adapt
@@ -57,6 +59,10 @@ def use_te(model: nn.Module, *, exclude: str | Iterable[str] = ()) -> Conversion
         for name, module in modules.items()
         if isinstance(module, nn.Linear) and module not in excluded
     }
+    if not linears:
+        raise InvalidValue(
+            "use_te finds no nn.Linear to convert: each is excluded or converted, or there is none."
+        )
     skipped = {name: why for name, layer in linears.items() if (why := _obstacle(layer))}
     if skipped:
         listing = "; ".join(f"{name!r} {why}" for name, why in list(skipped.items())[:3])
@@ -92,8 +98,10 @@ def device_obstacle(weight: torch.Tensor) -> str | None:
 
 
 def _obstacle(layer: nn.Linear) -> str | None:
-    if type(layer) is not nn.Linear or "forward" in vars(layer):
+    if type(layer) is not nn.Linear or has_foreign_forward(layer):
         return f"is a {type(layer).__name__} with behaviour of its own, which would be lost"
+    if is_sharded(layer.weight):
+        return "is sharded already: call use_te first"
     if layer.in_features % FP8_SIZE_MULTIPLE or layer.out_features % FP8_SIZE_MULTIPLE:
         return (
             f"is {layer.out_features} x {layer.in_features}, and TE would raise under FP8, "

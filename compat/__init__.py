@@ -50,7 +50,14 @@ else:
             from compat._environment.packages import require_torch
 
             require_torch(f"compat.{name}")
-        value = globals()[name] = getattr(_import_module(f"compat.{_HOMES[name]}"), name)
+        try:
+            home = _import_module(f"compat.{_HOMES[name]}")
+        except ModuleNotFoundError as error:
+            from compat._errors import Unavailable
+
+            message = f"compat.{name} needs {error.name}. Install it: pip install {error.name}"
+            raise Unavailable(message, name=error.name) from error
+        value = globals()[name] = getattr(home, name)
         return value
 
     def __dir__() -> list[str]:

@@ -49,3 +49,10 @@ def test_a_name_that_needs_torch_says_so_when_torch_is_absent(machine):
             print(type(error).__name__, error)
     """
     assert machine.output_of(code).startswith("Unavailable compat.grouped_mm needs torch")
+
+
+def test_a_name_that_needs_safetensors_says_so():
+    pytest.importorskip("torch")
+    code = "import sys, compat; sys.modules['safetensors'] = None; compat.save_adapter"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "Unavailable: compat.save_adapter needs safetensors" in error

@@ -20,6 +20,7 @@ def is_plain(first: Tensor, *others: Tensor | None) -> bool:
     return (
         not torch.compiler.is_compiling()
         and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
         and not first.is_meta
         and _PLAIN_TYPES.issuperset(map(type, (first, *others)))
     )

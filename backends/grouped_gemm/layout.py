@@ -31,4 +31,7 @@ def dense_weight(weight: Tensor, alignment: int) -> tuple[Tensor, bool]:
 
 
 def unpadded(tensor: Tensor, *shape: int) -> Tensor:
-    return tensor if tensor.shape == shape else tensor[tuple(map(slice, shape))].contiguous()
+    if tensor.shape == shape:
+        return tensor
+    # Never a view, which autograd would not let the caller change in place.
+    return tensor.new_empty(shape).copy_(tensor[tuple(map(slice, shape))])

@@ -84,4 +84,4 @@ class _Registered(Backend):
         got = (tuple(out.shape), out.dtype, out.device) if isinstance(out, Tensor) else out
         if got != expected:
             raise InvalidValue(f"Backend {self.name!r} must return {expected}, and gave {got}.")
-        return out.contiguous()
+        return out.contiguous().detach()  # no view, or the caller could not change it in place

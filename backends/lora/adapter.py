@@ -1,10 +1,11 @@
 """One layer's adapter: how it is built, attached and computed.
 
-A forward hook adds the update, so the base product stays in the layer's own `forward`. A and B
-are children named as PEFT names them, and the layer's own state keys do not change.
+The layer's own `forward` still computes the base product. A and B are children named as PEFT names
+them, and the layer's own state keys do not change.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
@@ -16,9 +17,10 @@ from torch.utils.hooks import RemovableHandle
 from compat._backends.lora.settings import Settings
 from compat._backends.naming import ADAPTER_CHILDREN, base_modules
 from compat._backends.te_linear import new_te_linear
+from compat._backends.wrapping import unwrap_forward, wrap_forward
 from compat._errors import InvalidValue, Unsupported
 from compat._registry.signatures import adapt
-from compat._registry.te_objects import is_te
+from compat._registry.te_objects import allow_other_parameter_dtypes, is_te
 
 Arithmetic = Literal["torch", "te"]
 _NAME = "default"
@@ -38,7 +40,9 @@ class Adapter:
         """As PEFT starts one: A random and B zero, so the layer's output is unchanged."""
         (out_features, in_features), like = features(layer), base_weights(layer)[0]
         build: Any = new_te_linear if arithmetic == "te" else nn.Linear
-        options = {"bias": False, "dtype": like.dtype, "device": like.device}
+        # In FP16, Adam's epsilon and squared gradients round to zero, and one step gives NaN.
+        dtype = torch.float32 if like.dtype == torch.float16 else like.dtype
+        options = {"bias": False, "dtype": dtype, "device": like.device}
         down = build(in_features, settings.r, **options)
         up = build(settings.r, out_features, **options)
         nn.init.kaiming_uniform_(down.weight, a=math.sqrt(5))
@@ -48,13 +52,15 @@ class Adapter:
     def attach(self, layer: nn.Module) -> None:
         for child, factor in zip(ADAPTER_CHILDREN, (self.down, self.up), strict=True):
             layer.add_module(child, nn.ModuleDict({_NAME: factor}).train(layer.training))
-        # First, so that other hooks see the adapted output and FSDP has not yet resharded.
-        self._hook = layer.register_forward_hook(_add_update, prepend=True, with_kwargs=True)
+        wrap_forward(layer, _adapted_forward)
+        # torch's fused encoder layer reads the weight directly, unless it finds a hook.
+        self._hook = layer.register_forward_pre_hook(_do_nothing)
         setattr(layer, _ATTRIBUTE, self)
 
     def detach(self, layer: nn.Module) -> None:
         if self._hook is not None:
             self._hook.remove()
+        unwrap_forward(layer)
         for name in (*ADAPTER_CHILDREN, _ATTRIBUTE):
             delattr(layer, name)
 
@@ -105,10 +111,17 @@ def features(layer: nn.Module) -> tuple[int, int]:
     return sum(weight.shape[0] for weight in weights), weights[0].shape[1]
 
 
-def _add_update(
-    layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+def _do_nothing(*_: Any) -> None:
+    pass
+
+
+def _adapted_forward(
+    layer: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     adapter: Adapter = getattr(layer, _ATTRIBUTE)
+    if (dtype := base_weights(layer)[0].dtype) != adapter.down.weight.dtype:
+        allow_other_parameter_dtypes(layer, dtype)
+    output = forward(*args, **kwargs)
     x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
     out = output[0] if isinstance(output, tuple | list) else output
     if not isinstance(out, Tensor) or out.shape != (*x.shape[:-1], adapter.up.out_features):

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from compat._backends.atomic import replace_files
 from compat._backends.lora import peft_config
-from compat._backends.lora.adapter import adapted_layers, features, require_adapters
+from compat._backends.lora.adapter import Adapter, adapted_layers, features, require_adapters
 from compat._backends.lora.patching import LoraReport, build_adapters, freeze_base, report_on
 from compat._backends.lora.settings import Settings
-from compat._backends.lora.targets import is_sharded
 from compat._backends.naming import base_modules
+from compat._backends.sharding import is_sharded
 from compat._errors import InvalidValue, MissingFile, Unsupported
 
 _CONFIG = "adapter_config.json"
@@ -46,6 +46,7 @@ def save_adapter(model: nn.Module, dir: str | os.PathLike[str]) -> None:
             key = ".".join(filter(None, ("base_model.model", name, f"lora_{factor}.weight")))
             tensors[key] = weight.detach().cpu().contiguous()
     _warn_of_unsaved_parameters(model)
+    _warn_of_untrained_adapters(layers)
     config = peft_config.to_config(model, {name: a.settings for name, (_, a) in layers.items()})
     replace_files(
         Path(dir),
@@ -111,6 +112,16 @@ def _warn_of_unsaved_parameters(model: nn.Module) -> None:
         warnings.warn(
             f"save_adapter saves adapters only, but {len(trainable)} other parameters train, "
             f"such as {trainable[0]!r}. Save those yourself.",
+            stacklevel=3,
+        )
+
+
+def _warn_of_untrained_adapters(layers: Mapping[str, tuple[nn.Module, Adapter]]) -> None:
+    untrained = [name for name, (_, adapter) in layers.items() if not adapter.up.weight.any()]
+    if 0 < len(untrained) < len(layers):
+        warnings.warn(
+            f"{len(untrained)} of {len(layers)} adapters never trained, such as {untrained[0]!r}. "
+            "A model that reads a layer's weight instead of calling it bypasses the adapter.",
             stacklevel=3,
         )
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from compat._backends.lora.adapter import Adapter, base_weights, require_adapters, weight_names
 from compat._backends.lora.patching import unfreeze_base
-from compat._backends.lora.targets import is_sharded
 from compat._backends.naming import base_modules
+from compat._backends.sharding import is_sharded
 from compat._errors import InvalidValue, Unsupported
 from compat._registry.te_objects import forget_cached_weights, is_te
 
@@ -63,6 +63,8 @@ def _obstacle(name: str, layer: nn.Module, owners: dict[int, list[str]]) -> str 
             return f"its weight is quantised. {keep}, or load it into a high-precision model"
         if is_sharded(weight) or weight.is_meta:
             return f"its weight is sharded or has no values. {keep}, or merge in a whole model"
+        if weight.is_inference() and not torch.is_inference_mode_enabled():
+            return "its weight was made under torch.inference_mode(). Merge under it too"
         if others := [owner for owner in owners[id(weight)] if owner != name]:
             return (
                 f"its weight is tied to {others[0]!r}, which would change too. "

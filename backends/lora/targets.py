@@ -8,10 +8,12 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from compat._backends.lora.adapter import base_weights
 from compat._backends.naming import ADAPTER_CHILDREN, base_modules, name_list, named_by, unwrapped
+from compat._backends.sharding import is_sharded
 from compat._errors import InvalidValue, Unsupported
 from compat._registry.te_objects import is_te
 
 _ALL_LINEAR = "all-linear"
+_CLASSIFIER_HEADS = ("score", "classifier")
 _FUSED_TE_MODULES = ("LayerNormLinear", "LayerNormMLP", "GroupedLinear")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -33,18 +35,17 @@ def require_adaptable(layers: Mapping[str, nn.Module]) -> None:
             raise Unsupported(f"LoRA cannot adapt {name!r} ({type(layer).__name__}): {why}.")
 
 
-def is_sharded(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")  # DTensor, without importing torch.distributed
-
-
 def _all_linear(model: nn.Module) -> list[str]:
-    """As in PEFT, without the output head. TE's fused layers count, so that none is passed over."""
-    head = getattr(unwrapped(model), "get_output_embeddings", lambda: None)()
+    """All but heads, and those that torch never calls. TE's fused layers count, to be refused."""
+    root, heads = unwrapped(model), []
+    if output_embeddings := getattr(root, "get_output_embeddings", None):  # a transformers model
+        heads = [output_embeddings(), *(getattr(root, name, None) for name in _CLASSIFIER_HEADS)]
     names = [
         name
         for name, module in base_modules(model).items()
-        if module is not head
-        and (_is_linear(module) or any(is_te(module, kind) for kind in _FUSED_TE_MODULES))
+        if (_is_linear(module) or any(is_te(module, kind) for kind in _FUSED_TE_MODULES))
+        and module not in heads
+        and not isinstance(module, NonDynamicallyQuantizableLinear)
     ]
     if not names:
         raise InvalidValue(f"{_ALL_LINEAR!r} matches nothing: the model has no linear layers.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from compat._cli.isolation import Accident, Steps, run_steps
 from compat._environment.blas import find_blas
 from compat._environment.diagnosis import INSTALL_GPU_TORCH
-from compat._environment.gpus import find_gpus
+from compat._environment.gpus import CHECK_THE_DRIVER, find_gpus
 from compat._environment.importing import assume_failure
 from compat._environment.packages import load_package
 from compat._environment.report import Package, Report, TransformerEngine
@@ -24,7 +24,6 @@ _MODULES = {
     "peft": "peft",
 }
 _UNKNOWN = {"te": TransformerEngine("broken"), "gpus": (), "blas": None, "backends": {}}
-_CHECK_THE_MACHINE = "nvidia-smi || rocm-smi  # check the driver; on a slow disk, raise --timeout"
 
 
 class Finding(NamedTuple):
@@ -50,7 +49,7 @@ def examine(timeout: float) -> Examination:
     }
     results: dict[str, Any] = {}
     fatal_imports: dict[str, str] = {}
-    findings = []
+    findings: list[Finding] = []
     while pending := [name for name in steps if name not in results]:
         guarded = {name: partial(_guarded, steps[name], fatal_imports) for name in pending}
         for name, result in run_steps(guarded, timeout).items():
@@ -60,7 +59,8 @@ def examine(timeout: float) -> Examination:
                 fatal_imports[_MODULES[name]] = result.description
             else:
                 problem = f"It could not be examined: {result.description}"
-                findings.append(Finding(name, problem, _CHECK_THE_MACHINE))
+                if all(finding.problem != problem for finding in findings):
+                    findings.append(Finding(name, problem, CHECK_THE_DRIVER))
                 results[name] = _UNKNOWN.get(name, Package("broken"))
     backends = results.pop("backends")
     report = _with_consequences_of_te(Report(python=PYTHON, **results))

@@ -21,11 +21,11 @@ def parse_version(spelling: object) -> Version | None:
         return Version(numbers[0]) if numbers else None
 
 
-def installed_version(*names: str) -> Version | None:
-    """The version of the first of these distributions that is installed."""
+def find_distribution(*names: str) -> Distribution | None:
+    """The first of these distributions that is installed."""
     for name in names:
         for found in metadata.distributions(name=name):
-            return parse_version(_field(found, "Version"))
+            return Distribution(name, _field(found, "Version"))
     return None
 
 

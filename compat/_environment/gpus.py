@@ -2,12 +2,12 @@
 
 import functools
 import subprocess
-import warnings
 from pathlib import Path
 
 from compat._environment.packages import load_package
 from compat._environment.report import Gpu
 
+CHECK_THE_DRIVER = "nvidia-smi || rocm-smi  # the driver must work, and be new enough for torch"
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
@@ -23,16 +23,15 @@ def torch_gpu(index: int) -> Gpu:
 
 
 def find_gpus() -> tuple[Gpu, ...]:
-    """The GPUs that torch sees or, without a GPU build of torch, those that the drivers list."""
+    """The GPUs that torch sees or, without a GPU build of torch, those that the drivers list.
+
+    Raises what torch raises for a driver that is too old, or in a forked process.
+    """
     if load_package("torch").vendor is None:
         return _nvidia_gpus() + _amd_gpus()
     import torch
 
-    try:
-        return tuple(torch_gpu(index) for index in range(torch.cuda.device_count()))
-    except Exception as error:  # a driver that is too old, or a forked process
-        warnings.warn(f"torch cannot query its GPUs: {error}", RuntimeWarning, stacklevel=2)
-        return ()
+    return tuple(torch_gpu(index) for index in range(torch.cuda.device_count()))
 
 
 def _nvidia_gpus() -> tuple[Gpu, ...]:

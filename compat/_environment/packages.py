@@ -3,9 +3,9 @@
 import functools
 import sys
 
-from compat._environment.distributions import installed_version, parse_version
+from compat._environment.distributions import find_distribution, parse_version
 from compat._environment.importing import import_failure, package_directory
-from compat._environment.report import Package, Vendor
+from compat._environment.report import Distribution, Package, Vendor
 from compat._errors import Unavailable
 
 _DISTRIBUTION_NAMES = {
@@ -17,7 +17,8 @@ def find_package(name: str) -> Package:
     """The package as its metadata describes it, without importing it."""
     if package_directory(name) is None:
         return Package("absent")
-    return Package("installed", installed_version(*_DISTRIBUTION_NAMES.get(name, (name,))))
+    distribution = _distribution(name)
+    return Package("installed", parse_version(distribution.version) if distribution else None)
 
 
 @functools.cache
@@ -27,9 +28,7 @@ def load_package(name: str) -> Package:
     if found.state == "absent":
         return found
     if failure := import_failure(name):
-        remedy = f"pip install --force-reinstall --no-deps {name}"
-        remedy += f"=={found.version}" if found.version else ""
-        return Package("broken", found.version, problem=failure.description, remedy=remedy)
+        return Package("broken", found.version, problem=failure.description, remedy=_remedy(name))
     if name == "torch":
         # The metadata lacks the local part, such as "+cu130", that tells builds apart.
         version = parse_version(getattr(sys.modules[name], "__version__", found.version))
@@ -51,6 +50,18 @@ def require_torch(wanted_by: str) -> None:
             f"To fix it: {torch.remedy}",
             name="torch",
         )
+
+
+def _distribution(name: str) -> Distribution | None:
+    return find_distribution(*_DISTRIBUTION_NAMES.get(name, (name,)))
+
+
+def _remedy(name: str) -> str:
+    """Mends its files, then its dependencies. One forced install would replace a vendor's torch."""
+    found = _distribution(name)
+    wanted = f"{found.name}=={found.version}" if found else name
+    source = "  # from your GPU vendor's index" if name in ("torch", "triton") else ""
+    return f"pip install --force-reinstall --no-deps {wanted} && pip install {wanted}{source}"
 
 
 def _torch_vendor() -> Vendor | None:

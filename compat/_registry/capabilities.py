@@ -8,6 +8,7 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from compat._environment.blas import find_blas
+from compat._environment.importing import Failure
 from compat._environment.packages import load_package
 from compat._environment.report import Gpu, Vendor
 from compat._environment.te_build import load_te
@@ -78,6 +79,8 @@ def triton_obstacles(gpu: Gpu | None) -> list[str]:
         return [f"Triton fails to import ({triton.problem})"]
     if gpu is not None and gpu.arch.startswith(_WITHOUT_BF16_MATRIX_UNITS):
         return [f"{gpu.arch} is too old for Triton's matrix instructions"]
+    if gpu is not None and (failure := _triton_driver_failure()):
+        return [f"Triton cannot build its launcher, for which it needs a C compiler ({failure})"]
     return []
 
 
@@ -107,6 +110,19 @@ def tf32_is_allowed() -> bool:
 
 def _triton_interprets() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def _triton_driver_failure() -> str | None:
+    import torch
+    import triton
+
+    try:
+        if torch.cuda.is_available():
+            triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        return Failure.of(error).description
+    return None
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 from compat._environment.importing import Failure, import_failure
 from compat._environment.packages import load_package
 from compat._environment.te_build import TE_MODULE, load_te
-from compat._errors import InvalidType, InvalidValue, Unavailable
+from compat._errors import InvalidType, InvalidValue, Unavailable, did_you_mean
 from compat._registry.lookup import Reader, find
 from compat._registry.names import PACKAGES, TE_PACKAGES, candidates
 
@@ -77,6 +77,9 @@ def _locate(name: str) -> Reader:
             raise _broken(name, f"importing {path} from {installed} fails: {cause}") from error
         if read is not None:
             return read
+    parent, _, last = name.rpartition(".")
+    if not advice and parent in sys.modules:
+        advice = did_you_mean(last, dir(sys.modules[parent])).strip()
     raise Unavailable(f"{name!r} does not exist in {installed}. {advice}".rstrip(), name=name)
 
 

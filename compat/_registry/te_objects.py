@@ -14,3 +14,9 @@ def is_te(value: object, name: str) -> bool:
 def forget_cached_weights(module: object) -> None:
     """Drop the FP8 copy that TE reuses while `is_first_microbatch` is False."""
     getattr(module, "_fp8_workspaces", {}).clear()
+
+
+def allow_other_parameter_dtypes(module: object, dtype: object) -> None:
+    """TE compares its children's parameters with its input too, unless it last saw that dtype."""
+    if hasattr(module, "activation_dtype"):
+        module.activation_dtype = dtype

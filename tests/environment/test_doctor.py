@@ -6,6 +6,7 @@ import pytest
 
 import compat
 from tests.environment.test_probe import H100
+from tools.te_installs import write_metadata
 
 SEGFAULT = "import ctypes; print('last words', flush=True); ctypes.string_at(0)"
 
@@ -78,6 +79,23 @@ def test_a_crash_while_listing_gpus_is_a_finding(machine):
         source.write("import os; cuda.device_count = os.abort\n")
     status, report = doctor(machine)
     assert (status, report["findings"][0]["subject"], report["gpus"]) == (1, "gpus", [])
+
+
+def test_a_driver_that_is_too_old_is_a_finding_and_the_probe_does_not_raise(machine):
+    add_torch(machine)
+    with (machine.site / "torch/__init__.py").open("a") as source:
+        source.write("def fail(): raise RuntimeError('driver too old')\ncuda.device_count = fail\n")
+    status, report = doctor(machine)
+    assert (status, [each["subject"] for each in report["findings"]]) == (1, ["gpus"])
+    assert "driver too old" in report["findings"][0]["problem"]
+    assert "driver too old" in machine.probe()["torch"]["problem"]
+
+
+def test_a_remedy_names_the_installed_distribution_and_mends_its_dependencies(machine):
+    machine.write("triton/__init__.py", "import absent")
+    write_metadata(machine.site, "pytorch_triton_rocm", "3.5.1")
+    (finding,) = doctor(machine)[1]["findings"]
+    assert "&& pip install pytorch-triton-rocm==3.5.1  # from your" in finding["remedy"]
 
 
 def test_a_gpu_that_a_cpu_torch_cannot_use_is_a_finding(machine):

@@ -16,7 +16,7 @@ ON_GPU = (
 
 def careless_matmul(x, weight, offs):
     """A third party's backend, which does no more than `register_backend` asks."""
-    out = x.new_empty(len(x), weight.shape[2])
+    out = x.new_empty(1, len(x), weight.shape[2])[0]
     for group, (start, end) in enumerate(zip([0, *offs], offs, strict=False)):
         out[start:end] = x[start:end] @ weight[group]
     return out

@@ -113,6 +113,11 @@ def test_a_second_call_of_the_same_layout_uses_its_own_operands(run, k, transpos
     assert_conforms(run, 2 * x, -weight, offs, 3 * bias)
 
 
+@pytest.mark.parametrize(("sizes", "n"), [([1], 3), (UNEVEN, 48)])
+def test_the_result_can_be_changed_in_place(run, sizes, n):
+    assert_conforms(lambda *operands: run(*operands).mul_(1), *run.operands(sizes, n=n))
+
+
 def test_no_operand_is_kept_alive(run):
     operands = run.operands([6, 11], 40, 56)
     assert_conforms(run, *operands)

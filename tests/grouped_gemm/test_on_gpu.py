@@ -1,5 +1,8 @@
 """The parts of the contract that only a GPU shows: syncs, graphs, streams and huge operands."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -150,6 +153,18 @@ def test_more_than_2_31_elements(run, sizes, k, n):
     expected = step(reference, *exact[:2], torch.tensor([300]), *exact[2:])
     for actual, wanted in zip(results, expected, strict=True):
         assert_close(last_group(actual), wanted)
+
+
+def test_without_a_c_compiler_auto_leaves_triton(tmp_path):
+    code = """
+import compat, torch
+operands = torch.ones(2, 8).cuda(), torch.ones(1, 8, 8).cuda(), torch.tensor([2]).cuda()
+print(compat.grouped_mm(*operands).sum().item(), compat.explain_grouped_mm(*operands))
+"""
+    environment = os.environ | {"CC": str(tmp_path / "no-cc"), "TRITON_CACHE_DIR": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert output.startswith("128.0")
+    assert "needs a C compiler" in output
 
 
 def test_the_hopper_kernels_are_the_ones_that_run_on_hopper():

@@ -46,7 +46,7 @@ def factors(layer):
 def snapshot(model):
     """All that a failed call must leave as it was."""
     modules = [
-        (name, type(module), sorted(vars(module)), len(module._forward_hooks))
+        (name, type(module), sorted(vars(module)), len(module._forward_pre_hooks))
         for name, module in model.named_modules()
     ]
     values = [(name, p.requires_grad, repr(p.tolist())) for name, p in model.named_parameters()]

@@ -48,7 +48,7 @@ def test_resuming_keeps_the_parameters_that_an_optimiser_holds(saved):
 def test_wrappers_leave_no_trace_in_the_files(saved, tmp_path_factory):
     model, other = adapted(), tmp_path_factory.mktemp("wrapped")
     model[0], model[1].up = torch.compile(model[0]), checkpoint_wrapper(model[1].up)
-    compat.save_adapter(torch.compile(model), other)
+    compat.save_adapter(torch.compile(torch.nn.DataParallel(model)), other)
     assert contents(other)[CONFIG] == contents(saved)[CONFIG]
     assert_close(load_file(other / TENSORS), load_file(saved / TENSORS))
 
@@ -150,4 +150,11 @@ def test_training_that_would_not_be_saved_is_warned_of(tmp_path):
     model = adapted()
     model[1].norm.requires_grad_(True)
     with pytest.warns(UserWarning, match=r"such as '1\.norm\.weight'"):
+        compat.save_adapter(model, tmp_path)
+
+
+def test_an_adapter_that_training_never_reached_is_warned_of(tmp_path):
+    model = adapted()
+    factors(model[1].up)[1].data.zero_()
+    with pytest.warns(UserWarning, match=r"1 of 4 adapters never trained, such as '1\.up'"):
         compat.save_adapter(model, tmp_path)

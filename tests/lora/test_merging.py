@@ -27,6 +27,11 @@ def test_a_bf16_weight_is_rounded_once_even_under_autocast():
     assert torch.equal(model[0].up.weight, expected)
 
 
+@torch.inference_mode()
+def make_inference_weight(model):
+    model[1].down.weight = nn.Parameter(model[1].down.weight.clone(), requires_grad=False)
+
+
 def tie(model):
     model[1].embedding = nn.Embedding(32, 64, _weight=model[1].down.weight)
     model[1].embedding.weight = model[1].down.weight
@@ -35,6 +40,7 @@ def tie(model):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
+        (make_inference_weight, "inference_mode"),
         (tie, "tied to '1.embedding'"),
         (lambda model: nn.utils.parametrizations.weight_norm(model[1].down), "computed from"),
         (lambda model: factors(model[1].down)[1].data.fill_(torch.nan), "NaN"),

@@ -151,6 +151,19 @@ def test_an_adapter_trained_on_te_loads_on_torch_and_back(adapters, tmp_path):
     assert torch.equal(again(x), model(x))
 
 
+@both_arithmetics
+def test_fp32_adapters_over_an_fp16_base(adapters):
+    plain, x = te_layer().half(), torch.randn(32, 128, **BF16).half()
+    layer = adapted(te_layer().half(), adapters=adapters)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert layer(x).dtype == torch.bfloat16
+    out = layer(x)
+    assert out.dtype == torch.float16
+    assert error(out, plain(x) + update(layer, x)) < 0.002
+    out.sum().backward()
+    assert factors(layer)[0].grad.dtype == torch.float32
+
+
 def test_fused_and_parallel_layers_are_refused_by_name():
     for layer, message in [
         (compat.resolve("LayerNormLinear")(32, 32), r"\(LayerNormLinear\)"),
@@ -187,6 +200,8 @@ def test_undoing_use_te_keeps_an_adapter():
     model, x = two_blocks().to(**BF16), torch.randn(16, 32, **BF16)
     with compat.use_te(model):
         expected = adapted(model)(x)
+        with pytest.raises(ValueError, match=r"no nn\.Linear to convert"):
+            compat.use_te(model)
     assert error(model(x), expected) < 0.01 < error(two_blocks().to(**BF16)(x), expected)
 
 

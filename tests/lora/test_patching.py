@@ -92,7 +92,9 @@ def test_an_earlier_hook_sees_the_adapted_output():
 
 def test_torchs_fused_encoder_path_does_not_skip_the_adapter():
     model = nn.TransformerEncoderLayer(32, 2, 16, dropout=0, batch_first=True)
-    compat.apply_lora(model, ["linear1", "linear2"])
+    with pytest.raises(NotImplementedError, match="never calls it"):
+        compat.apply_lora(model, "out_proj")
+    assert len(compat.apply_lora(model, "all-linear").layers) == 2
     expected = as_if_trained(model)(X)
     with torch.no_grad():
         assert_close(model.eval()(X), expected)
@@ -105,6 +107,51 @@ def test_under_autocast_and_compile():
     with torch.autocast("cpu", torch.bfloat16):
         assert model[0].up(X).dtype == torch.bfloat16
         assert_close(model(X), expected, atol=0.05, rtol=0.05)
+
+
+def test_a_graph_compiled_for_a_plain_layer_is_not_reused_for_an_adapted_one():
+    torch.compiler.reset()
+    model = two_blocks().requires_grad_(False)
+    compiled, plain = torch.compile(model, fullgraph=True, backend="eager"), model(X)
+    assert_close(compiled(X), plain)
+    compat.apply_lora(model, "up")
+    assert not torch.allclose(as_if_trained(model)(X), plain)
+    assert_close(compiled(X), model(X))
+    compat.remove_lora(model)
+    assert_close(compiled(X), plain)
+
+
+@pytest.mark.parametrize("theirs_first", [True, False])
+def test_someone_elses_wrapper_survives(theirs_first):
+    layer, calls = two_blocks()[0].up, []
+    plain = layer(X)
+
+    def wrap():
+        inner = layer.forward
+        layer.forward = lambda x: calls.append(x) or inner(x)
+
+    for step in [wrap, lambda: compat.apply_lora(layer, "all-linear")][
+        :: 1 if theirs_first else -1
+    ]:
+        step()
+    for _ in range(2):
+        a, b = factors(as_if_trained(layer))
+        assert_close(layer.forward(X), plain + 2 * X @ a.T @ b.T)
+        compat.remove_lora(layer)
+        assert torch.equal(layer(X), plain)
+        compat.apply_lora(layer, "all-linear")
+    assert len(calls) == 4
+
+
+def test_an_fp16_model_trains():
+    model = two_blocks().half()
+    compat.apply_lora(model, "up")
+    optimizer, losses = torch.optim.AdamW(model.parameters()), []
+    for _ in range(3):
+        losses.append(model(X.half()).float().square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[2] < losses[0]
 
 
 def pickled(model):
@@ -152,7 +199,6 @@ def test_layers_that_cannot_take_an_adapter_are_named():
     integers.weight = nn.Parameter(torch.zeros(4, 4, dtype=torch.int8), requires_grad=False)
     for model, message in [
         (adapted("1.down"), "'1.down'.*an adapter already"),
-        (nn.MultiheadAttention(8, 2), "never calls it"),
         (nn.LazyLinear(4), "size is not known"),
         (integers, "torch.int8"),
         (nn.ReLU(), "no linear layers"),

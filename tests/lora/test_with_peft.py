@@ -61,6 +61,13 @@ def test_all_linear_is_pefts_all_linear(llama, tmp_path):
     assert (config["task_type"], config["target_modules"][0]) == ("CAUSAL_LM", "down_proj")
 
 
+def test_all_linear_leaves_out_a_classifiers_head(llama):
+    report = compat.apply_lora(
+        transformers.LlamaForSequenceClassification(llama.config), "all-linear"
+    )
+    assert all(layer.name.endswith("_proj") for layer in report.layers)
+
+
 def test_a_name_that_ends_another_selects_only_its_own_layer(tmp_path):
     base = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4)))
     model, x = copy.deepcopy(base), torch.randn(2, 4)

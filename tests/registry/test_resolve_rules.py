@@ -78,6 +78,11 @@ def test_a_path_means_what_it_means_to_a_plain_import(machine):
     assert machine.output_of(code).split() == ["function", "function", "peft.tuners"]
 
 
+def test_a_misspelt_path_suggests_its_modules_names(machine):
+    machine.add_package("peft", "0.22.0", "LoraConfig = 1")
+    assert "Did you mean 'LoraConfig'?" in outcome(machine, "peft.LoRAConfg")[1]
+
+
 def test_the_value_is_read_on_each_call(machine):
     machine.add_package("peft", "0.22.0", "flag = 1")
     code = """
