@@ -123,7 +123,7 @@ def _adapted_forward(
         allow_other_parameter_dtypes(layer, dtype)
     output = forward(*args, **kwargs)
     x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-    out = output[0] if isinstance(output, tuple | list) else output
+    out = output[0] if isinstance(output, (tuple, list)) else output
     if not isinstance(out, Tensor) or out.shape != (*x.shape[:-1], adapter.up.out_features):
         raise Unsupported(
             f"{type(layer).__name__}.forward does not return its linear product first, so LoRA "

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -63,3 +66,12 @@ def test_the_operators_pass_torchs_checks():
         (torch.ops.compat.grouped_outer.default, (x, GOOD["offs"])),
     ]:
         assert set(torch.library.opcheck(op, (x, *operands, "auto")).values()) == {"SUCCESS"}
+
+
+def test_the_first_use_can_be_inside_a_compiled_function():
+    code = """
+import compat, torch
+multiply = torch.compile(lambda *a: compat.grouped_mm(*a), fullgraph=True, backend="aot_eager")
+print(multiply(torch.ones(2, 3), torch.ones(1, 3, 4), torch.tensor([2])).sum().item())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "24.0"

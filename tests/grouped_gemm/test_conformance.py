@@ -215,9 +215,12 @@ def test_second_derivatives(run):
 def test_compiles_as_one_graph_for_any_number_of_rows(run):
     torch.compiler.reset()
     compiler = "inductor" if run.device == "cuda" else "aot_eager"
-    compiled = torch.compile(
-        lambda *operands: run(*operands) * 1, fullgraph=True, dynamic=True, backend=compiler
-    )
+    backend = run.backend
+
+    @torch.compile(fullgraph=True, dynamic=True, backend=compiler)
+    def compiled(x, weight, offs, bias):
+        return compat.grouped_mm(x, weight, offs, bias=bias, backend=backend) * 1
+
     assert_conforms(compiled, *run.operands(UNEVEN, transposed=True))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_conforms(compiled, *run.operands([3, 9, 0, 0, 70], unused=5, transposed=True))
