@@ -14,10 +14,15 @@ IMPORT = "from time import perf_counter as now; t = now(); import {}; print(now(
 FIRST_CALL = """
 from time import perf_counter as now
 import torch, workloads
-step = workloads.compat_step(workloads.make_operands(workloads.HEADLINE["{}"]), "auto")
+step = workloads.compat_step(workloads.make_operands(workloads.Shape{}), "auto")
 torch.cuda.synchronize()
 t = now(); step(); torch.cuda.synchronize(); print(now() - t)
 """
+# The first compiles the Triton kernels; on Hopper the second imports TE instead.
+FIRST_CALL_SHAPES = {
+    "qwen3-30b": (128, 2048, 1536, 8, 8192),
+    "mixtral at 16384 tokens": (8, 4096, 28672, 2, 16384),
+}
 
 
 def seconds_in_new_process(code, **variables):
@@ -38,10 +43,10 @@ def main():
         print(f"resolve({arguments}): {statistics.median(timer.repeat(9, 10**5)) * 1e4:.0f} ns")
 
     if compat.probe().torch.vendor and compat.probe().gpus:
-        for shape in ("qwen3-30b", "mixtral"):
+        for title, shape in FIRST_CALL_SHAPES.items():
             with tempfile.TemporaryDirectory() as cache:
                 took = seconds_in_new_process(FIRST_CALL.format(shape), TRITON_CACHE_DIR=cache)
-            print(f"first forward and backward on {shape}, cold cache: {took:.1f} s")
+            print(f"first forward and backward on {title}, cold cache: {took:.1f} s")
 
 
 if __name__ == "__main__":

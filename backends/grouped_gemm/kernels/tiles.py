@@ -1,7 +1,7 @@
 """Tile sizes for each GPU and kind of product. Nothing is tuned at run time.
 
-Hopper's come from `benchmarks/tune_tiles.py`. The others are conventional sizes, checked only to
-fit each GPU's registers and shared memory.
+The TMA and narrow tiles were timed on an H100. The others are conventional sizes, checked only to
+fit each GPU's registers and shared memory. `benchmarks/tune_tiles.py` compares candidates.
 """
 
 from typing import Literal, NamedTuple
