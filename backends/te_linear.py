@@ -12,8 +12,8 @@ from compat._backends.sharding import is_sharded
 from compat._backends.wrapping import has_foreign_forward
 from compat._errors import InvalidValue, Unsupported
 from compat._handle import Handle
-from compat._registry.capabilities import FP8_SIZE_MULTIPLE
-from compat._registry.signatures import adapt
+from compat._registry.adapting import adapt
+from compat._registry.formats import SIZE_RULES
 from compat._registry.symbols import resolve
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -102,10 +102,11 @@ def _obstacle(layer: nn.Linear) -> str | None:
         return f"is a {type(layer).__name__} with behaviour of its own, which would be lost"
     if is_sharded(layer.weight):
         return "is sharded already: call use_te first"
-    if layer.in_features % FP8_SIZE_MULTIPLE or layer.out_features % FP8_SIZE_MULTIPLE:
+    multiple = SIZE_RULES["fp8"].multiple
+    if layer.in_features % multiple or layer.out_features % multiple:
         return (
             f"is {layer.out_features} x {layer.in_features}, and TE would raise under FP8, "
-            f"which needs multiples of {FP8_SIZE_MULTIPLE}"
+            f"which needs multiples of {multiple}"
         )
     return device_obstacle(layer.weight)
 

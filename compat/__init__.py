@@ -13,7 +13,15 @@ _HOMES = {
     "Unavailable": "_errors",
     "probe": "_environment.survey",
     "resolve": "_registry.symbols",
-    "adapt": "_registry.signatures",
+    "adapt": "_registry.adapting",
+    "accepts": "_registry.keywords",
+    "supports": "_registry.capabilities",
+    "require": "_registry.capabilities",
+    "override": "_registry.overrides",
+    "fp8_format": "_registry.formats",
+    "alignment": "_registry.formats",
+    "compare_ranks": "_registry.ranks",
+    "install_aliases": "_registry.aliases",
     "grouped_mm": "_backends.grouped_gemm.api",
     "explain_grouped_mm": "_backends.grouped_gemm.api",
     "register_backend": "_backends.grouped_gemm.third_party",
@@ -38,7 +46,15 @@ if _TYPE_CHECKING:
     from compat._environment.survey import probe as probe
     from compat._errors import Error as Error
     from compat._errors import Unavailable as Unavailable
-    from compat._registry.signatures import adapt as adapt
+    from compat._registry.adapting import adapt as adapt
+    from compat._registry.aliases import install_aliases as install_aliases
+    from compat._registry.capabilities import require as require
+    from compat._registry.capabilities import supports as supports
+    from compat._registry.formats import alignment as alignment
+    from compat._registry.formats import fp8_format as fp8_format
+    from compat._registry.keywords import accepts as accepts
+    from compat._registry.overrides import override as override
+    from compat._registry.ranks import compare_ranks as compare_ranks
     from compat._registry.symbols import resolve as resolve
 else:
     __all__ = list(_HOMES)

@@ -9,14 +9,14 @@ from textwrap import dedent
 
 from tools.te_installs import write_metadata
 
-BASE_INSTALL = ("compat", "packaging", "rich", "pygments", "markdown_it", "mdurl")
+BASE_INSTALL = ("compat", "packaging", "rich", "pygments", "markdown_it", "mdurl", "tomli")
 CUDA_PARTS = ("transformer_engine", "transformer_engine_cu13", "transformer_engine_torch")
 
 
 class Machine:
     def __init__(self, site):
         self.site = site
-        for name in BASE_INSTALL:
+        for name in filter(find_spec, BASE_INSTALL):
             (site / name).symlink_to(Path(find_spec(name).origin).parent)
 
     def write(self, path, source=""):
@@ -37,6 +37,7 @@ class Machine:
             __config__ = Record(show=lambda: "BLAS_INFO=mkl, BUILD_TYPE=Release")
             gpus = [Record(**gpu) for gpu in {list(gpus)!r}]
             cuda = Record(device_count=gpus.__len__, get_device_properties=gpus.__getitem__)
+            cuda.current_device = lambda: 0
         """
         self.add_package("torch", version.partition("+")[0], source)
 

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tools.support_tables import with_tables
+
 pytest.importorskip("torch")
 ROOT = Path(__file__).parents[1]
 SNIPPETS = [
@@ -16,3 +18,8 @@ SNIPPETS = [
 def test_each_snippet_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(code, {})
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*.md")), ids=lambda page: page.name)
+def test_the_generated_tables_are_current(page):
+    assert page.read_text() == with_tables(page.read_text()), "run: python -m tools.support_tables"

@@ -5,17 +5,15 @@ TE's wheel on PyPI holds all of its Python source. Only the loading of compiled 
 
 import re
 import shutil
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-RELEASES = (
-    *("2.1.0", "2.2.0", "2.3.0", "2.4.0", "2.5.0", "2.6.0.post1", "2.7.0", "2.8.0", "2.9.0"),
-    *("2.10.0", "2.11.0", "2.12.0", "2.13.0", "2.14.1", "2.15.0", "2.16.1", "2.17.0", "2.17.1"),
-    *("2.18.0", "2.19.0", "2.20.2", "2.21.0"),
-)
+from compat._registry.catalogue.queries import load
+from tools.catalogue.index import wheel
+
+RELEASES = tuple(map(str, load("transformer_engine").releases.versions))
 
 
 class Install(NamedTuple):
@@ -46,14 +44,10 @@ INSTALLS = {
 def build(name: str, root: Path) -> None:
     """Make `root/site`, to put on the path, and `root/stock`, the wheel as it is."""
     install, site, stock = INSTALLS[name], root / "site", root / "stock"
-    requirement = f"transformer-engine=={install.release}"
-    if not any(root.glob("*.whl")):
-        pip = [sys.executable, "-m", "pip", "download", "-qq", "--no-deps", "--only-binary=:all:"]
-        subprocess.run([*pip, "--dest", root, requirement], check=True)
     for folder in (site, stock):
         shutil.rmtree(folder, ignore_errors=True)
-    with zipfile.ZipFile(next(root.glob("*.whl"))) as wheel:
-        wheel.extractall(stock)
+    with zipfile.ZipFile(wheel("transformer_engine", install.release, root.parent)) as archive:
+        archive.extractall(stock)
 
     package = site / "transformer_engine"
     shutil.copytree(stock / "transformer_engine", package, ignore=shutil.ignore_patterns("jax"))

@@ -9,9 +9,9 @@ from torch import Tensor
 from compat._backends.grouped_gemm.backend import Backend, Problem, dtype_obstacles
 from compat._backends.grouped_gemm.layout import dense, dense_weight, padded_size, unpadded
 from compat._backends.grouped_gemm.offsets import group_sizes
-from compat._registry.capabilities import GEMM_LIBRARIES, te_obstacles, tf32_is_allowed
-from compat._registry.faults import known_faults
-from compat._registry.signatures import adapt
+from compat._registry import capabilities
+from compat._registry.adapting import adapt
+from compat._registry.kernel_support import GEMM_LIBRARIES, library_obstacles, tf32_is_allowed
 
 
 class BlasLtBackend(Backend):
@@ -20,17 +20,17 @@ class BlasLtBackend(Backend):
         self._library = GEMM_LIBRARIES[name]
 
     def obstacles(self, problem: Problem) -> list[str]:
-        obstacles = te_obstacles(self._library, problem.gpu)
-        if obstacles or problem.gpu is None:
+        if obstacles := library_obstacles(self._library, problem.gpu):
             return obstacles
+        shape = (problem.k, problem.n)
+        obstacles += capabilities.obstacles("grouped_gemm", problem.gpu, problem.dtype_name, shape)
         obstacles += dtype_obstacles(problem, torch.bfloat16, torch.float16, torch.float32)
         if problem.dtype == torch.float32 and self._library.always_tf32 and not tf32_is_allowed():
             obstacles.append(
                 "Transformer Engine rounds float32 operands to TF32; "
                 "allow that with torch.set_float32_matmul_precision('high')"
             )
-        shape = (problem.k, problem.n)
-        return obstacles + known_faults("grouped_gemm", problem.gpu, problem.dtype_name, shape)
+        return obstacles
 
     def syncs(self, problem: Problem) -> bool:
         return True

@@ -8,12 +8,8 @@ from torch import Tensor
 from compat._backends.grouped_gemm.backend import Backend, Problem, dtype_obstacles
 from compat._backends.grouped_gemm.layout import dense, dense_weight, padded_size, unpadded
 from compat._backends.grouped_gemm.offsets import finish_rows, safe_ends, zero_empty_groups
-from compat._registry.capabilities import (
-    GEMM_LIBRARIES,
-    native_grouped_gemm_obstacles,
-    te_obstacles,
-)
-from compat._registry.faults import known_faults
+from compat._registry import capabilities
+from compat._registry.kernel_support import GEMM_LIBRARIES, library_obstacles
 from compat._registry.symbols import resolve
 
 _LIBRARY = GEMM_LIBRARIES["cublaslt"]
@@ -23,15 +19,10 @@ class CublasLtGroupedBackend(Backend):
     name = "cublaslt_grouped"
 
     def obstacles(self, problem: Problem) -> list[str]:
-        obstacles = te_obstacles(_LIBRARY, problem.gpu)
-        if obstacles or problem.gpu is None:
+        if obstacles := library_obstacles(_LIBRARY, problem.gpu):
             return obstacles
-        shape = (problem.k, problem.n)
-        return (
-            native_grouped_gemm_obstacles(problem.gpu)
-            + dtype_obstacles(problem, torch.bfloat16, torch.float16)
-            + known_faults("native_grouped_gemm", problem.gpu, problem.dtype_name, shape)
-        )
+        obstacles += capabilities.obstacles("native_grouped_gemm", problem.gpu)
+        return obstacles + dtype_obstacles(problem, torch.bfloat16, torch.float16)
 
     def syncs(self, problem: Problem) -> bool:
         return False

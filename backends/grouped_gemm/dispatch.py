@@ -13,7 +13,8 @@ from compat._backends.grouped_gemm.preference import preference
 from compat._backends.grouped_gemm.torch_backend import TorchBackend
 from compat._backends.grouped_gemm.triton_backend import TritonBackend
 from compat._errors import Unsupported
-from compat._registry.capabilities import tf32_is_allowed
+from compat._registry import overrides
+from compat._registry.kernel_support import tf32_is_allowed
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
@@ -80,6 +81,9 @@ def _choose(problem: Problem, requested: str, *settings_that_obstacles_read: boo
             "Remove the obstacle, or pass a backend that could run."
         )
     return BACKENDS[name]
+
+
+overrides.listeners.append(_choose.cache_clear)
 
 
 def explain(problem: Problem, requested: str) -> Explanation:

@@ -11,7 +11,7 @@ from compat._backends.grouped_gemm.offsets import (
     safe_ends,
     zero_empty_groups,
 )
-from compat._registry.capabilities import has_torch_grouped_kernel
+from compat._registry.kernel_support import has_torch_grouped_kernel
 
 _ALIGNMENT = 16
 _MOST_GROUPS = 1023

@@ -13,7 +13,7 @@ from compat._backends.grouped_gemm.kernels import tiles
 from compat._backends.grouped_gemm.kernels.launching import Repeat
 from compat._backends.grouped_gemm.layout import is_transposed
 from compat._backends.grouped_gemm.offsets import beside
-from compat._registry.capabilities import has_ragged_tma, tf32_is_allowed, triton_obstacles
+from compat._registry.kernel_support import has_ragged_tma, tf32_is_allowed, triton_obstacles
 
 TMA_ALIGNMENT = 16  # bytes
 _WIDE_LOAD_MULTIPLE = 16  # elements; Triton vectorises only for sizes and strides that have it

@@ -19,7 +19,7 @@ from compat._backends.naming import ADAPTER_CHILDREN, base_modules
 from compat._backends.te_linear import new_te_linear
 from compat._backends.wrapping import unwrap_forward, wrap_forward
 from compat._errors import InvalidValue, Unsupported
-from compat._registry.signatures import adapt
+from compat._registry.adapting import adapt
 from compat._registry.te_objects import allow_other_parameter_dtypes, is_te
 
 Arithmetic = Literal["torch", "te"]

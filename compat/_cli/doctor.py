@@ -54,6 +54,11 @@ def _as_json(examination: Examination) -> str:
         **asdict(examination.report),
         "fingerprint": examination.report.fingerprint,
         "grouped_gemm": examination.backends,
+        "capabilities": {name: asdict(each) for name, each in examination.capabilities.items()},
+        "faults": [
+            {"capability": fault.capability, "summary": fault.summary, "source": fault.source}
+            for fault in examination.faults
+        ],
         "findings": [finding._asdict() for finding in examination.findings],
     }
     return json.dumps(document, indent=2, default=str)
@@ -75,15 +80,14 @@ def _show(examination: Examination, console: Console) -> None:
     if not report.gpus:
         table.add_row("GPU", "none")
     table.add_row("Fingerprint", report.fingerprint)
-    if examination.backends:
-        table.add_row()
-        table.add_row("grouped_mm in BF16")
-    for name, obstacles in examination.backends.items():
-        # A finding below gives the rest.
-        brief = "; ".join(obstacle.partition(". ")[0] for obstacle in obstacles)
-        table.add_row(f"  {name}", Text(f"no: {brief}", "dim") if brief else Text("runs", "green"))
+    _add_verdicts(table, "grouped_mm in BF16", examination.backends)
+    answers = examination.capabilities.items()
+    _add_verdicts(table, "Capabilities", {name: () if a else (a.reason,) for name, a in answers})
     console.print(table)
 
+    for fault in examination.faults:
+        title = (f"Known fault in {fault.capability}", "yellow")
+        console.print(Text.assemble("\n", title, f": {fault.summary} ({fault.source})"))
     for subject, problem, remedy in examination.findings:
         console.print(
             Text.assemble("\n", (_TITLES.get(subject, subject), "bold red"), f": {problem}")
@@ -91,6 +95,16 @@ def _show(examination: Examination, console: Console) -> None:
         console.print(f"To fix it:\n  {remedy}", soft_wrap=True)  # unwrapped, for pasting
     if not examination.findings:
         console.print("\nNothing is broken.")
+
+
+def _add_verdicts(table: Table, title: str, verdicts: dict[str, tuple[str, ...]]) -> None:
+    if verdicts:
+        table.add_row()
+        table.add_row(title)
+    for name, obstacles in verdicts.items():
+        # A finding below gives the rest.
+        brief = "; ".join(obstacle.partition(". ")[0] for obstacle in obstacles)
+        table.add_row(f"  {name}", Text(f"no: {brief}", "dim") if brief else Text("runs", "green"))
 
 
 def _describe(package: Package) -> Text:

@@ -14,6 +14,9 @@ from compat._environment.packages import load_package
 from compat._environment.report import Package, Report, TransformerEngine
 from compat._environment.survey import PYTHON
 from compat._environment.te_build import TE_MODULE, load_te
+from compat._registry.capabilities import Answer, faults_on, supports
+from compat._registry.capability_table import CAPABILITIES
+from compat._registry.faults import Fault
 
 # Each package's field in the report, and the module whose import can take the process down.
 _MODULES = {
@@ -23,7 +26,14 @@ _MODULES = {
     "transformers": "transformers",
     "peft": "peft",
 }
-_UNKNOWN = {"te": TransformerEngine("broken"), "gpus": (), "blas": None, "backends": {}}
+_UNKNOWN = {
+    "te": TransformerEngine("broken"),
+    "gpus": (),
+    "blas": None,
+    "backends": {},
+    "capabilities": {},
+    "faults": [],
+}
 
 
 class Finding(NamedTuple):
@@ -36,6 +46,8 @@ class Finding(NamedTuple):
 class Examination:
     report: Report
     backends: dict[str, tuple[str, ...]]  # each grouped-GEMM backend's obstacles
+    capabilities: dict[str, Answer]
+    faults: list[Fault]  # those that apply here; they are no findings
     findings: list[Finding]
 
 
@@ -46,6 +58,8 @@ def examine(timeout: float) -> Examination:
         "gpus": find_gpus,
         "blas": find_blas,
         "backends": _backend_obstacles,
+        "capabilities": _capabilities,
+        "faults": _faults,
     }
     results: dict[str, Any] = {}
     fatal_imports: dict[str, str] = {}
@@ -62,9 +76,9 @@ def examine(timeout: float) -> Examination:
                 if all(finding.problem != problem for finding in findings):
                     findings.append(Finding(name, problem, CHECK_THE_DRIVER))
                 results[name] = _UNKNOWN.get(name, Package("broken"))
-    backends = results.pop("backends")
+    backends, capabilities, faults = map(results.pop, ("backends", "capabilities", "faults"))
     report = _with_consequences_of_te(Report(python=PYTHON, **results))
-    return Examination(report, backends, _findings(report) + findings)
+    return Examination(report, backends, capabilities, faults, _findings(report) + findings)
 
 
 def _guarded(step: Callable[[], Any], fatal_imports: dict[str, str]) -> Any:
@@ -85,6 +99,16 @@ def _backend_obstacles() -> dict[str, tuple[str, ...]]:
     gpus = find_gpus() if load_package("torch").vendor else ()
     problem = Problem(gpus[0] if gpus else None, torch.bfloat16, 8192, 32, k=2048, n=1536)
     return dict(explain(problem, "auto").obstacles)
+
+
+def _capabilities() -> dict[str, Answer]:
+    """None without a working TE, where one reason would repeat for all."""
+    return {name: supports(name) for name in CAPABILITIES if load_te().state == "ready"}
+
+
+def _faults() -> list[Fault]:
+    gpus = find_gpus() if load_te().state == "ready" else ()
+    return list(dict.fromkeys(fault for gpu in gpus for fault in faults_on(gpu)))
 
 
 def _with_consequences_of_te(report: Report) -> Report:

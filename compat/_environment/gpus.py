@@ -22,6 +22,15 @@ def torch_gpu(index: int) -> Gpu:
     return Gpu(properties.name, f"sm_{properties.major}{properties.minor}", "cuda")
 
 
+def current_gpu() -> Gpu | None:
+    """The one that torch would use now. Raises what `find_gpus` raises."""
+    if load_package("torch").vendor is None:
+        return None
+    import torch
+
+    return torch_gpu(torch.cuda.current_device()) if torch.cuda.device_count() else None
+
+
 def find_gpus() -> tuple[Gpu, ...]:
     """The GPUs that torch sees or, without a GPU build of torch, those that the drivers list.
 

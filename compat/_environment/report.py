@@ -61,14 +61,24 @@ class Report:
     gpus: tuple[Gpu, ...]
 
     @property
-    def fingerprint(self) -> str:
+    def facts(self) -> dict[str, str]:
         """Equal on two machines with the same software and kinds of GPU; holds no paths."""
-        packages = (self.te, self.torch, self.triton, self.transformers, self.peft)
-        facts = (
-            self.python,
-            [(package.version, package.vendor) for package in packages],
-            (self.te.state, self.torch.state, self.te.distributions),
-            self.blas,
-            sorted({(gpu.arch, gpu.name) for gpu in self.gpus}),
-        )
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+        def spell(*parts: object) -> str:
+            return " ".join(str(part) for part in parts if part) or "none"
+
+        packages = {name: getattr(self, name) for name in ("triton", "transformers", "peft")}
+        return {
+            "python": str(self.python),
+            "te": spell(self.te.state, self.te.version, self.te.vendor),
+            "te distributions": spell(*(f"{d.name}=={d.version}" for d in self.te.distributions)),
+            "torch": spell(self.torch.state, self.torch.version, self.torch.vendor),
+            **{name: spell(package.version) for name, package in packages.items()},
+            "blas": spell(self.blas.name, self.blas.version) if self.blas else "none",
+            "gpus": spell(*sorted({f"{gpu.name} ({gpu.arch})" for gpu in self.gpus})),
+        }
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of `facts`."""
+        return hashlib.sha256(repr(self.facts).encode()).hexdigest()[:16]

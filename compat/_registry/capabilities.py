@@ -1,130 +1,150 @@
-"""What this install can do on a given GPU. Each `*_obstacles` lists why not, or nothing."""
+"""`supports`: the build has it, this GPU and its libraries can run it, and no fault forbids it."""
 
-import functools
-import importlib.util
 import os
-from typing import NamedTuple
+import re
+from dataclasses import dataclass
 
 from packaging.version import Version
 
 from compat._environment.blas import find_blas
+from compat._environment.gpus import current_gpu
 from compat._environment.importing import Failure
-from compat._environment.packages import load_package
-from compat._environment.report import Gpu, Vendor
+from compat._environment.report import Gpu
 from compat._environment.te_build import load_te
+from compat._errors import Unavailable, Unsupported
+from compat._registry import overrides
+from compat._registry.capability_table import CAPABILITIES, Capability
+from compat._registry.compiling import constant_when_compiled
+from compat._registry.faults import FAULTS, Fault
+from compat._registry.keywords import accepts
 from compat._registry.symbols import resolve
 
 
-class GemmLibrary(NamedTuple):
-    """How TE's build for one vendor multiplies. Workspaces are TE's own, sized for the GPU."""
+@dataclass(frozen=True)
+class Answer:
+    """True or false, with the reason. `caveats` are known faults that spare most uses."""
 
-    vendor: Vendor
-    gpus: str
-    row_alignment: int  # in bytes; rows and pointers off it miss the fast kernels, or fail
-    always_tf32: bool  # FP32 operands are rounded to TF32 whatever torch's setting
+    supported: bool
+    reason: str
+    caveats: tuple[str, ...] = ()
 
-
-GEMM_LIBRARIES = {
-    "cublaslt": GemmLibrary("cuda", "NVIDIA", row_alignment=16, always_tf32=True),
-    "hipblaslt": GemmLibrary("rocm", "AMD", row_alignment=16, always_tf32=False),
-}
-
-FP8_SIZE_MULTIPLE = 16
-
-_LEAST_CUBLAS_FOR_NATIVE_GROUPING = {
-    "sm_90": Version("13.4"),
-    "sm_100": Version("13.3"),  # 13.2 has the call, and gets empty groups' gradients wrong
-    "sm_103": Version("13.3"),
-    "sm_110": Version("13.3"),
-}
-# Elsewhere torch's function is a loop that reads the offsets on the host.
-_TORCH_GROUPED_KERNEL_SINCE = {"sm_90": (2, 8), "sm_100": (2, 9), "sm_103": (2, 9)}
-_WITHOUT_BF16_MATRIX_UNITS = ("sm_6", "sm_7", "gfx900", "gfx906", "gfx10")
+    def __bool__(self) -> bool:
+        return self.supported
 
 
-def te_obstacles(library: GemmLibrary, gpu: Gpu | None) -> list[str]:
-    if gpu is None or gpu.vendor != library.vendor:
-        return [f"it needs an {library.gpus} GPU"]  # known without importing TE
+def supports(capability: str) -> Answer:
+    """Whether Transformer Engine can do this on the current GPU, and why or why not."""
+    overrides.check_capability(capability)
+    forced = overrides.forced(capability)
+    if forced is not None:
+        return Answer(forced, _forced_reason(forced))
+    return Answer(*_examine(capability))
+
+
+def require(capability: str) -> None:
+    """Raise, with the reason, unless `supports(capability)`."""
+    answer = supports(capability)
+    if not answer:
+        raise Unsupported(
+            f"{capability} is not supported here: {answer.reason}. Run `compat doctor` for what "
+            f"is, or compat.override({capability}=True) if you know better."
+        )
+
+
+@constant_when_compiled
+def _examine(capability: str) -> tuple[bool, str, tuple[str, ...]]:
+    try:
+        gpu = current_gpu()
+    except Exception as error:
+        return False, f"torch cannot query its GPU ({Failure.of(error).description})", ()
+    found = obstacles(capability, gpu)
+    if found or gpu is None:
+        return False, "; ".join(found), ()
+    caveats = tuple(fault.summary for fault in faults_on(gpu) if fault.capability == capability)
+    return True, f"Transformer Engine {load_te().version} runs it on {gpu.arch}", caveats
+
+
+def obstacles(
+    capability: str, gpu: Gpu | None, dtype: str = "", weight: tuple[int, ...] = ()
+) -> list[str]:
+    """Why not, or nothing. A product's dtype and weight sizes bring in the faults that it meets."""
+    forced = overrides.forced(capability)
+    if forced is False:
+        return [_forced_reason(forced)]
+    if unusable := _te_obstacles(gpu):
+        return unusable
+    if forced or gpu is None:
+        return []
+    row = CAPABILITIES[capability]
+    faults = (
+        fault.summary
+        for fault in faults_on(gpu)
+        if fault.capability == capability
+        and (fault.is_total or (fault.dtype, fault.weight) == (dtype, frozenset(weight)))
+    )
+    found = [*_build_obstacles(row), *gpu_obstacles(row, gpu), *_setup_obstacles(row, gpu), *faults]
+    # TE remembers its verdict, so it is asked only once all else, such as a switch, is in place.
+    return found or _verdict_of_te(row)
+
+
+def faults_on(gpu: Gpu) -> list[Fault]:
+    """Those of the installed TE."""
+    return [fault for fault in FAULTS if fault.affects(load_te().version, gpu)]
+
+
+def gpu_obstacles(row: Capability, gpu: Gpu) -> list[str]:
+    if row.vendor not in (None, gpu.vendor):
+        return [f"it needs an {'AMD' if row.vendor == 'rocm' else 'NVIDIA'} GPU"]
+    if gpu.vendor == "cuda" and int(re.sub(r"\D", "", gpu.arch)) < row.least_sm:
+        return [f"it needs sm_{row.least_sm} or later, and the GPU is {gpu.arch}"]
+    if gpu.arch.startswith(row.not_on):
+        return [f"{gpu.arch} has no hardware for it"]
+    if row.least_cublas is not None and gpu.arch not in row.least_cublas:
+        return [f"cuBLASLt has no grouped kernel for {gpu.arch}"]
+    return []
+
+
+def _forced_reason(answer: bool) -> str:
+    return f"compat.override switched it {'on' if answer else 'off'}"
+
+
+def _te_obstacles(gpu: Gpu | None) -> list[str]:
     te = load_te()
     if te.state == "absent":
         return ["Transformer Engine is not installed"]
     if te.state == "broken":
         return [f"Transformer Engine is broken. {te.problem}. To fix it: {te.remedy}"]
-    if te.vendor != library.vendor:
-        return [f"Transformer Engine is built for {te.vendor}"]
+    if gpu is None:
+        return ["it needs a GPU, and torch sees none"]
+    return [] if te.vendor == gpu.vendor else [f"Transformer Engine is built for {te.vendor}"]
+
+
+def _build_obstacles(row: Capability) -> list[str]:
+    for name, keyword in row.needs:
+        try:
+            resolve(name)
+        except Unavailable as error:
+            return [str(error).removesuffix(".")]
+        if keyword and not accepts(name, keyword):
+            return [f"{name} in Transformer Engine {load_te().version} takes no {keyword!r}"]
     return []
 
 
-def native_grouped_gemm_obstacles(gpu: Gpu) -> list[str]:
-    """For a TE that works."""
-    obstacles = []
-    if resolve("general_grouped_gemm_for_grouped_tensor", None) is None:
-        obstacles.append(f"Transformer Engine {load_te().version} lacks the call")
-    least, blas = _LEAST_CUBLAS_FOR_NATIVE_GROUPING.get(gpu.arch), find_blas()
-    loaded = blas.version if blas else None
-    if least is None:
-        obstacles.append(f"cuBLASLt has no grouped kernel for {gpu.arch}")
-    elif loaded is None or loaded < least:
-        obstacles.append(f"it needs cuBLAS {least} on {gpu.arch}, and {loaded} is loaded")
-    return obstacles
-
-
-def triton_obstacles(gpu: Gpu | None) -> list[str]:
-    if gpu is None and not _triton_interprets():
-        return ["it needs a GPU"]
-    triton = load_package("triton")
-    if triton.state == "absent":
-        return ["Triton is not installed"]
-    if triton.state == "broken":
-        return [f"Triton fails to import ({triton.problem})"]
-    if gpu is not None and gpu.arch.startswith(_WITHOUT_BF16_MATRIX_UNITS):
-        return [f"{gpu.arch} is too old for Triton's matrix instructions"]
-    if gpu is not None and (failure := _triton_driver_failure()):
-        return [f"Triton cannot build its launcher, for which it needs a C compiler ({failure})"]
+def _setup_obstacles(row: Capability, gpu: Gpu) -> list[str]:
+    if gpu.vendor == "rocm" and row.rocm_switch and os.getenv(row.rocm_switch, "0") == "0":
+        return [f"AMD's build needs {row.rocm_switch}=1 in the environment"]
+    if least := (row.least_cublas or {}).get(gpu.arch):
+        blas = find_blas()
+        loaded = blas.version if blas else None
+        if loaded is None or loaded < Version(least):
+            return [f"it needs cuBLAS {least} on {gpu.arch}, and {loaded} is loaded"]
     return []
 
 
-def has_ragged_tma(gpu: Gpu | None) -> bool:
-    """Whether Triton can bound each group's loads and stores in the copy engine."""
-    return gpu is not None and gpu.arch == "sm_90" and _triton_has_ragged_descriptors()
-
-
-def has_torch_grouped_kernel(gpu: Gpu | None) -> bool:
-    since = _TORCH_GROUPED_KERNEL_SINCE.get(gpu.arch) if gpu else None
-    torch = load_package("torch").version
-    return since is not None and torch is not None and torch.release >= since
-
-
-def tf32_is_allowed() -> bool:
-    """Whether the user lets FP32 products round to TF32, on a vendor whose GPUs all have it."""
-    import torch
-
-    if load_package("torch").vendor != "cuda":
-        return False
-    matmul = torch.backends.cuda.matmul
+def _verdict_of_te(row: Capability) -> list[str]:
+    check = resolve(row.check, None) if row.check else None
     try:
-        return bool(matmul.fp32_precision == "tf32")
-    except AttributeError:  # before torch 2.9; later, reading the old flag can raise
-        return bool(matmul.allow_tf32)
-
-
-def _triton_interprets() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-@functools.cache
-def _triton_driver_failure() -> str | None:
-    import torch
-    import triton
-
-    try:
-        if torch.cuda.is_available():
-            triton.runtime.driver.active.get_current_target()
+        is_supported, reason = check() if check else (True, "")
     except Exception as error:
-        return Failure.of(error).description
-    return None
-
-
-@functools.cache
-def _triton_has_ragged_descriptors() -> bool:
-    return importlib.util.find_spec("triton.tools.ragged_tma") is not None
+        return [f"Transformer Engine's {row.check} fails ({Failure.of(error).description})"]
+    return [] if is_supported else [f"Transformer Engine refuses it: {reason}".removesuffix(".")]

@@ -3,54 +3,78 @@
 from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from compat._environment.report import Gpu
-from compat._environment.te_build import load_te
 
 
 class Fault(NamedTuple):
     capability: str
     summary: str
     source: str
-    archs: tuple[str, ...]
+    archs: tuple[str, ...] = ()  # by the start of their names; empty for all
     te: str = ""  # a version range; empty for all
+    is_total: bool = True  # if not, it spares most uses, and is only a caveat
     dtype: str | None = None
     weight: frozenset[int] | None = None  # both sizes, in either order
 
+    def affects(self, version: Version | None, gpu: Gpu) -> bool:
+        # By release alone: AMD ships ".dev0" builds, which would sort below their own release.
+        is_in_range = version is not None and version.base_version in SpecifierSet(self.te)
+        return gpu.arch.startswith(self.archs or "") and (is_in_range or not self.te)
 
+
+_NVIDIA, _AMD = "NVIDIA/TransformerEngine", "ROCm/TransformerEngine"
 FAULTS = (
     Fault(
         "grouped_gemm",
         "hipBLASLt is reported to hang on BF16 experts of 4096 x 7168 on gfx950",
-        source="ROCm/TransformerEngine, benchmarks/microbenchmarks/benchmark_grouped_gemm.py",
+        source=f"{_AMD}, benchmarks/microbenchmarks/benchmark_grouped_gemm.py",
         archs=("gfx950",),
+        is_total=False,
         dtype="bfloat16",
         weight=frozenset({4096, 7168}),
     ),
     Fault(
         "native_grouped_gemm",
         "before 2.16, Transformer Engine refuses the native grouped GEMM on Hopper",
-        source="NVIDIA/TransformerEngine, common/gemm/cublaslt_grouped_gemm.cu",
+        source=f"{_NVIDIA}, common/gemm/cublaslt_grouped_gemm.cu",
         archs=("sm_90",),
         te="<2.16",
     ),
+    Fault(
+        "native_grouped_gemm",
+        "in MXFP8, every expert after the first is wrong unless its sizes are multiples of 128",
+        source=f"{_NVIDIA}, pull request 2954",
+        archs=("sm_10", "sm_11"),
+        te=">=2.14,<2.16",
+        is_total=False,
+    ),
+    Fault(
+        "mxfp8",
+        "MXFP8 lacks some GEMM layouts on sm_120, although Transformer Engine lets it start",
+        source=f"{_NVIDIA}, pull request 1939",
+        archs=("sm_12",),
+        te="<2.7",
+    ),
+    Fault(
+        "nvfp4",
+        "AMD's build turns NVFP4 into BF16 before each GEMM, so it is no faster",
+        source=f"{_AMD}, pull request 518",
+        archs=("gfx94", "gfx95"),
+        is_total=False,
+    ),
+    Fault(
+        "delay_wgrad_hooks",
+        "Megatron-LM overlaps the reduction of delayed weight gradients only from 2.8",
+        source="NVIDIA/Megatron-LM, megatron/training/arguments.py",
+        te="==2.7.*",
+        is_total=False,
+    ),
+    Fault(
+        "delay_wgrad_cuda_graphs",
+        "before 2.12, a pipeline schedule's delayed weight gradients are graphed out of order",
+        source=f"{_NVIDIA}, pull requests 2376 and 2614",
+        te=">=2.10,<2.12",
+    ),
 )
-
-
-def known_faults(capability: str, gpu: Gpu, dtype: str, weight: tuple[int, int]) -> list[str]:
-    """A summary of each fault that this product would meet."""
-    return [
-        fault.summary
-        for fault in FAULTS
-        if fault.capability == capability
-        and gpu.arch in fault.archs
-        and fault.dtype in (None, dtype)
-        and fault.weight in (None, frozenset(weight))
-        and _te_is_in(fault.te)
-    ]
-
-
-def _te_is_in(versions: str) -> bool:
-    # By release alone: AMD ships ".dev0" builds, which would sort below the release that they are.
-    version = load_te().version
-    return not versions or (version is not None and version.base_version in SpecifierSet(versions))

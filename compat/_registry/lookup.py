@@ -1,44 +1,60 @@
 """Finds one dotted path in the installed packages, as a plain import would."""
 
 import importlib
-from collections.abc import Callable
-from functools import partial
-from operator import attrgetter
-from types import ModuleType
+import sys
 from typing import Any
 
-Reader = Callable[[], Any]
+# A loaded module's name, and the attributes to read from it.
+Home = tuple[str, tuple[str, ...]]
 
 
-def find(path: str) -> Reader | None:
-    """A function that reads the path's current value, or None if the path does not exist.
+def read(home: Home) -> Any:
+    module, attributes = home
+    value = sys.modules[module]
+    for attribute in attributes:
+        value = getattr(value, attribute)
+    return value
+
+
+def find(path: str) -> Home | None:
+    """None if the path does not exist.
 
     A module that exists and fails to import is not a missing name: its error propagates.
     """
     parts = path.split(".")
-    module, depth = importlib.import_module(parts[0]), 1
-    while depth < len(parts):
+    # As Python does, trust a module that is loaded, even if a package around it failed to load.
+    loaded = (at for at in range(len(parts) - 1, 1, -1) if ".".join(parts[:at]) in sys.modules)
+    depth = next(loaded, 1)
+    module, attributes = ".".join(parts[:depth]), parts[depth:]
+    importlib.import_module(module)
+    while attributes:
         # As in `from module import name`, an attribute hides a submodule of the same name.
-        if depth == len(parts) - 1 and hasattr(module, parts[-1]):
+        if len(attributes) == 1 and hasattr(sys.modules[module], attributes[0]):
             break
-        child = _submodule(".".join(parts[: depth + 1]))
-        if child is None:
+        if not _imports(f"{module}.{attributes[0]}"):
             break
-        module, depth = child, depth + 1
-    if depth == len(parts):
-        return lambda: module
-    read = partial(attrgetter(".".join(parts[depth:])), module)
+        module = f"{module}.{attributes.pop(0)}"
+    return _if_readable((module, tuple(attributes)))
+
+
+def find_in(module: str, attributes: tuple[str, ...]) -> Home | None:
+    """The same, where it is known which part is the module."""
+    return _if_readable((module, attributes)) if _imports(module) else None
+
+
+def _if_readable(home: Home) -> Home | None:
     try:
-        read()
+        read(home)
     except AttributeError:
         return None
-    return read
+    return home
 
 
-def _submodule(name: str) -> ModuleType | None:
+def _imports(module: str) -> bool:
     try:
-        return importlib.import_module(name)
+        importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name == name:
-            return None
+        if f"{module}.".startswith(f"{error.name}."):
+            return False
         raise
+    return True

@@ -1,41 +1,202 @@
-"""Turns what a user wrote into the dotted paths worth trying, by our data alone."""
+"""What a name means, by our data alone: which object, and the keys that it has had."""
 
+import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from compat._errors import did_you_mean
-from compat._registry.symbol_table import SYMBOLS, Symbol
+from packaging.version import Version
+
+from compat._errors import InvalidType, InvalidValue, did_you_mean
+from compat._registry.catalogue import by_hand
+from compat._registry.catalogue.queries import FOLDER, TITLES, UNKNOWN, Catalogue, load
+from compat._registry.catalogue.records import child_key, name_of, path_of
+from compat._registry.catalogue.releases import closest, indices
 
 TE_PACKAGES = ("transformer_engine", "transformer_engine_torch")
 PACKAGES = (*TE_PACKAGES, "transformers", "peft")
-
-
-class Candidates(NamedTuple):
-    paths: tuple[str, ...]
-    advice: str
-
-
-def _bare_name(path: str) -> str:
-    """The path without its modules: `Linear`, or `FP8GlobalStateManager.FP8_ENABLED`."""
-    parts = path.split(".")
-    first_class = next((at for at, part in enumerate(parts) if part[0].isupper()), -1)
-    return ".".join(parts[first_class:])
-
-
-_BY_NAME: dict[str, Symbol] = {
-    name: symbol for symbol in SYMBOLS for path in symbol.paths for name in (path, _bare_name(path))
+# Where a package's top-level exports are.
+TOP_LEVEL = {package: package for package in TITLES} | {
+    "transformer_engine": "transformer_engine.pytorch"
 }
+PINNED = FOLDER / "pinned.txt"
 
 
-def candidates(name: str) -> Candidates:
-    """The name as written, if it is a full path, and then every other path of the same object."""
-    parts = name.split(".")
-    as_written = (name,) if parts[0] in PACKAGES else ()
-    # The longest known prefix decides, so that an attribute of a moved class moves with it.
+class Meaning(NamedTuple):
+    """A module or one of its definitions, and the attributes to read from that."""
+
+    catalogue: Catalogue
+    key: str
+    attributes: tuple[str, ...] = ()
+
+    @property
+    def lineage(self) -> tuple[str, ...]:
+        return self.catalogue.lineage(self.key)
+
+    @property
+    def spellings(self) -> list[tuple[str, ...]]:
+        """The attributes as written, and under their other names."""
+        if not self.attributes:
+            return [()]
+        renames = [
+            [tuple(key.partition(":")[2].split(".")[1:]) for key in keys]
+            for keys in by_hand.RENAMES
+            if "." in keys[0].partition(":")[2] and _outermost(keys[0]) in self.lineage
+        ]
+        found = [self.attributes]
+        for spelling in found:  # grows, since a name can be renamed twice
+            for names in renames:
+                rests = (spelling[len(name) :] for name in names if spelling[: len(name)] == name)
+                others = [name + rest for rest in rests for name in names]
+                found += [other for other in others if other not in found]
+        return found
+
+    def definition(self, release: int) -> str | None:
+        """Its key in that release, or UNKNOWN."""
+        homes = (key for key in self.lineage if self.catalogue.defined_in(key) >> release & 1)
+        # A former home may live on as an import of something that took its place.
+        heirs = (self.catalogue.definition(key, release) for key in self.lineage)
+        home = next(homes, None) or next(filter(None, heirs), None)
+        found = [self.catalogue.attributes(home, each, release) for each in self.spellings]
+        return next((key for key in found if key not in (None, UNKNOWN)), None) or (
+            UNKNOWN if UNKNOWN in found else None
+        )
+
+    @property
+    def releases(self) -> int:
+        """Those that have it. None do if the catalogue does not list it."""
+        # A renamed attribute may lead into an object, of which the catalogue knows nothing.
+        absent = (None, UNKNOWN) if len(self.spellings) == 1 else (None,)
+        every = indices(self.catalogue.releases.all)
+        return sum(1 << each for each in every if self.definition(each) not in absent)
+
+    @property
+    def is_rocm_only(self) -> bool:
+        keys = (".".join((key, *self.attributes)).replace(":.", ":") for key in self.lineage)
+        return any(each in by_hand.ROCM_ONLY for each in (*self.lineage, *keys))
+
+    @property
+    def advice(self) -> str:
+        return next((by_hand.ADVICE[key] for key in self.lineage if key in by_hand.ADVICE), "")
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise InvalidType(f"A name must be a string, such as 'Linear'; got {name!r}.")
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise InvalidValue(f"{name!r} is neither a name nor a dotted path, such as 'Linear'.")
+
+
+def is_path(name: str) -> bool:
+    return name.partition(".")[0] in PACKAGES
+
+
+def path_for(name: str) -> str | None:
+    """The name as a full path. None for a bare name that our data lacks."""
+    if is_path(name):
+        return name
+    bare, *attributes = name.split(".")
+    paths = [_pinned()[bare]] if bare in _pinned() else bare_paths(bare, map(load, TITLES))
+    if len(paths) > 1:
+        raise ambiguity(bare, paths)
+    return ".".join((paths[0], *attributes)) if paths else None
+
+
+def bare_paths(name: str, catalogues: Iterable[Catalogue]) -> list[str]:
+    """A path for each object that has the name, in the first package that has any."""
+    for catalogue in catalogues:
+        exported = f"{TOP_LEVEL[catalogue.package]}:{name}"
+        keys = catalogue.keys_by_name.get(name, [])
+        keys = [key for key in keys if any(e.kind != "outside" for e in catalogue.entries[key])]
+        if exported in keys:
+            return [path_of(exported)]
+        keys = catalogue.definitions_named(name) or keys
+        if not keys and catalogue.package == by_hand.PACKAGE:
+            keys = [key for key in by_hand.ROCM_ONLY if key.endswith(f":{name}")][:1]
+        # Of an object's keys, the one that lasts longest.
+        keys = sorted(keys, key=catalogue.listed_in)
+        by_object = {_meaning_of_key(catalogue, key).lineage: key for key in keys}
+        if by_object:
+            return sorted(map(path_of, by_object.values()))
+    return []
+
+
+def _meaning_of_key(catalogue: Catalogue, key: str) -> Meaning:
+    last = catalogue.listed_in(key).bit_length() - 1
+    return Meaning(catalogue, catalogue.definition(key, max(last, 0)) or key)
+
+
+def meaning_of(path: str, version: Version | None = None) -> Meaning | None:
+    """What the path last gave, as of the version, or else first gave. None if it never did."""
+    parts = path.split(".")
+    if parts[0] not in TITLES:
+        return None
+    catalogue = load(parts[0])
+    near = catalogue.releases.most_like(version)
+    # The longest known start decides, so that an attribute of a moved class moves with it.
     for length in range(len(parts), 0, -1):
-        if symbol := _BY_NAME.get(".".join(parts[:length])):
-            moved = (".".join([path, *parts[length:]]) for path in symbol.paths)
-            return Candidates(tuple(dict.fromkeys((*as_written, *moved))), symbol.advice)
-    if as_written and parts[0] not in TE_PACKAGES:
-        return Candidates(as_written, "")
-    bare = {_bare_name(known) for known in _BY_NAME}
-    return Candidates(as_written, did_you_mean(parts[-1], bare).strip())
+        start, attributes = ".".join(parts[:length]), tuple(parts[length:])
+        keys = {each: catalogue.follow(start, each) for each in indices(catalogue.releases.all)}
+        known = sum(1 << each for each, key in keys.items() if _is_outermost(key))
+        if known:
+            release = closest(known & ((2 << near) - 1) or known, near)
+            return Meaning(catalogue, str(keys[release]), attributes)
+        for key in (*by_hand.ROCM_ONLY, *(key for keys in by_hand.RENAMES for key in keys)):
+            if path_of(key) == start and _is_outermost(key):
+                return Meaning(catalogue, key, attributes)
+    return None
+
+
+def is_known(name: str) -> bool:
+    """Whether some release has the name, or may have it."""
+    path = path_for(name)
+    meaning = meaning_of(path) if path else None
+    if meaning is None:
+        return path is not None
+    releases = indices(meaning.catalogue.releases.all)
+    return meaning.is_rocm_only or any(map(meaning.definition, releases))
+
+
+def ambiguity(name: str, paths: Iterable[str]) -> InvalidValue:
+    listing = "".join(f"\n  {path}" for path in sorted(paths))
+    return InvalidValue(f"{name!r} names several objects. Give one's full path:{listing}")
+
+
+def unknown_name(name: str) -> str:
+    return (
+        f"{name!r} is not a name that te-compat knows.{suggestions(name)} "
+        f"A full path that starts with one of {', '.join(PACKAGES)} works for any name."
+    )
+
+
+def suggestions(name: str) -> str:
+    """A sentence that offers near names, with a space before it, or nothing."""
+    if not is_path(name):
+        known = (each for package in TITLES for each in load(package).keys_by_name)
+        return did_you_mean(name.partition(".")[0], known)
+    meaning = meaning_of(name)
+    if meaning is None or not meaning.attributes:
+        return ""
+    catalogue, missing = meaning.catalogue, meaning.attributes[0]
+    if meaning.key.endswith(":") and (keys := catalogue.definitions_named(name_of(name))):
+        return f" Did you mean {path_of(max(keys, key=catalogue.defined_in))!r}?"
+    members = (key for home in meaning.lineage for key in catalogue.members(home))
+    others = (name_of(key) for key in members if key != child_key(meaning.key, missing))
+    return did_you_mean(missing, others)
+
+
+def _is_outermost(key: str | None) -> bool:
+    return key is not None and key != UNKNOWN and key == _outermost(key)
+
+
+def _outermost(key: str) -> str:
+    module, _, name = key.partition(":")
+    return f"{module}:{name.partition('.')[0]}"
+
+
+@functools.cache
+def _pinned() -> dict[str, str]:
+    return read_pins(PINNED.read_text(encoding="utf-8"))
+
+
+def read_pins(text: str) -> dict[str, str]:
+    return dict(line.split() for line in text.splitlines() if not line.startswith("#"))

@@ -8,7 +8,7 @@ import compat
 from compat._backends.grouped_gemm import dispatch
 from compat._backends.grouped_gemm.backend import Problem
 from compat._environment.report import Blas, Gpu, TransformerEngine
-from compat._registry import capabilities, faults
+from compat._registry import capabilities
 from tests.grouped_gemm.cases import Runner, assert_conforms
 from tests.grouped_gemm.conftest import careless_matmul, careless_outer
 
@@ -26,9 +26,8 @@ def explain(monkeypatch):
     def on(gpu, shape, te="2.21.0", cublas="13.1", dtype=torch.bfloat16, backend="auto"):
         if isinstance(te, str):
             te = TransformerEngine("ready", Version(te), gpu.vendor)
-        for module in (capabilities, faults):
-            monkeypatch.setattr(module, "load_te", lambda: te)
-        monkeypatch.setattr(capabilities, "resolve", lambda name, default: object())
+        monkeypatch.setattr(capabilities, "load_te", lambda: te)
+        monkeypatch.setattr(capabilities, "resolve", lambda name: object())
         monkeypatch.setattr(capabilities, "find_blas", lambda: Blas("cuBLASLt", Version(cublas)))
         return dispatch.explain(Problem(gpu, dtype, *shape), backend)
 
@@ -87,6 +86,25 @@ def test_hipblaslt_declines_the_shape_that_hangs_gfx950(explain):
     assert explain(MI355X, DEEPSEEK, dtype=torch.float16).obstacles["hipblaslt"] == ()
     assert explain(MI355X, QWEN).obstacles["hipblaslt"] == ()
     assert explain(MI300X, DEEPSEEK).obstacles["hipblaslt"] == ()
+
+
+def test_overrides_reach_the_backends(explain):
+    with compat.override(grouped_gemm=False):
+        assert explain(H100, MIXTRAL).backend == "triton"
+    with compat.override(grouped_gemm=True, native_grouped_gemm=True):
+        assert explain(MI355X, DEEPSEEK).obstacles["hipblaslt"] == ()
+        assert explain(H100, MIXTRAL).obstacles["cublaslt_grouped"] == ()
+
+
+def test_an_override_replaces_a_choice_already_made(explain, monkeypatch):
+    explain(H100, MIXTRAL)
+    problem = Problem(H100, torch.bfloat16, *MIXTRAL)
+    with compat.override():
+        chosen = [dispatch.choose(problem, "auto").name]
+        with compat.override(grouped_gemm=False):
+            chosen.append(dispatch.choose(problem, "auto").name)
+        chosen.append(dispatch.choose(problem, "auto").name)
+    assert chosen == ["cublaslt", "triton", "cublaslt"]
 
 
 def test_float32_is_not_rounded_unasked(explain):

@@ -1,15 +1,11 @@
 """`resolve` on whichever TE is installed, judged by plain imports and the release history."""
 
-import ast
-import functools
 import importlib
 import warnings
-from pathlib import Path
 
 import pytest
 
 import compat
-from compat._registry.symbol_table import SYMBOLS
 
 pytestmark = pytest.mark.te
 P = "transformer_engine.pytorch"
@@ -43,7 +39,7 @@ def test_quantized_tensor_under_every_path(name):
 def test_the_storage_base_class_under_both_names():
     names = ("QuantizedTensorBase", "QuantizedTensorStorage")
     if not since(4):
-        with pytest.raises(compat.Unavailable, match=r"Before TE 2\.4"):
+        with pytest.raises(compat.Unavailable, match=r"It is in 2\.4\.0 to"):
             compat.resolve(names[0])
         return
     home = "quantized_tensor" if since(10) else "tensor.quantized_tensor"
@@ -117,25 +113,3 @@ def test_rope_wherever_it_lives():
     )
     name = "apply_rotary_pos_emb"
     assert_all_give(plain(home, name), name, f"{P}.attention.{name}", f"{P}.attention.rope.{name}")
-
-
-@functools.cache
-def defined_names():
-    """Every top-level class and function in the installed source, read without our code."""
-    root = Path(importlib.import_module("transformer_engine").__file__).parent
-    files = [*root.glob("pytorch/**/*.py"), *root.glob("common/recipe/*.py")]
-    nodes = (node for file in files for node in ast.parse(file.read_bytes()).body)
-    return {node.name for node in nodes if isinstance(node, ast.ClassDef | ast.FunctionDef)}
-
-
-@pytest.mark.parametrize("symbol", SYMBOLS, ids=lambda symbol: symbol.paths[0].removeprefix(P))
-def test_each_row_is_one_object_and_is_found_if_the_release_defines_it(symbol):
-    missing = object()
-    found = [compat.resolve(path, missing) for path in symbol.paths]
-    assert all(each == found[0] for each in found)
-    is_managers = "FP8GlobalStateManager." in symbol.paths[0]
-    is_defined = any(path.rpartition(".")[2] in defined_names() for path in symbol.paths)
-    if "HIGH_PRECISION_INIT_VAL" in symbol.paths[-1]:
-        assert (found[0] is not missing) == since(2)
-    else:
-        assert (found[0] is not missing) == (is_defined or is_managers)

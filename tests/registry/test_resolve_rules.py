@@ -120,3 +120,22 @@ def test_what_is_no_name_is_refused_even_with_a_default(name, error):
 def test_adapt_lists_what_it_has():
     with pytest.raises(ValueError, match="there is one for autocast"):
         compat.adapt("Linear")
+
+
+def test_an_ambiguous_name_lists_its_objects_even_with_a_default():
+    with pytest.raises(
+        ValueError, match=r"(?s)several objects.*peft\.tuners\.lora\.bnb\.Linear4bit"
+    ):
+        compat.resolve("Linear4bit", None)
+
+
+def test_a_path_that_works_as_written_needs_no_catalogue(machine):
+    machine.add_package("peft", "0.22.0", "LoraConfig = 1")
+    code = """
+        from compat._registry.catalogue.queries import load
+        compat.resolve("peft.LoraConfig")
+        print(load.cache_info().currsize)
+        compat.resolve("QuantizedTensor", None)
+        print(load.cache_info().currsize)
+    """
+    assert machine.output_of(code).split() == ["0", "1"]

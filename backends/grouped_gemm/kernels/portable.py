@@ -16,7 +16,7 @@ from compat._backends.grouped_gemm.kernels.schedule import (
     zero_unused_rows,
 )
 from compat._backends.grouped_gemm.kernels.tiles import Tiles
-from compat._registry.capabilities import tf32_is_allowed
+from compat._registry.kernel_support import tf32_is_allowed
 
 
 @triton.jit

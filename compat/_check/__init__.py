@@ -1,0 +1,1 @@
+"""Reads other people's code, and finds what fails on some release in a range."""

@@ -1,0 +1,124 @@
+"""Turns failures into findings: what fails, on which releases, and what to write instead."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from compat._check import upstream
+from compat._check.reading import Unreadable
+from compat._check.space import VENDOR, Space
+from compat._check.state import Failure
+from compat._check.values import Upstream
+from compat._registry.adapting import ADAPTED
+from compat._registry.catalogue.queries import load
+from compat._registry.catalogue.records import name_of
+from compat._registry.catalogue.releases import indices
+from compat._registry.history import history
+from compat._registry.names import TOP_LEVEL, Meaning, bare_paths, meaning_of, suggestions
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    file: str
+    line: int
+    column: int
+    kind: str
+    message: str
+    replacement: str
+    package: str | None = None
+    name: str | None = None
+    releases: tuple[str, ...] = ()
+
+
+def unreadable(path: Path, error: Unreadable) -> Finding:
+    message = f"It was not checked, since {error}."
+    return Finding(str(path), error.line, 1, "unreadable", message, "Mend it, or exclude it.")
+
+
+def describe(path: Path, failures: Iterable[Failure], space: Space) -> list[Finding]:
+    merged: dict[object, Failure] = {}
+    for failure in failures:
+        key = (failure.node, failure.kind, failure.path, failure.argument)
+        earlier = merged.get(key, failure)
+        merged[key] = earlier._replace(installs=earlier.installs | failure.installs)
+    return sorted({_finding(path, each, space) for each in merged.values()})
+
+
+def _finding(path: Path, failure: Failure, space: Space) -> Finding:
+    package = failure.path.partition(".")[0]
+    catalogue, releases = load(package), space.choices(failure.installs, package)
+    where = f"{catalogue.title} {catalogue.releases.spell(releases)}"
+    message = {
+        "import": f"{failure.path} cannot be imported in {where}",
+        "attribute": f"{failure.path} does not exist in {where}",
+        "keyword": f"{failure.path} takes no keyword {failure.argument!r} in {where}",
+        "ignored": f"{failure.path} silently drops the keyword {failure.argument!r} in {where}",
+        "arguments": f"{failure.path} {failure.argument} in {where}",
+        "unsatisfied": f"The guarded import of {failure.path} works nowhere in {where}",
+    }[failure.kind]
+    is_gated = bool(failure.gate) and failure.dimension != VENDOR
+    if is_gated:
+        message += f", which the gate on line {failure.gate} lets through"
+    return Finding(
+        str(path),
+        getattr(failure.node, "lineno", 1),
+        getattr(failure.node, "col_offset", 0) + 1,
+        "gate" if is_gated else failure.kind.replace("ignored", "keyword"),
+        f"{message}.",
+        _replacement(failure, releases, space.choices(failure.reached_on, package)),
+        package,
+        f"{failure.path}({failure.argument})"
+        if failure.kind in ("keyword", "ignored")
+        else failure.path,
+        tuple(str(catalogue.releases.versions[each]) for each in indices(releases)),
+    )
+
+
+def _replacement(failure: Failure, failing: int, reached: int) -> str:
+    if failure.dimension == VENDOR:
+        return "Only AMD's fork has it: guard it, or check with --vendor rocm."
+    meaning = meaning_of(failure.path)
+    if meaning is None or not meaning.releases:
+        return f"No release that te-compat knows has it.{suggestions(failure.path)}"
+    name = _shortest_name(meaning, failure.path)
+    if failure.kind in ("keyword", "ignored", "arguments"):
+        return _for_a_call(meaning, name, failure, failing)
+    if failing & meaning.releases == 0:
+        held = meaning.catalogue.releases.spell(meaning.releases)
+        return meaning.advice or f"It is in {held}: use compat.resolve({name!r}, None) and test it."
+    found = history(meaning)
+    paths = {path: found.definitions.get(path, 0) | held for path, held in found.exports.items()}
+    homes = [path for path, held in (found.definitions | paths).items() if not reached & ~held]
+    if homes:
+        return f"Use {min(homes, key=len)}, or compat.resolve({name!r})."
+    if lacking := reached & ~meaning.releases:
+        absent = meaning.catalogue.releases.spell(lacking)
+        return f"Use compat.resolve({name!r}, None), which is None in {absent}."
+    return f"Use compat.resolve({name!r})."
+
+
+def _for_a_call(meaning: Meaning, name: str, failure: Failure, failing: int) -> str:
+    for adapted, (_, route, _) in ADAPTED.items():
+        if name_of(meaning.key) in map(name_of, route.names) and not meaning.attributes:
+            return f"Use compat.adapt({adapted!r}), which has one signature."
+    if failure.kind == "arguments":
+        return f"`compat where {name}` shows its signatures."
+    catalogue, keyword = meaning.catalogue, failure.argument
+    keys = {meaning.definition(release) for release in indices(meaning.releases)}
+    known = [each for key in keys for each in upstream.signatures(Upstream(str(key), failure.path))]
+    taking = 0
+    for parameters, releases in known:
+        taking |= releases if parameters and keyword in parameters.keywords else 0
+    held = f"It is in {catalogue.releases.spell(taking)}: " if taking else ""
+    return f"{held}ask compat.accepts({name!r}, {keyword!r})." if held else "No release takes it."
+
+
+@functools.cache
+def _shortest_name(meaning: Meaning, path: str) -> str:
+    """The bare name, if `resolve` takes it for the same object."""
+    bare = name_of(meaning.key)
+    paths = [] if meaning.key.endswith(":") else bare_paths(bare, map(load, TOP_LEVEL))
+    other = meaning_of(paths[0]) if len(paths) == 1 else None
+    is_same = other is not None and other.lineage == meaning.lineage
+    return ".".join((bare, *meaning.attributes)) if is_same else path

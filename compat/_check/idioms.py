@@ -1,0 +1,276 @@
+"""Calls that code uses to ask what is installed, known by their names."""
+
+import ast
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from compat._check import computing
+from compat._check.expressions import Expressions
+from compat._check.space import PACKAGES
+from compat._check.state import Catcher, Failure
+from compat._check.values import (
+    ANYTHING,
+    Constant,
+    SignatureOf,
+    Skip,
+    Upstream,
+    Value,
+    anywhere,
+    union,
+)
+from compat._errors import Error
+from compat._registry.capability_table import CAPABILITIES
+from compat._registry.catalogue.queries import UNKNOWN
+from compat._registry.catalogue.releases import indices
+from compat._registry.names import meaning_of, path_for
+
+_PACKAGE = "(te|transformer_engine|transformers|peft)"
+
+
+class Call(NamedTuple):
+    scope: Expressions
+    node: ast.Call
+    arguments: list[Value]
+    keywords: dict[str, Value]
+    package: str  # the one that the function's name mentions
+
+    def text(self, position: int) -> str | None:
+        """The argument, if it is one known string."""
+        possibilities = list(self.arguments[position]) if position < len(self.arguments) else []
+        match possibilities:
+            case [Constant(str(text))]:
+                return text
+        return None
+
+    def upstream_path(self) -> str | None:
+        path = self.text(0) or ""
+        is_dotted = all(part.isidentifier() for part in path.split("."))
+        return path if is_dotted and path.partition(".")[0] in self.scope.space.ranges else None
+
+
+Idiom = Callable[[Call], Value | None]
+
+
+@functools.cache
+def recognise(path: str) -> tuple[Idiom, str] | None:
+    """`path` is the function's, or its bare name if it is built in or the project's own."""
+    found = _PATTERN.fullmatch(path)
+    if found is None:
+        return None
+    mentioned = re.search(rf"(?:^|[._]){_PACKAGE}_(?:min_)?version$", path)
+    package = PACKAGES.get(mentioned[1], mentioned[1]) if mentioned else ""
+    return list(_IDIOMS.values())[int(str(found.lastgroup)[1:])], package
+
+
+def _version(call: Call, package: str, make: Callable[[Version], object]) -> Value:
+    return computing.versions(call.scope.space, call.scope.state.live, package, make)
+
+
+def _get_version(call: Call) -> Value:
+    return _version(call, call.package, lambda version: version)
+
+
+def _is_min_version(call: Call) -> Value | None:
+    given = [*call.arguments, *call.keywords.values()]
+    if not 1 <= len(given) <= 2:
+        return None
+
+    def compare(installed: Version, least: str, check_equality: bool = True) -> bool:
+        return installed >= Version(least) if check_equality else installed > Version(least)
+
+    return call.scope.compute(compare, _get_version(call), *given)
+
+
+def _metadata_version(call: Call) -> Value:
+    return _version(call, (call.text(0) or "").replace("-", "_").lower(), str)
+
+
+def _tried(call: Call, step: Callable[[], Value], otherwise: Value) -> Value:
+    """The step's result where it works, and the other value where it raises."""
+    scope, catcher = call.scope, Catcher({"Exception"})
+    live, kept = scope.state.live, len(scope.failures)
+    scope.catchers.append(catcher)
+    value = step()
+    scope.catchers.pop()
+    scope.state.live = live
+    del scope.failures[kept:]  # asking is no fault, even where the answer is always no
+    failed = (dict.fromkeys(otherwise, state.live) for state in catcher.states)
+    return union((value, *failed))
+
+
+def _exists(value: Value) -> Value:
+    return union({Constant(True) if isinstance(k, Upstream) else k: v} for k, v in value.items())
+
+
+def _import_module(call: Call) -> Value | None:
+    path = call.upstream_path()
+    return call.scope.import_module(path, call.node) if path else None
+
+
+def _find_spec(call: Call) -> Value | None:
+    if not call.upstream_path():
+        return None
+    return _tried(call, lambda: _import_module(call) or {}, call.scope.here(Constant(None)))
+
+
+def _importorskip(call: Call) -> Value | None:
+    value = _find_spec(call)
+    if value is not None:
+        value.pop(Constant(None), None)
+        call.scope.go_on_with(anywhere(value))
+    return value
+
+
+def _getattr(call: Call) -> Value | None:
+    name = call.text(1)
+    if name is None or not name.isidentifier():
+        return None
+
+    def step() -> Value:
+        return call.scope.get_attribute(call.arguments[0], name, call.node)
+
+    return _tried(call, step, call.arguments[2]) if len(call.arguments) > 2 else step()
+
+
+def _hasattr(call: Call) -> Value | None:
+    name, no = call.text(1), Constant(False)
+    if name is None or not name.isidentifier():
+        return None
+    owners = call.scope.follow(call.arguments[0])
+    constants = {each: held for each, held in owners.items() if isinstance(each, Constant)}
+    others = {each: held for each, held in owners.items() if each not in constants}
+    found = (
+        _getattr(call._replace(arguments=[others, call.arguments[1], call.scope.here(no)])) or {}
+    )
+    answers = {no: no} | {
+        k: Constant(True) for k in found if k != no and isinstance(k, Upstream | Constant)
+    }
+    return union(
+        (
+            *({answers.get(each, ANYTHING): held} for each, held in found.items()),
+            *({Constant(hasattr(each.value, name)): held} for each, held in constants.items()),
+        )
+    )
+
+
+def _setattr(call: Call) -> None:
+    for owner in call.arguments[0] if call.arguments else ():
+        if isinstance(owner, Upstream):
+            call.scope.patched.add((owner.key, call.text(1) or ""))
+
+
+def _signature(call: Call) -> Value | None:
+    value = call.scope.follow(call.arguments[0]) if call.arguments else {}
+    found = ({SignatureOf(k) if isinstance(k, Upstream) else ANYTHING: v} for k, v in value.items())
+    return union(found) or None
+
+
+def _same_signature(call: Call) -> Value | None:
+    is_signature = call.arguments and any(isinstance(k, SignatureOf) for k in call.arguments[0])
+    return call.arguments[0] if is_signature else None
+
+
+def _skip_marker(runs_if: bool) -> Idiom:
+    def mark(call: Call) -> Value | None:
+        conditions = [*call.arguments[:1], *filter(None, [call.keywords.get("condition")])]
+        if not conditions:
+            return None
+        truth = call.scope.truth_of(conditions[0], call.node.lineno)
+        runs_on = truth.true if runs_if else truth.false
+        return call.scope.here(Skip(runs_on, tuple(truth.gates.items())))
+
+    return mark
+
+
+def _leave(call: Call) -> Value:
+    call.scope.refuse()
+    return {}
+
+
+def _resolved(call: Call, name: str) -> Value:
+    """What `compat.resolve` gives."""
+    scope = call.scope
+    try:
+        path = path_for(name)
+    except Error:  # it is ambiguous
+        return scope.here()
+    meaning = meaning_of(path) if path and path.partition(".")[0] in scope.space.ranges else None
+    if path is None or meaning is None or not meaning.releases:
+        return scope.here()
+    package, live, found = meaning.catalogue.package, scope.state.live, []
+    for release in indices(scope.space.choices(live, package)):
+        key, held = meaning.definition(release), scope.space.only(live, package, 1 << release)
+        if key is None:
+            scope.fail(Failure("import", "ImportError", path, "", package, held, live, call.node))
+        else:
+            found.append({ANYTHING if key == UNKNOWN else Upstream(key, path): held})
+    return union(found)
+
+
+def _resolve(call: Call) -> Value | None:
+    name, defaults = call.text(0), [*call.arguments[1:], *call.keywords.values()]
+    if name is None:
+        return None
+    return (
+        _tried(call, lambda: _resolved(call, name), defaults[0])
+        if defaults
+        else _resolved(call, name)
+    )
+
+
+def _has(call: Call, name: str, keyword: str) -> Value:
+    found = _tried(call, lambda: _resolved(call, name), call.scope.here(Constant(False)))
+    return union(
+        call.scope.has_keyword(each, installs, keyword)
+        if keyword and isinstance(each, Upstream)
+        else _exists({each: installs})
+        for each, installs in found.items()
+    )
+
+
+def _accepts(call: Call) -> Value | None:
+    name, keyword = call.text(0), call.text(1)
+    return _has(call, name, keyword) if name and keyword else None
+
+
+def _supports(call: Call) -> Value | None:
+    """False where the build lacks it. Elsewhere the GPU decides."""
+    row = CAPABILITIES.get(call.text(0) or "")
+    if row is None:
+        return None
+    answers = [_has(call, *need) for need in row.needs]
+    present = call.scope.compute(lambda *each: all(each), *answers)
+    return union({k if k == Constant(False) else ANYTHING: v} for k, v in present.items())
+
+
+def _require(call: Call) -> Value | None:
+    if (value := _supports(call)) is not None:
+        call.scope.go_on_with(call.scope.truth_of(value, call.node.lineno).true)
+    return value
+
+
+_IDIOMS: dict[str, Idiom] = {
+    rf"(.*\.)?_?is_{_PACKAGE}_min_version": _is_min_version,
+    rf"(.*\.)?_?get_{_PACKAGE}_version": _get_version,
+    r"importlib[._]metadata\.version": _metadata_version,
+    r"importlib\.import_module": _import_module,
+    r"importlib\.util\.find_spec": _find_spec,
+    r"pytest\.importorskip": _importorskip,
+    r"getattr": _getattr,
+    r"hasattr": _hasattr,
+    r"(.*\.)?setattr": _setattr,
+    r"inspect\.(signature|getfullargspec)": _signature,
+    r"set|list|frozenset": _same_signature,
+    r"pytest\.mark\.skipif|unittest\.skipIf": _skip_marker(runs_if=False),
+    r"unittest\.skipUnless": _skip_marker(runs_if=True),
+    r"pytest\.(skip|xfail|fail)|sys\.exit": _leave,
+    r"compat\.resolve": _resolve,
+    r"compat\.accepts": _accepts,
+    r"compat\.supports": _supports,
+    r"compat\.require": _require,
+}
+_PATTERN = re.compile("|".join(f"(?P<_{at}>{pattern})" for at, pattern in enumerate(_IDIOMS)))

@@ -1,0 +1,33 @@
+"""Shares the files of a large project among the machine's cores."""
+
+import gc
+import os
+from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
+from pathlib import Path
+
+from compat._check.findings import Finding
+from compat._check.project import Project
+from compat._check.space import Space
+
+_FILES_WORTH_A_PROCESS = 200
+_MOST_PROCESSES = 8
+
+
+def check_files(files: list[Path], space: Space) -> list[Finding]:
+    """Sorted by file and line."""
+    count = min(len(files) // _FILES_WORTH_A_PROCESS, os.cpu_count() or 1, _MOST_PROCESSES)
+    if count < 2:
+        return sorted(_check_share(files, space))
+    with ProcessPoolExecutor(count) as pool:
+        shares = pool.map(_check_share, (files[at::count] for at in range(count)), repeat(space))
+        return sorted(finding for share in shares for finding in share)
+
+
+def _check_share(files: list[Path], space: Space) -> list[Finding]:
+    project, thresholds = Project(space), gc.get_threshold()
+    gc.set_threshold(200_000)  # collecting among syntax trees would take half of the time
+    try:
+        return [finding for file in files for finding in project.check(file)]
+    finally:
+        gc.set_threshold(*thresholds)

@@ -1,0 +1,70 @@
+"""Find the imports, attributes and arguments in your code that fail on some release."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from compat._check.findings import Finding
+from compat._check.processes import check_files
+from compat._check.reading import python_files
+from compat._check.settings import load_settings
+from compat._check.space import PACKAGES, VENDORS
+from compat._registry.catalogue.queries import TITLES, load
+
+_JSON_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="default: this folder")
+    for option, package in PACKAGES.items():
+        text = f"the releases of {TITLES[package]} to check against, as pip spells them"
+        parser.add_argument(f"--{option}", metavar="RANGE", help=text)
+    parser.add_argument("--vendor", choices=VENDORS, help="whose builds of TE (default: any)")
+    parser.add_argument("--exclude", action="append", metavar="GLOB", help="paths to leave out")
+    parser.add_argument("--format", choices=("text", "json", "github"), default="text")
+
+
+def run(options: argparse.Namespace) -> int:
+    paths = options.paths or [Path()]
+    space, exclude, root = load_settings(paths, vars(options))
+    files = python_files(paths, exclude, root)
+    findings = check_files(files, space)
+    checked = {
+        package: load(package).releases.spell(each) for package, each in space.ranges.items()
+    }
+    if options.json or options.format == "json":
+        document = {"format_version": _JSON_VERSION, "files": len(files), "checked": checked}
+        print(json.dumps(document | {"findings": list(map(asdict, findings))}, indent=2))
+    else:
+        for finding in findings:
+            _print(_as_annotation(finding) if options.format == "github" else _as_text(finding))
+        against = "; ".join(f"{TITLES[package]} {text}" for package, text in checked.items())
+        _print(f"{_count(findings, 'finding')} in {_count(files, 'file')}, against {against}.")
+    return 1 if findings else 0
+
+
+def _as_text(finding: Finding) -> str:
+    where = f"{finding.file}:{finding.line}:{finding.column}"
+    return f"{where}: {finding.kind}: {finding.message}\n    {finding.replacement}"
+
+
+def _as_annotation(finding: Finding) -> str:
+    def escape(text: str, special: str) -> str:
+        return "".join(f"%{ord(each):02X}" if each in special else each for each in text)
+
+    file = escape(finding.file, "%\r\n:,")
+    text = escape(f"{finding.message} {finding.replacement}", "%\r\n")
+    place = f"file={file},line={finding.line},col={finding.column}"
+    return f"::error {place},title=compat {finding.kind}::{text}"
+
+
+def _count(things: list[Finding] | list[Path], noun: str) -> str:
+    return f"{len(things)} {noun}{'s' * (len(things) != 1)}"
+
+
+def _print(text: str) -> None:
+    """A file's name need not be valid in the terminal's encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

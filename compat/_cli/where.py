@@ -1,0 +1,100 @@
+"""Show a name's homes and signatures by release. Needs nothing installed."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+
+from compat._registry.adapting import ADAPTED
+from compat._registry.catalogue.records import name_of, path_of
+from compat._registry.catalogue.releases import indices
+from compat._registry.history import History, histories
+from compat._registry.names import check_name, suggestions
+
+_JSON_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="a bare name, or any path that it has had")
+
+
+def run(options: argparse.Namespace) -> int:
+    check_name(options.name)
+    found = histories(options.name)
+    if options.json:
+        objects = [_as_json(each) for each in found]
+        print(json.dumps({"format_version": _JSON_VERSION, "objects": objects}, indent=2))
+    elif found:
+        print("\n\n".join("\n".join(_lines(each)) for each in found))
+    if not found:
+        message = f"The catalogue has no {options.name!r}.{suggestions(options.name)}"
+        print(message, file=sys.stderr)
+    return 0 if found else 1
+
+
+def _path(history: History) -> str:
+    """The latest."""
+    fallback = ".".join((path_of(history.meaning.key), *history.meaning.attributes))
+    return max(history.definitions, key=history.definitions.__getitem__, default=fallback)
+
+
+def _as_json(history: History) -> dict[str, object]:
+    meaning = history.meaning
+
+    def versions(releases: int) -> list[str]:
+        return [str(meaning.catalogue.releases.versions[each]) for each in indices(releases)]
+
+    return {
+        "path": _path(history),
+        "package": meaning.catalogue.package,
+        "kind": history.kind,
+        "rocm_only": meaning.is_rocm_only,
+        "releases": versions(meaning.releases),
+        "definitions": {path: versions(held) for path, held in history.definitions.items()},
+        "exports": {path: versions(held) for path, held in history.exports.items()},
+        "signatures": [
+            {"parameters": tokens, "releases": versions(held)}
+            for tokens, held in history.signatures
+        ],
+        "advice": _advice(history),
+    }
+
+
+def _lines(history: History) -> Iterator[str]:
+    meaning = history.meaning
+    name = ".".join((name_of(meaning.key), *meaning.attributes))
+    spell = meaning.catalogue.releases.spell
+    if not meaning.releases:
+        yield f"{_path(history)}: only in some builds of AMD's fork"
+        return
+    yield f"{name}: {history.kind} in {meaning.catalogue.title} {spell(meaning.releases)}"
+    signatures = [tokens for tokens, _ in history.signatures]
+    changes = map(_change, [None, *signatures], signatures)
+    sections = {
+        "Defined at": list(history.definitions.items()),
+        "Exported as": list(history.exports.items()),
+        "Parameters": list(zip(changes, (held for _, held in history.signatures), strict=True)),
+    }
+    width = max(len(spell(held)) for rows in sections.values() for _, held in rows)
+    for title, rows in sections.items():
+        if rows:
+            yield title
+            yield from (f"  {spell(held):{width}}  {text}" for text, held in rows)
+    if advice := _advice(history):
+        yield advice
+
+
+def _change(before: tuple[str, ...] | None, after: tuple[str, ...]) -> str:
+    if before is not None:
+        gone = [f"-{token}" for token in before if token not in after]
+        new = [f"+{token}" for token in after if token not in before]
+        is_reordered = [t for t in before if t in after] != [t for t in after if t in before]
+        if (gone or new) and not is_reordered:
+            return " ".join(gone + new)
+    return f"({', '.join(after)})"
+
+
+def _advice(history: History) -> str:
+    name = name_of(_path(history))
+    adapted = f"compat.adapt({name!r}) has one signature." if name in ADAPTED else ""
+    return history.meaning.advice or adapted

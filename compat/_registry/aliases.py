@@ -1,0 +1,124 @@
+"""`install_aliases`: other people's imports of Transformer Engine's moved names work."""
+
+import inspect
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any
+
+from compat._environment.te_build import load_te
+from compat._handle import Handle
+from compat._registry.catalogue.by_hand import PACKAGE
+from compat._registry.catalogue.parameters import of_signature
+from compat._registry.catalogue.queries import Catalogue, load
+from compat._registry.catalogue.records import path_of
+from compat._registry.catalogue.releases import closest
+from compat._registry.locating import locate, require_package
+from compat._registry.lookup import Home, find, find_in, read
+
+_OURS = "Names that compat.install_aliases() serves from their homes in this release."
+
+
+class Aliases(Handle):
+    """`added` lists the paths that now work. `left_out` says why each other one still does not."""
+
+    def __init__(
+        self, undo: Callable[[], object], added: tuple[str, ...], left_out: dict[str, str]
+    ) -> None:
+        super().__init__(undo)
+        self.added, self.left_out = added, left_out
+
+
+def install_aliases() -> Aliases:
+    """Make each path that a moved name has had in any release give the installed object.
+
+    Does nothing where TE is absent, and raises where it is broken.
+    """
+    if load_te().state == "absent":
+        return Aliases(lambda: None, (), {})
+    require_package("install_aliases", PACKAGE)
+    homes: dict[str, dict[str, Home]] = defaultdict(dict)
+    added, left_out = [], {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # we look into TE's shims
+        for key in _moved_keys(load(PACKAGE)):
+            module, _, name = key.partition(":")
+            try:
+                home = None if find(path_of(key)) else locate(path_of(key))
+            except Exception as error:
+                left_out[path_of(key)] = str(error)
+                continue
+            if home and _is_called_differently(key, read(home)):
+                left_out[path_of(key)] = "its arguments differ in this release"
+            elif home:
+                homes[module][name] = home
+                added.append(path_of(key))
+    with ExitStack() as changes:
+        for module, names in homes.items():
+            _serve(_module(module, changes), names, changes)
+        return Aliases(changes.pop_all().close, tuple(added), left_out)
+
+
+def _moved_keys(catalogue: Catalogue) -> Iterator[str]:
+    """Each former or later home of a name: where it is defined, or where a package exports it."""
+    for keys in catalogue.keys_by_name.values():
+        for key in keys:
+            has_moved = catalogue.defined_in(key) and len(catalogue.lineage(key)) > 1
+            if has_moved or catalogue.exported_in(key):
+                yield key
+
+
+def _is_called_differently(key: str, installed: Any) -> bool:
+    """From how it is called in the nearest release that has the key."""
+    catalogue = load(PACKAGE)
+    release = closest(catalogue.listed_in(key), catalogue.releases.most_like(load_te().version))
+    expected = catalogue.parameters(str(catalogue.definition(key, release)), release)
+    if expected is None:
+        return False
+    while hasattr(installed, "fn"):  # a Triton kernel
+        installed = installed.fn
+    try:
+        return not expected.is_called_like(of_signature(inspect.signature(installed)))
+    except (TypeError, ValueError):  # no longer callable
+        return True
+
+
+def _module(name: str, changes: ExitStack) -> ModuleType:
+    """The real one, or a new one in its place."""
+    if find_in(name, ()):
+        return sys.modules[name]
+    outer, _, own = name.rpartition(".")
+    parent = _module(outer, changes)
+    module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
+    module.__doc__ = _OURS
+    changes.callback(sys.modules.pop, name, None)
+    if not hasattr(parent, own):
+        setattr(parent, own, module)
+        changes.callback(vars(parent).pop, own, None)
+    return module
+
+
+def _serve(module: ModuleType, homes: dict[str, Home], changes: ExitStack) -> None:
+    """Through `__getattr__`, so that a value which TE rebinds is never stale."""
+    own = vars(module).get("__getattr__")
+
+    def get(name: str) -> Any:
+        if name in homes:
+            return read(homes[name])
+        if own:
+            return own(name)
+        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+    def restore() -> None:
+        vars(module).pop("__getattr__", None)
+        vars(module).update({"__getattr__": own} if own else {})
+
+    if module.__doc__ == _OURS:
+        vars(module)["__all__"] = [name for name in homes if not name.startswith("_")]
+    vars(module)["__getattr__"] = get
+    changes.callback(restore)

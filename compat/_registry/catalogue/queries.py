@@ -1,0 +1,235 @@
+"""Answers questions about one package's releases. A release is an index into `releases`."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from compat._registry.catalogue.by_hand import RENAMES
+from compat._registry.catalogue.likeness import Shape, shape_of
+from compat._registry.catalogue.parameters import Parameters
+from compat._registry.catalogue.records import (
+    DEFINITIONS,
+    Fact,
+    Records,
+    child_key,
+    name_of,
+    parent_key,
+    parse,
+    path_of,
+)
+from compat._registry.catalogue.releases import indices
+
+FOLDER = Path(__file__).parent
+# In the order in which they get a bare name that they share.
+TITLES = {
+    "transformer_engine": "Transformer Engine",
+    "transformers": "transformers",
+    "peft": "PEFT",
+}
+# Given in place of a key where something may exist that the catalogue does not describe.
+UNKNOWN = "?"
+_LEFT_OUT = re.compile(
+    r"transformers\.(models\.(?!auto\b)|utils\.dummy_)|transformer_engine\.jax\b"
+)
+
+
+@functools.cache
+def load(package: str) -> "Catalogue":
+    return Catalogue(parse((FOLDER / f"{package}.txt").read_text(encoding="utf-8")))
+
+
+def is_left_out(module: str) -> bool:
+    """True of transformers' models and its placeholders, and of TE's JAX side."""
+    return _LEFT_OUT.match(module) is not None
+
+
+def lists_member(package: str, name: str) -> bool:
+    """Whether the catalogue lists a class's attribute of this name."""
+    return not name.startswith("__" if package == "transformer_engine" else "_")
+
+
+class Catalogue:
+    def __init__(self, records: Records) -> None:
+        self.package, self.releases, self.entries, self.moves = records
+        self.title = TITLES[self.package]
+        self.root = f"{self.package}:"
+
+    def fact(self, key: str, release: int) -> Fact | None:
+        for entry in self.entries.get(key, ()):
+            if entry.releases >> release & 1:
+                return entry.at(release)
+        return None
+
+    def kind(self, key: str, release: int) -> str | None:
+        fact = self.fact(key, release)
+        return fact.kind if fact else None
+
+    def defined_in(self, key: str) -> int:
+        """The releases in which the key is a definition, and not an import."""
+        return sum(each.releases for each in self.entries.get(key, ()) if each.kind in DEFINITIONS)
+
+    def listed_in(self, key: str) -> int:
+        return sum(each.releases for each in self.entries.get(key, ()))
+
+    def exported_in(self, key: str) -> int:
+        """The releases in which the key is an import that a package's `__init__` makes."""
+        imported = sum(each.releases for each in self.entries.get(key, ()) if each.kind == "from")
+        return imported & self._packages.get(key.partition(":")[0], 0)
+
+    def members(self, key: str) -> list[str]:
+        """Keys of all that the module or class holds in any release."""
+        return self._children.get(key, [])
+
+    def follow(self, path: str, release: int) -> str | None:
+        """The key of the definition that a plain import of the path gives."""
+        key: str | None = self.root
+        names = path.split(".")[1:]
+        for at, name in enumerate(names, 1):
+            if key is None or key == UNKNOWN:
+                break
+            module = self.submodule(key, name, release) if at < len(names) else None
+            key = module or self.attribute(key, name, release)
+        return key
+
+    def submodule(self, key: str, name: str, release: int) -> str | None:
+        child = f"{key[:-1]}.{name}:"
+        return self.definition(child, release) if key.endswith(":") else None
+
+    def attributes(self, key: str | None, names: Iterable[str], release: int) -> str | None:
+        for name in names:
+            key = self.attribute(key, name, release) if key else None
+        return key
+
+    def attribute(self, key: str, name: str, release: int) -> str | None:
+        """The key of the definition that `getattr` gives."""
+        fact = self.fact(key, release)
+        if fact is None or fact.kind not in ("module", "class"):
+            return UNKNOWN
+        if fact.kind == "module":
+            member = child_key(key, name)
+            found = self.definition(member, release) or self.submodule(key, name, release)
+            is_ever_listed = member in self.entries or f"{path_of(member)}:" in self.entries
+            is_unlisted = "open" in fact.tokens or name.startswith("__")
+            # transformers' lazy modules answer to these with the class that lacks the "Fast".
+            is_made_up = (
+                name.endswith(("TokenizerFast", "ImageProcessorFast"))
+                and key[:-1] in self._packages
+            )
+            return found or (
+                UNKNOWN if is_made_up or (is_unlisted and not is_ever_listed) else None
+            )
+        ancestors = self.ancestors(key, release)
+        members = (self.definition(child_key(each, name), release) for each in ancestors)
+        is_unlisted = UNKNOWN in ancestors or not lists_member(self.package, name)
+        return next(filter(None, members), UNKNOWN if is_unlisted else None)
+
+    def definition(self, key: str, release: int) -> str | None:
+        """The key itself, or that of the definition which it imports."""
+        fact = self.fact(key, release)
+        if fact is None:
+            return None
+        if fact.kind == "from":
+            namesakes = fact.tokens or self.definitions_named(name_of(key))
+            return next(each for each in namesakes if self.defined_in(each) >> release & 1)
+        return UNKNOWN if fact.kind == "outside" else key
+
+    def ancestors(self, key: str, release: int) -> list[str]:
+        """The class and its bases, in an order close to Python's."""
+        fact = self.fact(key, release)
+        bases = fact.tokens if fact and fact.kind == "class" else ()
+        listed = [key, *(each for base in bases for each in self.ancestors(base, release))]
+        return list(dict.fromkeys(reversed(listed)))[::-1]
+
+    def parameter_tokens(self, key: str, release: int) -> tuple[str, ...] | None:
+        """Those of a function, or of a class's constructor. None if they are not known."""
+        fact = self.fact(key, release)
+        if fact and fact.tokens[:1] == ("+",):
+            return self.parameter_tokens(str(parent_key(key)), release)
+        if fact is None or fact.kind != "class":
+            return fact.tokens if fact and fact.kind in ("def", "method") else None
+        ancestors = self.ancestors(key, release)
+        for constructor in ("__init__", "__new__"):
+            for ancestor in ancestors:
+                if found := self.fact(child_key(ancestor, constructor), release):
+                    return self._with_inherited_fields(found.tokens, ancestors, release)
+                if ancestor == UNKNOWN:
+                    break
+        return None
+
+    def _with_inherited_fields(
+        self, tokens: tuple[str, ...], ancestors: list[str], release: int
+    ) -> tuple[str, ...]:
+        if tokens[:1] != ("+",):
+            return tokens
+        fields: dict[str, str] = {}
+        for ancestor in reversed(ancestors):
+            found = self.fact(child_key(ancestor, "__init__"), release)
+            if found and found.tokens[:1] == ("+",):
+                fields |= {token.rstrip("="): token for token in found.tokens[1:]}
+        # A hook can replace the constructor, as that of transformers' configs does.
+        hooked = any(self.fact(child_key(each, "__init_subclass__"), release) for each in ancestors)
+        return ("*args", *fields.values(), "**kwargs") if hooked else tuple(fields.values())
+
+    def parameters(self, key: str, release: int) -> Parameters | None:
+        tokens = self.parameter_tokens(key, release)
+        return None if tokens is None else Parameters.read(tokens)
+
+    def shape(self, key: str, release: int) -> Shape:
+        kind = self.kind(key, release) or ""
+        if kind in ("module", "class"):
+            defined = (each for each in self.members(key) if self.defined_in(each) >> release & 1)
+            return shape_of(kind, map(name_of, defined))
+        parameters = self.parameters(key, release)
+        return shape_of(kind, parameters.keywords if parameters else ())
+
+    def lineage(self, key: str) -> tuple[str, ...]:
+        """Every key at which some release defines this object, the latest home first."""
+        return self._lineages.get(key, (key,))
+
+    def _first_release(self, key: str) -> int:
+        return next(indices(self.defined_in(key)), 0)
+
+    def definitions_named(self, name: str) -> list[str]:
+        """Keys of the classes, functions and values, at a module's top level, with this name."""
+        return [key for key in self.keys_by_name.get(name, ()) if self.defined_in(key)]
+
+    def namesakes(self, key: str) -> list[str]:
+        """All definitions, of modules if this is one, that have the same name."""
+        name = name_of(key)
+        if key.endswith(":"):
+            return [each for each in self._children[None] if each.endswith(f".{name}:")]
+        return self.definitions_named(name)
+
+    @functools.cached_property
+    def keys_by_name(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for key in self.entries:
+            name = key.partition(":")[2]
+            if name.isidentifier():
+                found[name].append(key)
+        return dict(found)
+
+    @functools.cached_property
+    def _children(self) -> dict[str | None, list[str]]:
+        found = defaultdict(list)
+        for key in self.entries:
+            found[parent_key(key)].append(key)
+        return found
+
+    @functools.cached_property
+    def _packages(self) -> dict[str, int]:
+        found: dict[str, int] = defaultdict(int)
+        for module in self._children[None]:
+            found[module.rpartition(".")[0]] |= self.listed_in(module)
+        return found
+
+    @functools.cached_property
+    def _lineages(self) -> dict[str, tuple[str, ...]]:
+        found: dict[str, tuple[str, ...]] = {}
+        for pair in (*self.moves, *RENAMES):
+            keys = sorted({each for key in pair for each in found.get(key, (key,))})
+            joined = tuple(sorted(keys, key=self._first_release, reverse=True))
+            found |= dict.fromkeys(joined, joined)
+        return found

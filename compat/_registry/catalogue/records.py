@@ -1,0 +1,157 @@
+"""The catalogue's text form, and the records that it holds.
+
+A key is `module:name`, `module:Class.member`, or `module:` for the module itself. In the file,
+indentation gives the nesting, and modules are relative to the package:
+
+    letter name[@releases] token[@releases] ...
+
+Releases are ranges, as in `2.1-2.8,2.10-`. An open range reaches the newest release, and where
+none is given it is that of the enclosing line, so a new release changes only the lines it must.
+
+    letter and kind   tokens
+    M module          `open` if it has names that are not listed
+    c class           the bases' keys; `?` for a base from another package
+    d def             parameters, as in `parameters.py`
+    m method          the same, after `self`
+    v value
+    f from            the definition's key; none if it is the release's only one of that name
+    o outside         none: it is imported from another package
+
+Lines that start with `>` give the old and the new key of a definition that moved.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from compat._registry.catalogue.releases import Releases, runs
+
+FORMAT = "te-compat catalogue 1"
+DEFINITIONS = ("module", "class", "def", "method", "value")
+_KINDS = dict(zip("Mcdmvfo", (*DEFINITIONS, "from", "outside"), strict=True))
+_LETTERS = {kind: letter for letter, kind in _KINDS.items()}
+
+
+class Fact(NamedTuple):
+    """What a key is in one release."""
+
+    kind: str
+    tokens: tuple[str, ...] = ()
+
+
+class Entry(NamedTuple):
+    """What a key is in some releases. Each token has its own releases, or None for all of these."""
+
+    kind: str
+    releases: int
+    tokens: tuple[tuple[str, int | None], ...]
+
+    def at(self, release: int) -> Fact:
+        present = (text for text, only in self.tokens if only is None or only >> release & 1)
+        return Fact(self.kind, tuple(present))
+
+
+class Records(NamedTuple):
+    package: str
+    releases: Releases
+    entries: dict[str, list[Entry]]
+    moves: list[tuple[str, str]]  # the old key and the new key of one object
+
+
+def parent_key(key: str) -> str | None:
+    module, _, name = key.partition(":")
+    return f"{module}:{name.rpartition('.')[0]}" if name else None
+
+
+def child_key(key: str, name: str) -> str:
+    return f"{key}{name}" if key.endswith(":") else f"{key}.{name}"
+
+
+def path_of(key: str) -> str:
+    return key.replace(":", ".").rstrip(".")
+
+
+def name_of(key: str) -> str:
+    return path_of(key).rpartition(".")[2]
+
+
+def parse(text: str) -> Records:
+    form, package, listing, *lines = text.splitlines()
+    if form != FORMAT:
+        raise ValueError(f"The catalogue starts with {form!r}, not {FORMAT!r}.")
+    releases = Releases(listing.split())
+    index = {_brief(version): at for at, version in enumerate(releases.versions)}
+
+    @functools.cache
+    def read_ranges(ranges: str) -> int:
+        found = 0
+        for each in ranges.split(","):
+            first, dash, last = each.partition("-")
+            end = index[last] if last else releases.newest if dash else index[first]
+            found |= (2 << end) - (1 << index[first])
+        return found
+
+    @functools.cache
+    def read_word(word: str) -> tuple[str, int | None]:
+        text, _, ranges = word.partition("@")
+        only = read_ranges(ranges) if ranges else None
+        return package + text if ":" in text else text, only
+
+    records = Records(package, releases, {}, [])
+    enclosing = [("", releases.all)]
+    for line in lines:
+        letter, *words = line.split()
+        (name, only), *tokens = map(read_word, words)
+        if letter == ">":
+            records.moves.append((name, tokens[0][0]))
+            continue
+        depth = line.index(letter)
+        outer_key, outer_releases = enclosing[depth]
+        key = child_key(outer_key, name) if depth else name
+        present = outer_releases if only is None else only
+        records.entries.setdefault(key, []).append(Entry(_KINDS[letter], present, tuple(tokens)))
+        enclosing[depth + 1 :] = [(key, present)]
+    return records
+
+
+def render(records: Records) -> str:
+    return "".join(f"{line}\n" for line in _lines(records))
+
+
+def _lines(records: Records) -> Iterator[str]:
+    package, releases = records.package, records.releases
+
+    def word(text: str, only: int | None) -> str:
+        text = text.removeprefix(package) if ":" in text else text
+        return text if only is None else f"{text}@{_ranges(only, releases)}"
+
+    def order(key: str) -> list[str]:
+        module, _, name = key.partition(":")
+        return [module, *name.split(".")]
+
+    yield from (FORMAT, package, " ".join(map(str, releases.versions)))
+    for key in sorted(records.entries, key=order):
+        outer = parent_key(key)
+        outer_releases = records.entries[outer][-1].releases if outer else releases.all
+        indent, name = (" " * (len(order(key)) - 1), name_of(key)) if outer else ("", key)
+        for kind, present, tokens in records.entries[key]:
+            words = ((name, None if present == outer_releases else present), *tokens)
+            yield " ".join((indent + _LETTERS[kind], *(word(*each) for each in words)))
+    for old, new in sorted(records.moves):
+        yield f"> {word(old, None)} {word(new, None)}"
+
+
+def _ranges(present: int, releases: Releases) -> str:
+    def spell(first: int, last: int) -> str:
+        start, end = _brief(releases.versions[first]), _brief(releases.versions[last])
+        if last == releases.newest:
+            return f"{start}-"
+        return start if first == last else f"{start}-{end}"
+
+    return ",".join(spell(*run) for run in runs(present))
+
+
+def _brief(version: Version) -> str:
+    return str(version).removesuffix(".0")

@@ -1,0 +1,74 @@
+"""The low-precision formats' types and size rules, which differ by GPU."""
+
+import re
+from typing import TYPE_CHECKING, NamedTuple
+
+from compat._environment.gpus import current_gpu
+from compat._environment.packages import require_torch
+from compat._errors import InvalidValue, did_you_mean
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Fp8Format(NamedTuple):
+    dtype: "torch.dtype"
+    max: float
+
+
+class SizeRule(NamedTuple):
+    recipe_class: str
+    multiple: int
+    exceptions: tuple[tuple[str, int], ...] = ()  # by GPU
+
+
+SIZE_RULES = {
+    "fp8": SizeRule("DelayedScaling", 16),
+    "fp8_current_scaling": SizeRule("Float8CurrentScaling", 16),
+    "fp8_block_scaling": SizeRule("Float8BlockScaling", 16),
+    # On gfx950 it is hipBLASLt that needs 128, although AMD's TE itself says 32.
+    "mxfp8": SizeRule("MXFP8BlockScaling", 32, (("gfx950", 128),)),
+    "nvfp4": SizeRule("NVFP4BlockScaling", 128),
+    "mxfp4": SizeRule("MXFP4BlockScaling", 256),
+}
+# Each kind's dtype in the OCP flavour, and in the MI300's FNUZ one.
+_FP8_DTYPES = {
+    "e4m3": ("float8_e4m3fn", "float8_e4m3fnuz"),
+    "e5m2": ("float8_e5m2", "float8_e5m2fnuz"),
+}
+
+
+def fp8_format(kind: str = "e4m3", *, arch: str | None = None) -> Fp8Format:
+    """The torch dtype that the GPU computes in, and its largest value."""
+    if not isinstance(kind, str) or kind not in _FP8_DTYPES:
+        raise InvalidValue(f"FP8 is 'e4m3' or 'e5m2'; got {kind!r}.")
+    require_torch("compat.fp8_format")
+    import torch
+
+    dtype = getattr(torch, _FP8_DTYPES[kind][_arch(arch).startswith("gfx94")])
+    return Fp8Format(dtype, torch.finfo(dtype).max)
+
+
+def alignment(recipe: object, *, arch: str | None = None) -> int:
+    """What each size of a GEMM, and each group's rows, must be a multiple of under the recipe."""
+    gpu = _arch(arch)
+    names = [recipe] if isinstance(recipe, str) else [cls.__name__ for cls in type(recipe).__mro__]
+    for name, rule in SIZE_RULES.items():
+        if name in names or rule.recipe_class in names:
+            return dict(rule.exceptions).get(gpu, rule.multiple)
+    declared = getattr(recipe, "quantization_alignment", None)  # a custom recipe's
+    if isinstance(declared, int):
+        return declared
+    raise InvalidValue(
+        f"No size rule is known for {recipe!r}.{did_you_mean(str(recipe), SIZE_RULES)} "
+        f"Pass one of TE's recipes, or one of {', '.join(SIZE_RULES)}."
+    )
+
+
+def _arch(given: str | None) -> str:
+    if given is None:
+        gpu = current_gpu()
+        return gpu.arch if gpu else ""
+    if not (isinstance(given, str) and re.fullmatch(r"sm_\d+\w?|gfx\w+(:.*)?", given)):
+        raise InvalidValue(f"arch is a name such as 'sm_90' or 'gfx942'; got {given!r}.")
+    return given.partition(":")[0]

@@ -1,0 +1,95 @@
+"""What the grouped-GEMM backends can do on a GPU. Each `*_obstacles` lists why not, or nothing."""
+
+import functools
+import importlib.util
+import os
+from typing import NamedTuple
+
+from compat._environment.importing import Failure
+from compat._environment.packages import load_package
+from compat._environment.report import Gpu, Vendor
+
+
+class GemmLibrary(NamedTuple):
+    """How TE's build for one vendor multiplies. Workspaces are TE's own, sized for the GPU."""
+
+    vendor: Vendor
+    gpus: str
+    row_alignment: int  # in bytes; rows and pointers off it miss the fast kernels, or fail
+    always_tf32: bool  # FP32 operands are rounded to TF32 whatever torch's setting
+
+
+GEMM_LIBRARIES = {
+    "cublaslt": GemmLibrary("cuda", "NVIDIA", row_alignment=16, always_tf32=True),
+    "hipblaslt": GemmLibrary("rocm", "AMD", row_alignment=16, always_tf32=False),
+}
+
+# Elsewhere torch's function is a loop that reads the offsets on the host.
+_TORCH_GROUPED_KERNEL_SINCE = {"sm_90": (2, 8), "sm_100": (2, 9), "sm_103": (2, 9)}
+_WITHOUT_BF16_MATRIX_UNITS = ("sm_6", "sm_7", "gfx900", "gfx906", "gfx10")
+
+
+def library_obstacles(library: GemmLibrary, gpu: Gpu | None) -> list[str]:
+    """Known without importing TE."""
+    return [] if gpu and gpu.vendor == library.vendor else [f"it needs an {library.gpus} GPU"]
+
+
+def triton_obstacles(gpu: Gpu | None) -> list[str]:
+    if gpu is None and not _triton_interprets():
+        return ["it needs a GPU"]
+    triton = load_package("triton")
+    if triton.state == "absent":
+        return ["Triton is not installed"]
+    if triton.state == "broken":
+        return [f"Triton fails to import ({triton.problem})"]
+    if gpu is not None and gpu.arch.startswith(_WITHOUT_BF16_MATRIX_UNITS):
+        return [f"{gpu.arch} is too old for Triton's matrix instructions"]
+    if gpu is not None and (failure := _triton_driver_failure()):
+        return [f"Triton cannot build its launcher, for which it needs a C compiler ({failure})"]
+    return []
+
+
+def has_ragged_tma(gpu: Gpu | None) -> bool:
+    """Whether Triton can bound each group's loads and stores in the copy engine."""
+    return gpu is not None and gpu.arch == "sm_90" and _triton_has_ragged_descriptors()
+
+
+def has_torch_grouped_kernel(gpu: Gpu | None) -> bool:
+    since = _TORCH_GROUPED_KERNEL_SINCE.get(gpu.arch) if gpu else None
+    torch = load_package("torch").version
+    return since is not None and torch is not None and torch.release >= since
+
+
+def tf32_is_allowed() -> bool:
+    """Whether the user lets FP32 products round to TF32, on a vendor whose GPUs all have it."""
+    import torch
+
+    if load_package("torch").vendor != "cuda":
+        return False
+    matmul = torch.backends.cuda.matmul
+    try:
+        return bool(matmul.fp32_precision == "tf32")
+    except AttributeError:  # before torch 2.9; later, reading the old flag can raise
+        return bool(matmul.allow_tf32)
+
+
+def _triton_interprets() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def _triton_driver_failure() -> str | None:
+    import torch
+    import triton
+
+    try:
+        if torch.cuda.is_available():
+            triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        return Failure.of(error).description
+    return None
+
+
+@functools.cache
+def _triton_has_ragged_descriptors() -> bool:
+    return importlib.util.find_spec("triton.tools.ragged_tma") is not None

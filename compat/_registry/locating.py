@@ -1,0 +1,196 @@
+"""Finds where the installed package keeps a name. The catalogue leads; the install decides."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import ModuleType
+
+from compat._environment.importing import Failure, import_failure
+from compat._environment.packages import load_package
+from compat._environment.report import Package
+from compat._environment.te_build import TE_MODULE, load_te
+from compat._errors import Unavailable, did_you_mean
+from compat._registry import sources
+from compat._registry.catalogue.likeness import is_same_object
+from compat._registry.catalogue.queries import TITLES
+from compat._registry.catalogue.records import name_of, path_of
+from compat._registry.catalogue.releases import closest, indices
+from compat._registry.lookup import Home, find, find_in, read
+from compat._registry.names import (
+    TE_PACKAGES,
+    Meaning,
+    ambiguity,
+    is_path,
+    meaning_of,
+    path_for,
+    suggestions,
+    unknown_name,
+)
+
+
+class Broken(Unavailable):
+    """The name may well exist, but the code that would define it fails to import."""
+
+    cause: str
+
+
+def locate(name: str) -> Home | None:
+    """None if this release lacks the name. Raises if its package is absent or broken."""
+    path = path_for(name)
+    if path is None:
+        return _locate_unlisted(name)
+    top = path.partition(".")[0]
+    package, installed = require_package(name, top)
+    attempt = partial(_attempt, name, installed)
+    if is_path(name) and (home := attempt(path, partial(find, path))):
+        return home
+    meaning, failure = meaning_of(path, package.version), None
+    if meaning and not is_path(name) and not _is_definition(path, meaning):
+        home = attempt(path, partial(find, path))
+        # Importing a submodule can put it in the place of an export of the same name.
+        if home and not isinstance(read(home), ModuleType):
+            return home
+    for key in _keys_to_try(meaning, package) if meaning else ():
+        try:
+            home = attempt(path_of(key), partial(_find_key, key))
+        except Broken as error:  # an abandoned home may fail, while the present one works
+            failure = failure or error
+            continue
+        if home and meaning:
+            for attributes in meaning.spellings:
+                inner = partial(find, ".".join((home[0], *home[1], *attributes)))
+                if found := attempt(path, inner) if attributes else home:
+                    return found
+            break
+    if failure:
+        raise failure
+    return None
+
+
+def require_package(name: str, top: str) -> tuple[Package, str]:
+    """Import the package, and return it with its name and version for messages."""
+    is_te = top in TE_PACKAGES
+    package = load_te() if is_te else load_package(top)
+    title = TITLES[TE_PACKAGES[0] if is_te else top]
+    if package.state == "absent":
+        extra = "te" if is_te else "hf"
+        raise Unavailable(
+            f"{name!r} needs {title}, which is not installed. "
+            f"Install it, or te-compat's `{extra}` extra.",
+            name=name,
+        )
+    installed = f"{title} {package.version or '(unknown version)'}"
+    installed += f" for {package.vendor}" if package.vendor else ""
+    if package.state == "broken":
+        failure = import_failure(TE_MODULE if is_te else top)
+        cause = f"{installed} is broken. {package.problem}.\nTo fix it: {package.remedy}"
+        raise _broken(name, cause) from (failure.error if failure else None)
+    return package, installed
+
+
+def _is_definition(path: str, meaning: Meaning) -> bool:
+    """If not, the path is an export or an alias, and then upstream's word on what it is counts."""
+    return any(path == ".".join((path_of(key), *meaning.attributes)) for key in meaning.lineage)
+
+
+def _keys_to_try(meaning: Meaning, package: Package) -> Iterator[str]:
+    """From the likeliest to the costliest, so that a deprecated shim is rarely imported."""
+    catalogue, lineage = meaning.catalogue, meaning.lineage
+    release = catalogue.releases.most_like(package.version)
+
+    def distance(key: str) -> int:
+        releases = catalogue.defined_in(key)
+        return abs(closest(releases, release) - release) if releases else 0
+
+    yield from sorted(lineage, key=distance)
+    if not meaning.key.endswith(":"):
+        yield from _loaded_importers(meaning)
+    yield from _look_alikes(meaning, release)
+
+
+def _loaded_importers(meaning: Meaning) -> Iterator[str]:
+    """Where upstream has only ever imported this object, it shows where the object is now."""
+    catalogue = meaning.catalogue
+    for name in dict.fromkeys(map(name_of, meaning.lineage)):
+        for key in catalogue.keys_by_name.get(name, ()):
+            if key.partition(":")[0] in sys.modules and key not in meaning.lineage:
+                releases = indices(catalogue.listed_in(key))
+                if all(catalogue.definition(key, each) in meaning.lineage for each in releases):
+                    yield key
+
+
+def _look_alikes(meaning: Meaning, release: int) -> Iterator[str]:
+    """The one definition in the installed sources that has the name and resembles the object."""
+    catalogue = meaning.catalogue
+    read_sources = sources.modules if meaning.key.endswith(":") else sources.definitions
+    for name in dict.fromkeys(map(name_of, meaning.lineage)):
+        installed = read_sources(catalogue.package, name)
+        keys = [key for key in meaning.lineage if name_of(key) == name]
+        others = set(catalogue.namesakes(keys[0])) - set(keys)
+        is_unique = len(installed) == 1 and not others
+        shapes = [
+            catalogue.shape(key, closest(releases, release))
+            for key in keys
+            if (releases := catalogue.defined_in(key))
+        ]
+        matches = [
+            key
+            for key, shape in installed.items()
+            if any(is_same_object(shape, each, name_is_unique=is_unique) for each in shapes)
+            or (is_unique and (shape == sources.UNREADABLE or not shapes))
+        ]
+        if len(matches) == 1 and matches[0] not in others:
+            yield matches[0]
+
+
+def _locate_unlisted(name: str) -> Home | None:
+    """A bare name that no listed release has may be new in TE, or a fork's."""
+    bare, *attributes = name.split(".")
+    if load_te().state != "absent":
+        attempt = partial(_attempt, name, require_package(name, TE_PACKAGES[0])[1])
+        defined = list(sources.definitions(TE_PACKAGES[0], bare))
+        if defined and hasattr(sys.modules[TE_MODULE], bare):
+            defined = [f"{TE_MODULE}:{bare}"]
+        if len(defined) > 1:
+            raise ambiguity(bare, map(path_of, defined))
+        for path in (".".join((path_of(key), *attributes)) for key in defined):
+            if home := attempt(path, partial(find, path)):
+                return home
+    return None
+
+
+def _find_key(key: str) -> Home | None:
+    module, _, name = key.partition(":")
+    return find_in(module, (name,) if name else ())
+
+
+def _attempt(name: str, installed: str, path: str, step: Callable[[], Home | None]) -> Home | None:
+    try:
+        return step()
+    except Exception as error:
+        cause = Failure.of(error).description
+        raise _broken(name, f"importing {path} from {installed} fails: {cause}") from error
+
+
+def why_absent(name: str) -> str:
+    """For a name that `locate` did not find."""
+    path = path_for(name)
+    if path is None:
+        return unknown_name(name)
+    package, installed = require_package(name, path.partition(".")[0])
+    meaning = meaning_of(path, package.version)
+    if meaning and meaning.is_rocm_only:
+        why = " Only some builds of AMD's fork have it."
+    elif meaning and (releases := meaning.releases):
+        why = f" It is in {meaning.catalogue.releases.spell(releases)}. {meaning.advice}"
+    else:
+        parent, _, last = name.rpartition(".")
+        why = did_you_mean(last, dir(sys.modules[parent])) if parent in sys.modules else ""
+        why = why or (suggestions(name) if is_path(name) else "")
+    return f"{name!r} does not exist in {installed}.{why}".rstrip()
+
+
+def _broken(name: str, cause: str) -> Broken:
+    error = Broken(f"{name!r} is unavailable: {cause}", name=name)
+    error.cause = cause
+    return error

@@ -1,0 +1,169 @@
+"""The tool that writes the catalogue, on small wheels."""
+
+import zipfile
+from textwrap import dedent
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.version import Version
+
+from compat._registry.catalogue.by_hand import ADVICE, RENAMES
+from compat._registry.catalogue.queries import FOLDER, TITLES, UNKNOWN, Catalogue, load
+from compat._registry.catalogue.records import Fact, parse, render
+
+pytest.importorskip("griffe")
+from tools.catalogue import __main__ as command
+from tools.catalogue import index
+from tools.catalogue.building import assemble
+from tools.catalogue.pins import new_pins
+from tools.catalogue.weaving import unweave
+from tools.catalogue.wheels import read_wheel
+
+THING = "class Thing:\n  def a(self): ...\n  def b(self): ...\n  def c(self): ...\n"
+
+
+def write_wheel(path, files):
+    with zipfile.ZipFile(path, "w") as wheel:
+        for name, source in ({"__init__": ""} | files).items():
+            wheel.writestr(f"peft/{name}.py", dedent(source))
+    return path
+
+
+@pytest.fixture
+def catalogue_of(tmp_path):
+    def build(*releases):
+        wheels = (write_wheel(tmp_path / "a.whl", files) for files in releases)
+        snapshots = {Version(f"1.{at}"): read_wheel(each, "peft") for at, each in enumerate(wheels)}
+        return Catalogue(parse(render(assemble("peft", snapshots))))
+
+    return build
+
+
+def test_it_lists_what_an_import_would_bind(catalogue_of):
+    source = """
+        from typing import TYPE_CHECKING
+        from .a import *
+        from .a import Thing as Renamed
+        if TYPE_CHECKING:
+            from .a import _hidden
+        try:
+            from .a import _hidden as optional
+        except ImportError:
+            optional = None
+        first, second = 1, 2
+        temporary = 1
+        del temporary
+        Alias = Renamed
+        if __name__ == "__main__":
+            script = 1
+    """
+    catalogue = catalogue_of({"__init__": source, "a": f"{THING}def _hidden(): ..."})
+    expected = {
+        **dict.fromkeys(("Thing", "Renamed", "Alias"), "peft.a:Thing"),
+        **dict.fromkeys(("_hidden", "temporary", "script"), None),
+        "optional": "peft.a:_hidden",
+        "second": "peft:second",
+        "TYPE_CHECKING": UNKNOWN,
+    }
+    assert {name: catalogue.follow(f"peft.{name}", 0) for name in expected} == expected
+
+
+def test_parameters_of_functions_and_of_inherited_dataclasses(catalogue_of):
+    source = """
+        from dataclasses import dataclass, field
+        @deprecate_kwarg("old", "9.0", new_name="c")
+        def f(a, /, b=1, *, c, **rest): ...
+        @dataclass
+        class Base:
+            x: int
+            hidden: int = field(init=False)
+        @dataclass
+        class Derived(Base):
+            y: list = field(default_factory=list)
+    """
+    tokens = catalogue_of({"a": source}).parameter_tokens
+    assert tokens("peft.a:f", 0) == ("a", "/", "b=", "*", "c", "**rest", "old>c")
+    assert tokens("peft.a:Derived", 0) == ("x", "y=")
+
+
+@pytest.mark.parametrize(
+    ("releases", "is_move"),
+    [
+        ([{"a": THING}, {"b": THING}], True),
+        ([{"a": THING}, {}, {"b": THING}], True),
+        ([{"a": THING}, {"a": "from .b import Thing", "b": "class Thing: rewritten = 1"}], True),
+        ([{"a": THING}, {"a": "class Thing(Other): ...", "b": THING}], True),
+        ([{"a": THING}, {"b": "class Thing: unrelated = 1"}], False),
+        ([{"a": THING}, {"a": THING, "b": THING}], False),
+        ([{"a": THING, "c": THING}, {"b": THING, "c": THING}], False),
+    ],
+    ids=["moved", "after a gap", "redirected", "shimmed", "stranger", "copied", "one of a family"],
+)
+def test_moves(catalogue_of, releases, is_move):
+    assert ("peft.b:Thing" in catalogue_of(*releases).lineage("peft.a:Thing")) is is_move
+
+
+@pytest.mark.parametrize(("parameters", "is_followed"), [("a, b, c=1", True), ("b, a", False)])
+def test_a_rename_is_followed_only_if_calls_stay_the_same(catalogue_of, parameters, is_followed):
+    catalogue = catalogue_of(
+        {"a": "def old(a, b): ..."}, {"a": f"def new({parameters}): ...\nold = new"}
+    )
+    assert ("peft.a:new" in catalogue.lineage("peft.a:old")) is is_followed
+
+
+def test_a_bare_name_keeps_its_meaning_when_a_namesake_arrives(catalogue_of):
+    first = {"a": THING, "m": "def mover(a): ..."}
+    second = {"a": THING, "b": "Thing = 1", "n": "def mover(a): ..."}
+    assert new_pins([catalogue_of(first)], [catalogue_of(first, second)]) == {
+        "Thing": "peft.a.Thing"
+    }
+
+
+TOKENS = st.lists(st.sampled_from(["a", "b=", "c", "*", "**d", "e>a"]), unique=True).map(tuple)
+FACTS = st.builds(Fact, st.sampled_from(["def", "method"]), TOKENS) | st.just(Fact("value"))
+
+
+@given(
+    st.lists(st.dictionaries(st.sampled_from(["peft:f", "peft:g"]), FACTS), min_size=1, max_size=6)
+)
+def test_the_text_loses_nothing(releases):
+    root = {"peft:": Fact("module")}
+    snapshots = {Version(f"1.{at}"): root | facts for at, facts in enumerate(releases)}
+    assert unweave(parse(render(assemble("peft", snapshots)))) == snapshots
+
+
+def test_one_command_adds_a_release_and_changes_only_its_lines(tmp_path, monkeypatch, capsys):
+    old = {"a": THING, "b": "def stays(x): ..."}
+    wheels = {"0.17": old, "0.18": {"b": old["b"], "c": THING}}
+    for version, files in wheels.items():
+        write_wheel(tmp_path / f"peft-{version}-py3-none-any.whl", files)
+    first = {Version("0.17"): read_wheel(tmp_path / "peft-0.17-py3-none-any.whl", "peft")}
+    (tmp_path / "peft.txt").write_text(render(assemble("peft", first)))
+    (tmp_path / "pinned.txt").touch()
+    monkeypatch.setattr(command, "FOLDER", tmp_path)
+    monkeypatch.setattr(command, "PINNED", tmp_path / "pinned.txt")
+    monkeypatch.setattr(index, "COVERED", ["peft"])
+    monkeypatch.setattr(index, "published", lambda package: list(map(Version, wheels)))
+
+    assert command.main(["--due"]) == 1
+    assert command.main(["--wheels", str(tmp_path)]) == 0
+    assert "moved: peft.a:Thing to peft.c:Thing" in capsys.readouterr().out
+    assert " d stays x\n" in (tmp_path / "peft.txt").read_text()
+    assert command.main(["--due"]) == 0
+
+
+def test_the_shipped_catalogue_is_small_and_in_the_tools_own_form():
+    assert sum(file.stat().st_size for file in FOLDER.glob("*.txt")) < 1_500_000
+    for package in TITLES:
+        text = (FOLDER / f"{package}.txt").read_text()
+        assert render(parse(text)) == text
+
+
+def test_each_row_by_hand_names_something_that_a_release_has():
+    catalogue = load("transformer_engine")
+    for keys in (*RENAMES, *((key,) for key in ADVICE)):
+        module, _, name = keys[0].partition(":")
+        homes = catalogue.lineage(f"{module}:{name.partition('.')[0]}")
+        spellings = [".".join((home, *name.split(".")[1:])) for home in homes]
+        assert "MXFP4" in name or any(map(catalogue.listed_in, spellings)), keys

@@ -1,0 +1,55 @@
+import json
+import re
+from textwrap import dedent
+
+import pytest
+
+from compat._cli import main
+
+
+class Checkout:
+    def __init__(self, root, capsys):
+        self.root, self._capsys = root, capsys
+
+    def write(self, path, source):
+        file = self.root / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(source if isinstance(source, bytes) else dedent(source).encode())
+
+    def run(self, *arguments):
+        try:
+            status = main(["check", *arguments])
+        except SystemExit as error:
+            status = error.code
+        return status, *self._capsys.readouterr()
+
+    def findings(self, *arguments):
+        status, out, _ = self.run("--json", *arguments)
+        findings = json.loads(out)["findings"]
+        assert status == bool(findings)
+        return findings
+
+    def assert_marked(self, source, *arguments):
+        """Each line that ends in `# kind first-last` must have that finding, and no other any."""
+        self.write("code.py", source)
+        marks = (
+            (number, *mark)
+            for number, line in enumerate(dedent(source).split("\n"), 1)
+            for mark in re.findall(r"# (\w+) ([\d.]+)-([\d.]+)", line)
+        )
+        ranges = arguments or ("--te", ">=2.8,<=2.21", "--transformers", ">=5.0,<5.28")
+        found = [
+            (
+                each["line"],
+                each["kind"],
+                *(each["releases"][at].removesuffix(".0") for at in (0, -1)),
+            )
+            for each in self.findings("code.py", *ranges)
+        ]
+        assert sorted(found) == sorted(marks)
+
+
+@pytest.fixture
+def checkout(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Checkout(tmp_path, capsys)

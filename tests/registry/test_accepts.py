@@ -1,0 +1,47 @@
+import pytest
+
+import compat
+from tests.registry.test_resolve_releases import since
+
+
+@pytest.mark.te
+@pytest.mark.parametrize(
+    ("name", "keyword", "first"),
+    [
+        ("Linear", "delay_wgrad_compute", 3),
+        ("Linear", "save_original_input", 6),
+        ("DotProductAttention", "softmax_type", 8),
+        ("DotProductAttention.forward", "num_splits", 10),
+        ("get_cpu_offload_context", "retain_pinned_cpu_buffers", 10),
+        ("GroupedLinear", "single_grouped_weight", 14),
+        ("autocast", "recipe", 9),
+        ("DelayedScaling", "margin", 0),
+        ("RMSNorm", "device", 0),  # handed on to its base class
+        ("checkpoint", "use_reentrant", 0),  # taken out of **kwargs
+        ("checkpoint", "no_such_keyword", 99),
+        ("RMSNorm", "training", 99),
+        ("DelayedScaling", "no_such_keyword", 99),  # pydantic would drop it
+    ],
+)
+def test_keywords_by_release(name, keyword, first):
+    assert compat.accepts(name, keyword) is since(first)
+
+
+def test_an_absent_package_takes_nothing_and_an_unknown_name_is_an_error(machine):
+    assert machine.output_of("print(compat.accepts('Linear', 'bias'))") == "False"
+    with pytest.raises(ValueError, match="Did you mean 'GroupedLinear'"):
+        compat.accepts("GropedLinear", "bias")
+    with pytest.raises(ValueError, match="cannot be a keyword"):
+        compat.accepts("Linear", "bias=")
+
+
+def test_what_is_not_callable_is_refused(machine):
+    machine.add_package("peft", "0.22.0", "flag = 1")
+    error = machine.python("-c", "import compat; compat.accepts('peft.flag', 'x')").stderr
+    assert "InvalidType: 'peft.flag' is not callable" in error
+
+
+def test_positional_only_names_and_the_name_of_kwargs_are_no_keywords(machine):
+    machine.add_package("peft", "0.22.0", "def f(a, /, b, *rest, c, **more): more.get('d')")
+    code = "print([k for k in 'a b rest c more d e'.split() if compat.accepts('peft.f', k)])"
+    assert machine.output_of(code) == "['b', 'c', 'd']"

@@ -1,0 +1,194 @@
+"""Every name that any release defines, on the installed release, judged by plain imports.
+
+`nox` names the package in UPSTREAM, and in UPSTREAM_WHEELS a folder of its releases' wheels.
+"""
+
+import importlib
+import os
+import pickle
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+from packaging.version import Version
+
+import compat
+from compat._registry import names, symbols
+from compat._registry.catalogue import by_hand, queries
+from compat._registry.catalogue.records import Records, name_of
+from tests.registry.history import History
+
+pytestmark = [
+    pytest.mark.skipif("UPSTREAM" not in os.environ, reason="run by nox, on each install"),
+    pytest.mark.filterwarnings("ignore"),
+]
+PACKAGE = os.environ.get("UPSTREAM")
+ABSENT, BROKEN, AMBIGUOUS = "absent", "broken", "ambiguous"
+TOP = {"transformer_engine": "transformer_engine.pytorch"}.get(PACKAGE, PACKAGE)
+
+
+@pytest.fixture(scope="module")
+def history():
+    folder = Path(os.environ["UPSTREAM_WHEELS"])
+    kept = folder / f"{PACKAGE}-{len(list(folder.glob(f'{PACKAGE}-*.whl')))}.pickle"
+    if not kept.exists():
+        kept.write_bytes(pickle.dumps(History(folder, PACKAGE)))
+    return pickle.loads(kept.read_bytes())
+
+
+@pytest.fixture(scope="module")
+def release():
+    return Version(os.environ["UPSTREAM_RELEASE"])
+
+
+_modules = {}
+
+
+def plain(module, name):
+    """What `from module import name` gives."""
+    if module not in _modules:
+        try:
+            _modules[module] = importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            _modules[module] = ABSENT if f"{module}.".startswith(f"{error.name}.") else BROKEN
+        except Exception:
+            _modules[module] = BROKEN
+    if isinstance(_modules[module], str):
+        return _modules[module]
+    try:
+        found = getattr(_modules[module], name)
+    except AttributeError:
+        return ABSENT
+    except Exception:
+        return BROKEN
+    return found
+
+
+def resolved(name):
+    try:
+        return compat.resolve(name)
+    except compat.Unavailable as error:
+        return BROKEN if "fails:" in str(error) else ABSENT
+    except ValueError:
+        return AMBIGUOUS
+
+
+def is_verdict(value, *verdicts):
+    return isinstance(value, str) and value in verdicts
+
+
+def assert_none(faults):
+    lines = [f"{subject}: {fault}" for subject, fault in faults.items() if fault]
+    assert not lines, "\n".join(sorted(lines))
+
+
+def other_names(name):
+    """From the table of renames, which `test_resolve_releases.py` checks row by row."""
+    return {name_of(key) for row in by_hand.RENAMES if name in map(name_of, row) for key in row}
+
+
+def fault_of_path(history, release, module, name):
+    direct, got = plain(module, name), resolved(f"{module}.{name}")
+    if not is_verdict(direct, ABSENT):
+        return None if got is direct or got == direct else f"gives {got!r}, not {direct!r}"
+    here = history.releases[release]
+    for home in filter(here.__contains__, history.same((module, name))):
+        return None if got is plain(*home) else f"gives {got!r}, not the object at {home[0]}"
+    if is_verdict(got, ABSENT):
+        return None
+    # It was followed where the wheels' text leaves doubt. It must at least be no stranger.
+    homes = [(each, name) for each in history.homes[name] if (each, name) in here]
+    found = [home for home in homes if plain(*home) is got]
+    if found and all(history.are_unrelated((module, name), home) for home in found):
+        return f"gives the unrelated {found[0]}"
+    return None if is_rightly_named(history, got, name) else f"gives {got!r}, of another name"
+
+
+def is_rightly_named(history, found, name):
+    own = getattr(found, "__name__", name)
+    return own in (name, *other_names(name)) or history.are_spelt_with_each_other(name, own)
+
+
+def test_every_path(history, release):
+    paths = [(module, name) for name, modules in history.homes.items() for module in modules]
+    faults = {path: fault_of_path(history, release, *path) for path in paths}
+    assert len(paths) > 1000
+    assert_none(faults)
+
+
+def fault_of_bare_name(history, release, name):
+    got, exported = resolved(name), plain(TOP, name)
+    homes = {(module, name) for module in history.homes[name]}
+    here = [home for home in homes if home in history.releases[release]]
+    if got is exported and not is_verdict(got, ABSENT):
+        return None
+    if here and not is_verdict(exported, ABSENT) and not isinstance(exported, ModuleType):
+        return f"gives {got!r}, not the top-level export"
+    is_importable = here and not is_verdict(plain(*here[0]), BROKEN)
+    if is_importable and homes <= history.same(here[0]) and not has_unseen_namesake(name):
+        return None if got is plain(*here[0]) else f"gives {got!r}, not the only {name}"
+    if is_verdict(got, ABSENT, AMBIGUOUS, BROKEN):
+        return None
+    chosen = [home for home in here if plain(*home) is got]
+    rivals = [home for home in here if home not in chosen]
+    if chosen and any(history.are_unrelated(chosen[0], home) for home in rivals):
+        return f"gives {chosen[0]}, although {rivals} have the name too"
+    return None if chosen or is_rightly_named(history, got, name) else f"gives {got!r}"
+
+
+def has_unseen_namesake(name):
+    """One that `History` misses: under an `if`, or in a release that it was not given."""
+    catalogue = queries.load(PACKAGE)
+    return len({catalogue.lineage(key) for key in catalogue.definitions_named(name)}) > 1
+
+
+def test_every_bare_name(history, release):
+    packages = list(queries.TITLES)
+    earlier = [queries.load(each) for each in packages[: packages.index(PACKAGE)]]
+    own = [name for name in history.homes if not names.bare_paths(name, earlier)]
+    assert_none({name: fault_of_bare_name(history, release, name) for name in own})
+
+
+def test_the_catalogue_agrees_with_plain_imports(history, release):
+    """`compat check` relies on it alone."""
+    catalogue = queries.load(PACKAGE)
+    here = history.releases[release]
+    index, faults = catalogue.releases.versions.index(release), {}
+    for key in catalogue.entries:
+        module, _, name = key.partition(":")
+        # transformers exports this one by accident, and only while an optional package is absent.
+        if not name.isidentifier() or key == "transformers:requires_backends":
+            continue
+        listed, direct = catalogue.follow(f"{module}.{name}", index), plain(module, name)
+        if listed is None and not is_verdict(direct, ABSENT, BROKEN):
+            faults[key] = "it imports, and is not listed"
+        elif listed == key and (module, name) in here and is_verdict(direct, ABSENT):
+            faults[key] = None if name.startswith("_") else "it is listed, and does not import"
+    faults |= {
+        each: "it is defined, and is not listed"
+        for each in here
+        if not is_verdict(plain(*each), ABSENT, BROKEN)
+        and not catalogue.follow(".".join(each), index)
+    }
+    assert_none(faults)
+
+
+def test_moved_names_resolve_in_a_release_newer_than_the_catalogue(history, release, monkeypatch):
+    full = queries.load(PACKAGE)
+    index = full.releases.versions.index(release)
+    if index == 0:
+        pytest.skip("no release is older")
+    from tools.catalogue.building import assemble
+    from tools.catalogue.weaving import unweave
+
+    snapshots = unweave(Records(PACKAGE, full.releases, full.entries, full.moves))
+    older = queries.Catalogue(
+        assemble(PACKAGE, {v: s for v, s in snapshots.items() if v < release})
+    )
+    monkeypatch.setattr(
+        names, "load", lambda name: older if name == PACKAGE else queries.load(name)
+    )
+    monkeypatch.setattr(symbols, "_homes", {})
+    known = {each for v, held in history.releases.items() if v < release for each in held}
+    faults = {path: fault_of_path(history, release, *path) for path in known}
+    assert_none(faults)

@@ -1,0 +1,62 @@
+"""Add to the catalogue every release that it lacks, and rewrite the tables in the docs."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from compat._registry.catalogue.queries import FOLDER, Catalogue
+from compat._registry.catalogue.records import parse, render
+from compat._registry.names import PINNED, read_pins
+from tools.catalogue import index
+from tools.catalogue.building import assemble
+from tools.catalogue.pins import new_pins
+from tools.catalogue.weaving import unweave
+from tools.catalogue.wheels import read_wheel
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m tools.catalogue", description=__doc__)
+    parser.add_argument("--due", action="store_true", help="only list them; exit with 1 if any")
+    parser.add_argument("--again", action="store_true", help="read the listed releases again too")
+    parser.add_argument("--wheels", type=Path, metavar="DIR", help="where to keep the downloads")
+    options = parser.parse_args(arguments)
+
+    before = {name: parse((FOLDER / f"{name}.txt").read_text("utf-8")) for name in index.COVERED}
+    due = {
+        package: sorted(set(index.published(package)) - set(records.releases.versions))
+        for package, records in before.items()
+    }
+    for package, versions in due.items():
+        print(f"{package}: {', '.join(map(str, versions)) or 'up to date'}")
+    if options.due:
+        return int(any(due.values()))
+
+    after = dict(before)
+    with tempfile.TemporaryDirectory() as temporary:
+        for package, records in before.items():
+            wanted = [*due[package], *(records.releases.versions if options.again else ())]
+            wheels = {v: index.wheel(package, v, options.wheels or Path(temporary)) for v in wanted}
+            read = {version: read_wheel(wheel, package) for version, wheel in wheels.items()}
+            if read:
+                after[package] = assemble(package, unweave(records) | read)
+    _write(before, after)
+    return 0
+
+
+def _write(before, after):
+    """Only now that every wheel has been read, so that a failure leaves the old catalogue."""
+    pinned = PINNED.read_text("utf-8")
+    pins = new_pins(*([Catalogue(each) for each in side.values()] for side in (before, after)))
+    lines = [f"{name} {path}\n" for name, path in pins.items() if name not in read_pins(pinned)]
+    PINNED.write_text("".join((pinned, *lines)), "utf-8")
+    for package, records in after.items():
+        (FOLDER / f"{package}.txt").write_text(render(records), "utf-8")
+        for old, new in sorted(set(records.moves) - set(before[package].moves)):
+            print(f"moved: {old} to {new}")
+
+
+if __name__ == "__main__":
+    # In a new process, which reads the new catalogue.
+    sys.exit(main() or subprocess.call([sys.executable, "-m", "tools.support_tables"]))

@@ -1,0 +1,114 @@
+"""Reads one source file, with griffe, into facts whose references are still dotted paths."""
+
+import ast
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import griffe
+
+from compat._registry.catalogue.parameters import spell
+from compat._registry.catalogue.records import Fact
+from tools.catalogue.runtime_view import LEGACY, OPEN, SERVED, RuntimeView
+
+_EXTENSIONS = griffe.Extensions(RuntimeView())
+_DATACLASSES = {"dataclasses.dataclass": (), "pydantic.dataclasses.dataclass": ("~",)}
+_KINDS = {
+    griffe.ParameterKind.positional_only: "positional-only",
+    griffe.ParameterKind.positional_or_keyword: "positional or keyword",
+    griffe.ParameterKind.var_positional: "variadic positional",
+    griffe.ParameterKind.keyword_only: "keyword-only",
+    griffe.ParameterKind.var_keyword: "variadic keyword",
+}
+
+
+class Module(NamedTuple):
+    facts: dict[str, Fact]  # by qualified name; "copy" is a value that was assigned another name
+    stars: list[str]
+    exports: list[str] | None
+    served: list[str]
+    legacy: dict[str, str]
+    lazy_folder: str | None  # where a lazy module finds the `__all__` lists that it offers
+
+
+@functools.cache  # most files are the same in the next release
+def read_module(name: str, is_package: bool, source: bytes) -> Module:
+    *outer, own = name.split(".")
+    parent = None
+    for each in outer:
+        parent = griffe.Module(each, filepath=Path(each, "__init__.py"), parent=parent)
+    file = Path(own, "__init__.py") if is_package else Path(f"{own}.py")
+    read = griffe.visit(own, file, source.decode(), extensions=_EXTENSIONS, parent=parent)
+    exports = None if read.exports is None else [str(each) for each in read.exports]
+    module = Module({}, [], exports, [], {}, None)
+    for key, member in read.members.items():
+        if key.endswith("/*"):
+            module.stars.append(member.target_path)
+        elif key == OPEN:
+            module = module._replace(lazy_folder=ast.literal_eval(member.value))
+        elif key.startswith(SERVED):
+            module.served.append(key.removeprefix(SERVED))
+        elif key.startswith(LEGACY):
+            module.legacy[key.removeprefix(LEGACY)] = ast.literal_eval(member.value)
+        elif not key.startswith("__"):
+            module.facts.update(_facts(key, member))
+    return module
+
+
+def _facts(name, member):
+    if member.is_alias:
+        yield name, Fact("from", (member.target_path,))
+    elif member.is_function:
+        yield name, _function(member)
+    elif member.is_class:
+        yield name, Fact("class", tuple(map(_path, member.bases)))
+        for key, inner in member.members.items():
+            yield from _facts(f"{name}.{key}", inner)
+        made_by = {each.callable_path for each in member.decorators} & _DATACLASSES.keys()
+        if made_by and "__init__" not in member.members:
+            tokens = ("+", *_fields(member), *_DATACLASSES[made_by.pop()])
+            yield f"{name}.__init__", Fact("method", tokens)
+    elif isinstance(member.value, griffe.ExprName | griffe.ExprAttribute):
+        yield name, Fact("copy", (_path(member.value),))
+    elif member.value is not None or "property" in member.labels:  # not a bare annotation
+        yield name, Fact("value")
+
+
+def _path(expression):
+    return getattr(expression, "canonical_path", str(expression))
+
+
+def _function(function):
+    is_bound = function.parent.is_class and "staticmethod" not in function.labels
+    parameters = [
+        (each.name, _KINDS[each.kind], each.default is not None) for each in function.parameters
+    ]
+    takes_self = is_bound and parameters and not parameters[0][1].startswith("variadic")
+    tokens = list(spell(parameters[1:] if takes_self else parameters))
+    for decorator in function.decorators:
+        called = decorator.callable_path.rpartition(".")[2]
+        if called == "deprecate_kwarg":
+            call = ast.parse(str(decorator.value), mode="eval").body
+            given = dict(zip(("old_name", "version", "new_name"), call.args, strict=False))
+            given |= {each.arg: each.value for each in call.keywords}
+            if "new_name" in given:
+                tokens.append(f"{given['old_name'].value}>{given['new_name'].value}")
+        elif called == "filter_out_non_signature_kwargs":
+            tokens.append("**ignored")
+    return Fact(
+        "method" if is_bound and "classmethod" not in function.labels else "def", (*tokens,)
+    )
+
+
+def _fields(dataclass):
+    for name, member in dataclass.members.items():
+        is_field = not member.is_alias and "instance-attribute" in member.labels
+        if not is_field or member.annotation is None:
+            continue
+        has_default = member.value is not None
+        if isinstance(member.value, griffe.ExprCall) and _path(member.value).endswith(".field"):
+            options = {getattr(each, "name", ""): str(each) for each in member.value.arguments}
+            if options.get("init") == "init=False":
+                continue
+            has_default = "default" in options or "default_factory" in options
+        yield name + "=" * has_default

@@ -1,0 +1,163 @@
+"""Rewrites a module's syntax tree to the statements that bind its names at run time.
+
+Griffe reads a module as a type checker does. Plain imports see something else: no
+`TYPE_CHECKING` blocks, but all that transformers' lazy modules offer.
+"""
+
+import ast
+
+import griffe
+
+# Stands in a module that has names which its source does not show.
+OPEN = "__open__"
+# Stands before the name of a module that transformers serves in place of a removed one.
+LEGACY = "__legacy__"
+# Stands before a name that a module's `__getattr__` serves from somewhere nearby.
+SERVED = "__served__"
+
+
+class RuntimeView(griffe.Extension):
+    def on_module_node(self, *, node, agent, **_):
+        lazy = list(_lazy_statements(node))
+        # A name that an optional dependency may replace is still this module's own.
+        placeholders = [each for each in node.body if _is_placeholder(each)]
+        bindings = lazy if _is_replaced(node) else [*_bindings(node.body), *lazy]
+        _blur_reassignments(bindings)
+        foreign = _foreign_imports(bindings, agent.parent.package.name if agent.parent else "")
+        kept = [each for each in placeholders if ast.unparse(each.targets[0]) in foreign]
+        node.body = [ast.fix_missing_locations(each) for each in (*bindings, *kept)]
+
+
+def _is_replaced(module):
+    """A lazy module takes its place in `sys.modules`, and has none of its own names."""
+    blocks = (each for each in module.body if isinstance(each, ast.If | ast.Assign))
+    calls = (each for block in blocks for each in ast.walk(block) if isinstance(each, ast.Call))
+    return any(ast.unparse(call.func) == "_LazyModule" for call in calls)
+
+
+def _blur_reassignments(statements):
+    """A name that is assigned twice is a variable, and no alias of what it got last."""
+    seen = set()
+    for node in (each for each in statements if isinstance(each, ast.Assign)):
+        name = ast.unparse(node.targets[0])
+        if name in seen and isinstance(node.value, ast.Name | ast.Attribute):
+            node.value = ast.Constant(...)
+        seen.add(name)
+
+
+def _is_placeholder(node):
+    return isinstance(node, ast.Assign) and ast.unparse(node.value) == "None"
+
+
+def _foreign_imports(statements, package):
+    return {
+        alias.asname or alias.name
+        for node in statements
+        if isinstance(node, ast.ImportFrom) and not node.level
+        if node.module.partition(".")[0] != package
+        for alias in node.names
+    }
+
+
+def _bindings(statements):
+    """Flat, and in an order in which the binding that a full install ends with comes last."""
+    kept = []
+    for node in statements:
+        match node:
+            case ast.If():
+                test = ast.unparse(node.test)
+                never = test.removeprefix("typing.") == "TYPE_CHECKING" or test.startswith(
+                    "__name__ =="
+                )
+                taken = [] if never else _bindings(node.body)
+                others = _bindings(node.orelse)
+                kept += taken + others if test.startswith("not ") else others + taken
+            case ast.Try():
+                fallbacks = [each for handler in node.handlers for each in handler.body]
+                kept += _bindings(fallbacks + node.body + node.orelse + node.finalbody)
+            case ast.With():
+                kept += _bindings(node.body)
+            case ast.For():
+                kept += [*_assignments(node.target), *_bindings(node.body)]
+            case ast.Assign(targets=[ast.Tuple() | ast.List() as target]):
+                kept += _assignments(target)
+            case ast.Delete():
+                gone = {ast.unparse(target) for target in node.targets}
+                kept = [each for each in kept if not _binds_only(each, gone)]
+            case ast.ClassDef():
+                node.body = _bindings(node.body)
+                kept.append(node)
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                node.body = []
+                kept.append(node)
+            case ast.Import() | ast.ImportFrom() | ast.Assign() | ast.AnnAssign() | ast.AugAssign():
+                kept.append(node)
+    return kept
+
+
+def _assignments(target):
+    names = (each.id for each in ast.walk(target) if isinstance(each, ast.Name))
+    return [_statement(f"{name} = ...") for name in names]
+
+
+def _binds_only(node, names):
+    if isinstance(node, ast.Assign):
+        return all(ast.unparse(target) in names for target in node.targets)
+    return getattr(node, "name", None) in names
+
+
+def _statement(source):
+    return ast.parse(source).body[0]
+
+
+def _strings(node):
+    constants = (each.value for each in ast.walk(node) if isinstance(each, ast.Constant))
+    return [each for each in constants if isinstance(each, str)]
+
+
+def _lazy_statements(module):
+    tables = {
+        ast.unparse(node.targets[0]): node.value
+        for node in module.body
+        if isinstance(node, ast.Assign)
+    }
+    for node in module.body:
+        if isinstance(node, ast.FunctionDef) and node.name == "__getattr__":
+            used = [tables[n.id] for n in ast.walk(node) if getattr(n, "id", None) in tables]
+            served = {name for each in (node, *used) for name in _strings(each)}
+            for name in filter(str.isidentifier, sorted(served)):
+                yield _statement(f"{SERVED}{name} = ...")
+        elif isinstance(node, ast.If | ast.Try | ast.Assign | ast.AnnAssign | ast.Expr):
+            for each in ast.walk(node):
+                yield from map(_statement, _lazy_sources(each))
+
+
+def _lazy_sources(node):
+    match node:
+        case (
+            ast.Assign(targets=[ast.Name("_import_structure")], value=ast.Dict() as table)
+            | ast.AnnAssign(target=ast.Name("_import_structure"), value=ast.Dict() as table)
+        ):
+            for module, names in zip(table.keys, table.values, strict=True):
+                yield from _imports(module, names)
+        case (
+            ast.Assign(targets=[ast.Subscript(ast.Name("_import_structure"), module)], value=names)
+            | ast.AugAssign(ast.Subscript(ast.Name("_import_structure"), module), value=names)
+            | ast.Call(ast.Attribute(ast.Subscript(ast.Name("_import_structure"), module)), [names])
+        ):
+            yield from _imports(module, names)
+        case ast.Call(ast.Name("define_import_structure"), [folder, *_]):
+            yield f"{OPEN} = {'models' if 'models' in _strings(folder) else ''!r}"
+        case ast.Call(
+            ast.Name("_create_module_alias" | "_create_tokenization_alias"),
+            [ast.JoinedStr() as old, ast.Constant(new)],
+        ):
+            yield f"{LEGACY}{_strings(old)[0].lstrip('.')} = {new.lstrip('.')!r}"
+        case ast.Assign(targets=[ast.Name("_LEGACY_MODULE_ALIASES")], value=table):
+            for old, new in ast.literal_eval(table).items():
+                yield f"{LEGACY}{old} = {new!r}"
+
+
+def _imports(module, names):
+    if isinstance(module, ast.Constant) and isinstance(names, ast.List | ast.Constant):
+        yield from (f"from .{module.value} import {name}" for name in _strings(names))

@@ -1,0 +1,150 @@
+"""Reads a wheel into a snapshot: what each key is in that release."""
+
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+from compat._registry.catalogue.queries import UNKNOWN, is_left_out, lists_member
+from compat._registry.catalogue.records import DEFINITIONS, Fact, name_of
+from tools.catalogue.modules import Module, read_module
+
+_NEUTRAL_BASES = {"object", "abc.ABC", "enum.Enum", "typing.Generic", "typing.Protocol"}
+_HOOKS = ("__init__", "__new__", "__call__", "__init_subclass__")
+_UNREAD = Module({}, [], None, [], {}, lazy_folder="")
+
+
+def read_wheel(path: Path, package: str) -> dict[str, Fact]:
+    modules = {}
+    with zipfile.ZipFile(path) as wheel:
+        for file in wheel.namelist():
+            parts = file.removesuffix(".py").split("/")
+            if not (file.endswith(".py") and parts[0] == package):
+                continue
+            is_package = parts[-1] == "__init__"
+            name = ".".join(parts[:-1] if is_package else parts)
+            if not all(map(str.isidentifier, parts)) or parts[-1] == "__main__":
+                continue
+            if not is_left_out(name):
+                modules[name] = read_module(name, is_package, wheel.read(file))
+            elif not is_left_out(name.rpartition(".")[0]):
+                modules[name] = _UNREAD
+    for name in list(modules):  # folders with no `__init__.py` import too
+        while name := name.rpartition(".")[0]:
+            modules.setdefault(name, _UNREAD._replace(lazy_folder=None))
+    return _Linker(package, modules).snapshot()
+
+
+def _without_obvious_targets(facts):
+    """Most imports are of the only definition with their name, and need not change if it moves."""
+    defined = Counter(key.partition(":")[2] for key in facts if facts[key].kind in DEFINITIONS)
+
+    def is_obvious(key, fact):
+        name = name_of(key)
+        is_plain_import = fact.kind == "from" and fact.tokens[0].endswith(f":{name}")
+        return is_plain_import and defined[name] == 1 and fact.tokens[0] in facts
+
+    return {key: Fact("from") if is_obvious(key, fact) else fact for key, fact in facts.items()}
+
+
+class _Linker:
+    """Follows each import to the definition that it reaches."""
+
+    def __init__(self, package, modules):
+        self.package, self.modules = package, modules
+        self.open = {name for name, module in modules.items() if module.lazy_folder is not None}
+        self.legacy = {
+            f"{name}.{old}": f"{name}.{new}"
+            for name, module in modules.items()
+            for old, new in module.legacy.items()
+        }
+        self.scopes = {}
+
+    def snapshot(self):
+        facts = {f"{old}:": Fact("from", (f"{new}:",)) for old, new in self.legacy.items()}
+        for module in self.modules:
+            for name, fact in self._scope(module).items():
+                *classes, own = name.split(".")
+                is_listed = not classes or own in _HOOKS or lists_member(self.package, own)
+                if is_listed and (not classes or f"{module}:{'.'.join(classes)}" in facts):
+                    linked = self._link(f"{module}:{name}", fact)
+                    facts |= {f"{module}:{name}": linked} if linked else {}
+            facts[f"{module}:"] = Fact("module", ("open",) if module in self.open else ())
+        return _without_obvious_targets(facts)
+
+    def _scope(self, name):
+        if name not in self.scopes:
+            module = self.modules[name]
+            scope = self.scopes[name] = dict(module.facts)
+            for source, exported in self._bulk_imports(name, module):
+                scope.setdefault(exported, Fact("from", (f"{source}.{exported}",)))
+        return self.scopes[name]
+
+    def _bulk_imports(self, name, module):
+        for source in module.stars:
+            if source not in self.modules:
+                self.open.add(name)
+                continue
+            public = (
+                each for each in self._scope(source) if each.isidentifier() and each[0] != "_"
+            )
+            yield from ((source, each) for each in self.modules[source].exports or list(public))
+        if module.lazy_folder is not None:
+            folder = f"{name}.{module.lazy_folder}".rstrip(".")
+            for source in self._modules_under(folder):
+                yield from ((source, each) for each in self.modules[source].exports or ())
+        for served in module.served:
+            for folder in (name, name.rpartition(".")[0]):
+                homes = [
+                    each for each in self._modules_under(folder) if self._defines(each, served)
+                ]
+                if len(homes) == 1:
+                    yield homes[0], served
+
+    def _modules_under(self, folder):
+        return (each for each in self.modules if each.startswith(f"{folder}."))
+
+    def _defines(self, module, name):
+        return self.modules[module].facts.get(name, Fact("from")).kind != "from"
+
+    def _link(self, key, fact):
+        if fact.kind == "class":
+            bases = (base for base in fact.tokens if base not in _NEUTRAL_BASES)
+            found = (self._follow(base) or UNKNOWN for base in bases)
+            return Fact("class", tuple(each if each != key else UNKNOWN for each in found))
+        if fact.kind not in ("from", "copy"):
+            return fact
+        target = self._follow(fact.tokens[0])
+        if fact.kind == "copy" and not (self._is_class_or_function(target) and target != key):
+            return Fact("value")
+        if target is None or target == f"{key.replace(':', '.')}:":  # dangling, or a submodule
+            return None
+        if target == UNKNOWN:
+            return Fact("outside")
+        return Fact("from", (target,))
+
+    def _is_class_or_function(self, key):
+        module, _, name = (key or "").partition(":")
+        return bool(name) and self._scope(module)[name].kind in ("class", "def", "method")
+
+    def _follow(self, path, seen=()):
+        """The key of the definition, UNKNOWN for one that is not listed, or None for none."""
+        module, *names = path.split(".")
+        if module != self.package or path in seen:
+            return UNKNOWN
+        while names and (inner := self.legacy.get(f"{module}.{names[0]}", f"{module}.{names[0]}")):
+            bound = self._scope(module).get(names[0])
+            is_hidden = len(names) == 1 and bound and bound.tokens != (path,)
+            if inner not in self.modules or is_hidden:
+                break
+            module, names = inner, names[1:]
+        if not names:
+            return f"{module}:"
+        name, scope = ".".join(names), self._scope(module)
+        if names[0] not in scope:
+            return UNKNOWN if module in self.open else None
+        head = scope[names[0]]
+        if head.kind in ("from", "copy"):
+            target = self._follow(".".join((head.tokens[0], *names[1:])), (*seen, path))
+            if head.kind == "from" or self._is_class_or_function(target):
+                return target
+        return f"{module}:{name}" if name in scope else UNKNOWN
