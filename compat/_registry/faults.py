@@ -40,7 +40,7 @@ FAULTS = (
         "before 2.16, Transformer Engine refuses the native grouped GEMM on Hopper",
         source=f"{_NVIDIA}, common/gemm/cublaslt_grouped_gemm.cu",
         archs=("sm_90",),
-        te="<2.16",
+        te=">=2.14,<2.16",
     ),
     Fault(
         "native_grouped_gemm",

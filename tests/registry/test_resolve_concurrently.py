@@ -60,9 +60,14 @@ def test_an_answer_that_is_first_worked_out_inside_compiled_code():
 
 
 @pytest.mark.te
-def test_compiled_code_sees_a_mutable_value_change():
+def test_compiled_code_sees_a_mutable_value_change_as_it_would_without_us():
     body = """
     assert not isinstance(x, compat.resolve("QuantizedTensor"))
     return x * 2 if compat.resolve("FP8GlobalStateManager.FP8_CALIBRATION") else x"""
-    change = "entered = compat.adapt('autocast')(False, True, compat.resolve('DelayedScaling')())"
-    assert compiled(body, change=f"{change}; entered.__enter__()") == ["1.0", "1.0", "2.0"]
+    change = """
+entered = compat.adapt("autocast")(False, True, compat.resolve("DelayedScaling")())
+entered.__enter__()"""
+    results = compiled(body, change=change)
+    if results != ["1.0", "1.0", "2.0"]:  # torch 2.11 never notices a class's attribute change
+        plain = "from transformer_engine.pytorch.fp8 import FP8GlobalStateManager as Manager"
+        assert results == compiled("return x * 2 if Manager.FP8_CALIBRATION else x", plain, change)
