@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 from compat._environment.report import Gpu
 from compat._registry.adapting import ADAPTED
 from compat._registry.capabilities import gpu_obstacles
@@ -33,6 +35,9 @@ def capabilities():
         held = -1
         for need in row.needs:
             held &= _releases_with(*need)
+        for fault in (each for each in FAULTS if each.capability == name):
+            if fault.is_total and not fault.archs:
+                held &= ~load("transformer_engine").releases.matching(SpecifierSet(fault.te))
         runs_on = [gpu.arch for gpu in _GPUS if not gpu_obstacles(row, gpu)]
         gpus = "all" if len(runs_on) == len(_GPUS) else ", ".join(runs_on)
         yield f"`{name}`", row.summary, _spell("transformer_engine", held) or "never", gpus

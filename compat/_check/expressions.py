@@ -324,7 +324,7 @@ def _as_constants(value: Value) -> Value:
 
 
 def _handed_on(value: Value) -> Value:
-    for each in value:
+    for each, installs in value.items():
         if isinstance(each, Function):
-            each.escapes = True
+            each.escapes_on |= installs
     return value

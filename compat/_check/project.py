@@ -55,8 +55,11 @@ class Project:
         summaries = [(each, module.summary(each)) for each in module.file.functions]
         yield from module.failures
         for function, summary in summaries:
-            if summary and (function.escapes or not function.is_called):
-                yield from summary.failures
+            is_in_sight = function.is_called or (function.escapes_on and module.is_helper(function))
+            reached_on = function.escapes_on if is_in_sight else self.space.all
+            for failure in summary.failures if summary else ():
+                if installs := self.space.meet(failure.installs, reached_on):
+                    yield failure._replace(installs=installs)
             if not function.is_telling:
                 function.node.body.clear()  # the trees of a large project would fill the memory
 

@@ -91,7 +91,7 @@ class Function:
     owner: Class | None
     is_telling: bool | None = None
     is_called: bool = False
-    escapes: bool = False  # it is handed on, so that its callers are not all in sight
+    escapes_on: int = 0  # where it is handed on, so that its callers are not in sight
     summaries: dict[Hashable, Any] = field(default_factory=dict)
 
 

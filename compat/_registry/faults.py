@@ -55,7 +55,7 @@ FAULTS = (
         "MXFP8 lacks some GEMM layouts on sm_120, although Transformer Engine lets it start",
         source=f"{_NVIDIA}, pull request 1939",
         archs=("sm_12",),
-        te="<2.7",
+        te="<2.6",
     ),
     Fault(
         "nvfp4",
@@ -73,8 +73,15 @@ FAULTS = (
     ),
     Fault(
         "delay_wgrad_cuda_graphs",
-        "before 2.12, a pipeline schedule's delayed weight gradients are graphed out of order",
-        source=f"{_NVIDIA}, pull requests 2376 and 2614",
-        te=">=2.10,<2.12",
+        "in 2.10, a pipeline schedule's delayed weight gradients are graphed out of order",
+        source=f"{_NVIDIA}, pull request 2376",
+        te="==2.10.*",
+    ),
+    Fault(
+        "delay_wgrad_cuda_graphs",
+        "before 2.13, a graphed `backward_dw` does not run the hooks that reduce its gradients",
+        source=f"{_NVIDIA}, pull request 2614",
+        te=">=2.11,<2.13",
+        is_total=False,
     ),
 )

@@ -201,6 +201,11 @@ CASES = {
         def test_skips():
             pytest.importorskip("transformer_engine.pytorch.quantization")
             te.autocast
+        def _worker():
+            te.autocast
+        @needs_new
+        def test_spawns():
+            spawn(_worker)
         def test_raises():
             with pytest.raises(AttributeError):
                 te.autocast

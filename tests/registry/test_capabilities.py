@@ -74,7 +74,7 @@ def test_recipes_by_release_and_gpu(on, arch, first_releases):
         ("native_grouped_gemm", "sm_100", 14),
         ("delay_wgrad_compute", "sm_80", 3),
         ("delay_wgrad_hooks", "sm_90", 7),
-        ("delay_wgrad_cuda_graphs", "sm_90", 12),
+        ("delay_wgrad_cuda_graphs", "sm_90", 11),
         ("grouped_linear", "sm_80", 0),
         ("cuda_graphs", "sm_80", 0),
         ("quantized_weights", "sm_90", 0),
