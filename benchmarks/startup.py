@@ -18,6 +18,12 @@ step = workloads.compat_step(workloads.make_operands(workloads.Shape{}), "auto")
 torch.cuda.synchronize()
 t = now(); step(); torch.cuda.synchronize(); print(now() - t)
 """
+FIRST_RESOLVE = """
+from time import perf_counter as now
+import compat
+compat.probe()
+t = now(); compat.resolve("QuantizedTensor", None); print(now() - t)
+"""
 # The first compiles the Triton kernels; on Hopper the second imports TE instead.
 FIRST_CALL_SHAPES = {
     "qwen3-30b": (128, 2048, 1536, 8, 8192),
@@ -36,6 +42,8 @@ def main():
         times = [seconds_in_new_process(IMPORT.format(module)) for _ in range(11)]
         print(f"import {module}: {statistics.median(times) * 1e3:.1f} ms")
 
+    took = seconds_in_new_process(FIRST_RESOLVE)
+    print(f"first resolve, which loads the catalogue: {took * 1e3:.0f} ms")
     found = compat.resolve("QuantizedTensor", None) is not None
     calls = ["'QuantizedTensor'", "'FP8GlobalStateManager.FP8_ENABLED'"] if found else []
     for arguments in [*calls, "'MXFP4BlockScaling', None"]:

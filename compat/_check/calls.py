@@ -3,17 +3,18 @@
 import ast
 from abc import abstractmethod
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from compat._check import computing, idioms, upstream
 from compat._check.expressions import Expressions, keywords_in
-from compat._check.state import UNREADABLE, Failure, add_gates
+from compat._check.state import Failure, add_gates
 from compat._check.values import (
     ANYTHING,
     Class,
     Constant,
     Function,
     Imported,
+    Instance,
     Keyword,
     SignatureOf,
     Upstream,
@@ -37,6 +38,7 @@ class Summary(NamedTuple):
 
 class Calls(Expressions):
     owner: Class | None
+    file: Any
 
     @abstractmethod
     def summary(self, function: Function, arguments: tuple[Hashable, ...] = ()) -> Summary | None:
@@ -55,8 +57,8 @@ class Calls(Expressions):
             return {}
         name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
         paths = [each.path for each in callee if isinstance(each, Imported)]
-        is_plain = isinstance(node.func, ast.Name) or name == "setattr"
-        if known := idioms.recognise(paths[0] if paths else name if is_plain else ""):
+        path = paths[0] if paths else name if isinstance(node.func, ast.Name) else f".{name}"
+        if known := idioms.recognise(path):
             result = known[0](idioms.Call(self, node, arguments, named, known[1]))
             if result is not None:
                 return result
@@ -67,12 +69,31 @@ class Calls(Expressions):
         if name == "dict" or (receiver is not None and name in _DICT_METHODS):
             added = union((*spread, *(self.keyword(str(k.arg), k) for k in node.keywords if k.arg)))
             return self._on_dict(node, name, union((added, *map(keywords_in, arguments))))
+        if paths == ["functools.partial"] and arguments:
+            rest = ast.copy_location(ast.Call(node.func, node.args[1:], node.keywords), node)
+            return self._call_each(arguments[0], rest, arguments[1:], [*spread, {}]) and self.here()
+        return self._call_each(callee, node, arguments, spread, receiver)
+
+    def _call_each(
+        self,
+        callee: Value,
+        node: ast.Call,
+        arguments: list[Value],
+        spread: list[Value],
+        receiver: Value | None = None,
+    ) -> Value:
         results = []
         for each, installs in self.follow(callee).items():
             if isinstance(each, Upstream):
                 results.append(self._call_upstream(each, installs, node, spread))
             elif isinstance(each, Function):
                 results.append(self._call_own(each, installs, arguments, node))
+            elif isinstance(each, Class):
+                inherited = self.member([{each: installs}], "__init__", installs)
+                for constructor, held in inherited.items():
+                    if isinstance(constructor, Upstream):
+                        self._call_upstream(constructor, held, node, spread)
+                results.append({Instance(each): installs})
             else:
                 results.append(computing.opaque(installs, receiver or {}, *arguments))
         return union(results)
@@ -81,7 +102,9 @@ class Calls(Expressions):
         """The object whose method it is, if it is one, and the callable."""
         match node:
             case ast.Attribute(ast.Call(ast.Name("super"))):
-                return None, self.get_attribute(self._base(), node.attr, None) or self.here()
+                return None, self.member(
+                    self.owner.bases if self.owner else [], node.attr, self.state.live
+                )
             case ast.Attribute():
                 receiver = self.evaluate(node.value)
                 return receiver, self.attribute_of(node, receiver)
@@ -89,17 +112,13 @@ class Calls(Expressions):
                 return None, self.lookup(node.id) or self.here()
         return None, self.evaluate(node)
 
-    def _base(self) -> Value:
-        """What `super()` is, if the first base is upstream's."""
-        first = self.owner.bases[0] if self.owner and self.owner.bases else self.here()
-        base = restrict(self.space, self.follow(first), self.state.live)
-        return union(
-            {_instance(k) if isinstance(k, Upstream) else ANYTHING: v} for k, v in base.items()
-        )
-
     def _on_constants(
         self, name: str, receiver: Value | None, arguments: list[Value], named: dict[str, Value]
     ) -> Value | None:
+        if receiver is not None and name == "copy" and keywords_in(receiver):
+            return receiver
+        if name == "map" and len(arguments) == 2 and version_of(arguments[1]):
+            return self.compute(computing.as_numbers, arguments[1])
         if receiver is not None and name == "keys":
             return receiver if any(isinstance(each, SignatureOf) for each in receiver) else None
         if name in computing.FUNCTIONS and len(arguments) == 1 and not named:
@@ -144,7 +163,7 @@ class Calls(Expressions):
         call = upstream.Call(starred.count(False), tuple(written), not (spread or any(starred)))
         keywords = union((*spread, *(self.keyword(*each) for each in written.items())))
         self.call(callee, installs, call, keywords, node)
-        return {_instance(callee) if upstream.is_class(callee) else ANYTHING: installs}
+        return {callee.instance if upstream.is_class(callee) else ANYTHING: installs}
 
     def _call_own(
         self, function: Function, installs: int, arguments: list[Value], node: ast.Call
@@ -158,9 +177,10 @@ class Calls(Expressions):
                 self.fail(failure._replace(installs=self.space.meet(failure.installs, installs)))
         # A gate of the project's own becomes readable once its threshold is filled in.
         given = tuple(each for value in arguments for each in value)
-        is_constant = all(isinstance(each, Constant) for each in given) and not node.keywords
-        is_murky = UNREADABLE in summary.gates.values() or version_of(summary.result)
-        if is_murky and is_constant and len(given) == len(arguments):
+        is_text = all(
+            isinstance(each, Constant) and isinstance(each.value, str | tuple) for each in given
+        )
+        if is_text and len(given) == len(arguments) and not node.keywords:
             summary = self.summary(function, given) or summary
         self.add_refused(summary.refused)
         if installs == self.state.live and summary.returns_on != function.defined_on:
@@ -168,11 +188,9 @@ class Calls(Expressions):
             lines = {name: line and node.lineno for name, line in summary.gates.items()}
             self.state.gates = add_gates(self.state.gates, lines)
         result = restrict(self.space, summary.result, installs)
+        if function.scope.file is not self.file:  # a finding could not point at their lines
+            result = {each: held for each, held in result.items() if not isinstance(each, Keyword)}
         return computing.opaque(installs, *arguments) if version_of(*arguments) else result
 
 
 _DICT_METHODS = ("update", "setdefault", "pop", "clear")
-
-
-def _instance(cls: Upstream) -> Upstream:
-    return Upstream(cls.key, cls.path, is_instance=True)

@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
@@ -30,9 +30,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Version", "PkgVersion", "LooseVersion", "parse", "parse_version"), Version),
     **{each.__name__: each for each in (SpecifierSet, bool, float, int, str, tuple)},
 }
-METHODS = ("split", "partition", "startswith", "endswith", "strip", "contains")
+METHODS = ("split", "partition", "startswith", "endswith", "strip", "lower", "replace", "contains")
 ATTRIBUTES = ("major", "minor", "micro", "release", "base_version", "public", "local")
 _MOST_COMBINATIONS = 256
+
+
+def as_numbers(parts: Iterable[str]) -> tuple[int, ...]:
+    return tuple(map(int, parts))
 
 
 def versions(space: Space, live: int, package: str, make: Callable[[Version], Any]) -> Value:

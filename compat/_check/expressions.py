@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -16,9 +17,9 @@ from compat._check.values import (
     Constant,
     Function,
     Imported,
+    Instance,
     Keyword,
     Murky,
-    Self,
     SignatureOf,
     Skip,
     Upstream,
@@ -53,6 +54,10 @@ class Expressions(References, ABC):
     @abstractmethod
     def follow(self, value: Value) -> Value:
         """With what other files of the project define, in place of the names imported from them."""
+
+    @abstractmethod
+    def read_member(self, value: Value) -> Value:
+        """A property's result, or else the value as far as it can be trusted."""
 
     @abstractmethod
     def bind(self, target: ast.expr, value: Value) -> None: ...
@@ -98,8 +103,9 @@ class Expressions(References, ABC):
                     results.append(self.attribute(own, name, failure))
                 case Imported():
                     results.append(self.imported(f"{owner.path}.{name}", owner.seen_from, installs))
-                case Self() if name in owner.owner.methods:
-                    results.append({owner.owner.methods[name]: installs})
+                case Instance() | Class():
+                    cls = owner.owner if isinstance(owner, Instance) else owner
+                    results.append(self.member([{cls: installs}], name, installs))
                 case SignatureOf() if name in ("parameters", "args"):
                     results.append(own)
                 case Constant() if name in computing.ATTRIBUTES:
@@ -107,6 +113,22 @@ class Expressions(References, ABC):
                 case _:
                     results.append(computing.opaque(installs, own))
         return union(results)
+
+    def member(self, classes: list[Value], name: str, installs: int) -> Value:
+        """What the first of the classes that has the name gives for it, bound to an instance."""
+        found: Value = {}
+        for each, held in (
+            restrict(self.space, self.follow(classes[0]), installs).items() if classes else ()
+        ):
+            own: Value = {ANYTHING: held}
+            if isinstance(each, Upstream):
+                own = self.attribute({each.instance: held}, name, None)
+            elif isinstance(each, Class) and name in each.members:
+                own = self.read_member(restrict(self.space, each.members[name], held))
+            elif isinstance(each, Class) and not (each.is_decorated and name == "__init__"):
+                own = self.member([*each.bases, *classes[1:]], name, held)
+            found = union((found, own))
+        return found or {ANYTHING: installs}
 
     def imported(self, path: str, seen_from: str, installs: int) -> Value:
         if path in _BY_VENDOR:
@@ -138,6 +160,11 @@ class Expressions(References, ABC):
     def _other(self, node: ast.AST) -> Value:
         operands = [self.evaluate(child) for child in ast.iter_child_nodes(node) if child._fields]
         return computing.opaque(self.state.live, *operands)
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> Value:
+        """A text that only mentions a version is no gate."""
+        self._other(node)
+        return self.here()
 
     def _Constant(self, node: ast.Constant) -> Value:
         return {Constant(node.value): self.state.live}
@@ -275,6 +302,10 @@ class Expressions(References, ABC):
         self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
     ) -> Value:
         source = self.evaluate(node.generators[0].iter)
+        if version_of(source) and re.fullmatch(
+            r"int\(\w+\)", ast.unparse(getattr(node, "elt", node))
+        ):
+            return self.compute(computing.as_numbers, source)
         targets = (each for loop in node.generators for each in ast.walk(loop.target))
         names = [each.id for each in targets if isinstance(each, ast.Name)]
         tests = [test for loop in node.generators for test in loop.ifs]

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from compat._check import upstream
 from compat._check.reading import Unreadable
 from compat._check.space import VENDOR, Space
 from compat._check.state import Failure
-from compat._check.values import Upstream
+from compat._errors import did_you_mean
 from compat._registry.adapting import ADAPTED
+from compat._registry.catalogue.parameters import Parameters
 from compat._registry.catalogue.queries import load
 from compat._registry.catalogue.records import name_of
 from compat._registry.catalogue.releases import indices
@@ -57,7 +57,7 @@ def _finding(path: Path, failure: Failure, space: Space) -> Finding:
         "arguments": f"{failure.path} {failure.argument} in {where}",
         "unsatisfied": f"The guarded import of {failure.path} works nowhere in {where}",
     }[failure.kind]
-    is_gated = bool(failure.gate) and failure.dimension != VENDOR
+    is_gated = bool(failure.gate) and failure.dimension != VENDOR and _works_somewhere(failure)
     if is_gated:
         message += f", which the gate on line {failure.gate} lets through"
     return Finding(
@@ -73,6 +73,21 @@ def _finding(path: Path, failure: Failure, space: Space) -> Finding:
         else failure.path,
         tuple(str(catalogue.releases.versions[each]) for each in indices(releases)),
     )
+
+
+def _works_somewhere(failure: Failure) -> bool:
+    """If not, as for a typo, no gate is to blame."""
+    meaning = meaning_of(failure.path)
+    if meaning is None or failure.kind not in ("keyword", "ignored"):
+        return bool(meaning and meaning.releases)
+    return any(failure.argument in each.keywords for each in _parameters(meaning).values())
+
+
+def _parameters(meaning: Meaning) -> dict[int, Parameters]:
+    """By release."""
+    catalogue, releases = meaning.catalogue, indices(meaning.releases)
+    found = {each: catalogue.parameters(str(meaning.definition(each)), each) for each in releases}
+    return {release: each for release, each in found.items() if each}
 
 
 def _replacement(failure: Failure, failing: int, reached: int) -> str:
@@ -104,14 +119,20 @@ def _for_a_call(meaning: Meaning, name: str, failure: Failure, failing: int) -> 
             return f"Use compat.adapt({adapted!r}), which has one signature."
     if failure.kind == "arguments":
         return f"`compat where {name}` shows its signatures."
-    catalogue, keyword = meaning.catalogue, failure.argument
-    keys = {meaning.definition(release) for release in indices(meaning.releases)}
-    known = [each for key in keys for each in upstream.signatures(Upstream(str(key), failure.path))]
-    taking = 0
-    for parameters, releases in known:
-        taking |= releases if parameters and keyword in parameters.keywords else 0
-    held = f"It is in {catalogue.releases.spell(taking)}: " if taking else ""
-    return f"{held}ask compat.accepts({name!r}, {keyword!r})." if held else "No release takes it."
+    keyword, known = failure.argument, _parameters(meaning)
+    taking = sum(1 << release for release, each in known.items() if keyword in each.keywords)
+    if not taking:
+        there = {
+            name
+            for release in indices(failing)
+            if release in known
+            for name in known[release].keywords
+        }
+        return f"No release that te-compat knows takes it.{did_you_mean(keyword, there)}"
+    successors = [each.former[keyword] for each in known.values() if keyword in each.former]
+    instead = f"use {successors[-1]!r}, or " if successors else ""
+    held = meaning.catalogue.releases.spell(taking)
+    return f"It is in {held}: {instead}ask compat.accepts({name!r}, {keyword!r})."
 
 
 @functools.cache

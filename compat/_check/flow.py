@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from compat._check.calls import Calls
 from compat._check.state import Catcher, State, add_gates, join
@@ -11,6 +12,7 @@ _SWALLOWERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
 
 
 class Flow(Calls):
+    outer: Any  # the enclosing scope; None for a module
     returns: list[tuple[Value, State]]
     loop_exits: list[State]
 
@@ -27,7 +29,7 @@ class Flow(Calls):
         return self.state
 
     def _run_If(self, node: ast.If) -> None:
-        if _last_name(node.test) == "TYPE_CHECKING":
+        if last_name(node.test) == "TYPE_CHECKING":
             self.run(node.orelse)
             return
         truth = self.truth(node.test)
@@ -53,7 +55,7 @@ class Flow(Calls):
 
     def _run_Raise(self, node: ast.Raise) -> None:
         self._other(node)
-        error = _last_name(getattr(node.exc, "func", node.exc))
+        error = last_name(getattr(node.exc, "func", node.exc))
         if catcher := self.catcher_of(error):
             catcher.states.append(self.state.branch(self.state.live))
         self.refuse()
@@ -66,8 +68,7 @@ class Flow(Calls):
 
     def _run_For(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
         # A later pass may find other values, so what the loop assigns is no longer certain.
-        for name in self.state.names.keys() & _assigned(node.body):
-            self.state.names[name] = self.state.names[name] | self.here()
+        _blurred(self.state, node.body)
         if isinstance(node, ast.While):
             self.evaluate(node.test)
         else:
@@ -92,8 +93,12 @@ class Flow(Calls):
         catchers = [Catcher(_error_names(handler.type)) for handler in node.handlers]
         ends = [self.run_from(self._guarded(catchers, node.body), node.orelse)]
         for catcher, handler in zip(catchers, node.handlers, strict=True):
-            entry = self._entry(before, catcher)
+            entry = self._entry(before, catcher, node.body)
             entry.names[handler.name or ""] = {ANYTHING: entry.live}
+            if self._lets_failures_out(handler, catcher):
+                self.state = before.branch(before.live)
+                for failure in catcher.failures:
+                    self.fail(failure)
             ends.append(self.run_from(entry, handler.body))
         after = join(self.space, before, *ends)
         goes_on, after.live = after.live, after.live or before.live
@@ -102,6 +107,12 @@ class Flow(Calls):
 
     _run_TryStar = _run_Try
 
+    def _lets_failures_out(self, handler: ast.ExceptHandler, catcher: Catcher) -> bool:
+        """One that raises is no fallback. But a function may refuse a feature, as a gate does."""
+        last = handler.body[-1]
+        is_pointed = self.outer is not None and not catcher.catches("Exception")
+        return isinstance(last, ast.Raise) and not (is_pointed and last.exc)
+
     def _run_With(self, node: ast.With | ast.AsyncWith) -> None:
         catchers = []
         for item in node.items:
@@ -109,11 +120,17 @@ class Flow(Calls):
             self.evaluate(manager)
             if item.optional_vars:
                 self.bind(item.optional_vars, self.here())
-            if isinstance(manager, ast.Call) and _last_name(manager.func) in _SWALLOWERS:
-                catchers.append(Catcher(set().union(*map(_error_names, manager.args))))
+            if isinstance(manager, ast.Call) and last_name(manager.func) in _SWALLOWERS:
+                expects = last_name(manager.func) != "suppress"
+                errors = set().union(
+                    *map(_error_names, manager.args[:1] if expects else manager.args)
+                )
+                catchers.append(Catcher(errors, expects_errors=expects))
         before = self.state
         end = self._guarded(catchers, node.body)
-        self.state = join(self.space, before, end, *(self._entry(before, c) for c in catchers))
+        self.state = join(
+            self.space, before, end, *(self._entry(before, c, node.body) for c in catchers)
+        )
 
     _run_AsyncWith = _run_With
 
@@ -123,27 +140,36 @@ class Flow(Calls):
         self.catchers = outer
         return end
 
-    def _entry(self, before: State, catcher: Catcher) -> State:
+    def _entry(self, before: State, catcher: Catcher, guarded: list[ast.stmt]) -> State:
         """A fallback runs where upstream fails. Any other handler may run anywhere."""
         if catcher.states or (catcher.is_probe and catcher.catches("ModuleNotFoundError")):
             return join(self.space, before.branch(0), *catcher.states)
-        return before.branch(before.live, {}, True)
+        return _blurred(before.branch(before.live, {}, True), guarded)
 
 
-def _assigned(statements: Iterable[ast.stmt]) -> Iterable[str]:
+def _blurred(state: State, statements: Iterable[ast.stmt]) -> State:
+    """With any value possible for the names that the statements assign."""
+    for name in state.names.keys() & assigned(statements):
+        state.names[name] = state.names[name] | {ANYTHING: state.live}
+    return state
+
+
+def assigned(statements: Iterable[ast.AST]) -> Iterable[str]:
     for node in statements:
         for target in getattr(node, "targets", None) or [getattr(node, "target", None)]:
-            if isinstance(target, ast.Name):
-                yield target.id
-        for block in ("body", "orelse"):
-            yield from _assigned(getattr(node, block, ()))
+            parts = getattr(target, "elts", [target])
+            yield from (each.id for each in parts if isinstance(each, ast.Name))
+        for block in ("body", "orelse", "handlers", "finalbody"):
+            yield from assigned(getattr(node, block, ()))
 
 
-def _last_name(node: ast.expr | None) -> str:
+def last_name(node: ast.expr | None) -> str:
     return getattr(node, "id", None) or getattr(node, "attr", "")
 
 
 def _error_names(node: ast.expr | None) -> set[str]:
     if node is None:
         return {"BaseException"}
-    return set(map(_last_name, node.elts if isinstance(node, ast.Tuple) else [node]))
+    names = map(last_name, node.elts if isinstance(node, ast.Tuple) else [node])
+    # A variable may hold any of them.
+    return {name if name[:1].isupper() and not name.isupper() else "Exception" for name in names}

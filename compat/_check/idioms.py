@@ -11,10 +11,11 @@ from packaging.version import Version
 from compat._check import computing
 from compat._check.expressions import Expressions
 from compat._check.space import PACKAGES
-from compat._check.state import Catcher, Failure
+from compat._check.state import Catcher, Failure, add_gates
 from compat._check.values import (
     ANYTHING,
     Constant,
+    Murky,
     SignatureOf,
     Skip,
     Upstream,
@@ -57,7 +58,7 @@ Idiom = Callable[[Call], Value | None]
 
 @functools.cache
 def recognise(path: str) -> tuple[Idiom, str] | None:
-    """`path` is the function's, or its bare name if it is built in or the project's own."""
+    """`path` is the function's, its bare name if it is the file's own, or `.name` for a method."""
     found = _PATTERN.fullmatch(path)
     if found is None:
         return None
@@ -86,7 +87,13 @@ def _is_min_version(call: Call) -> Value | None:
 
 
 def _metadata_version(call: Call) -> Value:
-    return _version(call, (call.text(0) or "").replace("-", "_").lower(), str)
+    return _version(call, _package_named(call), str)
+
+
+def _package_named(call: Call) -> str:
+    """By the first argument, a distribution's name or a requirement."""
+    name = re.split(r"[^\w-]", (call.text(0) or "").lower())[0].replace("-", "_")
+    return "transformer_engine" if name.startswith("transformer_engine") else name
 
 
 def _tried(call: Call, step: Callable[[], Value], otherwise: Value) -> Value:
@@ -102,8 +109,10 @@ def _tried(call: Call, step: Callable[[], Value], otherwise: Value) -> Value:
     return union((value, *failed))
 
 
-def _exists(value: Value) -> Value:
-    return union({Constant(True) if isinstance(k, Upstream) else k: v} for k, v in value.items())
+def _exists(value: Value, is_certain: bool = False) -> Value:
+    """True for each object. Unless `is_certain`, what may be anything stays so."""
+    is_object = {k: isinstance(k, Upstream) or (is_certain and k == ANYTHING) for k in value}
+    return union({Constant(True) if is_object[k] else k: v} for k, v in value.items())
 
 
 def _import_module(call: Call) -> Value | None:
@@ -114,15 +123,48 @@ def _import_module(call: Call) -> Value | None:
 def _find_spec(call: Call) -> Value | None:
     if not call.upstream_path():
         return None
-    return _tried(call, lambda: _import_module(call) or {}, call.scope.here(Constant(None)))
+    return _exists(
+        _tried(call, lambda: _import_module(call) or {}, call.scope.here(Constant(None))), True
+    )
 
 
 def _importorskip(call: Call) -> Value | None:
-    value = _find_spec(call)
-    if value is not None:
-        value.pop(Constant(None), None)
-        call.scope.go_on_with(anywhere(value))
+    path = call.upstream_path()
+    if path is None:
+        return None
+    value = _tried(call, lambda: _import_module(call) or {}, {})
+    call.scope.go_on_with(anywhere(value))
+    if least := [*call.arguments[1:2], *filter(None, [call.keywords.get("minversion")])]:
+        _check_min_version(
+            call._replace(arguments=least, keywords={}, package=path.partition(".")[0])
+        )
     return value
+
+
+def _check_min_version(call: Call) -> Value | None:
+    """It raises on older releases."""
+    answer = _is_min_version(call._replace(package=call.package or "transformers"))
+    return answer and _assume(call, answer)
+
+
+def _assume(call: Call, value: Value) -> Value:
+    truth = call.scope.truth_of(value, call.node.lineno)
+    call.scope.go_on_with(truth.true)
+    call.scope.state.gates = add_gates(call.scope.state.gates, truth.gates)
+    return value
+
+
+def _unknown_version_helper(call: Call) -> Value | None:
+    """Such as `require_version("peft>=0.18")`. That it names a package is all that we can tell."""
+    name = _package_named(call)
+    if name not in call.scope.space.ranges:
+        return None
+    value = call.scope.here(Murky(name))
+    return _assume(call, value) if isinstance(call.scope.statement, ast.Expr) else value
+
+
+def _callable(call: Call) -> Value | None:
+    return call.arguments[0] if call.arguments else None
 
 
 def _getattr(call: Call) -> Value | None:
@@ -248,9 +290,8 @@ def _supports(call: Call) -> Value | None:
 
 
 def _require(call: Call) -> Value | None:
-    if (value := _supports(call)) is not None:
-        call.scope.go_on_with(call.scope.truth_of(value, call.node.lineno).true)
-    return value
+    value = _supports(call)
+    return value and _assume(call, value)
 
 
 _IDIOMS: dict[str, Idiom] = {
@@ -267,10 +308,13 @@ _IDIOMS: dict[str, Idiom] = {
     r"set|list|frozenset": _same_signature,
     r"pytest\.mark\.skipif|unittest\.skipIf": _skip_marker(runs_if=False),
     r"unittest\.skipUnless": _skip_marker(runs_if=True),
-    r"pytest\.(skip|xfail|fail)|sys\.exit": _leave,
+    r"pytest\.(skip|xfail|fail)|(sys\.)?exit|\.skipTest": _leave,
+    r"callable": _callable,
+    r"(.*\.)?check_min_version": _check_min_version,
     r"compat\.resolve": _resolve,
     r"compat\.accepts": _accepts,
     r"compat\.supports": _supports,
     r"compat\.require": _require,
+    r".*(version|distribution)\w*": _unknown_version_helper,
 }
 _PATTERN = re.compile("|".join(f"(?P<_{at}>{pattern})" for at, pattern in enumerate(_IDIOMS)))

@@ -15,13 +15,12 @@ _MOST_PROCESSES = 8
 
 
 def check_files(files: list[Path], space: Space) -> list[Finding]:
-    """Sorted by file and line."""
     count = min(len(files) // _FILES_WORTH_A_PROCESS, os.cpu_count() or 1, _MOST_PROCESSES)
     if count < 2:
-        return sorted(_check_share(files, space))
+        return _check_share(files, space)
     with ProcessPoolExecutor(count) as pool:
         shares = pool.map(_check_share, (files[at::count] for at in range(count)), repeat(space))
-        return sorted(finding for share in shares for finding in share)
+        return [finding for share in shares for finding in share]
 
 
 def _check_share(files: list[Path], space: Space) -> list[Finding]:

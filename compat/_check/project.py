@@ -1,5 +1,6 @@
 """Checks files, and looks into the others of their project for the names that they import."""
 
+import ast
 import functools
 import os
 import re
@@ -8,14 +9,15 @@ from pathlib import Path
 
 from compat._check.findings import Finding, describe, unreadable
 from compat._check.reading import Unreadable, check_syntax, parse, read
+from compat._check.scope import File
 from compat._check.space import Space
 from compat._check.state import Failure, State
-from compat._check.values import Imported, Upstream, Value
-from compat._check.walker import File, Walker
+from compat._check.values import Class, Imported, Upstream, Value
+from compat._check.walker import Walker
 
 _SUPPRESSION = re.compile(r"#\s*compat:\s*ignore\b")
 _REBOUND = re.compile(r" (?:global|nonlocal) ([\w, ]+)")
-_FROM_IMPORT = re.compile(r"from ([\w.]+) import (\([^)]*|.*)")
+_IMPORT = re.compile(r"^(?:from ([\w.]+) )?import (\([^)]*|[^#\n]*)", re.MULTILINE)
 _GATE = re.compile(r"\b\w+_(?:te|transformer_engine|transformers|peft)_(?:min_)?version")
 # A flag is followed even through a file that does not name upstream.
 _FLAG = re.compile(r"_?(HAVE|HAS)_\w+|\w+_(AVAILABLE|SUPPORTED)")
@@ -25,10 +27,12 @@ class Project:
     def __init__(self, space: Space) -> None:
         self.space = space
         self._packages = frozenset((*space.ranges, "compat"))
-        self._mention = re.compile(rf"""[ "'](?:{"|".join(self._packages)})\b""")
+        self._mention = re.compile(rf"""[\s,"'](?:{"|".join(self._packages)})\b""")
         self._modules: dict[Path, Walker | None] = {}
         self._values: dict[Imported, Value | None] = {}
         self._locate = functools.cache(self._locate_file)
+        self._roots = functools.cache(self._find_roots)
+        self._reexports = functools.cache(lambda path: _imports_in(read(path)))
         self._names_upstream = functools.cache(self._file_names_upstream)
 
     def check(self, path: Path) -> list[Finding]:
@@ -42,13 +46,16 @@ class Project:
         lines = text.split("\n")
 
         def is_suppressed(failure: Failure) -> bool:
-            numbers = (getattr(node, "lineno", 1) for node in (failure.node, failure.statement))
+            numbers = [getattr(node, "lineno", 1) for node in (failure.node, failure.statement)]
+            numbers += (
+                [failure.node.end_lineno or 1] if isinstance(failure.node, ast.Attribute) else []
+            )
             return any(_SUPPRESSION.search(lines[number - 1]) for number in numbers)
 
         return describe(path, [each for each in failures if not is_suppressed(each)], self.space)
 
     def _failures(self, path: Path, text: str) -> Iterator[Failure]:
-        if not (self._names_upstream(path) or self._borrows_upstream(path, text)):
+        if not (self._names_upstream(path) or self._borrowed(path, text)):
             check_syntax(text)
             return
         module = self._modules.get(path) or self._run(path, text)
@@ -68,7 +75,7 @@ class Project:
         lines = text.split("\n")
         gates = _GATE.findall(" ".join(line for line in lines if "_version" in line))
         rebound = set(re.findall(r"\w+", " ".join(_REBOUND.findall(text))))
-        words = self._packages.union(gates)
+        words = self._packages.union(gates, self._borrowed(path, text))
         file = File(path, lines, self.space, self._value_of, words, rebound)
         module = Walker(file, State(self.space.all, {}))
         module.run(parse(text).body)
@@ -82,15 +89,18 @@ class Project:
             return False
         return "_min_version" in text or self._mention.search(text) is not None
 
-    def _borrows_upstream(self, path: Path, text: str) -> bool:
-        """Whether it imports one of upstream's objects through another file."""
-        for module, names in _FROM_IMPORT.findall(text):
-            prefix = module if module.endswith(".") else f"{module}."
-            for name in re.findall(r"\w+", names):
-                value = self._value_of(Imported(prefix + name, str(path.parent))) or {}
-                if any(isinstance(each, Upstream) for each in value):
-                    return True
-        return False
+    def _borrowed(self, path: Path, text: str) -> set[str]:
+        """The names by which it reaches upstream's objects and gates through other files."""
+        imports = _imports_in(text)
+        dotted = {
+            name: imports[name] for name in imports if self._locate(imports[name], str(path.parent))
+        }
+        for name, module in dotted.items():
+            imports |= {own: f"{module}.{own}" for own in re.findall(rf"{name}\.(\w+)", text)}
+        values = (
+            (name, self._value_of(Imported(imports[name], str(path.parent)))) for name in imports
+        )
+        return {name for name, value in values if any(map(_reaches_upstream, value or ()))}
 
     def _value_of(self, imported: Imported) -> Value | None:
         if imported not in self._values:
@@ -101,9 +111,12 @@ class Project:
     def _look_up(self, dotted: str, seen_from: str) -> Value | None:
         module_name, dot, name = dotted.rpartition(".")
         path = self._locate(module_name if module_name.strip(".") else module_name + dot, seen_from)
-        if path is None or not (self._names_upstream(path) or _FLAG.fullmatch(name)):
+        if path is None:
             return None
         try:
+            if not (self._names_upstream(path) or _FLAG.fullmatch(name)):
+                source = self._reexports(path).get(name)
+                return self._value_of(Imported(source, str(path.parent))) if source else None
             module = self._modules[path] if path in self._modules else self._run(path, read(path))
         except (Unreadable, RecursionError):  # it is reported if it is among the files to check
             return None
@@ -111,16 +124,39 @@ class Project:
             return None
         return module.follow(module.state.names[name])
 
+    def _find_roots(self, top: str, folder: str) -> list[str]:
+        """The folders, from this one up, that hold the top-level name themselves or in `src`."""
+        above = str(Path(folder).parent)
+        here = [
+            root
+            for root in (folder, f"{folder}/src")
+            if any(map(os.path.exists, (f"{root}/{top}", f"{root}/{top}.py")))
+        ]
+        return here if above == folder else here + self._roots(top, above)
+
     def _locate_file(self, module: str, folder: str) -> Path | None:
-        """That of a module which is imported from the folder. Any folder above may be its root."""
-        if not module:
-            return None
-        above = os.path.dirname(folder)  # noqa: PTH120 (strings are several times faster here)
-        if module.startswith(".."):
-            return self._locate(module[1:], above)
-        base = f"{folder}/{module.lstrip('.').replace('.', '/')}"
-        for candidate in (f"{base}.py", f"{base}/__init__.py"):
-            if os.path.isfile(candidate):  # noqa: PTH113
-                return Path(candidate)
-        is_last = module.startswith(".") or above == folder
-        return None if is_last else self._locate(module, above)
+        """That of a module which is imported from the folder."""
+        name = module.lstrip(".")
+        if name != module:
+            roots = [os.path.normpath(folder + "/.." * (len(module) - len(name) - 1))]
+        else:
+            roots = self._roots(name.partition(".")[0], folder) if name else []
+        bases = (f"{root}/{name.replace('.', '/')}" for root in roots)
+        files = (base + end for base in bases for end in (".py", "/__init__.py"))
+        return next(map(Path, filter(os.path.isfile, files)), None)
+
+
+def _imports_in(text: str) -> dict[str, str]:
+    """The path of each name that it imports at its top level. Far cheaper than a parse."""
+    found = {}
+    for module, names in _IMPORT.findall(text):
+        prefix = module if module.endswith(".") or not module else f"{module}."
+        for name, alias in re.findall(r"([\w.]+)(?: as (\w+))?", names):
+            found[alias or name] = prefix + name
+    return found
+
+
+def _reaches_upstream(possibility: object) -> bool:
+    if isinstance(possibility, Class):
+        return any(_reaches_upstream(each) for base in possibility.bases for each in base)
+    return isinstance(possibility, Upstream)

@@ -29,7 +29,7 @@ def python_files(paths: Iterable[Path], exclude: Iterable[str], root: Path) -> l
     def is_excluded(path: Path) -> bool:
         relative = Path(os.path.relpath(path, root))
         parts = (relative, *relative.parents[:-1])
-        return any(fnmatch(each.as_posix(), p.rstrip("/")) for each in parts for p in exclude)
+        return any(fnmatch(each.as_posix(), os.path.normpath(p)) for each in parts for p in exclude)
 
     found: dict[Path, Path] = {}
     for path in paths:

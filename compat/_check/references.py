@@ -68,10 +68,10 @@ class References:
             is_optional=failure.is_optional or self.state.is_optional,
         )
         is_refused = not self.space.choices(installs, package) & ~self.refused.get(package, 0)
-        if failure.kind not in ("unsatisfied", "ignored") and (
-            catcher := self.catcher_of(failure.error)
-        ):
+        is_raised = failure.kind not in ("unsatisfied", "ignored")
+        if is_raised and (catcher := self.catcher_of(failure.error)):
             catcher.states.append(self.state.branch(installs))
+            catcher.failures.append(failure)
             self.state.live = self.space.without(self.state.live, failure.dimension, installs)
         elif gate != UNREADABLE and not (is_refused and failure.is_optional):
             self.failures.append(failure)
@@ -95,7 +95,8 @@ class References:
             for owner in owners:
                 works_on &= ~(outcomes[owner.key] & upstream.attribute(owner, name).get(None, 0))
             value = self.attribute(value, name, failure._replace(error="ImportError"))
-        is_caught = self.catcher_of("ModuleNotFoundError")
+        guard = self.catcher_of("ModuleNotFoundError")
+        is_caught = guard and not guard.expects_errors
         if is_caught and not is_rocm and not works_on & self.space.ranges[package]:
             self._unsatisfied(failure._replace(kind="unsatisfied", installs=reached_on))
         return value
@@ -143,11 +144,8 @@ class References:
         """Fail on the installs, and return those among them on which AMD's fork has it."""
         lacking = self.space.only(installs, VENDOR, VENDORS["cuda"]) if is_rocm else installs
         if failure and lacking:
-            self.fail(
-                failure._replace(
-                    installs=lacking, dimension=VENDOR if is_rocm else failure.dimension
-                )
-            )
+            dimension = VENDOR if is_rocm else failure.dimension
+            self.fail(failure._replace(installs=lacking, dimension=dimension))
         return self.space.only(installs, VENDOR, VENDORS["rocm"]) if is_rocm else 0
 
     def _is_for_the_fork(self, installs: int) -> bool:

@@ -1,13 +1,16 @@
 """What to check against: the command's options, over the defaults in `pyproject.toml`."""
 
+import functools
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from compat._check.reading import python_files
 from compat._check.space import PACKAGES, VENDORS, Space
 from compat._errors import InvalidValue, did_you_mean
 from compat._registry.catalogue.queries import load
@@ -22,13 +25,29 @@ _TABLE = "[tool.compat.check]"
 
 
 class Settings(NamedTuple):
+    files: list[Path]
     space: Space
-    exclude: list[str]
-    root: Path  # what the patterns in `exclude` are relative to
 
 
-def load_settings(paths: Sequence[Path], options: Mapping[str, Any]) -> Settings:
-    root, stored = _nearest_table(paths)
+def group_by_settings(paths: Sequence[Path], options: Mapping[str, Any]) -> list[Settings]:
+    """Each path goes by the nearest table above it, whatever other paths are given."""
+    groups: dict[Path | None, list[Path]] = defaultdict(list)
+    table = functools.cache(_table)
+    for path in paths:
+        start = Path(os.path.abspath(path))  # noqa: PTH100
+        files = (folder / "pyproject.toml" for folder in (start, *start.parents))
+        groups[next((each for each in files if table(each) is not None), None)].append(path)
+    return [
+        _settings(
+            members, file.parent if file else Path.cwd(), (file and table(file)) or {}, options
+        )
+        for file, members in groups.items()
+    ]
+
+
+def _settings(
+    paths: list[Path], root: Path, stored: dict[str, Any], options: Mapping[str, Any]
+) -> Settings:
     chosen = stored | {key: options[key] for key in _TYPES if options.get(key) is not None}
     wanted = {key: chosen[key] for key in PACKAGES if key in chosen} or dict.fromkeys(PACKAGES, "")
     ranges = {PACKAGES[key]: _releases(key, text) for key, text in wanted.items()}
@@ -36,7 +55,7 @@ def load_settings(paths: Sequence[Path], options: Mapping[str, Any]) -> Settings
     if vendor not in VENDORS:
         raise InvalidValue(f"vendor is one of {', '.join(VENDORS)}; got {vendor!r}.")
     exclude = [*stored.get("exclude", ()), *(options.get("exclude") or ())]
-    return Settings(Space(ranges, vendor), exclude, root)
+    return Settings(python_files(paths, exclude, root), Space(ranges, vendor))
 
 
 def _releases(key: str, text: str) -> int:
@@ -54,15 +73,9 @@ def _releases(key: str, text: str) -> int:
     return releases
 
 
-def _nearest_table(paths: Sequence[Path]) -> tuple[Path, dict[str, Any]]:
-    start = Path(os.path.commonpath([os.path.abspath(path) for path in paths]))  # noqa: PTH100
-    for file in (folder / "pyproject.toml" for folder in (start, *start.parents)):
-        if file.is_file() and (table := _table(file)) is not None:
-            return file.parent, table
-    return Path.cwd(), {}
-
-
 def _table(file: Path) -> dict[str, Any] | None:
+    if not file.is_file():
+        return None
     try:
         table: Any = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

@@ -69,6 +69,8 @@ class Catcher:
 
     errors: set[str]
     states: list[State] = field(default_factory=list)  # one for each failure that lands here
+    failures: list[Failure] = field(default_factory=list)
+    expects_errors: bool = False  # as a test does
     is_probe: bool = False  # what it guards imports from a package that we check
 
     def catches(self, error: str) -> bool:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from compat._check.values import Upstream
 from compat._registry.catalogue.by_hand import ROCM_ONLY
+from compat._registry.catalogue.coverage import is_left_out
 from compat._registry.catalogue.parameters import Parameters
-from compat._registry.catalogue.queries import UNKNOWN, is_left_out, load
+from compat._registry.catalogue.queries import UNKNOWN, load
 from compat._registry.catalogue.records import child_key, path_of
 from compat._registry.catalogue.releases import indices
 
@@ -58,7 +59,12 @@ def attribute(owner: Upstream, name: str) -> Outcomes:
     # Attributes can be set on an instance, or later on a class, so only a known one can be missed.
     keys = (child_key(home, name) for home in catalogue.lineage(owner.key))
     is_known = any(map(catalogue.listed_in, keys)) or found.keys() - {None, UNKNOWN}
-    if (is_known or is_rocm_only(owner, name)) and not owner.is_instance:
+    entries = (entry for key in found for entry in catalogue.entries.get(str(key), ()))
+    is_method = {entry.kind for entry in entries} <= {
+        "method",
+        "def",
+    }  # a property may become a field
+    if (is_known or is_rocm_only(owner, name)) and (is_method or not owner.is_instance):
         return found
     return _by_outcome(
         (each, key or UNKNOWN) for key, held in found.items() for each in indices(held)

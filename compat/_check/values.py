@@ -37,6 +37,10 @@ class Upstream:
     is_bound: bool = False  # a method that already has its `self`
 
     @property
+    def instance(self) -> "Upstream":
+        return Upstream(self.key, self.path, is_instance=True)
+
+    @property
     def package(self) -> str:
         return self.path.partition(".")[0]
 
@@ -74,11 +78,19 @@ class Skip:
 @dataclass(eq=False)
 class Class:
     bases: list[Value]
-    methods: dict[str, "Function"] = field(default_factory=dict)
+    is_decorated: bool  # and so may get a constructor, as a dataclass does
+    members: Names = field(default_factory=dict)
+
+    def method(self, name: str) -> "Function | None":
+        return next(
+            (each for each in self.members.get(name, ()) if isinstance(each, Function)), None
+        )
 
 
 @dataclass(frozen=True)
-class Self:
+class Instance:
+    """Of one of the project's classes."""
+
     owner: Class
 
 
@@ -116,7 +128,9 @@ def depends_on_install(value: Value) -> bool:
     everywhere = anywhere(value)
     return any(
         isinstance(each, Upstream | Murky | SignatureOf)
-        or (isinstance(each, Constant) and (each.version_of or installs != everywhere))
+        or (isinstance(each, Constant) and bool(each.version_of))
+        or (isinstance(each, Constant | Keyword) and installs != everywhere)
+        or (isinstance(each, Keyword) and bool(each.gates))
         for each, installs in value.items()
     )
 

@@ -3,13 +3,13 @@
 import argparse
 import json
 import sys
+from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
 from compat._check.findings import Finding
 from compat._check.processes import check_files
-from compat._check.reading import python_files
-from compat._check.settings import load_settings
+from compat._check.settings import group_by_settings
 from compat._check.space import PACKAGES, VENDORS
 from compat._registry.catalogue.queries import TITLES, load
 
@@ -27,13 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    paths = options.paths or [Path()]
-    space, exclude, root = load_settings(paths, vars(options))
-    files = python_files(paths, exclude, root)
-    findings = check_files(files, space)
-    checked = {
-        package: load(package).releases.spell(each) for package, each in space.ranges.items()
-    }
+    groups = group_by_settings(options.paths or [Path()], vars(options))
+    files = [file for group in groups for file in group.files]
+    findings = sorted(finding for group in groups for finding in check_files(*group))
+    ranges: dict[str, int] = defaultdict(int)
+    for package, releases in (each for group in groups for each in group.space.ranges.items()):
+        ranges[package] |= releases
+    checked = {package: load(package).releases.spell(each) for package, each in ranges.items()}
     if options.json or options.format == "json":
         document = {"format_version": _JSON_VERSION, "files": len(files), "checked": checked}
         print(json.dumps(document | {"findings": list(map(asdict, findings))}, indent=2))

@@ -9,7 +9,7 @@ from compat._registry.adapting import ADAPTED
 from compat._registry.catalogue.records import name_of, path_of
 from compat._registry.catalogue.releases import indices
 from compat._registry.history import History, histories
-from compat._registry.names import check_name, suggestions
+from compat._registry.names import check_name, is_known, suggestions
 
 _JSON_VERSION = 1
 
@@ -27,7 +27,9 @@ def run(options: argparse.Namespace) -> int:
     elif found:
         print("\n\n".join("\n".join(_lines(each)) for each in found))
     if not found:
-        message = f"The catalogue has no {options.name!r}.{suggestions(options.name)}"
+        left_out = " It lies in a part that is left out, such as transformers' models."
+        why = left_out if is_known(options.name) else suggestions(options.name)
+        message = f"The catalogue has no {options.name!r}.{why}"
         print(message, file=sys.stderr)
     return 0 if found else 1
 

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from compat._environment.te_build import load_te
+from compat._errors import Unavailable
 from compat._handle import Handle
 from compat._registry.catalogue.by_hand import PACKAGE
 from compat._registry.catalogue.parameters import of_signature
@@ -34,6 +36,11 @@ class Aliases(Handle):
         self.added, self.left_out = added, left_out
 
 
+# Several libraries may ask for the aliases, which stay until the last of them has undone its call.
+_holders: list[tuple[object, Aliases]] = []
+_changing = threading.Lock()
+
+
 def install_aliases() -> Aliases:
     """Make each path that a moved name has had in any release give the installed object.
 
@@ -42,6 +49,21 @@ def install_aliases() -> Aliases:
     if load_te().state == "absent":
         return Aliases(lambda: None, (), {})
     require_package("install_aliases", PACKAGE)
+    with _changing:
+        shared = _holders[0][1] if _holders else _install()
+        holder = (object(), shared)
+        _holders.append(holder)
+
+    def undo() -> None:
+        with _changing:
+            _holders.remove(holder)
+            if not _holders:
+                shared.undo()
+
+    return Aliases(undo, shared.added, dict(shared.left_out))
+
+
+def _install() -> Aliases:
     homes: dict[str, dict[str, Home]] = defaultdict(dict)
     added, left_out = [], {}
     with warnings.catch_warnings():
@@ -50,8 +72,10 @@ def install_aliases() -> Aliases:
             module, _, name = key.partition(":")
             try:
                 home = None if find(path_of(key)) else locate(path_of(key))
-            except Exception as error:
+            except Unavailable as error:
                 left_out[path_of(key)] = str(error)
+                continue
+            except Exception:  # its own module is there, and fails with or without us
                 continue
             if home and _is_called_differently(key, read(home)):
                 left_out[path_of(key)] = "its arguments differ in this release"

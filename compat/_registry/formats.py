@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from compat._environment.gpus import current_gpu
 from compat._environment.packages import require_torch
 from compat._errors import InvalidValue, did_you_mean
+from compat._registry.compiling import constant_when_compiled
 
 if TYPE_CHECKING:
     import torch
@@ -42,17 +43,18 @@ def fp8_format(kind: str = "e4m3", *, arch: str | None = None) -> Fp8Format:
     """The torch dtype that the GPU computes in, and its largest value."""
     if not isinstance(kind, str) or kind not in _FP8_DTYPES:
         raise InvalidValue(f"FP8 is 'e4m3' or 'e5m2'; got {kind!r}.")
-    require_torch("compat.fp8_format")
+    name = _dtype_name(kind, arch)
     import torch
 
-    dtype = getattr(torch, _FP8_DTYPES[kind][_arch(arch).startswith("gfx94")])
+    dtype = getattr(torch, name)
     return Fp8Format(dtype, torch.finfo(dtype).max)
 
 
 def alignment(recipe: object, *, arch: str | None = None) -> int:
     """What each size of a GEMM, and each group's rows, must be a multiple of under the recipe."""
     gpu = _arch(arch)
-    names = [recipe] if isinstance(recipe, str) else [cls.__name__ for cls in type(recipe).__mro__]
+    classes = (recipe if isinstance(recipe, type) else type(recipe)).__mro__
+    names = [recipe] if isinstance(recipe, str) else [cls.__name__ for cls in classes]
     for name, rule in SIZE_RULES.items():
         if name in names or rule.recipe_class in names:
             return dict(rule.exceptions).get(gpu, rule.multiple)
@@ -65,10 +67,17 @@ def alignment(recipe: object, *, arch: str | None = None) -> int:
     )
 
 
+@constant_when_compiled
+def _dtype_name(kind: str, arch: str | None) -> str:
+    require_torch("compat.fp8_format")
+    return _FP8_DTYPES[kind][_arch(arch).startswith("gfx94")]
+
+
+@constant_when_compiled
 def _arch(given: str | None) -> str:
     if given is None:
         gpu = current_gpu()
         return gpu.arch if gpu else ""
-    if not (isinstance(given, str) and re.fullmatch(r"sm_\d+\w?|gfx\w+(:.*)?", given)):
+    if not (isinstance(given, str) and re.fullmatch(r"sm_\d+\w?|gfx\d[\da-f]+(:.*)?", given)):
         raise InvalidValue(f"arch is a name such as 'sm_90' or 'gfx942'; got {given!r}.")
     return given.partition(":")[0]

@@ -1,8 +1,9 @@
 """`accepts`: whether the installed callable takes a keyword."""
 
+import ast
 import functools
 import inspect
-import re
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,15 +13,15 @@ from compat._registry.compiling import constant_when_compiled
 from compat._registry.names import is_known, unknown_name
 from compat._registry.symbols import resolve
 
-_PASSED_ON = "**"
+# Uses of `**kwargs`, beside reading a key.
+_TO_THE_BASE, _ANY = "<base>", "<any>"
 
 
 @constant_when_compiled
 def accepts(name: str, keyword: str) -> bool:
-    """Whether the installed function, method or class has a use for that keyword.
+    """Whether the installed function, method or class takes that keyword.
 
-    False if the name or its package is absent. A keyword that would only fall into `**kwargs`,
-    never to be read, does not count.
+    False if the name or its package is absent, or if `**kwargs` would drop it unread.
     """
     if not (isinstance(keyword, str) and keyword.isidentifier()):
         raise InvalidValue(f"{keyword!r} cannot be a keyword. Pass a name, such as 'bias'.")
@@ -36,10 +37,10 @@ def accepts(name: str, keyword: str) -> bool:
         if parameters is None:  # compiled code; pybind11 puts its signature in the docstring
             return any(f"{start}{keyword}: " in (function.__doc__ or "") for start in ("(", ", "))
         uses = _uses_of_kwargs(function) if parameters.more_keywords else set()
-        if keyword in (*parameters.keywords, *uses, *_former_names(function)):
+        if keyword in (*parameters.keywords - {"self", "cls"}, *uses, *_former_names(function)):
             return True
-        if _PASSED_ON not in uses:
-            break
+        if _ANY in uses or _TO_THE_BASE not in uses:
+            return _ANY in uses
     return False
 
 
@@ -53,24 +54,38 @@ def _parameters(function: Callable[..., Any]) -> Parameters | None:
 
 def _constructors(cls: type) -> Iterator[Any]:
     """Each may hand its `**kwargs` on to the next."""
+    finisher = getattr(cls, "__post_init__", None)
+    if finisher and (parameters := _parameters(finisher)) and parameters.more_keywords:
+        yield finisher  # transformers' configs give it all that is no field
     if isinstance(getattr(cls, "__signature__", None), inspect.Signature):  # pydantic's
         yield cls
     for base in cls.__mro__[:-1]:
-        if constructor := vars(base).get("__init__") or vars(base).get("__new__"):
+        constructor = vars(base).get("__init__") or vars(base).get("__new__")
+        if constructor and not base.__module__.startswith("torch."):  # whose only refuse them
             yield getattr(constructor, "__func__", constructor)
 
 
 @functools.cache
 def _uses_of_kwargs(function: Callable[..., Any]) -> set[str]:
-    """The keys that it reads from its `**kwargs`."""
+    """The keys that it reads from its `**kwargs`, and what else it does with them."""
     try:
-        source = inspect.getsource(function)
-    except (OSError, TypeError):
-        return set()
-    name = [*inspect.signature(function).parameters][-1]
-    reads = re.findall(rf"""\b{name}(?:\.pop\(|\.get\(|\[)\s*["'](\w+)["']""", source)
-    is_passed_on = source.count(f"**{name}") > 1
-    return {*reads, _PASSED_ON} if is_passed_on else set(reads)
+        definition = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, TypeError, SyntaxError):
+        return {_ANY}
+    name, uses = [*inspect.signature(function).parameters][-1], {}
+    for node in ast.walk(definition):  # from the outside in
+        match node:
+            case (
+                ast.Call(ast.Attribute(holder, "pop" | "get"), [ast.Constant(str(key)), *_])
+                | ast.Subscript(holder, ast.Constant(str(key)))
+                | ast.Compare(ast.Constant(str(key)), _, [holder])
+            ):
+                uses[holder] = key
+            case ast.Call(ast.Attribute(_, "__init__"), keywords=keywords):
+                uses |= {each.value: _TO_THE_BASE for each in keywords if each.arg is None}
+            case ast.Name():
+                uses.setdefault(node, _ANY)
+    return {use for node, use in uses.items() if getattr(node, "id", None) == name}
 
 
 def _former_names(function: Any) -> Iterator[str]:

@@ -128,11 +128,14 @@ def _look_alikes(meaning: Meaning, release: int) -> Iterator[str]:
         keys = [key for key in meaning.lineage if name_of(key) == name]
         others = set(catalogue.namesakes(keys[0])) - set(keys)
         is_unique = len(installed) == 1 and not others
-        shapes = [
-            catalogue.shape(key, closest(releases, release))
-            for key in keys
-            if (releases := catalogue.defined_in(key))
-        ]
+        known = [(key, catalogue.defined_in(key)) for key in keys]
+        shapes = [catalogue.shape(key, closest(held, release)) for key, held in known if held]
+        # With no parts to compare there is only the name, which is too little for one long gone.
+        if shapes and not any(held >> release & 1 for _, held in known):
+            shapes, is_unique = (
+                [each for each in shapes if each.parts],
+                is_unique and bool(shapes[0].parts),
+            )
         matches = [
             key
             for key, shape in installed.items()
@@ -183,10 +186,12 @@ def why_absent(name: str) -> str:
         why = " Only some builds of AMD's fork have it."
     elif meaning and (releases := meaning.releases):
         why = f" It is in {meaning.catalogue.releases.spell(releases)}. {meaning.advice}"
+        if releases >> meaning.catalogue.releases.most_like(package.version) & 1:
+            why += "This build has removed it, or defines it only under some condition."
     else:
         parent, _, last = name.rpartition(".")
         why = did_you_mean(last, dir(sys.modules[parent])) if parent in sys.modules else ""
-        why = why or (suggestions(name) if is_path(name) else "")
+        why = why or suggestions(name)
     return f"{name!r} does not exist in {installed}.{why}".rstrip()
 
 

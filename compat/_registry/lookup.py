@@ -29,7 +29,7 @@ def find(path: str) -> Home | None:
     importlib.import_module(module)
     while attributes:
         # As in `from module import name`, an attribute hides a submodule of the same name.
-        if len(attributes) == 1 and hasattr(sys.modules[module], attributes[0]):
+        if len(attributes) == 1 and _if_readable((module, (attributes[0],))):
             break
         if not _imports(f"{module}.{attributes[0]}"):
             break
@@ -45,16 +45,22 @@ def find_in(module: str, attributes: tuple[str, ...]) -> Home | None:
 def _if_readable(home: Home) -> Home | None:
     try:
         read(home)
-    except AttributeError:
+    except AttributeError as error:
+        if error.name not in (None, *home[1]):  # a lazy module's import has failed on another name
+            raise
         return None
     return home
 
 
 def _imports(module: str) -> bool:
+    outer, _, own = module.rpartition(".")
+    namespace = getattr(sys.modules.get(outer), "__dict__", {})
+    export = {own: namespace[own]} if own in namespace else {}
     try:
         importlib.import_module(module)
     except ModuleNotFoundError as error:
         if f"{module}.".startswith(f"{error.name}."):
             return False
         raise
+    namespace.update(export)  # Python has put the submodule in the place of its namesake
     return True

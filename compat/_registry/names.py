@@ -104,12 +104,22 @@ def path_for(name: str) -> str | None:
 def bare_paths(name: str, catalogues: Iterable[Catalogue]) -> list[str]:
     """A path for each object that has the name, in the first package that has any."""
     for catalogue in catalogues:
-        exported = f"{TOP_LEVEL[catalogue.package]}:{name}"
-        keys = catalogue.keys_by_name.get(name, [])
-        keys = [key for key in keys if any(e.kind != "outside" for e in catalogue.entries[key])]
-        if exported in keys:
-            return [path_of(exported)]
-        keys = catalogue.definitions_named(name) or keys
+        top, imports = TOP_LEVEL[catalogue.package], _imports_named(catalogue, name)
+        keys = catalogue.definitions_named(name)
+        if f"{top}:{name}" in (*imports, *keys) or (
+            not keys and f"{top}.{name}:" in catalogue.entries
+        ):
+            return [f"{top}.{name}"]
+        if (
+            catalogue.package == "transformers"
+            and not (keys or imports)
+            and _is_a_models(catalogue, name)
+        ):
+            return [f"{top}.{name}"]
+        # A module's nickname for another module, such as `te`, is no name.
+        keys = keys or [
+            key for key in imports if not _meaning_of_key(catalogue, key).key.endswith(":")
+        ]
         if not keys and catalogue.package == by_hand.PACKAGE:
             keys = [key for key in by_hand.ROCM_ONLY if key.endswith(f":{name}")][:1]
         # Of an object's keys, the one that lasts longest.
@@ -118,6 +128,18 @@ def bare_paths(name: str, catalogues: Iterable[Catalogue]) -> list[str]:
         if by_object:
             return sorted(map(path_of, by_object.values()))
     return []
+
+
+def _imports_named(catalogue: Catalogue, name: str) -> list[str]:
+    keys = catalogue.keys_by_name.get(name, [])
+    return [key for key in keys if any(each.kind == "from" for each in catalogue.entries[key])]
+
+
+def _is_a_models(catalogue: Catalogue, name: str) -> bool:
+    is_exported = f"{catalogue.root}{name}" in catalogue.entries
+    return is_exported or (
+        catalogue.may_be_a_models(name) and name not in load("peft").keys_by_name
+    )
 
 
 def _meaning_of_key(catalogue: Catalogue, key: str) -> Meaning:
@@ -152,8 +174,10 @@ def is_known(name: str) -> bool:
     meaning = meaning_of(path) if path else None
     if meaning is None:
         return path is not None
-    releases = indices(meaning.catalogue.releases.all)
-    return meaning.is_rocm_only or any(map(meaning.definition, releases))
+    is_unlisted = meaning.key.endswith(":") and meaning.definition(
+        meaning.catalogue.releases.newest
+    )
+    return bool(meaning.is_rocm_only or meaning.releases or is_unlisted)
 
 
 def ambiguity(name: str, paths: Iterable[str]) -> InvalidValue:
@@ -170,10 +194,12 @@ def unknown_name(name: str) -> str:
 
 def suggestions(name: str) -> str:
     """A sentence that offers near names, with a space before it, or nothing."""
-    if not is_path(name):
-        known = (each for package in TITLES for each in load(package).keys_by_name)
+    path = path_for(name)
+    if path is None:
+        catalogues = list(map(load, TITLES))
+        known = (n for each in catalogues for n in each.keys_by_name if each.definitions_named(n))
         return did_you_mean(name.partition(".")[0], known)
-    meaning = meaning_of(name)
+    meaning = meaning_of(path)
     if meaning is None or not meaning.attributes:
         return ""
     catalogue, missing = meaning.catalogue, meaning.attributes[0]

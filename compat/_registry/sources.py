@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from compat._environment.importing import package_directory
+from compat._registry.catalogue.coverage import is_left_out
 from compat._registry.catalogue.likeness import Shape, shape_of
-from compat._registry.catalogue.queries import is_left_out
 
 UNREADABLE = shape_of("unreadable", ())
 # Finds the few files worth parsing. Indented lines count, for what is defined under an `if`.
-_DEFINITION = re.compile(rb"^(?:    )?(?:(?:class|def|async def) (\w+)|(\w+) *[:=])", re.MULTILINE)
+_DEFINITION = re.compile(rb"^(?: *(?:class|def) (\w+)|(?:    )?(\w+) *[:=])", re.MULTILINE)
 
 
 def definitions(package: str, name: str) -> dict[str, Shape]:

@@ -109,6 +109,14 @@ def test_defaults_come_from_pyproject_and_options_win(checkout):
     assert checkout.findings("sub", "--exclude", "a.py") == []
 
 
+def test_each_path_goes_by_its_own_pyproject(checkout):
+    checkout.write("new/pyproject.toml", '[tool.compat.check]\nte = ">=2.9"')
+    for path in ("new/a.py", "other/a.py", "other/b.py"):
+        checkout.write(path, BAD)
+    findings = checkout.findings("new/a.py", "other", "--exclude", "./other/b.py")
+    assert places(findings) == [("other/a.py", 1, "import")]
+
+
 def test_with_no_range_all_releases_of_all_packages_count(checkout):
     checkout.write("a.py", BAD + "from transformers import HybridCache")
     assert [each["releases"][0] for each in checkout.findings()] == ["2.1.0", "5.0.0"]

@@ -50,6 +50,71 @@ CASES = {
             pass
         importlib.util.find_spec("transformer_engine.pytorch.no_such_module")
     """,
+    "a handler that raises is no fallback": """
+        def step():
+            try:
+                te.quantized_model_init  # attribute 2.8-2.8
+            except Exception:
+                raise
+        def optional_feature():
+            try:
+                te.autocast
+            except AttributeError:
+                raise ValueError("this feature needs TE 2.9")
+        try:
+            from transformer_engine.pytorch import autocast  # import 2.8-2.8
+        except ImportError as error:
+            raise RuntimeError("upgrade") from error
+    """,
+    "a plain constant may be changed": """
+        USE_FP8 = False
+        class Model:
+            def __init__(self):
+                self.fp8 = False
+                self.configure()
+                if self.fp8: te.autocast  # attribute 2.8-2.8
+        def run(steps):
+            if USE_FP8: te.autocast  # attribute 2.8-2.8
+            previous = None
+            for step in steps:
+                if previous: te.autocast  # attribute 2.8-2.8
+                previous, _ = step()
+    """,
+    "gates that a class holds": """
+        class Base:
+            IS_NEW = is_te_min_version("2.9")
+            @property
+            def is_newer(self):
+                return is_te_min_version("2.13")
+        class Derived(Base):
+            def forward(self):
+                if self.IS_NEW: te.autocast
+                if self.is_newer: te.ops.GroupedLinear
+                if Base.IS_NEW: te.ops.GroupedLinear  # gate 2.9-2.12
+    """,
+    "other libraries' gates": """
+        from accelerate.utils import compare_versions
+        from transformers.utils import check_min_version
+        def has(name):
+            return hasattr(te, name)
+        if has("autocast"): te.autocast
+        if callable(getattr(te, "autocast", None)): te.autocast
+        if compare_versions("transformers", ">=", "5.4"): transformers.image_processing_backends
+        if tuple(map(int, transformer_engine.__version__.split(".")[:2])) >= (2, 9):
+            te.ops.GroupedLinear  # gate 2.9-2.12
+        def test():
+            pytest.importorskip("transformer_engine", minversion="2.9")
+            te.autocast
+        check_min_version("5.4.0")
+        transformers.image_processing_backends
+    """,
+    "a gate is not to blame for a typo, nor is every use of a version one": """
+        if exists(f"/cache/{transformer_engine.__version__}"):
+            te.autocast  # attribute 2.8-2.8
+        importlib.util.find_spec("transformer_engine").origin
+        if is_te_min_version("2.9"):
+            te.Linear(1, 2, bais=True)  # keyword 2.9-2.21
+    """,
     "a try does not guard what a function does later": """
         try:
             def later():
@@ -207,6 +272,8 @@ CASES = {
         def test_spawns():
             spawn(_worker)
         def test_raises():
+            with pytest.raises(ImportError):
+                from transformer_engine.pytorch import no_such_name
             with pytest.raises(AttributeError):
                 te.autocast
         if not is_te_min_version("2.9"):
@@ -252,3 +319,21 @@ def test_flags_and_aliases_from_other_files(checkout):
         te.autocast  # attribute 2.8-2.8
     """
     checkout.assert_marked(source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from ours import shim\nshim.te.autocast",
+        "import ours.shim\ndef f(): ours.shim.te.autocast",
+        "from ours import te\nte.autocast",
+        "from ours.shim import Base\nBase(1, 2, return_max_logit=True)",
+    ],
+)
+def test_a_file_that_never_names_upstream(checkout, source):
+    shim = "import transformer_engine.pytorch as te\nclass Base(te.DotProductAttention): ..."
+    checkout.write("src/ours/shim.py", shim)
+    checkout.write("src/ours/__init__.py", "from .shim import te")
+    checkout.write("tests/code.py", source)
+    (finding,) = checkout.findings("tests", "--te", ">=2.8")
+    assert (finding["line"], finding["releases"]) == (2, ["2.8.0"])

@@ -14,6 +14,7 @@ CASES = {
         from transformers.modeling_utils import no_init_weights  # import 5.0-5.27.1
         from transformers.modeling_attn_mask_utils import AttentionMaskConverter  # import 5.24-5.24
         from transformers.models.gemma4.modeling_gemma4 import A, B  # import 5.0-5.4
+        from transformers import AdamW  # import 5.0-5.27.1
         from transformers import AutoModelForVision2Seq  # import 5.0-5.27.1
     """,
     "what cannot be known is no finding": """
@@ -21,7 +22,8 @@ CASES = {
         from transformer_engine.pytorch.cpp_extensions import any_compiled_name
         from transformer_engine.jax.flax import DenseGeneral
         from transformer_engine.pytorch.module.base import torch
-        from transformers import LlamaForCausalLM, __version__
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers import GPT2Model, LlamaForCausalLM, Speech2TextModel, __version__
         from transformers.models.llama.modeling_llama import anything
         from transformers.tokenization_utils import PreTrainedTokenizer
         from transformers.pipelines import TextGenerationPipeline
@@ -85,6 +87,28 @@ CASES = {
                 more = {"num_splits": 1}  # keyword 2.8-2.9
                 self.inner(q, q, q, num_splits=1)  # keyword 2.8-2.9
                 return super().forward(q, q, q, **more)
+    """,
+    "keywords through subclasses, helpers and partial": """
+        import functools,transformer_engine.pytorch as te
+        from transformer_engine.common.recipe import DelayedScaling
+        from transformers import Trainer
+        class Ours(Trainer): ...
+        Ours(model=1, tokenizer=2)  # keyword 5.0-5.27.1
+        class Mixin: ...
+        class Middle(te.DotProductAttention): ...
+        class Attention(Mixin, Middle):
+            def __init__(self):
+                super().__init__(8, 64, return_max_logit=True)  # keyword 2.8-2.8
+            def run(self, q):
+                return self.forward(q, q, q, num_splits=1)  # keyword 2.8-2.9
+        def extra():
+            options = {}
+            if is_te_min_version("2.8"):
+                options["recipe"] = 1  # gate 2.8-2.8
+            return options
+        te.make_graphed_callables(1, 2, **extra())
+        functools.partial(te.DotProductAttention, return_max_logit=True)  # keyword 2.8-2.8
+        DelayedScaling().custom()  # attribute 2.8-2.8
     """,
     "positional arguments": """
         from transformer_engine.pytorch import get_cpu_offload_context
@@ -178,6 +202,7 @@ def test_peft(checkout):
          "compat.accepts('DotProductAttention', 'return_max_logit')"),
         ("te.ops.GroupedLinear",
          "compat.resolve('transformer_engine.pytorch.ops.GroupedLinear', None)"),
+        ("te.Linear(1, 2, bais=1)", "Did you mean 'bias'?"),
         ("te.Lineer", "Did you mean 'Linear'?"),
     ],
 )  # fmt: skip

@@ -18,7 +18,9 @@ from tests.registry.test_resolve_releases import since
         ("DelayedScaling", "margin", 0),
         ("RMSNorm", "device", 0),  # handed on to its base class
         ("checkpoint", "use_reentrant", 0),  # taken out of **kwargs
-        ("checkpoint", "no_such_keyword", 99),
+        ("checkpoint", "any_keyword", 0),  # handed on to the function
+        ("Linear", "self", 99),
+        ("ops.Linear", "bias", 0),
         ("RMSNorm", "training", 99),
         ("DelayedScaling", "no_such_keyword", 99),  # pydantic would drop it
     ],
@@ -31,6 +33,8 @@ def test_an_absent_package_takes_nothing_and_an_unknown_name_is_an_error(machine
     assert machine.output_of("print(compat.accepts('Linear', 'bias'))") == "False"
     with pytest.raises(ValueError, match="Did you mean 'GroupedLinear'"):
         compat.accepts("GropedLinear", "bias")
+    with pytest.raises(ValueError, match="Did you mean 'forward'"):
+        compat.accepts("DotProductAttention.fowrard", "num_splits")
     with pytest.raises(ValueError, match="cannot be a keyword"):
         compat.accepts("Linear", "bias=")
 

@@ -1,5 +1,6 @@
 import importlib
 import pickle
+import subprocess
 import sys
 
 import pytest
@@ -64,9 +65,22 @@ def test_names_that_are_called_differently_are_left_out():
 def test_undoing_leaves_te_as_it_was():
     compat.install_aliases().undo()  # it imports TE's shims, and those stay
     before = picture_of_te()
-    with compat.install_aliases(), compat.install_aliases() as second:
-        assert second.added == ()
+    first, second = compat.install_aliases(), compat.install_aliases()
+    first.undo()
+    assert all(imported(path) is compat.resolve(path) for path in second.added)
+    second.undo()
     assert picture_of_te() == before
+
+
+@pytest.mark.te
+def test_no_export_of_te_is_replaced():
+    code = """
+import compat, transformer_engine.pytorch as te
+before = dict(vars(te))
+compat.install_aliases()
+assert [name for name in before if vars(te)[name] is not before[name]] == []
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True)
 
 
 @pytest.mark.te

@@ -3,7 +3,10 @@
 `nox` names the package in UPSTREAM, and in UPSTREAM_WHEELS a folder of its releases' wheels.
 """
 
+import contextlib
+import functools
 import importlib
+import inspect
 import os
 import pickle
 from pathlib import Path
@@ -15,6 +18,7 @@ from packaging.version import Version
 import compat
 from compat._registry import names, symbols
 from compat._registry.catalogue import by_hand, queries
+from compat._registry.catalogue.parameters import of_signature
 from compat._registry.catalogue.records import Records, name_of
 from tests.registry.history import History
 
@@ -24,6 +28,8 @@ pytestmark = [
 ]
 PACKAGE = os.environ.get("UPSTREAM")
 ABSENT, BROKEN, AMBIGUOUS = "absent", "broken", "ambiguous"
+# transformers exports these only while an optional package is absent.
+ACCIDENTS = ("requires_backends", "DummyObject")
 TOP = {"transformer_engine": "transformer_engine.pytorch"}.get(PACKAGE, PACKAGE)
 
 
@@ -92,7 +98,9 @@ def fault_of_path(history, release, module, name):
     if not is_verdict(direct, ABSENT):
         return None if got is direct or got == direct else f"gives {got!r}, not {direct!r}"
     here = history.releases[release]
-    for home in filter(here.__contains__, history.same((module, name))):
+    # A row by hand may say that what looks like a move is none.
+    is_severed = any(":".join(each) in by_hand.ADVICE for each in history.same((module, name)))
+    for home in () if is_severed else filter(here.__contains__, history.same((module, name))):
         return None if got is plain(*home) else f"gives {got!r}, not the object at {home[0]}"
     if is_verdict(got, ABSENT):
         return None
@@ -156,8 +164,7 @@ def test_the_catalogue_agrees_with_plain_imports(history, release):
     index, faults = catalogue.releases.versions.index(release), {}
     for key in catalogue.entries:
         module, _, name = key.partition(":")
-        # transformers exports this one by accident, and only while an optional package is absent.
-        if not name.isidentifier() or key == "transformers:requires_backends":
+        if not name.isidentifier() or (module == TOP and name in ACCIDENTS):
             continue
         listed, direct = catalogue.follow(f"{module}.{name}", index), plain(module, name)
         if listed is None and not is_verdict(direct, ABSENT, BROKEN):
@@ -170,6 +177,32 @@ def test_the_catalogue_agrees_with_plain_imports(history, release):
         if not is_verdict(plain(*each), ABSENT, BROKEN)
         and not catalogue.follow(".".join(each), index)
     }
+    exports = filter(str.isidentifier, getattr(importlib.import_module(TOP), "__all__", ()))
+    unlisted = (name for name in exports if not catalogue.follow(f"{TOP}.{name}", index))
+    faults |= {
+        name: "it is exported, and is not listed"
+        for name in unlisted
+        if name not in ACCIDENTS and not is_verdict(plain(TOP, name), ABSENT, BROKEN)
+    }
+    assert_none(faults)
+
+
+def test_the_catalogue_refuses_no_keyword_that_a_signature_has(release):
+    catalogue = queries.load(PACKAGE)
+    index, faults = catalogue.releases.versions.index(release), {}
+    for key in catalogue.entries:
+        listed, (module, _, name) = catalogue.parameters(key, index), key.partition(":")
+        if listed is None or listed.more_keywords or listed.drops_keywords:
+            continue
+        own, *members = name.split(".")
+        found = functools.reduce(lambda a, b: getattr(a, b, None), members, plain(module, own))
+        found = vars(found).get("__init__", found) if inspect.isclass(found) else found
+        if inspect.isfunction(found) or inspect.ismethod(found) or inspect.isclass(found):
+            with contextlib.suppress(ValueError):  # it has no signature
+                real = of_signature(inspect.signature(found))
+                is_unbound = inspect.isfunction(found) and catalogue.kind(key, index) != "def"
+                faults[key] = real.keywords - listed.keywords - {*real.positional[:is_unbound]}
+    assert len(faults) > 300
     assert_none(faults)
 
 

@@ -47,6 +47,7 @@ def compiled(body, before="", change=""):
 def test_a_first_call_inside_compiled_code_and_an_override_after_it():
     body = """
     x = x + (compat.resolve("MXFP4Tensor", None) is None)
+    x = x * compat.alignment("fp8") / 16 * compat.fp8_format("e5m2").max / 57344
     x = x + 10 * compat.accepts("MXFP4Quantizer", "no_such_keyword")
     return x * 2 if compat.supports("mxfp4") else x"""
     results = compiled(body, "compat.override(mxfp4=False)", "compat.override(mxfp4=True)")

@@ -139,3 +139,15 @@ def test_a_path_that_works_as_written_needs_no_catalogue(machine):
         print(load.cache_info().currsize)
     """
     assert machine.output_of(code).split() == ["0", "1"]
+
+
+def test_a_lazy_import_that_fails_on_another_attribute_is_no_missing_name(machine):
+    machine.add_package("peft", "0.22.0", "import os\ndef __getattr__(name): return os.no_such")
+    assert "fails: AttributeError" in outcome(machine, "peft.Lazy")[1]
+
+
+def test_a_name_may_start_with_a_module_of_the_top_level(machine):
+    machine.add_torch()
+    machine.add_te()
+    machine.write("transformer_engine/pytorch/ops/__init__.py", "SiLU = 'op'")
+    assert machine.output_of("print(compat.resolve('ops.SiLU'))") == "op"

@@ -83,3 +83,8 @@ def test_a_name_of_amds_fork(fork):
     assert "Only some builds of AMD's fork" in fork.output_of(OUTCOME.format("MXFP4Tensor"))
     fork.write(f"{P}/tensor/mxfp4_tensor.py", "MXFP4Tensor = max")
     assert fork.output_of(OUTCOME.format("MXFP4Tensor")) == "2"
+
+
+def test_a_name_alone_does_not_bring_back_what_is_long_gone(fork):
+    fork.write(f"{P}/other.py", "_cublas_workspace = max")
+    assert fork.output_of(OUTCOME.format("_cublas_workspace")).startswith("Unavailable")

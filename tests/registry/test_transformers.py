@@ -140,6 +140,12 @@ def test_accepts_agrees_with_calling(keyword):
     assert compat.accepts("create_causal_mask", keyword) is is_taken
 
 
+def test_keywords_that_take_effect_through_kwargs_are_accepted():
+    assert compat.accepts("AutoModelForCausalLM.from_config", "dtype")
+    assert compat.accepts("LlamaConfig", "num_labels")
+    assert compat.resolve("LlamaConfig") is transformers.LlamaConfig
+
+
 def test_names_that_moved_or_came_back():
     home = "initialization" if since("5.0") else "modeling_utils"
     moved = getattr(__import__(f"transformers.{home}", fromlist=["_"]), "no_init_weights")  # noqa: B009

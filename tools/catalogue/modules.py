@@ -93,8 +93,8 @@ def _function(function):
             given |= {each.arg: each.value for each in call.keywords}
             if "new_name" in given:
                 tokens.append(f"{given['old_name'].value}>{given['new_name'].value}")
-        elif called == "filter_out_non_signature_kwargs":
-            tokens.append("**ignored")
+        elif called in ("filter_out_non_signature_kwargs", "as_validated_field"):
+            tokens.append("**others")
     return Fact(
         "method" if is_bound and "classmethod" not in function.labels else "def", (*tokens,)
     )

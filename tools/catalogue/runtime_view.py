@@ -146,6 +146,8 @@ def _lazy_sources(node):
             | ast.Call(ast.Attribute(ast.Subscript(ast.Name("_import_structure"), module)), [names])
         ):
             yield from _imports(module, names)
+        case ast.Assign(value=ast.Call(ast.Name("globals"))):  # as protobuf's output fills itself
+            yield f"{OPEN} = ''"
         case ast.Call(ast.Name("define_import_structure"), [folder, *_]):
             yield f"{OPEN} = {'models' if 'models' in _strings(folder) else ''!r}"
         case ast.Call(

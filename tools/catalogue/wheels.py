@@ -1,10 +1,17 @@
 """Reads a wheel into a snapshot: what each key is in that release."""
 
+import re
 import zipfile
 from collections import Counter
 from pathlib import Path
 
-from compat._registry.catalogue.queries import UNKNOWN, is_left_out, lists_member
+from compat._registry.catalogue.coverage import (
+    is_left_out,
+    is_named_after,
+    lists_member,
+    model_names,
+)
+from compat._registry.catalogue.queries import UNKNOWN
 from compat._registry.catalogue.records import DEFINITIONS, Fact, name_of
 from tools.catalogue.modules import Module, read_module
 
@@ -14,7 +21,7 @@ _UNREAD = Module({}, [], None, [], {}, lazy_folder="")
 
 
 def read_wheel(path: Path, package: str) -> dict[str, Fact]:
-    modules = {}
+    modules, of_models = {}, set()
     with zipfile.ZipFile(path) as wheel:
         for file in wheel.namelist():
             parts = file.removesuffix(".py").split("/")
@@ -28,10 +35,21 @@ def read_wheel(path: Path, package: str) -> dict[str, Fact]:
                 modules[name] = read_module(name, is_package, wheel.read(file))
             elif not is_left_out(name.rpartition(".")[0]):
                 modules[name] = _UNREAD
+            elif name.startswith("transformers.models."):
+                of_models.update(_listed_exports(wheel.read(file).decode()))
     for name in list(modules):  # folders with no `__init__.py` import too
         while name := name.rpartition(".")[0]:
             modules.setdefault(name, _UNREAD._replace(lazy_folder=None))
-    return _Linker(package, modules).snapshot()
+    models = model_names(modules)
+    odd = (name for name in of_models if not is_named_after(name, models))
+    return {f"{package}:{name}": Fact("outside") for name in odd} | _Linker(
+        package, modules
+    ).snapshot()
+
+
+def _listed_exports(source):
+    listing = re.search(r"^__all__ = \[(.*?)\]", source, re.MULTILINE | re.DOTALL)
+    return re.findall(r'"(\w+)"', listing[1]) if listing else []
 
 
 def _without_obvious_targets(facts):

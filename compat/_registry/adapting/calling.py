@@ -55,7 +55,7 @@ def call(name: str, arguments: Arguments) -> Any:
             passed[key] = value
         elif route.former_keywords.get(key) in taken:
             passed[route.former_keywords[key]] = value
-        elif not _asks_for_nothing(value, defaults[key]):
+        elif not _asks_for_nothing(key, value, defaults[key]):
             raise refusal(name, f"has no argument {key!r}. Leave it at its default")
     return installed(name)(**passed)
 
@@ -88,7 +88,7 @@ def _parameters(function: Callable[..., Any]) -> tuple[tuple[str, ...], tuple[st
     return tuple(parameters), tuple(required)
 
 
-def _asks_for_nothing(value: Any, default: Any) -> bool:
-    if isinstance(value, list | tuple):  # one quantiser a group
-        return all(each is None for each in value)
+def _asks_for_nothing(key: str, value: Any, default: Any) -> bool:
+    if key == "quantization_params":  # None, or a None for each group
+        return value is None or (isinstance(value, list | tuple) and all(e is None for e in value))
     return value is default or (isinstance(value, int | float) and value == default)

@@ -5,7 +5,7 @@ from typing import Any
 from compat._registry.adapting.calling import Arguments, Route, adapted, call, refusal
 
 
-def _cache_position(arguments: Arguments) -> Any:
+def _cache_position(name: str, arguments: Arguments) -> Any:
     """Where the new tokens stand, which later releases work out themselves."""
     import torch
 
@@ -13,7 +13,7 @@ def _cache_position(arguments: Arguments) -> Any:
     is_padding = isinstance(mask, torch.Tensor) and mask.ndim == 2
     if cache is None and is_padding and mask.shape[1] != embeds.shape[1]:
         what = "needs a cache for a mask whose length is not the input's. Pass one"
-        raise refusal("create_causal_mask", what)
+        raise refusal(name, what)
     positions = torch.arange(embeds.shape[1], device=embeds.device)
     return positions if cache is None else positions + cache.get_seq_length()
 
@@ -22,7 +22,7 @@ def _route(name: str) -> Route:
     return Route(
         (f"transformers.masking_utils.{name}",),
         former_keywords={"inputs_embeds": "input_embeds", "cache": "past_key_values"},
-        suppliers={"cache_position": _cache_position},
+        suppliers={"cache_position": lambda arguments: _cache_position(name, arguments)},
     )
 
 

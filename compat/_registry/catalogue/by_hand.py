@@ -11,6 +11,7 @@ PACKAGE = "transformer_engine"
 class Row(NamedTuple):
     """The keys are "renamed" if callers use all in the same way, and "replaced" if they do not.
 
+    A "replaced" key is never followed, even where it looks as if it had moved.
     "rocm" keys exist only in AMD's fork: all that is in a module, a name, or `callable(keyword)`.
     """
 
@@ -71,6 +72,10 @@ ROWS = (
          "and compat.adapt('general_grouped_gemm') need no workspace."),
     _row("replaced", "pytorch.cpp_extensions.gemm:general_grouped_gemm_for_grouped_tensor",
          advice="compat.grouped_mm works on every release."),
+    _row("replaced", "pytorch.cpu_offload:CPUOffloadEnabled",
+         "pytorch.cpu_offload:CPUOffloadedLayer",
+         advice="Its namesake in `cpu_offload_v1` is set only under NVTE_CPU_OFFLOAD_V1=1: "
+         "call `is_cpu_offload_enabled()`."),
     _row("rocm", "common:te_rocm_build", "common:is_fp8_fnuz", "pytorch.utils:is_fp8_fnuz",
          "pytorch.utils:get_torch_float8_e4m3_type", "pytorch.utils:get_torch_float8_e5m2_type",
          "pytorch.triton_kernels:", "pytorch.tensor.fsdp2_allgather_tensor:",

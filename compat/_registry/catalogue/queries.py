@@ -1,12 +1,12 @@
 """Answers questions about one package's releases. A release is an index into `releases`."""
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from compat._registry.catalogue.by_hand import RENAMES
+from compat._registry.catalogue.by_hand import ADVICE, RENAMES
+from compat._registry.catalogue.coverage import is_named_after, lists_member, model_names
 from compat._registry.catalogue.likeness import Shape, shape_of
 from compat._registry.catalogue.parameters import Parameters
 from compat._registry.catalogue.records import (
@@ -30,24 +30,11 @@ TITLES = {
 }
 # Given in place of a key where something may exist that the catalogue does not describe.
 UNKNOWN = "?"
-_LEFT_OUT = re.compile(
-    r"transformers\.(models\.(?!auto\b)|utils\.dummy_)|transformer_engine\.jax\b"
-)
 
 
 @functools.cache
 def load(package: str) -> "Catalogue":
     return Catalogue(parse((FOLDER / f"{package}.txt").read_text(encoding="utf-8")))
-
-
-def is_left_out(module: str) -> bool:
-    """True of transformers' models and its placeholders, and of TE's JAX side."""
-    return _LEFT_OUT.match(module) is not None
-
-
-def lists_member(package: str, name: str) -> bool:
-    """Whether the catalogue lists a class's attribute of this name."""
-    return not name.startswith("__" if package == "transformer_engine" else "_")
 
 
 class Catalogue:
@@ -111,7 +98,8 @@ class Catalogue:
             member = child_key(key, name)
             found = self.definition(member, release) or self.submodule(key, name, release)
             is_ever_listed = member in self.entries or f"{path_of(member)}:" in self.entries
-            is_unlisted = "open" in fact.tokens or name.startswith("__")
+            is_open = "open" in fact.tokens and (key != self.root or self.may_be_a_models(name))
+            is_unlisted = is_open or name.startswith("__")
             # transformers' lazy modules answer to these with the class that lacks the "Fast".
             is_made_up = (
                 name.endswith(("TokenizerFast", "ImageProcessorFast"))
@@ -134,6 +122,10 @@ class Catalogue:
             namesakes = fact.tokens or self.definitions_named(name_of(key))
             return next(each for each in namesakes if self.defined_in(each) >> release & 1)
         return UNKNOWN if fact.kind == "outside" else key
+
+    def may_be_a_models(self, name: str) -> bool:
+        """Whether transformers may export it from a model's folder."""
+        return is_named_after(name, self._models)
 
     def ancestors(self, key: str, release: int) -> list[str]:
         """The class and its bases, in an order close to Python's."""
@@ -219,6 +211,10 @@ class Catalogue:
         return found
 
     @functools.cached_property
+    def _models(self) -> frozenset[str]:
+        return model_names(map(path_of, self._children[None]))
+
+    @functools.cached_property
     def _packages(self) -> dict[str, int]:
         found: dict[str, int] = defaultdict(int)
         for module in self._children[None]:
@@ -228,7 +224,7 @@ class Catalogue:
     @functools.cached_property
     def _lineages(self) -> dict[str, tuple[str, ...]]:
         found: dict[str, tuple[str, ...]] = {}
-        for pair in (*self.moves, *RENAMES):
+        for pair in (*(move for move in self.moves if move[0] not in ADVICE), *RENAMES):
             keys = sorted({each for key in pair for each in found.get(key, (key,))})
             joined = tuple(sorted(keys, key=self._first_release, reverse=True))
             found |= dict.fromkeys(joined, joined)

@@ -15,7 +15,7 @@ none is given it is that of the enclosing line, so a new release changes only th
     m method          the same, after `self`
     v value
     f from            the definition's key; none if it is the release's only one of that name
-    o outside         none: it is imported from another package
+    o outside         none: it is imported from another package, or from a model
 
 Lines that start with `>` give the old and the new key of a definition that moved.
 """
