@@ -74,7 +74,13 @@ def te(session, install):
     run(
         session,
         "pytest",
-        *("-q", "-m", "not gpu", "tests/registry", "tests/grouped_gemm/test_te_wiring.py"),
+        *(
+            "-q",
+            "-m",
+            "(te or install) and not gpu",
+            "tests/registry",
+            "tests/grouped_gemm/test_te_wiring.py",
+        ),
         *session.posargs,
         PYTHONPATH=str(root / "site"),
         TE_INSTALL=install,

@@ -15,7 +15,8 @@ _MOST_PROCESSES = 8
 
 
 def check_files(files: list[Path], space: Space) -> list[Finding]:
-    count = min(len(files) // _FILES_WORTH_A_PROCESS, os.cpu_count() or 1, _MOST_PROCESSES)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = min(len(files) // _FILES_WORTH_A_PROCESS, cores or 1, _MOST_PROCESSES)
     if count < 2:
         return _check_share(files, space)
     with ProcessPoolExecutor(count) as pool:

@@ -27,7 +27,9 @@ class Project:
     def __init__(self, space: Space) -> None:
         self.space = space
         self._packages = frozenset((*space.ranges, "compat"))
-        self._mention = re.compile(rf"""[\s,"'](?:{"|".join(self._packages)})\b""")
+        self._mention = re.compile(
+            rf"""(?:(?:import|from|,)\s*|["'])(?:{"|".join(self._packages)})\b"""
+        )
         self._modules: dict[Path, Walker | None] = {}
         self._values: dict[Imported, Value | None] = {}
         self._locate = functools.cache(self._locate_file)
@@ -158,5 +160,5 @@ def _imports_in(text: str) -> dict[str, str]:
 
 def _reaches_upstream(possibility: object) -> bool:
     if isinstance(possibility, Class):
-        return any(_reaches_upstream(each) for base in possibility.bases for each in base)
+        return possibility.shows_upstream
     return isinstance(possibility, Upstream)

@@ -80,6 +80,7 @@ class Class:
     bases: list[Value]
     is_decorated: bool  # and so may get a constructor, as a dataclass does
     members: Names = field(default_factory=dict)
+    shows_upstream: bool = False  # a call of it goes straight to upstream's constructor
 
     def method(self, name: str) -> "Function | None":
         return next(

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Hashable, Iterable
+from itertools import chain
 
 from compat._check.calls import Summary
 from compat._check.expressions import parameters_of
@@ -15,6 +16,7 @@ from compat._check.values import (
     Constant,
     Function,
     Instance,
+    Upstream,
     Value,
     anywhere,
     depends_on_install,
@@ -26,6 +28,7 @@ from compat._check.values import (
 _DEEPEST_CALL = 6
 # Decorators that change neither what a function returns nor who calls it.
 _TRANSPARENT = ("cache", "lru_cache", "cached_property", "property", "staticmethod", "classmethod")
+_MEMBER = re.compile(r"\b(self|cls|super\(\))\.(\w+)")
 _WORD = re.compile(r"\w+")
 
 
@@ -56,6 +59,8 @@ class Walker(Scope):
         defined.members = {name: inside[name] for name in _bound_in(node.body) if name in inside}
         self.state, self._defining = before, outer
         self.state.names[node.name] = self.here(defined)
+        constructor = self.member([self.here(defined)], "__init__", self.state.live)
+        defined.shows_upstream = any(isinstance(each, Upstream) for each in constructor)
 
     def read_member(self, value: Value) -> Value:
         results = []
@@ -86,38 +91,39 @@ class Walker(Scope):
         """Whether its words may reach upstream. If not, as is usual, it is passed over."""
         if function.is_telling is None:
             function.is_telling = False  # while it is being decided
-            body = self.file.lines[function.node.body[0].lineno - 1 : function.node.end_lineno]
-            words = set(_WORD.findall("\n".join(body)))
-            function.is_telling = not words.isdisjoint(self.file.telling_words) or any(
-                self._is_telling(value) for value in self._values_named(words, function.owner)
-            )
+            node = function.node
+            has_docstring = len(node.body) > 1 and ast.get_docstring(node, clean=False) is not None
+            text = "\n".join(self.file.lines[node.body[has_docstring].lineno - 1 : node.end_lineno])
+            words = set(_WORD.findall(text))
+            values = chain(self._values_named(words), self._members_used(text, function.owner))
+            is_named = not words.isdisjoint(self.file.telling_words)
+            function.is_telling = is_named or any(map(self._is_telling, values))
         return function.is_telling
 
-    def _values_named(self, words: set[str], owner: Class | None) -> Iterable[Value]:
+    def _values_named(self, words: set[str]) -> Iterable[Value]:
         scope: Scope | None = self
         while scope:
             yield from (scope.state.names[name] for name in words & scope.state.names.keys())
             scope = scope.outer
-        if owner:
-            yield {owner: self.space.all} if words & {"super", "self"} else {}
-            yield from (owner.members[name] for name in words & owner.members.keys())
-            constructor = _constructor(owner)
-            if constructor and (summary := self.summary(constructor)):
-                yield from (v for name, v in summary.attributes.items() if name[5:] in words)
+
+    def _members_used(self, text: str, owner: Class | None) -> Iterable[Value]:
+        if owner is None:
+            return
+        constructor = _constructor(owner)
+        summary = self.summary(constructor) if constructor else None
+        for holder, name in set(_MEMBER.findall(text)):
+            classes = owner.bases if holder == "super()" else [{owner: self.space.all}]
+            yield self.member(classes, name, self.space.all)
+            yield summary.attributes.get(f"self.{name}", {}) if summary else {}
 
     def _is_telling(self, value: Value) -> bool:
-        for each in self.follow(value):
-            if (
-                isinstance(each, Function)
-                and each.scope.file is self.file
-                and each.scope.is_telling(each)
-            ):
-                return True
-            if isinstance(each, Class) and any(map(self._is_telling, each.bases)):
-                return True
-            if isinstance(each, Class) and any(map(depends_on_install, each.members.values())):
-                return True
-        return depends_on_install(self.follow(value))
+        value = self.follow(value)
+        for each in value:
+            if isinstance(each, Function) and each.scope.file is self.file:
+                return bool(each.scope.is_telling(each))
+            if isinstance(each, Class):
+                return each.shows_upstream or any(map(depends_on_install, each.members.values()))
+        return depends_on_install(value)
 
     def _summarise(self, function: Function, arguments: tuple[Hashable, ...]) -> Summary:
         node, owner = function.node, function.owner

@@ -188,9 +188,8 @@ def test_te_accepts_the_native_grouped_calls_operands():
     run = Runner("cublaslt_grouped", "cuda", torch.bfloat16)
     x, weight, offs, _ = run.operands(UNEVEN)
     obstacles = compat.explain_grouped_mm(x, weight, offs).obstacles[run.backend]
-    if not any("needs cuBLAS" in each for each in obstacles) or any(
-        "lacks" in each for each in obstacles
-    ):
+    has_call = compat.resolve("general_grouped_gemm_for_grouped_tensor", None)
+    if not (has_call and any("needs cuBLAS" in each for each in obstacles)):
         pytest.skip("needs a TE that has the call, and a cuBLAS that does not")
     with pytest.raises(RuntimeError, match=r"requires (cuBLAS|Blackwell)"):
         BACKENDS[run.backend].matmul(x, weight, offs, None)

@@ -23,6 +23,7 @@ from compat._registry.catalogue.records import Records, name_of
 from tests.registry.history import History
 
 pytestmark = [
+    pytest.mark.install,
     pytest.mark.skipif("UPSTREAM" not in os.environ, reason="run by nox, on each install"),
     pytest.mark.filterwarnings("ignore"),
 ]

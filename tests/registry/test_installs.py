@@ -9,7 +9,10 @@ import pytest
 import compat
 from tools.te_installs import INSTALLS
 
-pytestmark = pytest.mark.skipif("TE_INSTALL" not in os.environ, reason="run by `nox -s te`")
+pytestmark = [
+    pytest.mark.install,
+    pytest.mark.skipif("TE_INSTALL" not in os.environ, reason="run by `nox -s te`"),
+]
 
 
 def test_the_probe_describes_the_install():
