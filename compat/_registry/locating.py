@@ -132,10 +132,8 @@ def _look_alikes(meaning: Meaning, release: int) -> Iterator[str]:
         shapes = [catalogue.shape(key, closest(held, release)) for key, held in known if held]
         # With no parts to compare there is only the name, which is too little for one long gone.
         if shapes and not any(held >> release & 1 for _, held in known):
-            shapes, is_unique = (
-                [each for each in shapes if each.parts],
-                is_unique and bool(shapes[0].parts),
-            )
+            shapes = [each for each in shapes if each.parts]
+            is_unique = is_unique and bool(shapes)
         matches = [
             key
             for key, shape in installed.items()

@@ -123,6 +123,11 @@ def test_a_mask_longer_than_the_input_is_never_cut_in_silence():
             mask()
 
 
+def test_a_wrong_call_gets_pythons_own_error():
+    with pytest.raises(TypeError, match="missing 1 required positional argument: 'cache'"):
+        compat.adapt("create_causal_mask")(CONFIG, EMBEDS, PADDING)
+
+
 def test_an_adapted_call_compiles_whole():
     def make(embeds):
         return compat.adapt("create_causal_mask")(CONFIG, embeds, PADDING, None)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from compat._errors import Unsupported
 from compat._registry.compiling import constant_when_compiled
@@ -32,11 +32,22 @@ ADAPTED: dict[str, Adapted] = {}
 
 
 def adapted(route: Route) -> Callable[[_Function], _Function]:
-    def register(function: _Function) -> _Function:
-        parameters = inspect.signature(function).parameters.values()
-        defaults = {each.name: each.default for each in parameters}
-        ADAPTED[function.__name__] = Adapted(function, route, defaults)
-        return function
+    """Gives its body to a function that has only a signature and a docstring."""
+
+    def register(frozen: _Function) -> _Function:
+        name, parameters = frozen.__name__, inspect.signature(frozen).parameters
+        defaults = {key: each.default for key, each in parameters.items()}
+        keys = tuple(parameters)
+
+        @functools.wraps(frozen)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            frozen(*args, **kwargs)  # for Python's own errors; Dynamo cannot trace `bind`
+            return _call(
+                name, {**defaults, **{keys[at]: arg for at, arg in enumerate(args)}, **kwargs}
+            )
+
+        ADAPTED[name] = Adapted(function, route, defaults)
+        return cast(_Function, function)
 
     return register
 
@@ -46,7 +57,7 @@ def installed(name: str) -> Callable[..., Any]:
     return upstream
 
 
-def call(name: str, arguments: Arguments) -> Any:
+def _call(name: str, arguments: Arguments) -> Any:
     _, route, defaults = ADAPTED[name]
     taken, required = _installed_parameters(name)
     passed = {key: make(arguments) for key, make in route.suppliers.items() if key in required}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from compat._registry.adapting.calling import Arguments, Route, adapted, call, refusal
+from compat._registry.adapting.calling import Arguments, Route, adapted, refusal
 
 
 def _cache_position(name: str, arguments: Arguments) -> Any:
@@ -40,7 +40,6 @@ def create_causal_mask(
     allow_is_causal_skip: bool = True,
 ) -> Any:
     """Each token sees itself and all before it."""
-    return call("create_causal_mask", locals())
 
 
 @adapted(_route("create_sliding_window_causal_mask"))
@@ -57,7 +56,6 @@ def create_sliding_window_causal_mask(
     allow_is_causal_skip: bool = True,
 ) -> Any:
     """Each token sees the last `config.sliding_window` tokens."""
-    return call("create_sliding_window_causal_mask", locals())
 
 
 @adapted(_route("create_chunked_causal_mask"))
@@ -74,7 +72,6 @@ def create_chunked_causal_mask(
     allow_is_causal_skip: bool = True,
 ) -> Any:
     """Each token sees those before it in its chunk of `config.attention_chunk_size`."""
-    return call("create_chunked_causal_mask", locals())
 
 
 @adapted(_route("create_bidirectional_mask"))
@@ -90,7 +87,6 @@ def create_bidirectional_mask(
     position_ids: Any = None,
 ) -> Any:
     """Each token sees all that is not padding."""
-    return call("create_bidirectional_mask", locals())
 
 
 @adapted(_route("create_bidirectional_sliding_window_mask"))
@@ -106,7 +102,6 @@ def create_bidirectional_sliding_window_mask(
     position_ids: Any = None,
 ) -> Any:
     """Each token sees `config.sliding_window` tokens on either side."""
-    return call("create_bidirectional_sliding_window_mask", locals())
 
 
 @adapted(_route("create_recurrent_attention_mask"))
@@ -114,7 +109,6 @@ def create_recurrent_attention_mask(
     config: Any, inputs_embeds: Any, attention_mask: Any, cache: Any = None
 ) -> Any:
     """The padding mask, for layers without attention."""
-    return call("create_recurrent_attention_mask", locals())
 
 
 @adapted(_route("create_masks_for_generate"))
@@ -129,4 +123,3 @@ def create_masks_for_generate(
     block_sequence_ids: Any = None,
 ) -> Any:
     """The mask, or one for each layer type, that the model's config calls for."""
-    return call("create_masks_for_generate", locals())

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from compat._registry.adapting.calling import Route, adapted, call
+from compat._registry.adapting.calling import Route, adapted
 from compat._registry.symbols import resolve
 
 _GEMM = "transformer_engine.pytorch.cpp_extensions.gemm"
@@ -26,7 +26,6 @@ def autocast(
     _graph: bool = False,
 ) -> Any:
     """A context in which TE's modules compute in the recipe's low precision."""
-    return call("autocast", locals())
 
 
 @adapted(Route(("quantized_model_init", "fp8_model_init")))
@@ -34,7 +33,6 @@ def quantized_model_init(
     enabled: bool = True, recipe: Any = None, preserve_high_precision_init_val: bool = False
 ) -> Any:
     """A context in which new TE modules hold their weights quantised."""
-    return call("quantized_model_init", locals())
 
 
 @adapted(Route((f"{_GEMM}.general_gemm",), suppliers=_WORKSPACES))
@@ -59,7 +57,6 @@ def general_gemm(
     bulk_overlap: bool = False,
 ) -> Any:
     """TE's matrix product, with the workspace supplied where a release asks for one."""
-    return call("general_gemm", locals())
 
 
 @adapted(Route((f"{_GEMM}.general_grouped_gemm",), suppliers=_WORKSPACES))
@@ -81,4 +78,3 @@ def general_grouped_gemm(
     single_output: bool = False,
 ) -> Any:
     """TE's product of lists of matrices, with the workspaces supplied where a release asks."""
-    return call("general_grouped_gemm", locals())
