@@ -103,8 +103,13 @@ def transformers(session, release):
     """The registry's tests on one real transformers release, laid over the shared environment."""
     site = (session.cache_dir / "transformers" / release).resolve()
     download(session, site.parent, "transformers", TRANSFORMERS)
-    if not site.exists():
-        wanted = ("--target", str(site), f"transformers[kernels]=={release}", "numpy<2.4")
+    if not site.exists():  # with its own `kernels`, since it fails to import beside a newer one
+        wanted = (
+            "--target",
+            str(site),
+            f"transformers[kernels,hub-kernels]=={release}",
+            "numpy<2.4",
+        )
         run(session, "python", "-m", "pip", "install", "-q", "--no-warn-conflicts", *wanted)
     run(
         session,

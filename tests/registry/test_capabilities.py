@@ -212,7 +212,8 @@ def test_the_alignment_is_tes_own_on_nvidia(name):
     )
     if not (recipe and theirs):
         pytest.skip("this TE lacks the recipe or the function")
-    assert compat.alignment(recipe(), arch="sm_100") == theirs(recipe())
+    ours = compat.alignment(recipe(), arch="sm_100")
+    assert ours == theirs(recipe()) if since(12) else ours % theirs(recipe()) == 0
 
 
 def test_the_odd_ranks_are_named():

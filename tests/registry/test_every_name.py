@@ -9,6 +9,7 @@ import importlib
 import inspect
 import os
 import pickle
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -53,7 +54,8 @@ _modules = {}
 
 def plain(module, name):
     """What `from module import name` gives."""
-    if module not in _modules:
+    # A module can outlive the failed import of its package, and then imports the second time.
+    if module not in _modules or (_modules[module] is BROKEN and module in sys.modules):
         try:
             _modules[module] = importlib.import_module(module)
         except ModuleNotFoundError as error:
@@ -63,7 +65,7 @@ def plain(module, name):
     if isinstance(_modules[module], str):
         return _modules[module]
     try:
-        found = getattr(_modules[module], name)
+        found = getattr(sys.modules[module], name)  # transformers replaces its own module
     except AttributeError:
         return ABSENT
     except Exception:
@@ -94,7 +96,14 @@ def other_names(name):
     return {name_of(key) for row in by_hand.RENAMES if name in map(name_of, row) for key in row}
 
 
+def load_homes(history, name):
+    """So that no verdict depends on which import came first."""
+    for module in sorted(history.homes[name]):
+        plain(module, name)
+
+
 def fault_of_path(history, release, module, name):
+    load_homes(history, name)
     direct, got = plain(module, name), resolved(f"{module}.{name}")
     if not is_verdict(direct, ABSENT):
         return None if got is direct or got == direct else f"gives {got!r}, not {direct!r}"
@@ -126,6 +135,7 @@ def test_every_path(history, release):
 
 
 def fault_of_bare_name(history, release, name):
+    load_homes(history, name)
     got, exported = resolved(name), plain(TOP, name)
     homes = {(module, name) for module in history.homes[name]}
     here = [home for home in homes if home in history.releases[release]]
