@@ -104,7 +104,7 @@ def load_homes(history, name):
 
 def fault_of_path(history, release, module, name):
     load_homes(history, name)
-    direct, got = plain(module, name), resolved(f"{module}.{name}")
+    got, direct = resolved(f"{module}.{name}"), plain(module, name)
     if not is_verdict(direct, ABSENT):
         return None if got is direct or got == direct else f"gives {got!r}, not {direct!r}"
     here = history.releases[release]
@@ -129,7 +129,7 @@ def is_rightly_named(history, found, name):
 
 def test_every_path(history, release):
     paths = [(module, name) for name, modules in history.homes.items() for module in modules]
-    faults = {path: fault_of_path(history, release, *path) for path in paths}
+    faults = {path: fault_of_path(history, release, *path) for path in sorted(paths)}
     assert len(paths) > 1000
     assert_none(faults)
 
@@ -234,5 +234,5 @@ def test_moved_names_resolve_in_a_release_newer_than_the_catalogue(history, rele
     )
     monkeypatch.setattr(symbols, "_homes", {})
     known = {each for v, held in history.releases.items() if v < release for each in held}
-    faults = {path: fault_of_path(history, release, *path) for path in known}
+    faults = {path: fault_of_path(history, release, *path) for path in sorted(known)}
     assert_none(faults)
