@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from compat._check import computing, upstream
 from compat._check.references import References
 from compat._check.space import PACKAGES, VENDOR, VENDORS
-from compat._check.state import UNREADABLE, Failure, join
+from compat._check.state import UNREADABLE, Failure, add_gates, join
 from compat._check.values import (
     ANYTHING,
     Class,
@@ -83,6 +83,13 @@ class Expressions(References, ABC):
             false |= 0 if verdict else installs
         live = self.state.live
         return Truth(self.space.meet(true, live), self.space.meet(false, live), gates)
+
+    def assume(self, value: Value, line: int) -> Value:
+        """Go on only where the value is true, as after an `assert`."""
+        truth = self.truth_of(value, line)
+        self.go_on_with(truth.true)
+        self.state.gates = add_gates(self.state.gates, truth.gates)
+        return value
 
     def compute(self, function: Callable[..., Any], *operands: Value) -> Value:
         return computing.compute(self.space, self.state.live, function, *map(self.follow, operands))

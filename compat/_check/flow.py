@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from compat._check.calls import Calls
-from compat._check.state import Catcher, State, add_gates, join
+from compat._check.state import Catcher, State, join
 from compat._check.values import ANYTHING, Constant, Value
 
 _SWALLOWERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
@@ -42,9 +42,7 @@ class Flow(Calls):
             self.state.gates = before.gates
 
     def _run_Assert(self, node: ast.Assert) -> None:
-        truth = self.truth(node.test)
-        self.go_on_with(truth.true)
-        self.state.gates = add_gates(self.state.gates, truth.gates)
+        self.assume(self.evaluate(node.test), node.test.lineno)
 
     def _run_Return(self, node: ast.Return) -> None:
         value = self.evaluate(node.value) if node.value else self.here(Constant(None))

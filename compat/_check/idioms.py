@@ -11,7 +11,7 @@ from packaging.version import Version
 from compat._check import computing
 from compat._check.expressions import Expressions
 from compat._check.space import PACKAGES
-from compat._check.state import Catcher, Failure, add_gates
+from compat._check.state import Catcher, Failure
 from compat._check.values import (
     ANYTHING,
     Constant,
@@ -144,14 +144,7 @@ def _importorskip(call: Call) -> Value | None:
 def _check_min_version(call: Call) -> Value | None:
     """It raises on older releases."""
     answer = _is_min_version(call._replace(package=call.package or "transformers"))
-    return answer and _assume(call, answer)
-
-
-def _assume(call: Call, value: Value) -> Value:
-    truth = call.scope.truth_of(value, call.node.lineno)
-    call.scope.go_on_with(truth.true)
-    call.scope.state.gates = add_gates(call.scope.state.gates, truth.gates)
-    return value
+    return answer and call.scope.assume(answer, call.node.lineno)
 
 
 def _unknown_version_helper(call: Call) -> Value | None:
@@ -160,7 +153,11 @@ def _unknown_version_helper(call: Call) -> Value | None:
     if name not in call.scope.space.ranges:
         return None
     value = call.scope.here(Murky(name))
-    return _assume(call, value) if isinstance(call.scope.statement, ast.Expr) else value
+    return (
+        call.scope.assume(value, call.node.lineno)
+        if isinstance(call.scope.statement, ast.Expr)
+        else value
+    )
 
 
 def _callable(call: Call) -> Value | None:
@@ -291,7 +288,7 @@ def _supports(call: Call) -> Value | None:
 
 def _require(call: Call) -> Value | None:
     value = _supports(call)
-    return value and _assume(call, value)
+    return value and call.scope.assume(value, call.node.lineno)
 
 
 _IDIOMS: dict[str, Idiom] = {

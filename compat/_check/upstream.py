@@ -60,10 +60,8 @@ def attribute(owner: Upstream, name: str) -> Outcomes:
     keys = (child_key(home, name) for home in catalogue.lineage(owner.key))
     is_known = any(map(catalogue.listed_in, keys)) or found.keys() - {None, UNKNOWN}
     entries = (entry for key in found for entry in catalogue.entries.get(str(key), ()))
-    is_method = {entry.kind for entry in entries} <= {
-        "method",
-        "def",
-    }  # a property may become a field
+    # A property may become a field, which the catalogue does not list.
+    is_method = {entry.kind for entry in entries} <= {"method", "def"}
     if (is_known or is_rocm_only(owner, name)) and (is_method or not owner.is_instance):
         return found
     return _by_outcome(

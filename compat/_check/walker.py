@@ -43,7 +43,7 @@ class Walker(Scope):
         self._annotations((node.returns, *(each.annotation for each in parameters_of(node.args))))
         function = Function(node, self, live, gates, self._defining)
         self.file.functions.append(function)
-        if any(_last_word(each) not in _TRANSPARENT for each in node.decorator_list):
+        if _is_wrapped(node):
             function.escapes_on = live
         self.state.names[node.name] = self.here(function)
 
@@ -140,8 +140,8 @@ class Walker(Scope):
         returns = [*inner.returns, (inner.here(Constant(None)), inner.state)]
         end = join(self.space, start, *(state for _, state in returns))
         result = union(value for value, state in returns if state.live)
-        is_wrapped = any(_last_word(each) not in _TRANSPARENT for each in node.decorator_list)
-        if is_wrapped or isinstance(node, ast.AsyncFunctionDef) or not depends_on_install(result):
+        is_opaque = _is_wrapped(node) or isinstance(node, ast.AsyncFunctionDef)
+        if is_opaque or not depends_on_install(result):
             result = {ANYTHING: end.live}
         gates = dict(end.gates.items() - function.gates.items())
         stored = {name: value for name, value in end.names.items() if name.startswith("self.")}
@@ -169,6 +169,10 @@ def _constructor(owner: Class) -> Function | None:
     bases = (each for base in owner.bases[:1] for each in base if isinstance(each, Class))
     own = owner.method("__init__") or owner.method("__post_init__")
     return own or next(map(_constructor, bases), None)
+
+
+def _is_wrapped(node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    return any(_last_word(each) not in _TRANSPARENT for each in node.decorator_list)
 
 
 def _last_word(decorator: ast.expr) -> str:
