@@ -9,26 +9,53 @@ sys.path.insert(0, str(Path(__file__).parent))
 from tools import te_installs
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["lint", "types", "tests", "kernels", "te_spread", "transformers_spread"]
+nox.options.sessions = ["lint", "types", "tests", "kernels", "te_spread", "hf_spread"]
 
 # One release for each layout and each signature of `general_grouped_gemm`, and AMD's oldest and
 # newest packaging.
 SPREAD = ("2.1.0", "2.9.0", "2.10.0", "2.14.1", "2.21.0", "rocm-source", "rocm7")
-# One release for each form of the mask functions, and of transformers' lazy modules.
-TRANSFORMERS = ("4.57.6", "5.0.0", "5.3.0", "5.8.1", "5.14.1", "5.24.0", "5.27.1")
-TRANSFORMERS_SPREAD = ("4.57.6", "5.8.1", "5.27.1")
+# Releases of transformers, each with a PEFT of its time.
+HF = {
+    "4.57.6": "0.17.1",
+    "5.0.0": "0.18.1",
+    "5.3.0": "0.18.1",
+    "5.8.1": "0.19.1",
+    "5.14.1": "0.20.0",
+    "5.17.0": "0.21.0",
+    "5.22.2": "0.21.3",
+    "5.24.0": "0.21.3",
+    "5.27.1": "0.22.0",
+}
+OLDEST, *_, NEWEST = HF
+HF_SPREAD = (OLDEST, "5.14.1", NEWEST)
 TE_NEEDS = ("einops", "importlib-metadata", "onnx", "onnxscript", "pydantic")
 TOOLS = ("import-linter", "mypy", "ruff")
 
 shared = {}
 in_shared_environment = nox.session(python=False, requires=["environment"])
+beside_shared_environment = nox.session(reuse_venv=True, requires=["environment"])
 
 
 @nox.session(reuse_venv=True)
 def environment(session):
     """The one environment that the sessions below share, since torch takes minutes to install."""
-    session.install("-c", "ci/constraints.txt", "-e", ".[hf,test]", "triton", *TE_NEEDS, *TOOLS)
+    session.install("-c", "ci/constraints.txt", "-e", ".[torch,test]", "triton", *TE_NEEDS, *TOOLS)
     shared["bin"] = Path(session.bin)
+
+
+def install_hf(session, release):
+    """Into the session's own environment, which finds torch and the rest in the shared one."""
+    own, common = (
+        next(Path(each).parent.glob("lib/*/site-packages")) for each in (session.bin, shared["bin"])
+    )
+    (own / "shared.pth").write_text(f"import site; site.addsitedir({str(common)!r})\n")
+    session.install(f"transformers=={release}", f"peft=={HF[release]}")
+
+
+def run_in_parallel(session, *arguments, **variables):
+    options = ("-q", "-n", "auto", "--maxprocesses", "8", "-m", "not gpu and not te")
+    variables |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    session.run("python", "-m", "pytest", *options, *arguments, *session.posargs, env=variables)
 
 
 def run(session, program, *arguments, **variables):
@@ -51,11 +78,11 @@ def types(session):
     run(session, "mypy")
 
 
-@in_shared_environment
+@beside_shared_environment
 def tests(session):
     """On the CPU, with the portable kernels in Triton's interpreter."""
-    options = ("-q", "-n", "auto", "--maxprocesses", "8", "-m", "not gpu and not te")
-    run(session, "pytest", *options, *session.posargs, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    install_hf(session, NEWEST)
+    run_in_parallel(session, "--ignore", "tests/hf")
 
 
 @in_shared_environment
@@ -97,38 +124,25 @@ def te_spread(session):
     """`te` on a spread of installs."""
 
 
-@in_shared_environment
-@nox.parametrize("release", TRANSFORMERS, ids=TRANSFORMERS)
-def transformers(session, release):
-    """The registry's tests on one real transformers release, laid over the shared environment."""
-    site = (session.cache_dir / "transformers" / release).resolve()
-    download(session, site.parent, "transformers", TRANSFORMERS)
-    if not site.exists():  # with its own `kernels`, since it fails to import beside a newer one
-        wanted = (
-            "--target",
-            str(site),
-            f"transformers[kernels,hub-kernels]=={release}",
-            "numpy<2.4",
-        )
-        run(session, "python", "-m", "pip", "install", "-q", "--no-warn-conflicts", *wanted)
-    run(
+@beside_shared_environment
+@nox.parametrize("release", list(HF), ids=list(HF))
+def hf(session, release):
+    """All that depends on transformers' or PEFT's release, in an environment for each."""
+    wheels = (session.cache_dir / "transformers").resolve()
+    download(session, wheels, "transformers", HF)
+    install_hf(session, release)
+    run_in_parallel(
         session,
-        "pytest",
-        # An older huggingface_hub lacks the plugin that the shared one announces.
-        *("-q", "-p", "no:huggingface_hub", "-m", "not gpu and not te"),
-        *("tests/registry/test_every_name.py", "tests/registry/test_transformers.py"),
-        *session.posargs,
-        PYTHONPATH=str(site),
+        *("tests/hf", "tests/registry/test_every_name.py", "tests/registry/test_transformers.py"),
         UPSTREAM="transformers",
         UPSTREAM_RELEASE=release,
-        UPSTREAM_WHEELS=str(site.parent),
-        CUDA_VISIBLE_DEVICES="",
+        UPSTREAM_WHEELS=str(wheels),
     )
 
 
-@nox.session(python=False, requires=[f"transformers({each})" for each in TRANSFORMERS_SPREAD])
-def transformers_spread(session):
-    """`transformers` on the oldest release, the newest, and one between."""
+@nox.session(python=False, requires=[f"hf({release})" for release in HF_SPREAD])
+def hf_spread(session):
+    """`hf` on the oldest release, the newest, and one between."""
 
 
 @nox.session(python=False)

@@ -22,6 +22,17 @@ _HOMES = {
     "alignment": "_registry.formats",
     "compare_ranks": "_registry.ranks",
     "install_aliases": "_registry.aliases",
+    "mask_kinds": "_hf.masks.kinds",
+    "register_layer_type": "_hf.masks.layer_types",
+    "layer_masks": "_hf.masks.keywords",
+    "rope_parameters": "_hf.rope.access",
+    "set_rope_parameters": "_hf.rope.access",
+    "fix_tied_weights": "_hf.tied_weights",
+    "fsdp_units": "_hf.fsdp.units",
+    "apply_fsdp": "_hf.fsdp.applying",
+    "disable_input_dtype_casting": "_hf.casting",
+    "recompute": "_checkpoint.recomputation",
+    "enable_recompute": "_checkpoint.layers",
     "grouped_mm": "_backends.grouped_gemm.api",
     "explain_grouped_mm": "_backends.grouped_gemm.api",
     "register_backend": "_backends.grouped_gemm.third_party",
@@ -43,9 +54,20 @@ if _TYPE_CHECKING:
     from compat._backends.lora.patching import apply_lora as apply_lora
     from compat._backends.lora.patching import remove_lora as remove_lora
     from compat._backends.te_linear import use_te as use_te
+    from compat._checkpoint.layers import enable_recompute as enable_recompute
+    from compat._checkpoint.recomputation import recompute as recompute
     from compat._environment.survey import probe as probe
     from compat._errors import Error as Error
     from compat._errors import Unavailable as Unavailable
+    from compat._hf.casting import disable_input_dtype_casting as disable_input_dtype_casting
+    from compat._hf.fsdp.applying import apply_fsdp as apply_fsdp
+    from compat._hf.fsdp.units import fsdp_units as fsdp_units
+    from compat._hf.masks.keywords import layer_masks as layer_masks
+    from compat._hf.masks.kinds import mask_kinds as mask_kinds
+    from compat._hf.masks.layer_types import register_layer_type as register_layer_type
+    from compat._hf.rope.access import rope_parameters as rope_parameters
+    from compat._hf.rope.access import set_rope_parameters as set_rope_parameters
+    from compat._hf.tied_weights import fix_tied_weights as fix_tied_weights
     from compat._registry.adapting import adapt as adapt
     from compat._registry.aliases import install_aliases as install_aliases
     from compat._registry.capabilities import require as require
@@ -62,7 +84,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'compat' has no attribute {name!r}")
-        if _HOMES[name].startswith("_backends."):
+        if _HOMES[name].startswith(("_backends.", "_checkpoint.", "_hf.")):
             from compat._environment.packages import require_torch
 
             require_torch(f"compat.{name}")

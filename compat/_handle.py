@@ -23,3 +23,17 @@ class Handle:
 
     def __exit__(self, *_: object) -> None:
         self.undo()
+
+
+def set_attribute(owner: object, name: str, value: object) -> Callable[[], None]:
+    """Sets it on this instance or class, and returns what puts back its own value, or none."""
+    had, before = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+
+    def restore() -> None:
+        if had:
+            setattr(owner, name, before)
+        elif name in vars(owner):
+            delattr(owner, name)
+
+    return restore

@@ -10,13 +10,14 @@ from tests.machines import Machine
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
 
+collect_ignore = [] if find_spec("peft") else ["hf"]
 if find_spec("torch"):
     import torch
 
     HAS_GPU = torch.cuda.is_available()
 else:
     HAS_GPU = False
-    collect_ignore = ["grouped_gemm", "lora", "test_example.py"]
+    collect_ignore += ["checkpoint", "grouped_gemm", "lora", "test_example.py"]
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from compat._backends.lora.settings import Settings
-from compat._backends.naming import ADAPTER_CHILDREN, base_modules
 from compat._backends.te_linear import new_te_linear
-from compat._backends.wrapping import unwrap_forward, wrap_forward
 from compat._errors import InvalidValue, Unsupported
+from compat._hf.casting import cast_input
+from compat._modules import ADAPTER_CHILDREN, base_modules
 from compat._registry.adapting import adapt
 from compat._registry.te_objects import allow_other_parameter_dtypes, is_te
+from compat._wrapping import unwrap_forward, wrap_forward
 
 Arithmetic = Literal["torch", "te"]
 _NAME = "default"
@@ -60,14 +61,14 @@ class Adapter:
     def detach(self, layer: nn.Module) -> None:
         if self._hook is not None:
             self._hook.remove()
-        unwrap_forward(layer)
+        unwrap_forward(layer, _adapted_forward)
         for name in (*ADAPTER_CHILDREN, _ATTRIBUTE):
             delattr(layer, name)
 
-    def added_to(self, out: Tensor, x: Tensor, training: bool) -> Tensor:
-        x, out = _high_precision(x).to(self.down.weight.dtype), _high_precision(out)
+    def added_to(self, out: Tensor, x: Tensor, layer: nn.Module) -> Tensor:
+        x, out = cast_input(layer, _high_precision(x), self.down.weight.dtype), _high_precision(out)
         if self.settings.dropout:
-            x = F.dropout(x, self.settings.dropout, training)
+            x = F.dropout(x, self.settings.dropout, layer.training)
         if self.arithmetic == "te":
             with adapt("autocast")(enabled=False):  # FP8 would refuse most ranks
                 update = self.up(self.down(x))
@@ -116,7 +117,7 @@ def _do_nothing(*_: Any) -> None:
 
 
 def _adapted_forward(
-    layer: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     adapter: Adapter = getattr(layer, _ATTRIBUTE)
     if (dtype := base_weights(layer)[0].dtype) != adapter.down.weight.dtype:
@@ -129,7 +130,7 @@ def _adapted_forward(
             f"{type(layer).__name__}.forward does not return its linear product first, so LoRA "
             "cannot be added to it. Call remove_lora, and leave this layer out of the targets."
         )
-    adapted = adapter.added_to(out, x, layer.training)
+    adapted = adapter.added_to(out, x, layer)
     if output is out:
         return adapted
     rebuild = getattr(output, "_make", type(output))  # a named tuple stays one

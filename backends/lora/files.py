@@ -19,9 +19,8 @@ from compat._backends.lora import peft_config
 from compat._backends.lora.adapter import Adapter, adapted_layers, features, require_adapters
 from compat._backends.lora.patching import LoraReport, build_adapters, freeze_base, report_on
 from compat._backends.lora.settings import Settings
-from compat._backends.naming import base_modules
-from compat._backends.sharding import is_sharded
 from compat._errors import InvalidValue, MissingFile, Unsupported
+from compat._modules import base_modules, is_sharded
 
 _CONFIG = "adapter_config.json"
 _TENSORS = "adapter_model.safetensors"

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from compat._backends.lora.adapter import Adapter, base_weights, require_adapters, weight_names
 from compat._backends.lora.patching import unfreeze_base
-from compat._backends.naming import base_modules
-from compat._backends.sharding import is_sharded
 from compat._errors import InvalidValue, Unsupported
+from compat._modules import base_modules, is_sharded
 from compat._registry.te_objects import forget_cached_weights, is_te
 
 

@@ -15,9 +15,9 @@ from compat._backends.lora.adapter import (
 )
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.targets import find_targets, require_adaptable
-from compat._backends.naming import base_modules
 from compat._backends.te_linear import device_obstacle
 from compat._errors import InvalidValue, Unsupported
+from compat._modules import base_modules
 from compat._registry.symbols import resolve
 from compat._registry.te_objects import is_te
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from compat._backends.lora.settings import Settings
-from compat._backends.naming import base_modules, is_named_by, unwrapped
 from compat._errors import InvalidValue, Unsupported
+from compat._modules import base_modules, is_named_by, unwrapped
 
 _READ = {"r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"}
 _CHECKED = {"peft_type", "bias", "init_lora_weights"}

@@ -7,9 +7,15 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from compat._backends.lora.adapter import base_weights
-from compat._backends.naming import ADAPTER_CHILDREN, base_modules, name_list, named_by, unwrapped
-from compat._backends.sharding import is_sharded
 from compat._errors import InvalidValue, Unsupported
+from compat._modules import (
+    ADAPTER_CHILDREN,
+    base_modules,
+    is_sharded,
+    name_list,
+    named_by,
+    unwrapped,
+)
 from compat._registry.te_objects import is_te
 
 _ALL_LINEAR = "all-linear"

@@ -1,6 +1,7 @@
 """Recognises Transformer Engine's objects, without importing TE for a model that has none."""
 
 import sys
+from typing import Any
 
 from compat._environment.te_build import TE_MODULE
 from compat._registry.symbols import resolve
@@ -9,6 +10,19 @@ from compat._registry.symbols import resolve
 def is_te(value: object, name: str) -> bool:
     """Whether the value is an instance of TE's class of that name."""
     return TE_MODULE in sys.modules and isinstance(value, resolve(name, ()))
+
+
+def fp8_is_enabled() -> bool:
+    """Whether the caller runs inside TE's `autocast`, with a recipe switched on."""
+    manager = resolve("FP8GlobalStateManager", None) if TE_MODULE in sys.modules else None
+    return manager is not None and bool(manager.is_fp8_enabled())
+
+
+def holds_te_modules(model: Any) -> bool:
+    if TE_MODULE not in sys.modules:
+        return False
+    base = resolve("TransformerEngineBaseModule", ())
+    return any(isinstance(module, base) for module in model.modules())
 
 
 def forget_cached_weights(module: object) -> None:

@@ -1,8 +1,8 @@
-"""How users name a model's modules."""
+"""A model's modules as users name them, behind whatever wraps or shards them."""
 
 from collections.abc import Collection, Iterable
 
-from torch import nn
+from torch import Tensor, nn
 
 from compat._errors import InvalidType, InvalidValue, did_you_mean
 
@@ -13,8 +13,6 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 def base_modules(model: nn.Module) -> dict[str, nn.Module]:
     """The model's modules by name, as if it had no wrappers and no adapters."""
-    if not isinstance(model, nn.Module):
-        raise InvalidType(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     modules = {}
     for path, module in unwrapped(model).named_modules():
         parts = [part for part in path.split(".") if part not in _WRAPPERS]
@@ -24,13 +22,39 @@ def base_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    while True:
-        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            model = model.module
-        elif "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
-        else:
-            return model
+    if not isinstance(model, nn.Module):
+        raise InvalidType(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    inner = next((name for name in _WRAPPERS if name in model._modules), None)
+    return model if inner is None else unwrapped(model.get_submodule(inner))
+
+
+def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The members, with parameters, of the model's outermost lists of modules, by their paths."""
+    blocks: dict[str, nn.Module] = {}
+
+    def visit(parent: nn.Module, prefix: str) -> None:
+        for name, child in parent.named_children():
+            # A Sequential inside a model is as often a projector's few leaves as a stack.
+            is_leaf = next(child.children(), None) is None
+            in_stack = isinstance(parent, nn.Sequential) and (parent is model or not is_leaf)
+            in_list = isinstance(parent, nn.ModuleList | nn.ModuleDict) and name.isdigit()
+            if not ((in_list or in_stack) and has_forward(child)):
+                visit(child, f"{prefix}{name}.")
+            elif next(child.parameters(), None) is not None and child not in blocks.values():
+                blocks[prefix + name] = child
+
+    visit(model, "")
+    return blocks
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # a DTensor, without importing torch.distributed
 
 
 def name_list(names: str | Iterable[str], argument: str) -> list[str]:

@@ -1,0 +1,117 @@
+"""`enable_recompute`: through transformers' switch where a model has one, else block by block."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from compat._checkpoint.recomputation import recompute
+from compat._errors import InvalidValue, Unsupported
+from compat._handle import Handle, set_attribute
+from compat._modules import repeated_blocks, unwrapped
+from compat._wrapping import has_foreign_forward, wrap_forward, wrappers_of
+
+# The three names that transformers has kept while its public switch changed.
+_SWITCH = "gradient_checkpointing"
+_FUNCTION = "_gradient_checkpointing_func"
+_SETTER = "_set_gradient_checkpointing"
+
+
+def enable_recompute(model: nn.Module) -> Handle:
+    """In training, run each of the model's layers through `recompute`.
+
+    transformers' own calls to enable and disable checkpointing still work, and keep using it.
+    """
+    model = unwrapped(model)
+    models = [module for module in model.modules() if hasattr(type(module), _SETTER)]
+    switched = [module for module in model.modules() if _has_own(module, _SWITCH)]
+    if models and not any(each.supports_gradient_checkpointing for each in models):
+        raise Unsupported(
+            f"{type(models[0]).__name__} declares that its layers cannot be checkpointed. "
+            "Call compat.recompute on the parts that you know to be safe."
+        )
+    with ExitStack() as restore:
+        if switched and not any(map(_calls_torch_itself, models)):
+            for module in switched:
+                restore.callback(set_attribute(module, _SWITCH, True))
+                restore.callback(set_attribute(module, _FUNCTION, recompute))
+            for module in models:
+                restore.callback(set_attribute(module, _SETTER, partial(_set_switch, module)))
+            wrapped, wrapper = list(filter(_has_lost_its_checkpoint, switched)), _when_switched_on
+        else:
+            wrapped, wrapper = list(repeated_blocks(model).values()), _recomputed
+            if not wrapped:
+                raise InvalidValue(
+                    f"{type(model).__name__} has no list of layers to recompute. "
+                    "Call compat.recompute in its forward instead."
+                )
+        for module in wrapped:
+            if wrapper not in wrappers_of(module):
+                restore.callback(wrap_forward(module, wrapper))
+        return Handle(restore.pop_all().close)
+
+
+def _has_own(module: nn.Module, name: str) -> bool:
+    """Unlike `hasattr`, which PEFT's wrappers answer for the model inside."""
+    return name in vars(module) or hasattr(type(module), name)
+
+
+def _calls_torch_itself(model: nn.Module) -> bool:
+    """Custom code from before the function could be chosen, known by its setter's signature."""
+    return "value" in inspect.signature(getattr(type(model), _SETTER)).parameters
+
+
+def _set_switch(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    getattr(type(model), _SETTER)(model, *args, **kwargs)
+    for module in model.modules():
+        function = vars(module).get(_FUNCTION)
+        # A function or an option of the caller's own, such as offloading, is left in place.
+        is_plain = isinstance(function, partial) and function.keywords.keys() <= {"use_reentrant"}
+        if function is checkpoint or (is_plain and getattr(function, "func", None) is checkpoint):
+            setattr(module, _FUNCTION, recompute)
+
+
+def _has_lost_its_checkpoint(layer: nn.Module) -> bool:
+    """From transformers 5.23 the checkpoint is inside `forward`, and goes when that is replaced."""
+    base = next(
+        (c for c in type(layer).__mro__ if c.__name__ == "GradientCheckpointingLayer"), None
+    )
+    if base is None or "__call__" in vars(base):
+        return False
+    defined_in = getattr(type(layer).forward, "__globals__", {}).get("__name__")
+    return has_foreign_forward(layer) or defined_in != base.__module__
+
+
+def _recomputed(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not (layer.training and torch.is_grad_enabled()):
+        return forward(*args, **kwargs)
+    if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):
+        raise InvalidValue(
+            f"{type(layer).__name__} is given a cache, which a second run would fill again. "
+            "Train with use_cache=False."
+        )
+    return recompute(forward, *args, **kwargs)
+
+
+def _when_switched_on(
+    layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if not getattr(layer, _SWITCH):
+        return forward(*args, **kwargs)
+    return _recomputed(layer, partial(_switched_off, layer, forward), *args, **kwargs)
+
+
+def _switched_off(
+    layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """A replaced `forward` may still call the original, which would checkpoint a second time."""
+    restore = set_attribute(layer, _SWITCH, False)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        restore()

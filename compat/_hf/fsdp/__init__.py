@@ -1,0 +1,1 @@
+"""Finding the units that FSDP2 needs, and applying them."""

@@ -1,0 +1,162 @@
+"""A set of FSDP2 units: who owns each parameter, what would fail, and which units cure it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from compat._errors import Unsupported
+from compat._hf.fsdp.tracing import Trace
+from compat._modules import has_forward
+
+Unit = tuple[nn.Module, ...]  # several modules where `fully_shard` is given a list
+Path = tuple[nn.Module, ...]  # from the model down to a module that holds a parameter
+
+
+class Incurable(Unsupported):
+    """`blamed` are the units without which the parameter would belong to the model itself."""
+
+    blamed: list[Unit]
+
+
+class Plan:
+    def __init__(
+        self,
+        model: nn.Module,
+        units: Iterable[Unit],
+        trace: Trace | None,
+        ignored: Collection[Tensor] = (),
+    ) -> None:
+        self._root: Unit = (model,)
+        self._trace = trace
+        self._unit_of = {module: unit for unit in units for module in unit}
+        self._names: dict[object, str] = {module: name for name, module in model.named_modules()}
+        self._paths: defaultdict[Tensor, list[Path]] = defaultdict(list)
+        self._below: defaultdict[nn.Module, set[Tensor]] = defaultdict(set)
+        self._index((model,), set(ignored))
+
+    def units(self) -> list[Unit]:
+        """In the order to shard them in: each after those inside it."""
+        inside: defaultdict[Unit, list[Unit]] = defaultdict(list)
+        for module, unit in self._unit_of.items():
+            inside[unit] += [self._unit_of[m] for m in module.modules() if m in self._unit_of]
+        ordered: dict[Unit, None] = {}
+
+        def visit(unit: Unit) -> None:
+            for each in inside.pop(unit, ()):  # popped, so that a unit is entered once
+                if each in inside:
+                    visit(each)
+            ordered[unit] = None
+
+        for unit in self._unit_of.values():
+            visit(unit)
+        return list(ordered)
+
+    def splitting_ties(self) -> set[Unit]:
+        owners = map(self._owners, self._paths)
+        return {unit for each in owners if len(each) > 1 for unit in each}
+
+    def cure(self) -> None:
+        for parameter in self._paths:
+            if not self._is_sound(parameter) and not self._give_own_unit(parameter):
+                raise self._incurable(parameter, self._why_unsound(parameter))
+        for parameter, owner, usual in list(self._of_odd_dtypes()):
+            if self._owners(parameter) == [owner] and not self._give_own_unit(parameter, True):
+                raise self._incurable(
+                    parameter,
+                    f"trains in {parameter.dtype} beside {usual} parameters, which FSDP2 refuses "
+                    "in one unit, and no module holds it apart from them. Give them one dtype, and "
+                    "choose the arithmetic's with a MixedPrecisionPolicy",
+                )
+
+    def _index(self, path: Path, ignored: set[Tensor]) -> None:
+        holder = path[-1]
+        for name, parameter in holder.named_parameters(self._names[holder], recurse=False):
+            if parameter not in ignored:
+                self._names.setdefault(parameter, name)
+                self._paths[parameter].append(path)
+                for module in path:
+                    self._below[module].add(parameter)
+        for child in holder.children():
+            self._index((*path, child), ignored)
+
+    def _owners(self, parameter: Tensor) -> list[Unit]:
+        nearest = (
+            next((self._unit_of[m] for m in reversed(path) if m in self._unit_of), self._root)
+            for path in self._paths[parameter]
+        )
+        return list(dict.fromkeys(nearest))
+
+    def _uses_outside(self, parameter: Tensor, unit: Unit) -> list[Path]:
+        uses = self._trace.uses.get(parameter, ()) if self._trace else ()
+        return [running for running in uses if not any(module in running for module in unit)]
+
+    def _is_sound(self, parameter: Tensor) -> bool:
+        owner, *others = self._owners(parameter)
+        return not others and not self._uses_outside(parameter, owner)
+
+    def _of_odd_dtypes(self) -> Iterator[tuple[Tensor, Unit, torch.dtype]]:
+        trainable = {each: self._owners(each)[0] for each in self._paths if each.requires_grad}
+        sizes: defaultdict[Unit, Counter[torch.dtype]] = defaultdict(Counter)
+        for parameter, owner in trainable.items():
+            sizes[owner][parameter.dtype] += parameter.numel()
+        for parameter, owner in trainable.items():
+            if parameter.dtype != (usual := sizes[owner].most_common(1)[0][0]):
+                yield parameter, owner, usual
+
+    def _give_own_unit(self, parameter: Tensor, of_one_dtype: bool = False) -> bool:
+        """Adds the largest unit that cures this parameter and harms no other, if there is one."""
+        for unit in self._candidates(parameter):
+            affected = set().union(*(self._below[module] for module in unit))
+            sound = {each for each in affected if self._is_sound(each)}
+            before = self._unit_of
+            self._unit_of = before | dict.fromkeys(unit, unit)
+            owned = {each for each in affected if self._owners(each) == [unit]}
+            dtypes = {each.dtype for each in owned if each.requires_grad}
+            if (
+                parameter in owned
+                and all(map(self._is_sound, {parameter, *sound}))
+                and not (of_one_dtype and len(dtypes) > 1)
+            ):
+                return True
+            self._unit_of = before
+        return False
+
+    def _candidates(self, parameter: Tensor) -> Iterator[Unit]:
+        first, *others = paths = self._paths[parameter]
+        for module in first[1:]:
+            is_new = module not in self._unit_of
+            if is_new and has_forward(module) and all(module in path for path in others):
+                yield (module,)
+        # Tied weights: their holders, with what these are grouped with already, as one unit.
+        holders = (self._unit_of.get(path[-1], path[-1:]) for path in paths)
+        group = tuple(dict.fromkeys(module for unit in holders for module in unit))
+        is_nested = any(module in path[:-1] for module in group for path in paths)
+        # FSDP2 shards a group again only once each of its modules has run.
+        all_run = self._trace is None or self._trace.called.issuperset(group)
+        if len(group) > 1 and all_run and not is_nested and all(map(has_forward, group)):
+            yield group
+
+    def _why_unsound(self, parameter: Tensor) -> str:
+        owners = self._owners(parameter)
+        named = " and ".join(self._describe(module) for unit in owners for module in unit)
+        if len(owners) > 1:
+            return (
+                f"is shared by {named}, and the modules that hold it cannot be one unit, since "
+                "one is never called or is read from outside. Leave out the units that divide it"
+            )
+        reader = min(self._uses_outside(parameter, owners[0]), key=len)[-1]
+        return (
+            f"belongs to {named}, but {self._describe(reader)} uses it while that is not running. "
+            "No further unit can cure that, since no module around the parameter runs at its "
+            f"every use. Leave {named} out of the units"
+        )
+
+    def _describe(self, module: nn.Module) -> str:
+        return repr(self._names[module]) if self._names[module] else "the model"
+
+    def _incurable(self, parameter: Tensor, why: str) -> Incurable:
+        error = Incurable(f"{self._names[parameter]!r} {why}.")
+        error.blamed = [unit for unit in self._owners(parameter) if unit != self._root]
+        return error

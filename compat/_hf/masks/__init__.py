@@ -1,0 +1,1 @@
+"""Which mask each decoder layer takes, and building it."""

@@ -1,0 +1,146 @@
+"""Builds each kind of mask for one forward, once, as the installed transformers would."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compat._errors import InvalidType, InvalidValue
+from compat._hf.decoder import Decoder
+from compat._hf.masks.evidence import evidence_for
+from compat._hf.masks.layer_types import BUILT_IN, Mask
+from compat._registry.adapting import adapt
+from compat._registry.symbols import resolve
+
+_CREATORS = {
+    "full": "create_causal_mask",
+    "sliding": "create_sliding_window_causal_mask",
+    "chunked": "create_chunked_causal_mask",
+}
+
+
+class Masks:
+    def __init__(
+        self,
+        decoder: Decoder,
+        inputs_embeds: Tensor,
+        attention_mask: Any,
+        cache: Any,
+        position_ids: Tensor | None,
+    ) -> None:
+        _check(inputs_embeds, attention_mask, position_ids)
+        self.cache = cache
+        self._decoder = decoder
+        self._embeds = inputs_embeds
+        self._given = attention_mask
+        self._position_ids = position_ids
+        self._built: dict[Mask, Any] = {"none": None}
+
+    def get(self, mask: Mask, layer_type: str | None = None) -> Any:
+        if isinstance(self._given, Mapping) and mask != "none":
+            return self._prepared(mask, layer_type)
+        if mask not in self._built:
+            self._built[mask] = self._build(mask)
+        return self._built[mask]
+
+    @functools.cached_property
+    def cache_position(self) -> Tensor:
+        length, seen = self._embeds.shape[1], self._tokens_seen()
+        if self.cache is not None and not hasattr(self.cache, "get_seq_length"):
+            # Mamba's own caches count positions in the convolution's state, which a prompt fills.
+            width = getattr(self._decoder.config, "conv_kernel", length)
+            length, seen = (length, max(seen, width)) if seen else (width, 0)
+        positions: Tensor = torch.arange(length, device=self._embeds.device) + seen
+        return positions
+
+    def mark_cache_as_used(self) -> None:
+        """Older hybrid models set this flag after their loop over the layers, which is not run."""
+        if getattr(self.cache, "has_previous_state", None) is False and self._tokens_seen():
+            self.cache.has_previous_state = True
+
+    def _tokens_seen(self) -> Any:
+        if self.cache is None:
+            return 0
+        keys = getattr(self.cache, "key_cache", None)
+        if keys and not any(isinstance(each, Tensor) and each.numel() for each in keys):
+            return 0  # older hybrid caches give the batch size when they are empty
+        if hasattr(self.cache, "get_seq_length"):
+            return self.cache.get_seq_length()
+        if _is_2d(self._given):
+            return self._given.shape[1] - self._embeds.shape[1]
+        raise InvalidValue(
+            f"A {type(self.cache).__name__} does not count its tokens. "
+            "Pass a 2-D attention_mask over the cached tokens and the new ones."
+        )
+
+    def _build(self, mask: Mask) -> Any:
+        inputs = (self._decoder.config, self._embeds, self._given, self.cache)
+        if mask == "counts":
+            return resolve("transformers.masking_utils.create_compression_mask")(*inputs)
+        if mask == "padding_2d":
+            length = self._embeds.shape[1]  # a token that is being generated is never padding
+            is_needed = _is_2d(self._given) and length > 1
+            return self._given[:, -length:].contiguous() if is_needed else None
+        if own := getattr(self._decoder.owners[-1], "_update_causal_mask", None):
+            return self._from_older_code(own)
+        # Under SDPA a plain causal mask is left as None, which an indexer cannot work with.
+        may_skip = "allow_is_causal_skip" not in evidence_for(self._decoder).names
+        return adapt(_CREATORS[mask])(
+            *inputs, position_ids=self._position_ids, allow_is_causal_skip=may_skip
+        )
+
+    def _from_older_code(self, update_causal_mask: Any) -> Any:
+        """Such a model's attention and cache expect its own mask, not the shared functions'."""
+        known = {
+            "attention_mask": self._given,
+            "input_tensor": self._embeds,
+            "cache_position": self.cache_position,
+            "past_key_values": self.cache,
+            "output_attentions": False,
+            "head_mask": None,
+            "alibi": None,
+        }
+        taken = inspect.signature(update_causal_mask).parameters
+        return update_causal_mask(**{name: known[name] for name in known if name in taken})
+
+    def _prepared(self, mask: Mask, layer_type: str | None) -> Any:
+        """`generate` and multimodal models hand their text model a dict of finished masks."""
+        keys = [layer_type, *(name for name, each in BUILT_IN.items() if each == mask)]
+        if mask == "counts":
+            keys.append("compression")
+        for key in keys:
+            if key in self._given:
+                return self._given[key]
+        raise InvalidValue(
+            f"attention_mask is a dict of {sorted(self._given)}, and a layer needs "
+            f"{layer_type or keys[1]!r}. Add that mask, or pass the 2-D padding mask."
+        )
+
+
+def _is_2d(mask: object) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim == 2
+
+
+def _check(embeds: object, mask: object, position_ids: object) -> None:
+    if not isinstance(embeds, Tensor) or not embeds.is_floating_point() or embeds.ndim != 3:
+        raise InvalidType(
+            "inputs_embeds must be a floating-point tensor of [batch, length, hidden]. "
+            "Pass the embeddings or the hidden states, not the token ids."
+        )
+    if not (mask is None or isinstance(mask, Mapping) or hasattr(mask, "shape")):
+        raise InvalidType(f"attention_mask must be a tensor or None, not {type(mask).__name__}.")
+    if isinstance(mask, Tensor) and mask.ndim != 4:
+        batch, length = embeds.shape[:2]
+        if mask.ndim != 2 or mask.shape[0] != batch or mask.shape[1] < length:
+            raise InvalidValue(
+                f"attention_mask is {list(mask.shape)}, and the input has {batch} rows of {length} "
+                "tokens. Pass [batch, cached + new tokens], or a finished 4-D mask."
+            )
+    if position_ids is not None and not _is_2d(position_ids):
+        raise InvalidValue(
+            "position_ids must be a tensor of [batch, length]. "
+            "Of multimodal RoPE's positions, pass the text's."
+        )

@@ -1,0 +1,1 @@
+"""RoPE parameters, in one form on every release."""

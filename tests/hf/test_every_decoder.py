@@ -1,0 +1,84 @@
+"""Each decoder-only model type of the installed transformers, judged by its own forward."""
+
+import functools
+
+import pytest
+import torch
+import transformers
+from packaging.version import Version
+
+import compat
+from tests.hf import zoo
+from tests.hf.observing import kind_of, masks_among, observe
+
+RELEASE = Version(transformers.__version__)
+TYPES = zoo.decoder_only_types()
+
+NO_KINDS = {
+    "bert-generation": "attends both ways unless is_decoder is set",
+    "cpmant": "takes a 3-D mask of its own",
+    "git": "puts image tokens into its mask",
+    "hrm_text": "cycles through two stacks of layers",
+    "openai-gpt": "takes a 4-D padding mask, and is causal by itself",
+    "xlnet": "takes two permutation masks",
+}
+if Version("5.9") > RELEASE:
+    NO_KINDS["ctrl"] = "takes its causal mask and its padding mask apart"
+NO_MASKS = NO_KINDS | {"mpt": "inverts its mask"}
+
+
+def types_but(exceptions):
+    refused = functools.partial(pytest.mark.xfail, raises=compat.Error, strict=True)
+    return [
+        pytest.param(each, marks=refused(reason=exceptions[each]) if each in exceptions else ())
+        for each in TYPES
+    ]
+
+
+@functools.cache
+def run(model_type, **fields):
+    """The model and what its layers were handed, or why transformers cannot run it this small."""
+    try:
+        model = zoo.small_model(model_type, **fields)
+        return model, observe(model, **zoo.tokens(), use_cache=False)
+    except Exception as error:
+        return None, repr(error)
+
+
+def observed(model_type, **fields):
+    model, seen = run(model_type, **fields)
+    if model is None:
+        pytest.skip(seen)
+    return model, seen
+
+
+def test_nearly_every_type_runs():
+    assert sum(run(each)[0] is not None for each in TYPES) >= 0.88 * len(TYPES)
+
+
+# Most families ignore a `sliding_window` that they do not declare.
+@pytest.mark.parametrize("fields", [{}, {"sliding_window": zoo.WINDOW}], ids=["plain", "window"])
+@pytest.mark.parametrize("model_type", types_but(NO_KINDS))
+def test_kinds_are_those_that_the_layers_get(model_type, fields):
+    model, seen = observed(model_type, **fields)
+    kinds = compat.mask_kinds(model)
+    assert {index: kinds[index] for index in seen} == {i: kind_of(a) for i, a in seen.items()}
+    assert compat.mask_kinds(model.config) == kinds
+
+
+@pytest.mark.parametrize("model_type", [each for each in TYPES if each in NO_KINDS])
+def test_the_exceptions_refuse_their_config_too(model_type):
+    with pytest.raises(NotImplementedError, match="own forward"):
+        compat.mask_kinds(zoo.small_config(model_type))
+
+
+@pytest.mark.parametrize("model_type", types_but(NO_MASKS))
+def test_masks_are_those_that_the_layers_get(model_type):
+    model, seen = observed(model_type)
+    built = compat.layer_masks(model, torch.zeros(2, 12, 64), zoo.tokens()["attention_mask"])
+    for index, arguments in seen.items():
+        torch.testing.assert_close(
+            masks_among(built[index]), masks_among(arguments), rtol=0, atol=0
+        )
+        if arguments.get("cache_position") is not None:
+            assert torch.equal(built[index]["cache_position"], arguments["cache_position"])
