@@ -28,6 +28,8 @@ class Handle:
 def set_attribute(owner: object, name: str, value: object) -> Callable[[], None]:
     """Sets it on this instance or class, and returns what puts back its own value, or none."""
     had, before = name in vars(owner), vars(owner).get(name)
+    if had and before is value:  # so that two handles can be undone in either order
+        return lambda: None
     setattr(owner, name, value)
 
     def restore() -> None:

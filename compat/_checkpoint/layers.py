@@ -41,7 +41,8 @@ def enable_recompute(model: nn.Module) -> Handle:
                 restore.callback(set_attribute(module, _SWITCH, True))
                 restore.callback(set_attribute(module, _FUNCTION, recompute))
             for module in models:
-                restore.callback(set_attribute(module, _SETTER, partial(_set_switch, module)))
+                setter = vars(module).get(_SETTER) or partial(_set_switch, module)
+                restore.callback(set_attribute(module, _SETTER, setter))
             wrapped, wrapper = list(filter(_has_lost_its_checkpoint, switched)), _when_switched_on
         else:
             wrapped, wrapper = list(repeated_blocks(model).values()), _recomputed

@@ -61,6 +61,14 @@ def find_decoder(model: nn.Module) -> Decoder:
     )
 
 
+def index_of(layer: nn.Module | None) -> int | None:
+    """The layer's place in the whole model, which its attention records for the cache."""
+    indices = (
+        (vars(module).get("layer_idx") for module in layer.modules()) if layer is not None else ()
+    )
+    return next((index for index in indices if isinstance(index, int)), None)
+
+
 def _decoder_at(path: tuple[nn.Module, ...], config_class: type) -> Iterator[Decoder]:
     configs = [config for module in path if (config := vars(module).get("config")) is not None]
     if not configs or type(configs[-1]) is not config_class:

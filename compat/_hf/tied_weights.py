@@ -51,6 +51,10 @@ def _fix_class(model_class: type[nn.Module], restore: ExitStack) -> None:
     if _is_list(keys := getattr(model_class, _KEYS, None)):
         computed = _FromInstance(_KEYS, partial(_as_dict, keys), on_class=keys)
         restore.callback(set_attribute(model_class, _KEYS, computed))
+        # transformers 4 tied by default, and so left the field out of the configs that it saved.
+        config_class = getattr(model_class, "config_class", None)
+        if config_class is not None and not hasattr(config_class, "tie_word_embeddings"):
+            restore.callback(set_attribute(config_class, "tie_word_embeddings", True))
     restore.callback(set_attribute(model_class, _ALL_KEYS, _FromInstance(_ALL_KEYS, _all_keys)))
 
 

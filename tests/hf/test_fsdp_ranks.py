@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -125,6 +126,10 @@ def other_models():
     read = Outer(lambda text, ids: text.embed(ids) @ text.layers[0].weight)
     assert compat.apply_fsdp(read, sample=IDS, mesh=mesh()) == ["text.layers.1"]
     read(IDS).sum().backward()
+    config = peft.AdaLoraConfig(total_step=10, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    read_by_its_loss = peft.get_peft_model(zoo.small_model("llama"), config)
+    compat.apply_fsdp(read_by_its_loss, mesh=mesh())
+    read_by_its_loss(**batch(read_by_its_loss, 0)).loss.backward()
     broken = zoo.small_model("llama")
     broken.model.norm.forward = lambda _: 1 / 0
     with pytest.warns(UserWarning, match="unchecked"):

@@ -127,6 +127,16 @@ def test_tracing_leaves_no_mark_even_when_it_fails():
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
 
 
+def test_buffers_that_a_forward_replaces_are_put_back():
+    scaling = {"rope_type": "dynamic", "factor": 4.0}
+    model = zoo.small_model("llama", max_position_embeddings=8, rope_scaling=scaling)
+    rotary = model.model.rotary_emb
+    before = rotary.inv_freq.clone()
+    compat.fsdp_units(model, [], zoo.tokens())
+    assert torch.equal(rotary.inv_freq, before)
+    assert rotary.max_seq_len_cached == 8
+
+
 @pytest.mark.parametrize("model_type", ["llava", "gemma3", "mistral3", "inkling_mm_model"])
 def test_a_model_on_meta_is_planned_as_a_real_one_is(model_type):
     options = {"auto": "AutoModelForImageTextToText"}

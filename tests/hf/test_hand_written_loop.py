@@ -5,6 +5,7 @@ import inspect
 
 import pytest
 import torch
+import transformers
 
 import compat
 from tests.hf import zoo
@@ -111,6 +112,26 @@ def test_logits_with_a_cache(family):
         input_ids = generated.sequences[:, 12 + step, None]
         mask = torch.cat([mask, torch.ones_like(input_ids)], 1)
     assert len(generated.logits) == 4
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen2"])
+def test_a_later_pipeline_stage_with_a_cache_of_its_own(family):
+    model, (input_ids, mask) = build(family, "eager"), zoo.tokens().values()
+    caches = [transformers.DynamicCache(config=model.config) for _ in range(2)]
+    stage = copy.deepcopy(model)
+    stage.model.layers = stage.model.layers[3:]
+    by_hand(model, input_ids[:, :9], mask[:, :9], positions(mask)[:, :9], caches[0])
+    for layer in stage.model.layers:
+        states = torch.zeros(2, 4, 9, 16)
+        caches[1].update(states, states, layer.self_attn.layer_idx)
+    whole, own = (
+        compat.layer_masks(each, torch.zeros(2, 3, 64), mask, cache=cache)
+        for each, cache in zip((model, stage), caches, strict=True)
+    )
+    for expected, actual in zip(whole[3:], own, strict=True):
+        assert torch.equal(actual["attention_mask"], expected["attention_mask"])
+    with pytest.raises(ValueError, match="9 in the cache and 3 new"):
+        compat.layer_masks(stage, torch.zeros(2, 3, 64), mask[:, 9:], cache=caches[1])
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])

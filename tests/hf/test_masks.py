@@ -124,6 +124,22 @@ def test_wrappers_are_seen_through():
     torch.testing.assert_close(compat.layer_masks(wrapped, EMBEDS, PADDING), expected)
 
 
+def test_a_framework_s_own_wrapper_gets_both_of_a_hybrid_s_masks():
+    class Wrapper(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, *args, **kwargs):
+            return self.inner(*args, **kwargs)
+
+    model = zoo.small_model("falcon_h1")
+    expected = compat.layer_masks(model, EMBEDS, PADDING)
+    model.model.layers = nn.ModuleList(map(Wrapper, model.model.layers))
+    assert "mamba_attention_mask" in expected[0]
+    torch.testing.assert_close(compat.layer_masks(model, EMBEDS, PADDING), expected)
+
+
 def test_a_replaced_forward_changes_no_answer(monkeypatch):
     model = zoo.small_model("qwen2")
     monkeypatch.setattr(type(model.model), "forward", lambda self: compat.mask_kinds(self))

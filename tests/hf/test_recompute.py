@@ -75,6 +75,13 @@ def test_gradients_are_the_same_and_undo_restores_all(model_type):
     assert [set(vars(module)) for module in model.modules()] == attributes
 
 
+def test_two_handles_can_be_undone_in_the_order_that_they_were_made():
+    model = llama()
+    for handle in [compat.enable_recompute(model), compat.enable_recompute(model)]:
+        handle.undo()
+    assert step(model)[1] == 1
+
+
 @pytest.mark.parametrize("is_lora_first", [True, False])
 def test_adapters_behind_frozen_inputs_get_their_gradients(is_lora_first):
     model, reference = llama(), llama()

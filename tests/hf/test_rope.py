@@ -15,6 +15,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 16,
 }
+FACTORS = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 LARGE = {"initializer_range": 0.2}
 
 
@@ -57,6 +58,7 @@ def test_reading_by_layer_type():
         ("phi3", {"rope_theta": 50.0}, {"rope_theta": 50.0}),
         ("gpt_neox", {"rope_theta": 50}, {"rotary_emb_base": 50}),
         ("glm", {"partial_rotary_factor": 0.25}, {"partial_rotary_factor": 0.25}),
+        ("bamba", {"rope_theta": 50.0}, {"rope_theta": 50.0}),
         ("recurrent_gemma", {"rope_theta": 50.0}, {"rope_theta": 50.0}),
         (
             "deepseek_v3",  # whose attention takes its scale from these
@@ -87,6 +89,38 @@ def test_a_write_takes_effect(model_type, change, fields, tmp_path):
     loaded = transformers.AutoModelForCausalLM.from_config(saved, attn_implementation="eager")
     assert torch.equal(logits(loaded.eval()), logits(reference))
     assert compat.rope_parameters(saved) == compat.rope_parameters(model)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3"])
+def test_a_model_catches_up_with_its_config(model_type):
+    scaling = {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0}
+    model = zoo.small_model(model_type, **LARGE)
+    compat.set_rope_parameters(model.config, **scaling)
+    compat.set_rope_parameters(model, **scaling)
+    reference = zoo.small_model(model_type, **LARGE, rope_scaling=scaling)
+    assert torch.equal(logits(model), logits(reference))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change"),
+    [
+        ("nemotron", {"rope_type": "linear", "factor": 4.0}),
+        ("olmo3", YARN),
+        ("phi3", {"rope_type": "longrope", "original_max_position_embeddings": 8} | FACTORS),
+    ],
+)
+def test_scaling_changes_the_logits_unless_the_release_ignores_it(model_type, change):
+    model = zoo.small_model(model_type, **LARGE)
+    before, by_type = logits(model), "full_attention" in compat.rope_parameters(model)
+    if model_type == "nemotron" and transformers.__version__.startswith("4."):
+        with pytest.raises(NotImplementedError, match="ignores that change"):
+            compat.set_rope_parameters(model, **change)
+        assert compat.rope_parameters(model)["rope_type"] == "default"
+    else:
+        compat.set_rope_parameters(
+            model, layer_type="full_attention" if by_type else None, **change
+        )
+        assert not torch.allclose(logits(model), before, atol=1e-3)
 
 
 def test_a_new_type_drops_the_old_one_s_parameters():

@@ -74,6 +74,12 @@ def test_a_class_builds_saves_and_loads(is_tied, calls_post_init, tmp_path):
     loaded.save_pretrained(tmp_path)
 
 
+def test_a_config_that_relies_on_the_old_default_of_tying():
+    with compat.fix_tied_weights(model_class := old_class()):
+        model = model_class(Config())
+    assert model.lm_head.weight is model.wte.weight
+
+
 def test_patterns_and_ties_that_are_not_the_embedding_s(tmp_path):
     model = old_class()(Config(tie_word_embeddings=False))
     model.blocks = nn.ModuleList(nn.Linear(2, 2, bias=False) for _ in range(3))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -79,9 +80,12 @@ def _trace_on_tokens(model: nn.Module) -> Trace | None:
     device = next(model.parameters()).device
     if device.type == "meta":
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    inputs: Any = model.dummy_inputs
+    dummies: Any = model.dummy_inputs
+    inputs = {name: value.to(device) for name, value in dummies.items()}
+    with suppress(InvalidValue):  # a loss can read parameters too, if these labels suit it
+        return trace(model, inputs | {"labels": inputs["input_ids"]})
     try:
-        return trace(model, {name: value.to(device) for name, value in inputs.items()})
+        return trace(model, inputs)
     except InvalidValue as error:
         warnings.warn(
             f"apply_fsdp leaves its plan unchecked, since the model fails on made-up tokens: "

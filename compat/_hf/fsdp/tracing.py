@@ -34,6 +34,9 @@ def trace(model: nn.Module, sample: Any) -> Trace:
         for buffer in model.buffers():
             restore.callback(buffer.copy_, buffer.clone())
         for module in model.modules():
+            if module._buffers:  # dynamic RoPE replaces its buffers, and notes that in attributes
+                restore.callback(vars(module).update, dict(vars(module)))
+                restore.callback(module._buffers.update, dict(module._buffers))
             restore.enter_context(module.register_forward_pre_hook(watcher.enter, prepend=True))
             restore.enter_context(module.register_forward_hook(watcher.leave, always_call=True))
         try:

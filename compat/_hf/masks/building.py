@@ -1,15 +1,17 @@
 """Builds each kind of mask for one forward, once, as the installed transformers would."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from compat._errors import InvalidType, InvalidValue
-from compat._hf.decoder import Decoder
+from compat._hf.decoder import Decoder, index_of
 from compat._hf.masks.evidence import evidence_for
 from compat._hf.masks.layer_types import BUILT_IN, Mask
 from compat._registry.adapting import adapt
@@ -33,11 +35,19 @@ class Masks:
     ) -> None:
         _check(inputs_embeds, attention_mask, position_ids)
         self.cache = cache
+        self._filled = _as_filled(cache, decoder)
         self._decoder = decoder
         self._embeds = inputs_embeds
         self._given = attention_mask
         self._position_ids = position_ids
         self._built: dict[Mask, Any] = {"none": None}
+        if _is_2d(attention_mask) and isinstance(seen := self._tokens_seen(), int):
+            length = inputs_embeds.shape[1]
+            if attention_mask.shape[1] < seen + length:
+                raise InvalidValue(
+                    f"attention_mask covers {attention_mask.shape[1]} tokens, and there are {seen} "
+                    f"in the cache and {length} new ones. Pass a mask over them all."
+                )
 
     def get(self, mask: Mask, layer_type: str | None = None) -> Any:
         if isinstance(self._given, Mapping) and mask != "none":
@@ -68,7 +78,8 @@ class Masks:
         if keys and not any(isinstance(each, Tensor) and each.numel() for each in keys):
             return 0  # older hybrid caches give the batch size when they are empty
         if hasattr(self.cache, "get_seq_length"):
-            return self.cache.get_seq_length()
+            with suppress(ValueError):  # raised by a cache that has no attention layer
+                return self._filled.get_seq_length()
         if _is_2d(self._given):
             return self._given.shape[1] - self._embeds.shape[1]
         raise InvalidValue(
@@ -77,7 +88,7 @@ class Masks:
         )
 
     def _build(self, mask: Mask) -> Any:
-        inputs = (self._decoder.config, self._embeds, self._given, self.cache)
+        inputs = (self._decoder.config, self._embeds, self._given, self._filled)
         if mask == "counts":
             return resolve("transformers.masking_utils.create_compression_mask")(*inputs)
         if mask == "padding_2d":
@@ -98,7 +109,7 @@ class Masks:
             "attention_mask": self._given,
             "input_tensor": self._embeds,
             "cache_position": self.cache_position,
-            "past_key_values": self.cache,
+            "past_key_values": self._filled,
             "output_attentions": False,
             "head_mask": None,
             "alibi": None,
@@ -118,6 +129,23 @@ class Masks:
             f"attention_mask is a dict of {sorted(self._given)}, and a layer needs "
             f"{layer_type or keys[1]!r}. Add that mask, or pass the 2-D padding mask."
         )
+
+
+def _as_filled(cache: Any, decoder: Decoder) -> Any:
+    """transformers measures a cache by its first layers, which a later pipeline stage leaves empty.
+
+    So such a stage gets a view, with one of its own layers in the place of each that it lacks.
+    """
+    layers = getattr(cache, "layers", None)
+    if not isinstance(layers, list) or index_of(next(iter(decoder.layers.values()), None)) == 0:
+        return cache
+    held = set(map(index_of, decoder.layers.values()))
+    own = {type(layer): layer for index, layer in enumerate(layers) if index in held}
+    if not own:
+        return cache
+    view, any_own = copy.copy(cache), next(iter(own.values()))
+    view.layers = [own.get(type(layer), any_own) for layer in layers]
+    return view
 
 
 def _is_2d(mask: object) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -69,7 +70,7 @@ def _mask_keywords(
 
 
 def _cache_keyword(module: nn.Module, decoder: Decoder) -> str:
-    # A layer that names none, such as a wrapper that passes all on, gets its model's keyword.
+    # A layer that takes it in **kwargs gets its model's keyword.
     for holder in (module, *reversed(decoder.owners)):
         for keyword in _CACHE_KEYWORDS:
             if keyword in _declared(holder):
@@ -81,8 +82,9 @@ def _cache_keyword(module: nn.Module, decoder: Decoder) -> str:
 
 
 def _declared(module: Any) -> frozenset[str]:
-    module_class: type = type(module)
-    return _parameters(module_class)
+    """A framework's wrapper that hands everything on takes what the layer inside it does."""
+    classes: Iterator[type] = map(type, module.modules())
+    return next(filter(None, map(_parameters, classes)), frozenset())
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from compat._errors import InvalidValue, Unsupported
-from compat._hf.decoder import Decoder, find_decoder, text_config
+from compat._hf.decoder import Decoder, find_decoder, index_of, text_config
 from compat._hf.masks.evidence import Evidence, evidence_for, evidence_for_config
 from compat._hf.masks.layer_types import Kind, Mask, built_in_mask, family_of, registered_kind
 
@@ -135,9 +135,8 @@ def _type_on(layer: nn.Module | None) -> str | None:
 
 def _index(key: str, layer: nn.Module | None) -> int:
     """A slice of a ModuleList is numbered anew, so the layer's own record comes first."""
-    for module in layer.modules() if layer is not None else ():
-        if isinstance(index := vars(module).get("layer_idx"), int):
-            return index
+    if (index := index_of(layer)) is not None:
+        return index
     return int(key) if layer is None and key.isdigit() else -1
 
 

@@ -58,7 +58,9 @@ def set_rope_parameters(
     if isinstance(model_or_config, nn.Module):
         decoder = find_decoder(model_or_config)
         configs += [owner.config for owner in decoder.owners]
-        rebuild(decoder, changed)
+        # Other parameters, and custom code's, may be read from the config on each forward.
+        is_new = any(wanted[key] != table[layer_type][key] for key in ("rope_type", "rope_theta"))
+        rebuild(decoder, changed, must_differ=is_new and not fields.is_custom(config))
     for each in configs:
         fields.write(each, layer_type, fields.read(changed)[layer_type])
 
@@ -88,7 +90,7 @@ def _merged(config: Any, current: Parameters, changes: Parameters) -> Parameters
             )
         current = {key: value for key, value in current.items() if key not in _SCALING_KEYS}
     merged = {key: value for key, value in (current | changes).items() if value is not None}
-    for key in {"rope_theta"} | ({"factor"} & merged.keys()):
+    for key in {"rope_theta"} | ({"factor"} & merged.keys()) | ({"partial_rotary_factor"} & known):
         if not (isinstance(merged.get(key), int | float) and 0 < merged[key] < math.inf):
             raise InvalidValue(f"{key} must be a positive number; got {merged.get(key)!r}.")
     if merged["rope_type"] == "default" and (
@@ -103,8 +105,8 @@ def _merged(config: Any, current: Parameters, changes: Parameters) -> Parameters
 def _rehearse(config: Any, layer_type: str | None, wanted: Table) -> Any:
     """A changed copy of the config, shown to be valid and to survive saving and loading."""
     changed = copy.deepcopy(config)
-    fields.write(changed, layer_type, wanted[layer_type])
     try:
+        fields.write(changed, layer_type, wanted[layer_type])
         kept = fields.read(type(config).from_dict(changed.to_dict()))
     except Error:
         raise

@@ -27,8 +27,8 @@ def read(config: Any) -> Table:
     table = _read_dict(config) if _has_dict(config) else _read_attributes(config)
     if not table:
         raise InvalidValue(
-            f"The config of {config.model_type!r} has no RoPE parameters: the model uses no "
-            "rotary embedding, or fixes it in its code."
+            f"The config of {config.model_type!r} has no RoPE parameters in the usual fields: the "
+            "model uses no rotary embedding, or sets it up in a way of its own."
         )
     return table
 
@@ -78,6 +78,8 @@ def _slots(config: Any) -> dict[str | None, _Slot]:
 
 def _read_attributes(config: Any) -> Table:
     scaling = getattr(config, "rope_scaling", None) or {}
+    if scaling and (length := getattr(config, "original_max_position_embeddings", None)):
+        scaling = {**scaling, "original_max_position_embeddings": length}
     fraction = {"partial_rotary_factor": getattr(config, "partial_rotary_factor", None)}
     return {
         layer_type: _normal(
@@ -94,12 +96,15 @@ def _write_attributes(config: Any, slot: _Slot, parameters: Parameters) -> None:
     if slot.is_scaled:
         is_plain = parameters == {"rope_type": "default"}
         config.rope_scaling = None if is_plain else _spelled(config, parameters)
+        try:
+            getattr(config, "_rope_scaling_validation", lambda: None)()
+        except ValueError:  # the oldest checks allow exactly the oldest spelling, and no more
+            kept = {key: value for key, value in parameters.items() if key not in vars(config)}
+            config.rope_scaling = {"type": kept.pop("rope_type"), **kept}
 
 
 def _spelled(config: Any, parameters: Parameters) -> Parameters:
-    """Older code reads the kind of scaling as "type", and its own check allows no second name."""
-    if hasattr(config, "_rope_scaling_validation") and not _has_dict(config):
-        return {"type": parameters.pop("rope_type"), **parameters}
+    """Custom code often reads the kind of scaling as "type"."""
     return {**parameters, "type": parameters["rope_type"]} if is_custom(config) else parameters
 
 

@@ -14,11 +14,13 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from compat._errors import Unsupported
 from compat._hf.decoder import Decoder
 from compat._modules import base_modules
+from compat._registry.symbols import resolve
 
+_DERIVED = ("inv_freq", "scaling", "softmax_scale")
 _PLAIN = (bool, int, float, str, list, tuple, dict, type(None))
 
 
-def rebuild(decoder: Decoder, changed_config: Any) -> None:
+def rebuild(decoder: Decoder, changed_config: Any, must_differ: bool) -> None:
     model = next((m for m in reversed(decoder.owners) if hasattr(m, "base_model_prefix")), None)
     if model is None:
         raise Unsupported(
@@ -27,15 +29,30 @@ def rebuild(decoder: Decoder, changed_config: Any) -> None:
         )
     _, before = _skeleton(model, decoder.config)
     config, after = _skeleton(model, changed_config)
-    for name, live in base_modules(model).items():
-        if name in before and name in after:
-            for key, value in _changes(live, before[name], after[name], config).items():
-                setattr(live, key, _placed_like(value, getattr(live, key, None)))
+    changes = {
+        live: _changes(live, before[name], after[name], config)
+        for name, live in base_modules(model).items()
+        if name in before and name in after
+    }
+    if must_differ and not any(changes.values()):
+        raise Unsupported(
+            f"{type(model).__name__} ignores that change on this transformers: it builds the same "
+            "rotary embedding. Upgrade, or leave those parameters alone."
+        )
+    for live, values in changes.items():
+        for key, value in values.items():
+            setattr(live, key, _placed_like(value, getattr(live, key, None)))
 
 
 def _changes(live: nn.Module, before: nn.Module, after: nn.Module, config: Any) -> dict[str, Any]:
+    # The config may have been changed since the model was built, so these are judged as they are.
+    actual = {key: value for key, value in _state(live).items() if key.endswith(_DERIVED)}
     old, new = _state(before), _state(after)
-    differing = {key: value for key, value in new.items() if not _same(old.get(key), value)}
+    differing = {
+        key: value
+        for key, value in new.items()
+        if not (_same(old.get(key), value) and _same(actual.get(key, value), value))
+    }
     is_rotary = not live._parameters and not live._modules
     if not is_rotary or (not differing and type(before) is type(after)):
         return differing
@@ -49,7 +66,8 @@ def _skeleton(model: nn.Module, config: Any) -> tuple[Any, dict[str, nn.Module]]
     config = copy.deepcopy(config)
     hook = register_module_parameter_registration_hook(_on_meta)
     try:
-        with torch.device("cpu"), torch.random.fork_rng(devices=()):
+        without_init = resolve("transformers.modeling_utils.no_init_weights")()
+        with torch.device("cpu"), torch.random.fork_rng(devices=()), without_init:
             return config, base_modules(type(model)(config))
     except Exception as error:
         raise Unsupported(
@@ -79,7 +97,9 @@ def _state(module: nn.Module) -> dict[str, Any]:
 
 def _same(old: Any, new: Any) -> bool:
     if isinstance(old, Tensor) and isinstance(new, Tensor):
-        return old.is_meta or (old.shape == new.shape and torch.allclose(old, new, 0, 0, True))
+        if old.is_meta or new.is_meta:
+            return True
+        return old.shape == new.shape and torch.allclose(old, new.to(old), 0, 0, True)
     if callable(old) and callable(new):  # each build makes its own closures
         return getattr(old, "__code__", old) is getattr(new, "__code__", new)
     return repr(old) == repr(new)
