@@ -37,6 +37,7 @@ _HOMES = {
     "explain_grouped_mm": "_backends.grouped_gemm.api",
     "register_backend": "_backends.grouped_gemm.third_party",
     "use_te": "_backends.te_linear",
+    "use_experts": "_backends.experts.hook",
     "apply_lora": "_backends.lora.patching",
     "remove_lora": "_backends.lora.patching",
     "merge_lora": "_backends.lora.merging",
@@ -45,6 +46,7 @@ _HOMES = {
 }
 
 if _TYPE_CHECKING:
+    from compat._backends.experts.hook import use_experts as use_experts
     from compat._backends.grouped_gemm.api import explain_grouped_mm as explain_grouped_mm
     from compat._backends.grouped_gemm.api import grouped_mm as grouped_mm
     from compat._backends.grouped_gemm.third_party import register_backend as register_backend

@@ -17,7 +17,7 @@ if find_spec("torch"):
     HAS_GPU = torch.cuda.is_available()
 else:
     HAS_GPU = False
-    collect_ignore += ["checkpoint", "grouped_gemm", "lora", "test_example.py"]
+    collect_ignore += ["checkpoint", "experts", "grouped_gemm", "lora", "test_example.py"]
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
@@ -33,3 +33,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def machine(tmp_path):
     return Machine(tmp_path)
+
+
+@pytest.fixture
+def dirty_memory():
+    """torch fills every new buffer with NaN, so that an element left unwritten shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    assert torch.empty(1).isnan()
+    yield
+    torch.use_deterministic_algorithms(False)

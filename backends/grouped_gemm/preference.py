@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from compat._backends.grouped_gemm.backend import Problem
+from compat._backends.grouped_gemm.kernels.launching import TMA_ALIGNMENT
 from compat._backends.grouped_gemm.torch_backend import uses_grouped_kernel
-from compat._backends.grouped_gemm.triton_backend import TMA_ALIGNMENT
 from compat._registry.kernel_support import has_ragged_tma
 
 

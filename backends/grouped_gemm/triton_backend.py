@@ -1,7 +1,6 @@
 """Our own persistent kernels: with TMA on Hopper, and portable everywhere else."""
 
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -10,24 +9,21 @@ from torch import Tensor
 
 from compat._backends.grouped_gemm.backend import Backend, Problem, dtype_obstacles
 from compat._backends.grouped_gemm.kernels import tiles
-from compat._backends.grouped_gemm.kernels.launching import Repeat
+from compat._backends.grouped_gemm.kernels.launching import TMA_ALIGNMENT, Launcher, Repeat
 from compat._backends.grouped_gemm.layout import is_transposed
 from compat._backends.grouped_gemm.offsets import beside
 from compat._registry.kernel_support import has_ragged_tma, tf32_is_allowed, triton_obstacles
 
-TMA_ALIGNMENT = 16  # bytes
 _WIDE_LOAD_MULTIPLE = 16  # elements; Triton vectorises only for sizes and strides that have it
 _MOST_ROWS = 2**30  # a ragged descriptor's limit; it also keeps row arithmetic within int32
 _MOST_GROUPS = 2**14  # each program holds a tile count for every group in registers
-_MOST_REPEATS = 4096
 
 
 class TritonBackend(Backend):
     name = "triton"
 
     def __init__(self) -> None:
-        self._repeats: dict[Hashable, Repeat] = {}
-        self._this_thread = threading.local()
+        self._launcher = Launcher()
 
     def obstacles(self, problem: Problem) -> list[str]:
         obstacles = triton_obstacles(problem.gpu)
@@ -42,31 +38,19 @@ class TritonBackend(Backend):
     def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
         out = x.new_empty((x.shape[0], weight.shape[2]))
         bias = None if bias is None else bias.contiguous()
-        return self._run(_launch_matmul, (_dense_rows(x), weight, beside(x, offs), bias), out)
+        operands = (_dense_rows(x), weight, beside(x, offs), bias, out)
+        self._run(_launch_matmul, operands)
+        return out
 
     def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
         out = left.new_empty((offs.shape[0], left.shape[1], right.shape[1]))
-        operands = (_dense_rows(left), _dense_rows(right), beside(left, offs))
-        return self._run(_launch_outer, operands, out)
-
-    def _run(self, launch: Callable[..., Repeat], operands: tuple[Any, ...], out: Tensor) -> Tensor:
-        if not hasattr(self._this_thread, "has_context"):
-            # TMA descriptors need a current CUDA context, which a thread, such as autograd's,
-            # gets only with its first launch.
-            out.new_zeros(1)
-            self._this_thread.has_context = True
-        layouts = [
-            None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % TMA_ALIGNMENT)
-            for t in operands
-        ]
-        key = (launch, out.get_device(), out.dtype == torch.float32 and tf32_is_allowed(), *layouts)
-        if repeat := self._repeats.get(key):
-            repeat(*operands, out)
-        else:
-            if len(self._repeats) >= _MOST_REPEATS:  # the number of rows can change on each step
-                self._repeats.clear()
-            self._repeats[key] = launch(*operands, out)
+        operands = (_dense_rows(left), _dense_rows(right), beside(left, offs), out)
+        self._run(launch_outer, operands)
         return out
+
+    def _run(self, launch: Callable[..., Repeat], operands: tuple[Any, ...]) -> None:
+        uses_tf32 = operands[0].dtype == torch.float32 and tf32_is_allowed()
+        self._launcher.sequence(operands, launch, uses_tf32)(launch, operands)
 
 
 def _launch_matmul(
@@ -80,7 +64,7 @@ def _launch_matmul(
     return repeat
 
 
-def _launch_outer(left: Tensor, right: Tensor, offs: Tensor, out: Tensor) -> Repeat:
+def launch_outer(left: Tensor, right: Tensor, offs: Tensor, out: Tensor) -> Repeat:
     problem = Problem.of(left, offs.shape[0], right.shape[1])
     access = _access(problem, left, right, out)
     repeat: Repeat = _kernels(access).outer(

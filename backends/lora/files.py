@@ -15,10 +15,11 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from compat._backends.atomic import replace_files
-from compat._backends.lora import peft_config
-from compat._backends.lora.adapter import Adapter, adapted_layers, features, require_adapters
+from compat._backends.lora import peft_config, peft_experts
+from compat._backends.lora.adapter import Adapter, Target, adapted_layers, require_adapters
 from compat._backends.lora.patching import LoraReport, build_adapters, freeze_base, report_on
 from compat._backends.lora.settings import Settings
+from compat._backends.lora.targets import possible_targets
 from compat._errors import InvalidValue, MissingFile, Unsupported
 from compat._modules import base_modules, is_sharded
 
@@ -28,22 +29,23 @@ _KEY = re.compile(r"base_model\.model\.(?:(?P<layer>.+)\.)?lora_(?P<factor>[AB])
 # In the tensor file's metadata, because PEFT warns of unknown keys in the config.
 _VERSION_KEY, _VERSION = "te_compat_adapter_version", "1"
 
-_Factors = dict[str, dict[str, Tensor]]
+_Factors = dict[str, peft_experts.Pair]  # A and B, by target
 
 
 def save_adapter(model: nn.Module, dir: str | os.PathLike[str]) -> None:
     """Write the model's adapters to a directory that PEFT loads. A failed save changes no file."""
     layers = require_adapters(model, "save_adapter")
-    tensors = {}
-    for name, (_, adapter) in layers.items():
-        for factor, weight in (("A", adapter.down.weight), ("B", adapter.up.weight)):
-            if weight.is_meta or is_sharded(weight):
-                raise Unsupported(
-                    f"save_adapter: the adapter of {name!r} is sharded or has no values. "
-                    "Load the full state dict into a whole model, and save that."
-                )
-            key = ".".join(filter(None, ("base_model.model", name, f"lora_{factor}.weight")))
-            tensors[key] = weight.detach().cpu().contiguous()
+    experts, tensors = peft_experts.stored_names(base_modules(model), layers), {}
+    for name, (layer, adapter) in layers.items():
+        if not _has_values(adapter):
+            raise Unsupported(
+                f"save_adapter: the adapter of {name!r} is sharded or has no values. "
+                "Load the full state dict into a whole model, and save that."
+            )
+        pair = peft_experts.to_file(adapter.factors, layer) if name in experts else adapter.factors
+        for factor, weight in zip("AB", pair, strict=True):
+            parts = ("base_model.model", experts.get(name, name), f"lora_{factor}.weight")
+            tensors[".".join(filter(None, parts))] = weight.detach().cpu().contiguous()
     _warn_of_unsaved_parameters(model)
     _warn_of_untrained_adapters(layers)
     config = peft_config.to_config(model, {name: a.settings for name, (_, a) in layers.items()})
@@ -63,26 +65,26 @@ def load_adapter(
 
     `adapters` is as in `apply_lora`. Everything is checked first, so on an error nothing changes.
     """
-    modules, existing = base_modules(model), adapted_layers(model)
+    targets, existing = possible_targets(model), adapted_layers(model)
     config = _read_config(Path(dir, _CONFIG))
-    factors, other_keys = _read_factors(Path(dir, _TENSORS))
+    stored, other_keys = _read_factors(Path(dir, _TENSORS))
+    peft_config.require_supported(config)
+    factors = peft_experts.from_file(stored, config, targets)
     settings = peft_config.from_config(config, factors)
-    _check_layers(dir, factors, other_keys, modules, existing)
-    unpatched = {name: modules[name] for name in factors if name not in existing}
+    _check_layers(dir, factors, other_keys, targets, existing)
+    unpatched = {name: targets[name] for name in factors if name not in existing}
     # Before any adapter is built, so that a wrong rank in the config allocates nothing.
-    _check_ranks(dir, factors, settings)
+    _check_ranks(dir, factors, settings, targets)
     new = build_adapters(unpatched, settings, adapters)
     loaded = new | {name: adapter for name, (_, adapter) in existing.items()}
     for name, adapter in loaded.items():
-        saved = (factors[name]["B"].shape[0], settings[name].r, factors[name]["A"].shape[1])
-        out_features, in_features = features(modules[name])
-        if saved != (out_features, adapter.settings.r, in_features):
+        saved, own = ([list(t.shape) for t in each] for each in (factors[name], adapter.factors))
+        if saved != own:
             raise InvalidValue(
-                f"{dir} has (outputs, rank, inputs) {saved} for {name!r}, and the model has "
-                f"{(out_features, adapter.settings.r, in_features)}. Load it into the base "
-                "model that it was trained on, with no adapters of another rank."
+                f"{dir} has an A and a B of {saved} for {name!r}, and the model needs {own}. Load "
+                "it into the base model that it was trained on, with no adapters of another rank."
             )
-        if adapter.up.weight.is_meta or is_sharded(adapter.up.weight):
+        if not _has_values(adapter):
             raise Unsupported(
                 f"load_adapter: {name!r} is sharded or has no values. "
                 "Load the adapter after the weights, and before sharding."
@@ -90,14 +92,18 @@ def load_adapter(
 
     with torch.no_grad():
         for name, adapter in loaded.items():
-            adapter.down.weight.copy_(factors[name]["A"])
-            adapter.up.weight.copy_(factors[name]["B"])
+            for factor, values in zip(adapter.factors, factors[name], strict=True):
+                factor.copy_(values)
             adapter.settings = settings[name]
     for name, adapter in new.items():
-        adapter.attach(modules[name])
+        adapter.attach(targets[name].module)
     if new:
         freeze_base(model)
-    return report_on(model, (name for name in modules if name in factors))
+    return report_on(model, (name for name in targets if name in factors))
+
+
+def _has_values(adapter: Adapter) -> bool:
+    return not any(factor.is_meta or is_sharded(factor) for factor in adapter.factors)
 
 
 def _warn_of_unsaved_parameters(model: nn.Module) -> None:
@@ -116,7 +122,7 @@ def _warn_of_unsaved_parameters(model: nn.Module) -> None:
 
 
 def _warn_of_untrained_adapters(layers: Mapping[str, tuple[nn.Module, Adapter]]) -> None:
-    untrained = [name for name, (_, adapter) in layers.items() if not adapter.up.weight.any()]
+    untrained = [name for name, (_, adapter) in layers.items() if not adapter.factors[1].any()]
     if 0 < len(untrained) < len(layers):
         warnings.warn(
             f"{len(untrained)} of {len(layers)} adapters never trained, such as {untrained[0]!r}. "
@@ -147,7 +153,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 def _read_factors(path: Path) -> tuple[_Factors, list[str]]:
     """A and B by layer, and the keys of any other tensors."""
     _require_file(path)
-    factors: _Factors = defaultdict(dict)
+    factors: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     other_keys = []
     try:
         with safe_open(path, "pt") as file:
@@ -161,7 +167,9 @@ def _read_factors(path: Path) -> tuple[_Factors, list[str]]:
                     other_keys.append(key)
     except SafetensorError as error:
         raise InvalidValue(f"{path} is damaged ({error}). Copy or save it again.") from error
-    return dict(factors), other_keys
+    missing = torch.empty(0)  # which the check of the ranks then reports
+    pairs = {name: (f.get("A", missing), f.get("B", missing)) for name, f in factors.items()}
+    return pairs, other_keys
 
 
 def _check_layers(
@@ -189,14 +197,19 @@ def _check_layers(
         )
 
 
-def _check_ranks(dir: object, factors: _Factors, settings: Mapping[str, Settings]) -> None:
-    for name, pair in factors.items():
-        shapes, r = (
-            {factor: list(tensor.shape) for factor, tensor in pair.items()},
-            settings[name].r,
-        )
-        if shapes.get("A", [])[:-1] != [r] or shapes.get("B", [])[1:] != [r]:
+def _check_ranks(
+    dir: object, factors: _Factors, settings: Mapping[str, Settings], targets: Mapping[str, Target]
+) -> None:
+    for name, (a, b) in factors.items():
+        module, parameter = targets[name]
+        if parameter:
+            a, b = (each[0].T if module.is_transposed else each[0] for each in (a, b))
+        r = settings[name].r
+        if list(a.shape[:-1]) != [r] or list(b.shape[1:]) != [r]:
             raise InvalidValue(
                 f"{dir}: its config gives {name!r} rank {r}, which needs A [{r}, inputs] and "
-                f"B [outputs, {r}], but its tensors are {shapes}. Save the adapter again."
+                f"B [outputs, {r}], but its tensors are {list(a.shape)} and {list(b.shape)}. "
+                "Save the adapter again."
             )
+        if parameter and settings[name].dropout:
+            raise Unsupported(f"{dir} has dropout on experts, which PEFT refuses too. Remove it.")

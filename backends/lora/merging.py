@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from compat._backends.lora.adapter import Adapter, base_weights, require_adapters, weight_names
+from compat._backends.lora.adapter import Adapter, require_adapters
 from compat._backends.lora.patching import unfreeze_base
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import base_modules, is_sharded
@@ -22,11 +22,11 @@ def merge_lora(model: nn.Module) -> None:
     owners = defaultdict(list)
     for name, module in base_modules(model).items():
         for parameter in module.parameters(recurse=False):
-            owners[id(parameter)].append(name)
+            owners[id(parameter)].append((name, module))
 
     with torch.no_grad():
         for name, (layer, adapter) in layers.items():
-            if why := _obstacle(name, layer, owners):
+            if why := _obstacle(layer, adapter, owners):
                 raise Unsupported(f"merge_lora cannot merge into {name!r}: {why}.")
             if not all(merged.isfinite().all() for _, merged in _merged_weights(layer, adapter)):
                 raise InvalidValue(
@@ -43,19 +43,19 @@ def merge_lora(model: nn.Module) -> None:
 
 
 def _merged_weights(layer: nn.Module, adapter: Adapter) -> Iterator[tuple[Tensor, Tensor]]:
-    weights = base_weights(layer)
-    dtype = torch.promote_types(weights[0].dtype, torch.float32)
-    down = adapter.down.weight.to(dtype)
-    ups = adapter.up.weight.to(dtype).split([len(weight) for weight in weights])
-    for weight, up in zip(weights, ups, strict=True):
+    for weight, left, right in adapter.updates(layer):
+        dtype = torch.promote_types(weight.dtype, torch.float32)
         # In place, which autocast leaves alone.
-        merged = weight.to(dtype, copy=True).addmm_(up, down, alpha=adapter.settings.scale)
+        merged = weight.to(dtype, copy=True)
+        merged.addmm_(left.to(dtype), right.to(dtype), alpha=adapter.settings.scale)
         yield weight, merged.to(weight.dtype)
 
 
-def _obstacle(name: str, layer: nn.Module, owners: dict[int, list[str]]) -> str | None:
+def _obstacle(
+    layer: nn.Module, adapter: Adapter, owners: dict[int, list[tuple[str, nn.Module]]]
+) -> str | None:
     keep = "Keep the adapter unmerged"
-    for weight_name, weight in zip(weight_names(layer), base_weights(layer), strict=True):
+    for weight_name, weight in adapter.weights(layer).items():
         if not isinstance(weight, nn.Parameter):
             return f"its {weight_name} is computed from other parameters. {keep}"
         if is_te(weight, "QuantizedTensor"):
@@ -64,7 +64,7 @@ def _obstacle(name: str, layer: nn.Module, owners: dict[int, list[str]]) -> str 
             return f"its weight is sharded or has no values. {keep}, or merge in a whole model"
         if weight.is_inference() and not torch.is_inference_mode_enabled():
             return "its weight was made under torch.inference_mode(). Merge under it too"
-        if others := [owner for owner in owners[id(weight)] if owner != name]:
+        if others := [name for name, owner in owners[id(weight)] if owner is not layer]:
             return (
                 f"its weight is tied to {others[0]!r}, which would change too. "
                 f"{keep}, or give the layer a copy of the weight first"

@@ -9,10 +9,12 @@ from torch import nn
 from compat._backends.lora.adapter import (
     Adapter,
     Arithmetic,
+    Target,
     adapted_layers,
-    base_weights,
     require_adapters,
 )
+from compat._backends.lora.experts import ExpertsAdapter
+from compat._backends.lora.linear import LinearAdapter, base_weights
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.targets import find_targets, require_adaptable
 from compat._backends.te_linear import device_obstacle
@@ -60,14 +62,15 @@ def apply_lora(
 ) -> LoraReport:
     """Give each target a rank-`r` update scaled by `alpha / r`, and freeze all else. In place.
 
-    A target is a module's name, the last parts of one, or "all-linear". `adapters` says what
-    multiplies by A and B: "torch", "te", or "auto" for the faster. On an error nothing changes.
+    A target is the name of a module or of an experts' weight, the last parts of one, or
+    "all-linear". `adapters` says what multiplies by a linear layer's A and B: "torch", "te", or
+    "auto" for the faster. On an error nothing changes.
     """
     settings = Settings(r, alpha)
     layers = find_targets(model, targets)
     built = build_adapters(layers, dict.fromkeys(layers, settings), adapters)
     for name, adapter in built.items():
-        adapter.attach(layers[name])
+        adapter.attach(layers[name].module)
     freeze_base(model)
     return report_on(model, layers)
 
@@ -80,7 +83,7 @@ def remove_lora(model: nn.Module) -> None:
 
 
 def build_adapters(
-    layers: Mapping[str, nn.Module], settings: Mapping[str, Settings], adapters: str
+    layers: Mapping[str, Target], settings: Mapping[str, Settings], adapters: str
 ) -> dict[str, Adapter]:
     """Does all that can fail, and leaves the layers untouched."""
     if adapters not in ("auto", "torch", "te"):
@@ -90,10 +93,15 @@ def build_adapters(
     arithmetic: Arithmetic = "te" if adapters == "te" else "torch"
     if arithmetic == "te":
         resolve("Linear")
-        for name, layer in layers.items():
-            if why := device_obstacle(base_weights(layer)[0]):
+        for name, (layer, parameter) in layers.items():
+            if not parameter and (why := device_obstacle(base_weights(layer)[0])):
                 raise Unsupported(f"adapters='te' cannot serve {name!r}, which {why}.")
-    return {name: Adapter.new(layer, settings[name], arithmetic) for name, layer in layers.items()}
+    return {
+        name: ExpertsAdapter.new(layer, parameter, settings[name])
+        if parameter
+        else LinearAdapter.new(layer, settings[name], arithmetic)
+        for name, (layer, parameter) in layers.items()
+    }
 
 
 def freeze_base(model: nn.Module) -> None:
@@ -116,7 +124,8 @@ def report_on(model: nn.Module, names: Iterable[str]) -> LoraReport:
     adapted, layers = adapted_layers(model), []
     for name in names:
         layer, adapter = adapted[name]
-        base = "te.Linear" if is_te(layer, "Linear") else "nn.Linear"
+        linear = "te.Linear" if is_te(layer, "Linear") else "nn.Linear"
+        base = "experts" if isinstance(adapter, ExpertsAdapter) else linear
         settings = adapter.settings
         layers.append(PatchedLayer(name, base, adapter.arithmetic, settings.r, settings.alpha))
     return LoraReport(

@@ -9,10 +9,20 @@ from typing import Any
 from torch import nn
 
 from compat._backends.lora.settings import Settings
+from compat._backends.lora.targets import possible_targets
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import base_modules, is_named_by, unwrapped
+from compat._registry.peft_layouts import RIGHT_SINCE
 
-_READ = {"r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"}
+_READ = {
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_parameters",
+}
 _CHECKED = {"peft_type", "bias", "init_lora_weights"}
 # These describe the adapter, its start or its targets; the saved tensors name the layers.
 _WITHOUT_EFFECT = {
@@ -21,7 +31,7 @@ _WITHOUT_EFFECT = {
     *("layers_pattern", "megatron_core", "qalora_group_size", "eva_config"),
 }
 _UNSUPPORTED = {
-    *("use_dora", "lora_bias", "modules_to_save", "target_parameters", "fan_in_fan_out"),
+    *("use_dora", "lora_bias", "modules_to_save", "fan_in_fan_out"),
     *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "use_qalora"),
     *("use_bdlora", "arrow_config", "kasa_config", "monteclora_config", "velora_config"),
     *("megatron_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
@@ -32,6 +42,9 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def to_config(model: nn.Module, settings: Mapping[str, Settings]) -> dict[str, Any]:
+    possible = possible_targets(model)
+    weights = [name for name, target in possible.items() if target.parameter]
+    experts = [name for name in weights if name in settings]
     usual = Counter(settings.values()).most_common(1)[0][0]
     if any(
         (each.dropout, each.rslora) != (usual.dropout, usual.rslora) for each in settings.values()
@@ -41,11 +54,17 @@ def to_config(model: nn.Module, settings: Mapping[str, Settings]) -> dict[str, A
             "model's adapters differ in them. Train one kind of adapter at a time."
         )
     exact = {f"^{re.escape(name)}": each for name, each in settings.items()}
+    # The version says which way round the experts' factors are stored.
+    for_experts = {
+        "target_parameters": _target_parameters(experts, weights),
+        "peft_version": RIGHT_SINCE,
+    }
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if _is_causal_lm(model) else None,
         "base_model_name_or_path": getattr(unwrapped(model), "name_or_path", None) or None,
-        "target_modules": _target_modules(settings, base_modules(model)),
+        "target_modules": _target_modules(settings.keys() - experts, base_modules(model)),
+        **(for_experts if experts else {}),
         "r": int(usual.r),
         "lora_alpha": _plain(usual.alpha),
         "lora_dropout": usual.dropout,
@@ -59,8 +78,8 @@ def to_config(model: nn.Module, settings: Mapping[str, Settings]) -> dict[str, A
     }
 
 
-def from_config(config: Mapping[str, Any], names: Collection[str]) -> dict[str, Settings]:
-    """Each named layer's settings. An option that would change the result is never dropped."""
+def require_supported(config: Mapping[str, Any]) -> None:
+    """An option that would change the result is never dropped."""
     refused = [key for key in sorted(_UNSUPPORTED) if config.get(key)]
     if config.get("peft_type") != "LORA":
         refused.append("peft_type")
@@ -74,6 +93,9 @@ def from_config(config: Mapping[str, Any], names: Collection[str]) -> dict[str, 
     known = _READ | _CHECKED | _WITHOUT_EFFECT | _UNSUPPORTED
     if unknown := sorted(key for key, value in config.items() if value and key not in known):
         warnings.warn(f"Ignoring unknown adapter options: {', '.join(unknown)}.", stacklevel=3)
+
+
+def from_config(config: Mapping[str, Any], names: Collection[str]) -> dict[str, Settings]:
     return {
         name: Settings(
             _for_layer(name, config, "rank_pattern", config.get("r", 8)),
@@ -98,7 +120,13 @@ def _target_modules(adapted: Collection[str], every: Collection[str]) -> list[st
     for endings in ({name.rpartition(".")[2] for name in adapted}, set(adapted)):
         if {n for n in every if any(is_named_by(n, end) for end in endings)} == set(adapted):
             return sorted(endings)
-    return "|".join(map(re.escape, adapted))
+    return "|".join(map(re.escape, sorted(adapted)))
+
+
+def _target_parameters(adapted: Collection[str], every: Collection[str]) -> list[str]:
+    endings = {".".join(name.split(".")[-2:]) for name in adapted}
+    named = [name for name in every if any(is_named_by(name, ending) for ending in endings)]
+    return sorted(endings if named == adapted else adapted)
 
 
 def _is_causal_lm(model: nn.Module) -> bool:

@@ -30,15 +30,6 @@ def careless_outer(left, right, offs):
     return out
 
 
-@pytest.fixture
-def dirty_memory():
-    """torch fills every new buffer with NaN, so that an element left unwritten shows."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    assert torch.empty(1).isnan()
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.fixture(
     params=[
         *(f"cpu-{name}" for name in ON_CPU),

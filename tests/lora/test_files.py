@@ -105,7 +105,7 @@ def test_an_unknown_option_loads_with_a_warning(saved):
         (set_config(r="8"), ValueError, "whole number"),
         (set_config(rank_pattern={"(": 4}), ValueError, "regular expressions"),
         (set_tensors({KEY: None}), ValueError, "needs A"),
-        (set_tensors({KEY: torch.ones(8, 63)}), ValueError, r"\(32, 8, 63\).*\(32, 8, 64\)"),
+        (set_tensors({KEY: torch.ones(8, 63)}), ValueError, r"\[8, 63\].*needs \[\[8, 64\]"),
         (set_tensors({KEY.replace(".1.", ".2."): torch.ones(8, 64)}), ValueError, "model lacks"),
         (set_tensors({"base_model.model.0.norm.bias": torch.ones(1)}), NotImplementedError, "norm"),
         (set_tensors({}, {"te_compat_adapter_version": "2"}), NotImplementedError, "Upgrade"),

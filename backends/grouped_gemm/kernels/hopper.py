@@ -12,19 +12,13 @@ from compat._backends.grouped_gemm.kernels.schedule import (
     count_tiles,
     find_group,
     group_rows,
+    halves,
     slots,
     tile_corner,
     zero_unused_rows,
 )
 from compat._backends.grouped_gemm.kernels.tiles import Tiles
 from compat._backends.grouped_gemm.layout import is_transposed
-
-
-@triton.jit
-def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Storing half a tile at a time leaves shared memory for one more pipeline stage."""
-    left, right = tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
-    return left, right
 
 
 @triton.jit(do_not_specialize=["rows", "groups", "k", "n"])
@@ -60,7 +54,7 @@ def _matmul(
                 block = weight.load([group, term, column]).reshape(DEPTH, WIDTH)
             # Rows of the next group may be read here; the ragged store drops their results.
             total = tl.dot(x.load([start + row, term]), block, total)
-        left, right = _halves(add_bias(total, bias, group, column, n).to(out.dtype))
+        left, right = halves(add_bias(total, bias, group, column, n).to(out.dtype))
         store_ragged(out, start, size, [row, column], left)
         store_ragged(out, start, size, [row, column + WIDTH // 2], right)
     zero_unused_rows(out_pointer, offs, groups, rows, n)
@@ -107,7 +101,7 @@ def _outer(
         is_last = term + DEPTH >= size
         term = tl.where(is_last, 0, term + DEPTH)
         if is_last:
-            first, second = _halves(total.to(out.dtype))
+            first, second = halves(total.to(out.dtype))
             out.store([group, row, column], first.reshape(1, HEIGHT, WIDTH // 2))
             out.store([group, row, column + WIDTH // 2], second.reshape(1, HEIGHT, WIDTH // 2))
             total = tl.zeros((HEIGHT, WIDTH), tl.float32)

@@ -12,16 +12,12 @@ from compat._backends.grouped_gemm.kernels.schedule import (
     find_group,
     group_rows,
     slots,
+    span,
     tile_corner,
     zero_unused_rows,
 )
 from compat._backends.grouped_gemm.kernels.tiles import Tiles
 from compat._registry.kernel_support import tf32_is_allowed
-
-
-@triton.jit
-def _span(first: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
-    return (first + tl.arange(0, LENGTH)).to(tl.int64)
 
 
 @triton.jit(do_not_specialize=["rows", "groups"])
@@ -50,7 +46,7 @@ def _matmul(
         group, within = find_group(tile, counts, totals)
         start, size = group_rows(offs, group, groups, rows)
         row, column = tile_corner(within, size, n, HEIGHT, WIDTH)
-        down, across = _span(start + row, HEIGHT)[:, None], _span(column, WIDTH)[None, :]
+        down, across = span(start + row, HEIGHT)[:, None], span(column, WIDTH)[None, :]
         in_group, in_width = down < start + size, across < n
         terms = tl.arange(0, DEPTH)
         a = x + down * x_stride + terms[None, :]
@@ -90,11 +86,11 @@ def _outer(
         group = tl.cast(tile // per_group, tl.int64)
         start, size = group_rows(offs, group, groups, rows)
         row, column = tile_corner(tile % per_group, k, n, HEIGHT, WIDTH)
-        down, across = _span(row, HEIGHT)[:, None], _span(column, WIDTH)[None, :]
+        down, across = span(row, HEIGHT)[:, None], span(column, WIDTH)[None, :]
         in_height, in_width = down < k, across < n
         terms = tl.arange(0, DEPTH)
-        a = left + _span(start, DEPTH)[None, :] * left_stride + down
-        b = right + _span(start, DEPTH)[:, None] * right_stride + across
+        a = left + span(start, DEPTH)[None, :] * left_stride + down
+        b = right + span(start, DEPTH)[:, None] * right_stride + across
         total = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for term in range(0, size, DEPTH):
             a_block = tl.load(a, in_height & (terms[None, :] < size - term), 0)

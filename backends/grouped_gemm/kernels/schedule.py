@@ -13,6 +13,7 @@ from compat._backends.grouped_gemm.kernels.tiles import power_of_two_from
 # Tiles that run together form a band several tiles tall, so that they share operands in L2.
 _TALLEST_BAND = tl.constexpr(16)
 _ZEROS_AT_ONCE = tl.constexpr(4096)
+_LEAST_SLOTS = 128
 
 
 @triton.jit
@@ -75,6 +76,18 @@ def _add_pairs(
 
 
 @triton.jit
+def span(first: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    return (first + tl.arange(0, LENGTH)).to(tl.int64)
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Storing half a tile at a time leaves shared memory for one more pipeline stage."""
+    left, right = tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+    return left, right
+
+
+@triton.jit
 def add_bias(
     total: tl.tensor, bias: tl.tensor, group: tl.tensor, column: tl.tensor, n: tl.tensor
 ) -> tl.tensor:
@@ -98,4 +111,4 @@ def zero_unused_rows(
 
 def slots(groups: int) -> int:
     """The length of the kernels' vectors over groups; the floor spares most models a compile."""
-    return max(128, power_of_two_from(groups))
+    return max(_LEAST_SLOTS, power_of_two_from(groups))

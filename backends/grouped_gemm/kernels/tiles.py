@@ -45,15 +45,16 @@ _SMALLEST_SIDE = 64  # of Hopper's matrix instruction
 
 def for_matmul(problem: Problem, access: Access) -> Tiles:
     few_rows = problem.rows <= _FEW_ROWS * problem.groups
-    tiles = _TMA_FEW_ROWS if access == "tma" and few_rows else _usual(problem, access)
+    tiles = _TMA_FEW_ROWS if access == "tma" and few_rows else usual(problem, access)
     return _cut(tiles, _SMALLEST_SIDE if few_rows else tiles.height, problem.n)
 
 
 def for_outer(problem: Problem, access: Access) -> Tiles:
-    return _cut(_usual(problem, access), problem.k, problem.n)
+    return _cut(usual(problem, access), problem.k, problem.n)
 
 
-def _usual(problem: Problem, access: Access) -> Tiles:
+def usual(problem: Problem, access: Access) -> Tiles:
+    """Whatever the number of rows."""
     if problem.dtype == torch.float32:
         return _FLOAT32
     if access != "wide":

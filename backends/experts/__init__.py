@@ -1,0 +1,1 @@
+"""The MoE expert block, fused or composed, and its hook into transformers."""

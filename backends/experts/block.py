@@ -1,0 +1,117 @@
+"""The expert block: checks its inputs, and runs it fused where it can and composed elsewhere."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compat._backends.experts.composed import composed
+from compat._backends.experts.fused import fused
+from compat._backends.experts.gates import Gate
+from compat._backends.experts.operands import Experts, Projection
+from compat._backends.grouped_gemm.arguments import requested_backend
+from compat._backends.grouped_gemm.backend import Problem
+from compat._backends.grouped_gemm.dispatch import choose
+from compat._environment.gpus import torch_gpu
+from compat._errors import InvalidType, InvalidValue
+from compat._registry.compiling import constant_when_compiled
+
+_MULTIPLE = 16  # of sizes, for whole vector loads, and of ranks, for the matrix instructions
+
+
+def run_block(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backend: str) -> Tensor:
+    """For each token, the weighted sum of its chosen experts' outputs, in x's dtype.
+
+    `x` is `[T,H]`; `index` and `weights` are `[T,k]`. An index that names no expert adds nothing.
+    """
+    _check(x, index, weights, experts)
+    dtype = given = x.dtype
+    if not x.is_meta and dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+    elif experts.up.weight.dtype != dtype:
+        raise InvalidType(
+            f"The experts' weights are {experts.up.weight.dtype} and their input is {dtype}. "
+            "Cast them to one dtype, or call under torch.autocast."
+        )
+    x, backend = _cast(x, dtype), requested_backend(backend)
+    up, down = (
+        _prepared(each, dtype, experts.is_transposed) for each in (experts.up, experts.down)
+    )
+    # A bias after the router's weight is one small dense product, added below.
+    bias = None if experts.post_norm else down.bias
+    if bias is not None:
+        down = Projection(down.weight, None, down.a, down.b, down.scale)
+    experts = Experts(up, experts.gate, down, experts.is_transposed, experts.post_norm)
+
+    if isinstance(experts.gate, Gate) and index.numel() and not why_unfused(experts, backend):
+        out = fused(x, index, weights, experts, experts.gate)
+    else:
+        out = composed(x, index, weights, experts, backend)
+    if bias is not None:
+        is_chosen = index[..., None] == torch.arange(bias.shape[0], device=x.device)
+        shares = (is_chosen * weights[..., None]).sum(1)
+        out = torch.addmm(out, shares.to(out.dtype), bias.to(out.dtype))
+    return _cast(out, given)
+
+
+def why_unfused(experts: Experts, backend: str) -> str | None:
+    weight = experts.down.weight
+    if not isinstance(experts.gate, Gate):
+        return "its activation is none that the kernels have"
+    if experts.post_norm:
+        return "it normalises each expert's output"
+    if weight.dtype not in (torch.bfloat16, torch.float16):
+        return f"it computes in {weight.dtype}, and the kernels in 16 bits"
+    count, *sizes = weight.shape
+    if any(size % _MULTIPLE for size in (*sizes, *experts.up.weight.shape[1:])):
+        return f"its sizes are not multiples of {_MULTIPLE}"
+    if weight.is_meta:
+        return "it is on the meta device"
+    name = _chosen(weight.device, weight.dtype, backend, count, *sizes)
+    return None if name == "triton" else f"its grouped GEMM is {name}"
+
+
+@constant_when_compiled
+def _chosen(device: torch.device, dtype: torch.dtype, backend: str, *sizes: int) -> str:
+    """Asked about one row: where a library's bare product leads, fusing gains more than that."""
+    gpu = torch_gpu(device.index) if device.type == "cuda" else None
+    return choose(Problem(gpu, dtype, 1, *sizes), backend).name
+
+
+def _prepared(projection: Projection, dtype: torch.dtype, is_transposed: bool) -> Projection:
+    weight, bias, a, b, scale = projection
+    if a is not None and b is not None:
+        a, b = _cast(a, dtype), _cast(b, dtype)
+        if spare := -a.shape[2 if is_transposed else 1] % _MULTIPLE:
+            last, middle = (0, spare), (0, 0, 0, spare)
+            a, b = (
+                F.pad(a, last if is_transposed else middle),
+                F.pad(b, middle if is_transposed else last),
+            )
+    return Projection(
+        _cast(weight, dtype), None if bias is None else _cast(bias, dtype), a, b, scale
+    )
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` alone costs a dispatch
+
+
+def _check(x: Tensor, index: Tensor, weights: Tensor, experts: Experts) -> None:
+    weight = experts.up.weight
+    width = weight.shape[1 if experts.is_transposed else 2]
+    fits = x.ndim == index.ndim == 2 and x.shape == (index.shape[0], width)
+    if not fits or index.shape != weights.shape:
+        raise InvalidValue(
+            f"The experts take hidden states of [tokens, {width}], and indices and weights of "
+            f"[tokens, top_k]; got {list(x.shape)}, {list(index.shape)} and {list(weights.shape)}."
+        )
+    if index.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point():
+        raise InvalidType(
+            f"The experts take int32 or int64 indices and floating-point weights, in that order; "
+            f"got {index.dtype} and {weights.dtype}."
+        )
+    if not x.device == index.device == weights.device == weight.device:
+        raise InvalidValue(
+            f"The experts are on {weight.device}, and their input, indices and weights on "
+            f"{x.device}, {index.device} and {weights.device}. Move them to one device."
+        )

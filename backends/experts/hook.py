@@ -1,0 +1,65 @@
+"""`use_experts`: the block as an entry in transformers' registry of experts implementations."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+
+from torch import nn
+
+from compat._backends.experts.block import why_unfused
+from compat._backends.experts.modules import BACKEND, experts_of, is_experts, run_module
+from compat._backends.grouped_gemm.arguments import requested_backend
+from compat._errors import InvalidValue, Unsupported
+from compat._handle import Handle, set_attribute
+from compat._modules import base_modules, is_sharded
+from compat._registry.symbols import resolve
+
+_NAME = "compat"
+_REGISTRY = "transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS"
+_CHOICE = "_experts_implementation_internal"  # the public setter would change sub-configs too
+
+
+class ExpertsHandle(Handle):
+    """`converted` names the experts modules. `unfused` says why any would now be composed."""
+
+    def __init__(
+        self, undo: Callable[[], object], converted: tuple[str, ...], unfused: Mapping[str, str]
+    ) -> None:
+        super().__init__(undo)
+        self.converted, self.unfused = converted, unfused
+
+
+def use_experts(model: nn.Module | None = None, *, backend: str = "auto") -> ExpertsHandle:
+    """Run a transformers model's experts on the fused block. `backend` is as in `grouped_mm`.
+
+    With or without a model, it makes `experts_implementation="compat"` known to transformers.
+    """
+    registry, chosen = resolve(_REGISTRY), requested_backend(backend)
+    modules = {} if model is None else _experts_modules(model)
+    if model is None and backend != "auto":
+        raise InvalidValue("`backend` is kept on a model. Pass one, or set COMPAT_GROUPED_GEMM.")
+    reasons = {
+        name: why_unfused(experts_of(module), chosen)
+        for name, module in modules.items()
+        if not is_sharded(module.get_parameter("down_proj"))
+    }
+    # The name stays registered after `undo`, since copies of the model and other models may use it.
+    registry.register(_NAME, run_module)
+    with ExitStack() as restore:
+        for module in modules.values():
+            restore.callback(set_attribute(module.config, _CHOICE, _NAME))
+            restore.callback(set_attribute(module, BACKEND, backend))
+        unfused = {name: why for name, why in reasons.items() if why}
+        return ExpertsHandle(restore.pop_all().close, tuple(modules), unfused)
+
+
+def _experts_modules(model: nn.Module) -> dict[str, nn.Module]:
+    modules = {name: each for name, each in base_modules(model).items() if is_experts(each)}
+    if not modules:
+        raise InvalidValue(
+            f"{type(model).__name__} has no experts that go through transformers' registry. Either "
+            "it is no MoE model, or its family joins the registry in a later release, if at all."
+        )
+    for name, module in modules.items():
+        if (dtype := module.get_parameter("down_proj").dtype).itemsize == 1:
+            raise Unsupported(f"{name!r} holds {dtype} weights. Load the model in 16 or 32 bits.")
+    return modules

@@ -1,0 +1,1 @@
+"""The fused block's Triton kernels. Every operand is contiguous and aligned."""

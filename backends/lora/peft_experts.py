@@ -1,0 +1,98 @@
+"""Experts' adapters to and from PEFT's `target_parameters` layout.
+
+PEFT stores A as `[E*r, inputs]` with row `e*r + j`, and B as `[outputs, r*E]` with column
+`j*E + e`. Its keys leave out the weight's name: it wraps the module once for each weight that it
+adapts, in the module's order, so all but the last lie under one more `base_layer`.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from compat._backends.experts.modules import expert_weight_names, is_experts
+from compat._backends.lora.adapter import Target, target_name
+from compat._errors import InvalidValue, Unsupported
+from compat._modules import is_named_by
+from compat._registry.peft_layouts import RIGHT_SINCE, exchanges_expert_axes
+
+Pair = tuple[Tensor, Tensor]
+
+
+def stored_names(modules: Mapping[str, nn.Module], adapted: Collection[str]) -> dict[str, str]:
+    """For each adapted weight of an experts module, the layer's name in PEFT's keys."""
+    stored = {}
+    for path, module in modules.items():
+        if is_experts(module):
+            weights = (name for name in module._parameters if name in expert_weight_names(module))
+            names = [name for each in weights if (name := target_name(path, each)) in adapted]
+            for depth, name in enumerate(reversed(names)):
+                stored[name] = target_name(path, ".".join(["base_layer"] * depth))
+    return stored
+
+
+def to_file(pair: Pair, module: nn.Module) -> Pair:
+    a, b = (each.mT if module.is_transposed else each for each in pair)
+    return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+
+
+def from_file(
+    pairs: Mapping[str, Pair], config: Mapping[str, Any], targets: Mapping[str, Target]
+) -> dict[str, Pair]:
+    """All the pairs, those of experts under their weight's name and in its layout."""
+    wanted = config.get("target_parameters") or []
+    if not isinstance(wanted, list) or not all(isinstance(each, str) for each in wanted):
+        raise InvalidValue(f"target_parameters must list names; the config has {wanted!r}.")
+    weights = {name: target for name, target in targets.items() if target.parameter}
+    if wanted and not weights:
+        raise Unsupported(
+            f"The adapter has target_parameters={wanted}, and the model has no experts that go "
+            "through transformers' registry. Load this adapter with PEFT."
+        )
+    adapted = [name for name in weights if any(is_named_by(name, each) for each in wanted)]
+    modules = {name: target.module for name, target in targets.items() if not target.parameter}
+    stored = {name: key for name, key in stored_names(modules, adapted).items() if key in pairs}
+    by_shape = {_is_exchanged(name, pairs[key], weights[name]) for name, key in stored.items()}
+    result = {key: pair for key, pair in pairs.items() if key not in stored.values()}
+    for name, key in stored.items():
+        module, parameter = weights[name]
+        is_exchanged = _orientation(name, by_shape - {None}, config, module)
+        result[name] = _unpacked(pairs[key], len(getattr(module, parameter)), is_exchanged, module)
+    return result
+
+
+def _is_exchanged(name: str, pair: Pair, target: Target) -> bool | None:
+    """What the shapes say, which for a square weight is nothing."""
+    weight = getattr(target.module, target.parameter)
+    count, outputs, inputs = (weight.mT if target.module.is_transposed else weight).shape
+    a, b = pair
+    is_pair = a.ndim == b.ndim == 2 and a.shape[0] == b.shape[1] and a.shape[0] % count == 0
+    if not is_pair or sorted((b.shape[0], a.shape[1])) != sorted((outputs, inputs)):
+        raise InvalidValue(
+            f"The adapter of {name!r} has A {list(a.shape)} and B {list(b.shape)}, which do not "
+            f"fit {count} experts of {outputs} x {inputs}. Load it into its own base model."
+        )
+    return None if outputs == inputs else bool(a.shape[1] == outputs)
+
+
+def _orientation(
+    name: str, by_shape: set[bool | None], config: Mapping[str, Any], module: Any
+) -> bool:
+    version = config.get("peft_version")
+    by_version = exchanges_expert_axes(version, module.is_transposed)
+    # One release wrote the whole file, so any weight that is not square speaks for all.
+    answers = by_shape or {by_version} - {None}
+    if len(answers) != 1:
+        raise Unsupported(
+            f"The adapter of {name!r} may be stored transposed: PEFT before {RIGHT_SINCE} "
+            f"exchanged inputs and outputs, and neither the shapes nor peft_version={version!r} "
+            "tell. Set peft_version in adapter_config.json to the release that wrote it."
+        )
+    return bool(next(iter(answers)))
+
+
+def _unpacked(pair: Pair, count: int, is_exchanged: bool, module: nn.Module) -> Pair:
+    a, b = pair[0].unflatten(0, (count, -1)), pair[1].unflatten(1, (-1, count)).permute(2, 0, 1)
+    if is_exchanged:  # their product is the update's transpose
+        a, b = b.mT, a.mT
+    return (a.mT, b.mT) if module.is_transposed else (a, b)

@@ -1,0 +1,175 @@
+"""The expert block beside its peers, forward and backward.
+
+`experts.py` times five shapes; `extremes` adds few and many tokens and one busy expert; `cold`
+times a first step; `liger` needs liger-kernel, whose tuning takes minutes.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from statistics import geometric_mean
+
+import peft
+import torch
+import torch.nn.functional as F
+from transformers import Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+from workloads import HEADLINE, print_header, print_machine, print_row, race, random, training_step
+
+import compat
+
+RANK = 16
+
+
+def experts_over(weights, trains):
+    """transformers' module, on its `grouped_mm`, over weights that all contenders share."""
+    count, hidden, inner = weights[1].shape
+    config = Qwen3MoeConfig(num_experts=count, hidden_size=hidden, moe_intermediate_size=inner)
+    config._experts_implementation = "grouped_mm"
+    with torch.device("meta"):
+        module = Qwen3MoeExperts(config)
+    module.gate_up_proj, module.down_proj = (torch.nn.Parameter(each, trains) for each in weights)
+    return module
+
+
+def six_calls(weights):
+    """LoRA as people write it by hand, with torch's grouped GEMM."""
+    count = len(weights[0])
+    low = [
+        random(count, *size, scale=0.02).requires_grad_()
+        for weight in weights
+        for size in ((RANK, weight.shape[2]), (weight.shape[1], RANK))
+    ]
+
+    def forward(x, index, shares):
+        order = index.flatten().argsort()
+        offs = torch.histc(index.float(), count, 0, count - 1).cumsum(0).int()
+
+        def times(rows, weight):
+            return torch._grouped_mm(rows, weight.mT, offs)
+
+        rows = x[order // index.shape[1]]
+        gate, up = (times(rows, weights[0]) + times(times(rows, low[0]), low[1])).chunk(2, -1)
+        hidden = F.silu(gate) * up * shares.flatten()[order, None]
+        out = times(hidden, weights[1]) + times(times(hidden, low[2]), low[3])
+        return out[order.argsort()].view(*index.shape, -1).sum(1)
+
+    return forward, low
+
+
+def with_parameters(module):
+    return module, [each for each in module.parameters() if each.requires_grad]
+
+
+def contenders(shape):
+    """Each one's forward, and the parameters that it trains."""
+    sizes = ((shape.n, shape.k), (shape.k, shape.n // 2))
+    weights = [random(shape.experts, *size, scale=0.02) for size in sizes]
+    full, lora = experts_over(weights, True), experts_over(weights, False)
+    compat.use_experts(full)
+    compat.apply_lora(lora, ["gate_up_proj", "down_proj"], r=RANK)
+    for parameter in with_parameters(lora)[1]:
+        torch.nn.init.normal_(parameter, std=0.02)
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    wrapped = peft.get_peft_model(
+        torch.nn.ModuleDict({"experts": experts_over(weights, False)}),
+        peft.LoraConfig(r=RANK, target_modules=[], target_parameters=targets),
+        autocast_adapter_dtype=False,
+    )
+    return {
+        "transformers": with_parameters(experts_over(weights, True)),
+        "ours": with_parameters(full),
+        "six calls": six_calls(weights),
+        "PEFT": with_parameters(wrapped.base_model.model["experts"]),
+        "our LoRA": with_parameters(lora),
+    }
+
+
+def steps_of(entrants, shape, has_one_busy_expert=False):
+    torch.manual_seed(0)
+    logits = torch.randn(shape.tokens, shape.experts, device="cuda")
+    logits += 0.35 * torch.randn(shape.experts, device="cuda")
+    shares, index = logits.softmax(-1).topk(shape.top_k)
+    index = torch.zeros_like(index) if has_one_busy_expert else index
+    x, grad = random(shape.tokens, shape.k).requires_grad_(), random(shape.tokens, shape.k)
+    shares = shares.bfloat16().requires_grad_()
+    return {
+        name: training_step(lambda f=forward: f(x, index, shares), [x, shares, *trained], grad)
+        for name, (forward, trained) in entrants.items()
+    }
+
+
+def peak_mib(step):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def measure(label, steps, rounds):
+    times = race(steps, rounds)
+    print_row(*label, *(f"{times[name]:.2f} ({peak_mib(steps[name]):.0f})" for name in steps))
+    return times
+
+
+NAMES = ("transformers", "ours", "six calls", "PEFT", "our LoRA")
+
+
+def headline():
+    print_header("Shape", *NAMES)
+    rows = [measure([n], steps_of(contenders(s), s), rounds=5) for n, s in HEADLINE.items()]
+    for peer, own in (("transformers", "ours"), ("six calls", "our LoRA"), ("PEFT", "our LoRA")):
+        mean = geometric_mean(row[peer] / row[own] for row in rows)
+        print(f"\n{own} against {peer}: {mean:.2f}x")
+
+
+def extremes():
+    print_header("Shape", "Tokens", *NAMES)
+    for name, shape in list(HEADLINE.items())[:4]:  # the fifth differs only in its tokens
+        entrants = contenders(shape)
+        for tokens in (1, 64, 6554, 65536):
+            steps = steps_of(entrants, shape._replace(tokens=tokens))
+            measure([name, tokens], steps, rounds=3 if tokens < 100 else 1)
+        measure([name, f"{shape.tokens}, one expert"], steps_of(entrants, shape, True), rounds=1)
+
+
+def cold():
+    for name in ("ours", "our LoRA"):
+        with tempfile.TemporaryDirectory() as cache:
+            variables = {**os.environ, "TRITON_CACHE_DIR": cache}
+            subprocess.run(
+                [sys.executable, __file__, "first_step", name], env=variables, check=True
+            )
+
+
+def first_step(name):
+    shape = HEADLINE["qwen3-30b"]
+    step = steps_of(contenders(shape), shape)[name]
+    start = time.perf_counter()
+    step()
+    torch.cuda.synchronize()
+    print(f"{name}: a first step on an empty cache takes {time.perf_counter() - start:.1f} s")
+
+
+def liger():
+    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+
+    shape = HEADLINE["qwen3-30b"]
+    entrants = {name: each for name, each in contenders(shape).items() if name in NAMES[:2]}
+    weights = entrants["transformers"][1]
+    entrants["Liger"] = (
+        lambda x, index, shares: LigerFusedMoEFunction.apply(x, *weights, index.int(), shares),
+        weights,
+    )
+    print_header("Shape", *entrants)
+    measure(["qwen3-30b"], steps_of(entrants, shape), rounds=6)
+
+
+if __name__ == "__main__":
+    command, *arguments = sys.argv[1:] or ["headline"]
+    if not arguments:
+        print_machine()
+    commands = (headline, extremes, cold, first_step, liger)
+    {each.__name__: each for each in commands}[command](*arguments)

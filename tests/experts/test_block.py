@@ -1,0 +1,163 @@
+"""The block on each backend, fused or composed, against float64."""
+
+import functools
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.experts.cases import GATES, Case, with_gradients
+
+LORA = {"up_rank": 16, "down_rank": 16}
+EVERYTHING = Case("gpt-oss", **LORA, has_bias=True, is_transposed=True)
+
+
+def identical(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_each_gate(run, gate):
+    run.check(Case(gate))
+
+
+@pytest.mark.parametrize("is_transposed", [False, True], ids=["plain", "transposed"])
+@pytest.mark.parametrize("gate", ["swiglu", "gpt-oss", "relu2"])
+def test_lora_and_biases_in_each_layout(run, gate, is_transposed):
+    run.check(Case(gate, **LORA, has_bias=True, is_transposed=is_transposed))
+
+
+@pytest.mark.parametrize(("up", "down"), [(1, 0), (0, 3), (24, 80)])
+def test_any_rank(run, up, down):
+    run.check(Case(up_rank=up, down_rank=down))
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"tokens": 1},
+        {"tokens": 0},
+        {"hidden": 272, "inner": 272, "tokens": 9},
+        {"hidden": 20, "inner": 13},
+    ],
+    ids=lambda sizes: "-".join(f"{key}{value}" for key, value in sizes.items()),
+)
+def test_sizes(run, sizes):
+    run.check(Case(**sizes, **LORA))
+
+
+@pytest.mark.parametrize("sizes", [{"tokens": 1400}, {"experts": 130, "tokens": 4}], ids=str)
+def test_many_choices_and_many_experts(run, sizes):
+    run.check(Case(**sizes, hidden=16, inner=16))
+
+
+@pytest.mark.parametrize("expert", [2, 4], ids=["one-expert", "all-elsewhere"])
+def test_every_choice_the_same(run, expert):
+    tensors, index = run.operands(EVERYTHING)
+    run.check(EVERYTHING, tensors, torch.full_like(index, expert))
+
+
+@settings(max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.sampled_from([-1, 0, 2, 3, 4, 2**40]), min_size=30, max_size=30))
+def test_placeholders_and_repeats(run, chosen):
+    case = Case(tokens=10, **LORA)
+    index = torch.tensor(chosen, device=run.device).view(10, 3)
+    run.check(case, run.operands(case)[0], index)
+
+
+@pytest.mark.parametrize(
+    "trainable", ["x", "weights", "up_a down_b", "up_b down_a", "up_bias down"]
+)
+def test_only_what_trains_gets_a_gradient(run, trainable):
+    tensors, index = run.operands(EVERYTHING)
+    for name, tensor in tensors.items():
+        tensor.requires_grad_(name in trainable.split())
+    run.check(EVERYTHING, tensors, index)
+
+
+def test_strided_operands_and_other_dtypes(run):
+    case = Case(**LORA)
+    tensors, index = run.operands(case)
+    for name in ("weights", "up_a", "up_b"):
+        tensors[name] = tensors[name].detach().float().requires_grad_()
+    for name in ("x", "weights", "down"):
+        tensors[name] = tensors[name].detach().mT.contiguous().mT.requires_grad_()
+    run.check(case, tensors, index.int().T.contiguous().T)
+    case.block(tensors, index, run.backend).sum().backward()  # a gradient with strides of zero
+    assert tensors["x"].grad.isfinite().all()
+
+
+def test_autocast(run):
+    case = Case(**LORA, has_bias=True)
+    tensors, index = case.tensors(run.device, torch.float32), case.index(run.device)
+    block = torch.autocast(run.device, run.dtype)(
+        functools.partial(case.block, backend=run.backend)
+    )
+    run.check(case, tensors, index, block)
+
+
+def test_results_repeat_and_a_retained_graph_runs_again(run):
+    case = Case(**LORA)
+    tensors, index = run.operands(case)
+    expected = with_gradients(case.block(tensors, index, run.backend), tensors)
+    out = case.block(tensors, index, run.backend)
+    out.backward(out.detach(), retain_graph=True)
+    identical(with_gradients(out, tensors), expected)
+    with torch.no_grad():
+        identical(case.block(tensors, index, run.backend), expected["out"])
+
+
+def test_a_nan_stays_with_its_token(run):
+    tensors, index = run.operands(EVERYTHING)
+    with torch.no_grad():
+        tensors["x"][7, 0] = torch.nan
+    results = with_gradients(EVERYTHING.block(tensors, index, run.backend), tensors)
+    assert results["out"].isnan().any(1).nonzero().tolist() == [[7]]
+    assert not results["x"][torch.arange(70) != 7].isnan().any()
+
+
+@pytest.mark.parametrize("case", [Case(), EVERYTHING], ids=["plain", "everything"])
+def test_compiled_whole_for_any_number_of_tokens(run, case):
+    torch.compiler.reset()
+    block = functools.partial(case.block, backend=run.backend)
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    for tokens in (70, 9):
+        sized = Case(**vars(case) | {"tokens": tokens})
+        run.check(sized, *run.operands(sized), compiled)
+
+
+def test_the_full_update_is_never_formed_nor_a_frozen_weight_s_gradient(run):
+    case, sizes = Case(**LORA, tokens=4), set()
+    tensors, index = run.operands(case)
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if not func.is_view:
+                leaves = torch.utils._pytree.tree_leaves(result)
+                sizes.update(each.numel() for each in leaves if torch.is_tensor(each))
+            return result
+
+    tensors["up"].requires_grad_(False), tensors["down"].requires_grad_(False)
+    with Sizes():
+        with_gradients(case.block(tensors, index, run.backend), tensors)
+    assert max(sizes) < tensors["down"].numel()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda t, i: ({"x": t["x"][:, :-1]}, i), ValueError, r"\[tokens, 80\]"),
+        (lambda t, i: ({"weights": t["weights"][1:]}, i), ValueError, "top_k"),
+        (lambda t, i: ({}, i.float()), TypeError, "int32 or int64"),
+        (lambda t, i: ({"x": t["x"].double()}, i), TypeError, "autocast"),
+        (lambda t, i: ({}, i.to("meta")), ValueError, "one device"),
+    ],
+)
+def test_bad_input(change, error, message):
+    tensors = Case().tensors("cpu", torch.float32)
+    changed, index = change(tensors, Case().index("cpu"))
+    with pytest.raises(error, match=message):
+        Case().block(tensors | changed, index, "auto")

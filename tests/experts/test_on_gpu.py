@@ -1,0 +1,153 @@
+"""What only a GPU shows: accuracy on real modules, syncs, compiles, graphs and large sizes."""
+
+import copy
+
+import pytest
+import torch
+import triton
+
+import compat
+from tests.experts.cases import Case, error, with_gradients
+from tests.lora.models import as_if_trained
+
+transformers = pytest.importorskip("transformers", minversion="5.13")
+from tests.hf import zoo  # noqa: E402
+
+pytestmark = pytest.mark.gpu
+LORA = {"up_rank": 16, "down_rank": 16}
+# The models' own hidden size, experts' size and top-k.
+FAMILIES = {
+    "qwen3_moe": (2048, 768, 8),
+    "mixtral": (4096, 14336, 2),
+    "gpt_oss": (2880, 2880, 4),
+    "granitemoe": (1024, 512, 8),
+    "nemotron_h": (2688, 1856, 6),
+}
+
+
+def real_experts(family):
+    hidden, inner, top_k = FAMILIES[family]
+    sizes = dict.fromkeys(("intermediate_size", "moe_intermediate_size"), inner)
+    counts = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), top_k + 1)
+    known = vars(transformers.CONFIG_MAPPING[family]())
+    fields = {key: value for key, value in (sizes | counts).items() if key in known}
+    with torch.device("meta"):
+        config = transformers.CONFIG_MAPPING[family](hidden_size=hidden, **fields)
+        model = transformers.AutoModel.from_config(config, experts_implementation="eager")
+    module = next(each for each in model.modules() if hasattr(each, "is_transposed"))
+    for parameter in module.to_empty(device="cuda").bfloat16().parameters():
+        torch.nn.init.normal_(parameter, std=0.05)  # so that gpt-oss's clamps take part
+    return module
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_as_close_to_float64_as_transformers_eager_path(family):
+    torch.manual_seed(0)
+    eager, (hidden, _, top_k) = real_experts(family), FAMILIES[family]
+    x = torch.randn(600, hidden, device="cuda").bfloat16()
+    weights, index = torch.randn(600, top_k + 1, device="cuda").softmax(1).bfloat16().topk(top_k)
+
+    def results(module, dtype):
+        inputs = {"x": x.to(dtype).detach(), "weights": weights.to(dtype).detach()}
+        out = module(inputs["x"].requires_grad_(), index, inputs["weights"].requires_grad_())
+        return with_gradients(out, inputs | dict(module.named_parameters()))
+
+    exact = results(copy.deepcopy(eager).double(), torch.float64)
+    theirs = {name: error(each, exact[name]) for name, each in results(eager, x.dtype).items()}
+    assert not compat.use_experts(eager).unfused
+    ours = {name: error(each, exact[name]) for name, each in results(eager, x.dtype).items()}
+    print(family, {name: f"{ours[name]:.4f} / {theirs[name]:.4f}" for name in ours})
+    assert all(ours[name] <= 1.02 * theirs[name] for name in ours)
+
+
+def step(case):
+    tensors, index = case.tensors("cuda", torch.bfloat16), case.index("cuda")
+    return lambda: torch.autograd.grad(
+        case.block(tensors, index, "auto").sum(), [*tensors.values()]
+    )
+
+
+def test_no_sync_and_no_compile_for_a_new_number_of_tokens(monkeypatch):
+    step(Case(**LORA, has_bias=True))()
+    steps = [step(Case(**LORA, has_bias=True, tokens=count)) for count in (1, 16, 33, 4096)]
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: pytest.fail(k["repr"]))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for each in steps:
+            assert len(each()) == 10
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_cuda_graph_follows_new_routing():
+    case = Case(**LORA)
+    tensors, index = case.tensors("cuda", torch.bfloat16), case.index("cuda")
+
+    def run():
+        out = case.block(tensors, index, "auto")
+        return out.detach(), torch.autograd.grad(out.square().sum(), [*tensors.values()])
+
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = run()
+    index.copy_(case.index("cuda"))
+    graph.replay()
+    torch.testing.assert_close(replayed, run(), rtol=0, atol=0)
+
+
+@pytest.mark.xdist_group("large")
+def test_more_than_2_to_the_31_elements():
+    case = Case(tokens=2**17 + 64, top_k=2, experts=2, hidden=64, inner=4096, **LORA)
+    tensors, index = case.tensors("cuda", torch.bfloat16), case.index("cuda")
+    x = tensors["x"]
+    out = case.block(tensors, index, "auto")
+    (grad,) = torch.autograd.grad(out[-64:].sum(), x)
+    last = tensors | {name: tensors[name][-64:] for name in ("x", "weights")}
+    expected = case.block(last, index[-64:], "auto")
+    assert torch.equal(out[-64:], expected)
+    assert torch.equal(grad, torch.autograd.grad(expected.sum(), x)[0])
+
+
+def moe(family="qwen3_moe"):
+    return zoo.small_model(family, attention="sdpa", num_hidden_layers=2).to("cuda", torch.bfloat16)
+
+
+def gradients(model):
+    input_ids = zoo.tokens()["input_ids"].cuda()
+    model.zero_grad()
+    model(input_ids, labels=input_ids, use_cache=False).loss.backward()
+    grads = (each.grad for each in model.parameters() if each.requires_grad)
+    return torch.cat([getattr(each, "to_local", each.detach)().flatten() for each in grads])
+
+
+@pytest.mark.parametrize("how", ["recompute", "compile", "fsdp"])
+@pytest.mark.parametrize("is_adapted", [False, True], ids=["full", "lora"])
+def test_a_model_trains_the_same_under(how, is_adapted, tmp_path):
+    model = moe().train()
+    assert not compat.use_experts(model).unfused
+    if is_adapted:
+        compat.apply_lora(model, ["experts"], r=16)
+        as_if_trained(model)
+    expected = gradients(model)
+    if how == "compile":
+        for layer in model.model.layers:
+            layer.mlp.experts.compile(fullgraph=True)
+    elif how == "recompute":
+        compat.enable_recompute(model)
+    else:
+        torch.distributed.init_process_group("nccl", f"file://{tmp_path}/s", rank=0, world_size=1)
+        compat.apply_fsdp(model)
+    try:
+        assert torch.equal(gradients(model), expected)
+    finally:
+        if how == "fsdp":
+            torch.distributed.destroy_process_group()
+
+
+def test_generation():
+    model, inputs = moe(), {key: value.cuda() for key, value in zoo.tokens().items()}
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    compat.use_experts(model)
+    generated = model.generate(**inputs, max_new_tokens=4, min_new_tokens=4, **options)
+    expected = copy.deepcopy(model).float()(generated.sequences[:1, :-1]).logits[0, -4:]
+    assert error(torch.stack(generated.logits)[:, 0], expected.double()) < 0.03
