@@ -18,8 +18,8 @@ SPREAD = ("2.1.0", "2.9.0", "2.10.0", "2.14.1", "2.21.0", "rocm-source", "rocm7"
 HF = {
     "4.57.6": "0.17.1",
     "5.0.0": "0.18.1",
-    "5.3.0": "0.18.1",
-    "5.8.1": "0.19.1",
+    "5.3.0": "0.19.1",
+    "5.8.1": "0.20.0",
     "5.14.1": "0.20.0",
     "5.17.0": "0.21.0",
     "5.22.2": "0.21.3",
@@ -53,7 +53,7 @@ def install_hf(session, release):
 
 
 def run_in_parallel(session, *arguments, **variables):
-    options = ("-q", "-n", "auto", "--maxprocesses", "8", "-m", "not gpu and not te")
+    options = ("-q", "-n", "auto", "--maxprocesses", "8", "-m", "not gpu and not te and not large")
     variables |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     session.run("python", "-m", "pytest", *options, *arguments, *session.posargs, env=variables)
 
@@ -83,6 +83,13 @@ def tests(session):
     """On the CPU, with the portable kernels in Triton's interpreter."""
     install_hf(session, NEWEST)
     run_in_parallel(session, "--ignore", "tests/hf")
+
+
+@beside_shared_environment
+def large(session):
+    """Fine-tunes the experts of a real 1B model on the CPU, and has PEFT merge the result."""
+    install_hf(session, NEWEST)
+    session.run("python", "-m", "pytest", "-q", "-m", "large", "tests/test_example.py")
 
 
 @in_shared_environment

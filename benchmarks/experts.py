@@ -1,7 +1,8 @@
 """The expert block beside its peers, forward and backward.
 
-`experts.py` times five shapes; `extremes` adds few and many tokens and one busy expert; `cold`
-times a first step; `liger` needs liger-kernel, whose tuning takes minutes.
+`experts.py` times five shapes; `extremes` adds few and many tokens and one busy expert; `scaling`
+takes ten times the tokens; `cold` times a first step; `liger` needs liger-kernel, whose tuning
+takes minutes.
 """
 
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from statistics import geometric_mean
 
 import peft
@@ -129,10 +131,31 @@ def extremes():
     print_header("Shape", "Tokens", *NAMES)
     for name, shape in list(HEADLINE.items())[:4]:  # the fifth differs only in its tokens
         entrants = contenders(shape)
-        for tokens in (1, 64, 6554, 65536):
+        for tokens in (1, 64, 65536):
             steps = steps_of(entrants, shape._replace(tokens=tokens))
             measure([name, tokens], steps, rounds=3 if tokens < 100 else 1)
         measure([name, f"{shape.tokens}, one expert"], steps_of(entrants, shape, True), rounds=1)
+
+
+def scaling():
+    """Against one small step, and against ten in a row, which load the GPU for as long."""
+    print_header("Shape", "", "Time, against one step", "Against one of ten in a row", "Memory")
+    for name, shape in HEADLINE.items():
+        entrants = contenders(shape)
+        small, large = (
+            steps_of(entrants, shape._replace(tokens=shape.tokens * n)) for n in (1, 10)
+        )
+        for own in ("ours", "our LoRA"):
+            one = race({own: small[own]}, rounds=3)[own]
+            times = race({"ten": partial(repeat, small[own], 10), "large": large[own]}, rounds=2)
+            memory = peak_mib(large[own]) / peak_mib(small[own])
+            ratios = (times["large"] / one, 10 * times["large"] / times["ten"], memory)
+            print_row(name, own, *(f"{each:.1f}x" for each in ratios))
+
+
+def repeat(step, times):
+    for _ in range(times):
+        step()
 
 
 def cold():
@@ -171,5 +194,5 @@ if __name__ == "__main__":
     command, *arguments = sys.argv[1:] or ["headline"]
     if not arguments:
         print_machine()
-    commands = (headline, extremes, cold, first_step, liger)
+    commands = (headline, extremes, scaling, cold, first_step, liger)
     {each.__name__: each for each in commands}[command](*arguments)

@@ -22,6 +22,7 @@ IGNORED = -100
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--targets", nargs="+", default=["all-linear"], help="such as: experts")
     parser.add_argument("--random-weights", action="store_true", help="use only the model's config")
     parser.add_argument("--fp8", action="store_true", help="run the base layers in FP8 (needs TE)")
     parser.add_argument("--adapters", choices=["auto", "torch", "te"], default="auto")
@@ -103,7 +104,7 @@ def main():
     model = load_model(options, device)
     if on_te:
         compat.use_te(model, exclude="lm_head")
-    print(compat.apply_lora(model, "all-linear", r=8, alpha=16, adapters=options.adapters))
+    print(compat.apply_lora(model, options.targets, r=8, alpha=16, adapters=options.adapters))
 
     losses = train(model.train(), make_batch(tokenizer, device), options)
     print(f"Loss: {losses[0]:.3f} -> {losses[-1]:.3f}")

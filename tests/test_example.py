@@ -14,7 +14,6 @@ transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
 EXAMPLE = Path(__file__).parents[1] / "examples/finetune.py"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def finetune(*arguments):
@@ -27,14 +26,27 @@ def finetune(*arguments):
 
 
 @pytest.mark.hub
-def test_the_real_model_learns_and_peft_agrees(tmp_path):
-    _, loss_left = finetune("--steps", "6", "--output", tmp_path)
+@pytest.mark.parametrize(
+    ("model", "targets"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "all-linear"),
+        pytest.param(
+            "ibm-granite/granite-3.1-1b-a400m-instruct", "experts", marks=pytest.mark.large
+        ),
+    ],
+    ids=["linear", "experts"],
+)
+@torch.no_grad()
+def test_the_real_model_learns_and_peft_agrees(model, targets, tmp_path):
+    _, loss_left = finetune(
+        "--model", model, "--targets", targets, "--steps", "6", "--output", tmp_path
+    )
     assert loss_left < 0.7
 
     def base():
-        return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
-    ids = transformers.AutoTokenizer.from_pretrained(MODEL)("te-compat is", return_tensors="pt")
+    ids = transformers.AutoTokenizer.from_pretrained(model)("te-compat is", return_tensors="pt")
     ours, theirs = base(), peft.PeftModel.from_pretrained(base(), tmp_path)
     untrained = ours(**ids).logits
     compat.load_adapter(ours, tmp_path)

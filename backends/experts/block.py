@@ -24,14 +24,9 @@ def run_block(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backe
     `x` is `[T,H]`; `index` and `weights` are `[T,k]`. An index that names no expert adds nothing.
     """
     _check(x, index, weights, experts)
-    dtype = given = x.dtype
+    given, dtype = x.dtype, experts.up.weight.dtype  # transformers' own cast their input too
     if not x.is_meta and dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-    elif experts.up.weight.dtype != dtype:
-        raise InvalidType(
-            f"The experts' weights are {experts.up.weight.dtype} and their input is {dtype}. "
-            "Cast them to one dtype, or call under torch.autocast."
-        )
     x, backend = _cast(x, dtype), requested_backend(backend)
     up, down = (
         _prepared(each, dtype, experts.is_transposed) for each in (experts.up, experts.down)
@@ -104,6 +99,11 @@ def _check(x: Tensor, index: Tensor, weights: Tensor, experts: Experts) -> None:
         raise InvalidValue(
             f"The experts take hidden states of [tokens, {width}], and indices and weights of "
             f"[tokens, top_k]; got {list(x.shape)}, {list(index.shape)} and {list(weights.shape)}."
+        )
+    if not (x.is_floating_point() and weight.is_floating_point() and weight.itemsize > 1):
+        raise InvalidType(
+            f"The experts' weights are {weight.dtype} and their input is {x.dtype}. "
+            "Both must be floating-point, of 16 bits or more."
         )
     if index.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point():
         raise InvalidType(

@@ -90,7 +90,8 @@ def _forward(x: Tensor, index: Tensor, weights: Tensor, held: Tensors, *rest: An
 
 def _backward(grad: Tensor, saved: Tensors, *rest: Any) -> Tensors:
     *settings, needs, may_overwrite = rest
-    passes, made = _passes(), saved[1 + _HELD :]
+    # A saved-tensor hook may have handed any of them back in another layout.
+    passes, made = _passes(), list(map(_dense, saved[1 + _HELD :]))
     with on_device_of(grad):
         held, options = _unpacked(saved[1 : 1 + _HELD], *settings)
         route, kept = passes.Routing(*made[:4]), passes.Kept(*made[4:])

@@ -14,8 +14,19 @@ from compat._modules import base_modules, is_sharded
 from compat._registry.symbols import resolve
 
 _NAME = "compat"
+_REGISTRATION = "_compat_registration"
 _REGISTRY = "transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS"
 _CHOICE = "_experts_implementation_internal"  # the public setter would change sub-configs too
+
+
+class _Registration:
+    """Registers the block when it is made, and again wherever a model with it is unpickled."""
+
+    def __init__(self) -> None:
+        resolve(_REGISTRY).register(_NAME, run_module)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Registration, ()
 
 
 class ExpertsHandle(Handle):
@@ -33,7 +44,8 @@ def use_experts(model: nn.Module | None = None, *, backend: str = "auto") -> Exp
 
     With or without a model, it makes `experts_implementation="compat"` known to transformers.
     """
-    registry, chosen = resolve(_REGISTRY), requested_backend(backend)
+    # The name stays after `undo`, since copies of the model and other models may use it.
+    registration, chosen = _Registration(), requested_backend(backend)
     modules = {} if model is None else _experts_modules(model)
     if model is None and backend != "auto":
         raise InvalidValue("`backend` is kept on a model. Pass one, or set COMPAT_GROUPED_GEMM.")
@@ -42,12 +54,12 @@ def use_experts(model: nn.Module | None = None, *, backend: str = "auto") -> Exp
         for name, module in modules.items()
         if not is_sharded(module.get_parameter("down_proj"))
     }
-    # The name stays registered after `undo`, since copies of the model and other models may use it.
-    registry.register(_NAME, run_module)
     with ExitStack() as restore:
         for module in modules.values():
             restore.callback(set_attribute(module.config, _CHOICE, _NAME))
             restore.callback(set_attribute(module, BACKEND, backend))
+            kept = vars(module).get(_REGISTRATION, registration)
+            restore.callback(set_attribute(module, _REGISTRATION, kept))
         unfused = {name: why for name, why in reasons.items() if why}
         return ExpertsHandle(restore.pop_all().close, tuple(modules), unfused)
 

@@ -19,7 +19,7 @@ from compat._backends.lora import peft_config, peft_experts
 from compat._backends.lora.adapter import Adapter, Target, adapted_layers, require_adapters
 from compat._backends.lora.patching import LoraReport, build_adapters, freeze_base, report_on
 from compat._backends.lora.settings import Settings
-from compat._backends.lora.targets import possible_targets
+from compat._backends.lora.targets import possible_targets, require_adaptable
 from compat._errors import InvalidValue, MissingFile, Unsupported
 from compat._modules import base_modules, is_sharded
 
@@ -75,6 +75,10 @@ def load_adapter(
     unpatched = {name: targets[name] for name in factors if name not in existing}
     # Before any adapter is built, so that a wrong rank in the config allocates nothing.
     _check_ranks(dir, factors, settings, targets)
+    try:
+        require_adaptable(unpatched)
+    except Unsupported as error:
+        raise Unsupported(f"{error} Or load {dir} with PEFT.") from None
     new = build_adapters(unpatched, settings, adapters)
     loaded = new | {name: adapter for name, (_, adapter) in existing.items()}
     for name, adapter in loaded.items():
@@ -187,6 +191,11 @@ def _check_layers(
     if not factors:
         raise InvalidValue(f"{dir} holds no tensors. Save the adapter again.")
     if absent := [name for name in factors if name not in modules]:
+        if per_expert := [name for name in absent if re.search(r"experts\.\d+\.", name)]:
+            raise Unsupported(
+                f"{dir} adapts single experts, such as {per_expert[0]!r}, as transformers 4 had "
+                "them. Load it with PEFT, which converts them."
+            )
         raise InvalidValue(
             f"{dir} adapts {len(absent)} layers that the model lacks, such as {absent[0]!r}. "
             "Load it into the base model that it was trained on."

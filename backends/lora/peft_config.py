@@ -12,7 +12,11 @@ from compat._backends.lora.settings import Settings
 from compat._backends.lora.targets import possible_targets
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import base_modules, is_named_by, unwrapped
-from compat._registry.peft_layouts import RIGHT_SINCE
+from compat._registry.peft_layouts import (
+    EXPERT_LAYER_NAMES,
+    RIGHT_SINCE,
+    converts_targets_by_name_alone,
+)
 
 _READ = {
     "r",
@@ -54,6 +58,15 @@ def to_config(model: nn.Module, settings: Mapping[str, Settings]) -> dict[str, A
             "model's adapters differ in them. Train one kind of adapter at a time."
         )
     exact = {f"^{re.escape(name)}": each for name, each in settings.items()}
+    linears = settings.keys() - experts
+    # In a MoE model, PEFT would apply these layers' short names to the experts too.
+    ambiguous = sorted(n for n in linears if weights and n.rpartition(".")[2] in EXPERT_LAYER_NAMES)
+    if ambiguous and converts_targets_by_name_alone():
+        warnings.warn(
+            f"The installed PEFT can take layers such as {ambiguous[0]!r} for experts, and then "
+            "loads this adapter wrongly. Load it with PEFT 0.22 or later, or with load_adapter.",
+            stacklevel=3,
+        )
     # The version says which way round the experts' factors are stored.
     for_experts = {
         "target_parameters": _target_parameters(experts, weights),
@@ -63,7 +76,9 @@ def to_config(model: nn.Module, settings: Mapping[str, Settings]) -> dict[str, A
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if _is_causal_lm(model) else None,
         "base_model_name_or_path": getattr(unwrapped(model), "name_or_path", None) or None,
-        "target_modules": _target_modules(settings.keys() - experts, base_modules(model)),
+        "target_modules": sorted(linears)
+        if ambiguous
+        else _target_modules(linears, base_modules(model)),
         **(for_experts if experts else {}),
         "r": int(usual.r),
         "lora_alpha": _plain(usual.alpha),

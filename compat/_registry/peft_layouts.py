@@ -1,11 +1,22 @@
-"""Which releases of PEFT read an experts' weight with its inputs and outputs exchanged."""
+"""Which releases of PEFT misread the adapters of MoE models."""
 
 from packaging.version import Version
 
 from compat._environment.distributions import parse_version
+from compat._environment.packages import find_package
 
 # The first release that is right for both orientations.
 RIGHT_SINCE = "0.19.1"
+
+
+# PEFT takes these targets for transformers 4's per-expert layers, and converts them.
+EXPERT_LAYER_NAMES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+
+
+def converts_targets_by_name_alone() -> bool:
+    """Whether the installed PEFT converts them even where they are a shared expert's layers."""
+    version = find_package("peft").version
+    return version is not None and (0, 19) <= version.release < (0, 22)
 
 
 def exchanges_expert_axes(peft_version: object, is_transposed: bool) -> bool | None:

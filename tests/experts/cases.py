@@ -1,7 +1,9 @@
 """Operands for the expert block, and a reference that shares no code with it."""
 
+import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -116,3 +118,29 @@ def in_float64(tensors):
 
 def error(actual, expected):
     return ((actual.double() - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+
+
+TOLERANCES = {torch.bfloat16: 1.2e-2, torch.float16: 2e-3}
+
+
+class Runner(NamedTuple):
+    backend: str
+    device: str
+    dtype: torch.dtype
+
+    def operands(self, case):
+        return case.tensors(self.device, self.dtype), case.index(self.device)
+
+    def check(self, case, tensors=None, index=None, block=None):
+        if tensors is None:
+            tensors, index = self.operands(case)
+        block = block or functools.partial(case.block, backend=self.backend)
+        actual, exact = with_gradients(block(tensors, index), tensors), in_float64(tensors)
+        expected = with_gradients(case.reference(exact, index), exact)
+        # Where rounding moves a value across a clamp or a kink, its slope jumps.
+        jumps = case.gate in ("gpt-oss", "reglu")
+        for name, value in actual.items():
+            assert value.dtype == tensors.get(name, tensors["x"]).dtype
+            limit = 0.12 if jumps and (name == "x" or "up" in name) else TOLERANCES[self.dtype]
+            assert error(value, expected[name]) < limit, name
+        return actual

@@ -1,6 +1,4 @@
-import functools
 from importlib.util import find_spec
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -8,35 +6,11 @@ import torch
 import compat
 from compat._backends.grouped_gemm import backend
 from compat._environment.report import Gpu
-from tests.experts.cases import error, in_float64, with_gradients
+from tests.experts.cases import Runner
 
 ON_CPU = ("triton", "torch")
 # `triton/ARCH` runs the kernels on pointers, in that GPU's tiles, on the GPU at hand.
 ON_GPU = ("auto", "torch", "cublaslt", "hipblaslt", "triton/gfx950")
-TOLERANCES = {torch.bfloat16: 1.2e-2, torch.float16: 2e-3}
-
-
-class Runner(NamedTuple):
-    backend: str
-    device: str
-    dtype: torch.dtype
-
-    def operands(self, case):
-        return case.tensors(self.device, self.dtype), case.index(self.device)
-
-    def check(self, case, tensors=None, index=None, block=None):
-        if tensors is None:
-            tensors, index = self.operands(case)
-        block = block or functools.partial(case.block, backend=self.backend)
-        actual, exact = with_gradients(block(tensors, index), tensors), in_float64(tensors)
-        expected = with_gradients(case.reference(exact, index), exact)
-        # Where rounding moves a value across a clamp or a kink, its slope jumps.
-        jumps = case.gate in ("gpt-oss", "reglu")
-        for name, value in actual.items():
-            assert value.dtype == tensors.get(name, tensors["x"]).dtype
-            limit = 0.12 if jumps and (name == "x" or "up" in name) else TOLERANCES[self.dtype]
-            assert error(value, expected[name]) < limit, name
-        return actual
 
 
 @pytest.fixture(

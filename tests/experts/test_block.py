@@ -80,7 +80,7 @@ def test_only_what_trains_gets_a_gradient(run, trainable):
 def test_strided_operands_and_other_dtypes(run):
     case = Case(**LORA)
     tensors, index = run.operands(case)
-    for name in ("weights", "up_a", "up_b"):
+    for name in ("x", "weights", "up_a", "up_b"):
         tensors[name] = tensors[name].detach().float().requires_grad_()
     for name in ("x", "weights", "down"):
         tensors[name] = tensors[name].detach().mT.contiguous().mT.requires_grad_()
@@ -98,11 +98,16 @@ def test_autocast(run):
     run.check(case, tensors, index, block)
 
 
+def restrided(saved):
+    return saved.detach().mT.contiguous().mT if saved.ndim == 2 else saved.detach()
+
+
 def test_results_repeat_and_a_retained_graph_runs_again(run):
     case = Case(**LORA)
     tensors, index = run.operands(case)
     expected = with_gradients(case.block(tensors, index, run.backend), tensors)
-    out = case.block(tensors, index, run.backend)
+    with torch.autograd.graph.saved_tensors_hooks(restrided, lambda saved: saved):
+        out = case.block(tensors, index, run.backend)
     out.backward(out.detach(), retain_graph=True)
     identical(with_gradients(out, tensors), expected)
     with torch.no_grad():
@@ -152,7 +157,7 @@ def test_the_full_update_is_never_formed_nor_a_frozen_weight_s_gradient(run):
         (lambda t, i: ({"x": t["x"][:, :-1]}, i), ValueError, r"\[tokens, 80\]"),
         (lambda t, i: ({"weights": t["weights"][1:]}, i), ValueError, "top_k"),
         (lambda t, i: ({}, i.float()), TypeError, "int32 or int64"),
-        (lambda t, i: ({"x": t["x"].double()}, i), TypeError, "autocast"),
+        (lambda t, i: ({"x": t["x"].long()}, i), TypeError, "floating-point"),
         (lambda t, i: ({}, i.to("meta")), ValueError, "one device"),
     ],
 )

@@ -7,7 +7,7 @@ import torch
 import triton
 
 import compat
-from tests.experts.cases import Case, error, with_gradients
+from tests.experts.cases import Case, Runner, error, with_gradients
 from tests.lora.models import as_if_trained
 
 transformers = pytest.importorskip("transformers", minversion="5.13")
@@ -58,6 +58,10 @@ def test_as_close_to_float64_as_transformers_eager_path(family):
     ours = {name: error(each, exact[name]) for name, each in results(eager, x.dtype).items()}
     print(family, {name: f"{ours[name]:.4f} / {theirs[name]:.4f}" for name in ours})
     assert all(ours[name] <= 1.02 * theirs[name] for name in ours)
+
+
+def test_float16():
+    Runner("auto", "cuda", torch.float16).check(Case(**LORA, has_bias=True))
 
 
 def step(case):

@@ -15,6 +15,7 @@ from tests.lora.models import as_if_trained
 from tests.ranks import on_two_ranks
 
 pytest.importorskip("transformers.integrations.moe")
+IS_5_0 = transformers.__version__.startswith("5.0.")
 IDS = zoo.tokens()["input_ids"]
 # Their gate, or their norm after each expert, is none that the kernels have.
 UNFUSED = {"ergo", "inkling2_text", "inkling2_loop_text"}
@@ -25,7 +26,13 @@ def moe_types():
         fields = inspect.signature(transformers.CONFIG_MAPPING[model_type].__init__).parameters
         return any("expert" in name for name in fields)
 
-    return [each for each in zoo.decoder_only_types() if has_experts(each)]
+    misrouted = {"hunyuan_v1_moe", "phimoe"} if IS_5_0 else set()
+    refused = pytest.mark.xfail(raises=compat.Error, reason="passes a weight for every expert")
+    return [
+        pytest.param(each, marks=refused if each in misrouted else ())
+        for each in zoo.decoder_only_types()
+        if has_experts(each)
+    ]
 
 
 def moe(model_type="qwen3_moe", **fields):
@@ -152,6 +159,15 @@ def test_generation_recomputation_and_compiling(build):
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     generated = model.generate(IDS, max_new_tokens=3, min_new_tokens=3, **options)
     assert_close(torch.stack(generated.logits, 1), model(generated.sequences).logits[:, -4:-1])
+
+
+def run_unpickled(model, expected):
+    assert_close(model(IDS).logits, expected)
+
+
+def test_a_pickled_model_runs_in_another_process():
+    model = plain().requires_grad_(False)
+    on_two_ranks(run_unpickled, model, model(IDS).logits)
 
 
 def sharded(build):

@@ -12,7 +12,7 @@ from packaging.version import Version
 from safetensors.torch import load_file
 
 import compat
-from tests.hf.test_experts import IDS, assert_close, experts_in, moe
+from tests.hf.test_experts import IDS, IS_5_0, assert_close, experts_in, moe
 from tests.lora.models import as_if_trained, snapshot
 
 DATA = Path(__file__).parents[1] / "data/experts"
@@ -63,6 +63,31 @@ def test_peft_loads_and_merges_ours(model_type, calls, tmp_path):
     assert torch.equal(logits(reloaded), expected)
     compat.merge_lora(model)
     torch.testing.assert_close(model.state_dict(), theirs.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_moe", "deepseek_v3"])
+@pytest.mark.parametrize("targets", [["all-linear", "experts"], ["down_proj"]], ids="+".join)
+def test_shared_experts_beside_routed_ones(model_type, targets, tmp_path):
+    model = adapted(model_type, (targets, 4))
+    if Version("0.19") <= Version(peft.__version__) < Version("0.22"):
+        with pytest.warns(UserWarning, match=r"PEFT 0\.22 or later"):
+            compat.save_adapter(model, tmp_path)
+    else:
+        compat.save_adapter(model, tmp_path)
+    compat.load_adapter(reloaded := base(model_type), tmp_path)
+    assert torch.equal(logits(reloaded), logits(model))
+    if Version(peft.__version__) >= Version("0.22"):
+        theirs = peft.PeftModel.from_pretrained(base(model_type), tmp_path)
+        assert_close(logits(theirs), logits(model))
+
+
+def test_an_adapter_of_transformers_4_s_experts_is_named_as_such(tmp_path):
+    expert = torch.nn.ModuleDict({"up_proj": torch.nn.Linear(64, 32)})
+    old = torch.nn.ModuleDict({"experts": torch.nn.ModuleList([expert])})
+    compat.apply_lora(old, "up_proj")
+    compat.save_adapter(old, tmp_path)
+    with pytest.raises(NotImplementedError, match="as transformers 4 had them"):
+        compat.load_adapter(base(), tmp_path)
 
 
 @pytest.mark.parametrize("targets", [BOTH, BOTH[:1], BOTH[1:]], ids=["both", "up", "down"])
@@ -121,8 +146,12 @@ def test_an_adapter_s_life(tmp_path):
     assert not torch.allclose(logits(model), plain, atol=1e-2)
     with pytest.raises(NotImplementedError, match="has an adapter already"):
         compat.apply_lora(model, "down_proj")
-    copy.deepcopy(model).save_pretrained(tmp_path)
-    assert_close(logits(type(model).from_pretrained(tmp_path)), plain)
+    compat.merge_lora(merged := copy.deepcopy(model))
+    merged.save_pretrained(tmp_path / "merged")
+    assert_close(logits(type(model).from_pretrained(tmp_path / "merged")), logits(model))
+    if not IS_5_0:  # which cannot sort the adapters' keys among the experts'
+        copy.deepcopy(model).save_pretrained(tmp_path / "base")
+        assert_close(logits(type(model).from_pretrained(tmp_path / "base")), plain)
     compat.remove_lora(model)
     assert snapshot(model) == before
 

@@ -135,4 +135,5 @@ def outer(
 
 
 def _for_rank(tiles: Tiles, rank: int) -> Tiles:
-    return tiles._replace(width=min(power_of_two_from(rank), _WIDEST))
+    width = min(power_of_two_from(rank), _WIDEST)
+    return tiles._replace(width=width, warps=8 if width == _WIDEST else tiles.warps)
