@@ -17,6 +17,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
 }
+# Small values tell GELU from its tanh form, which differ by 5e-4, and large ones show a clamp.
+_REACHES = (4.0, 1e2, 1e4)
 
 
 class Gate(NamedTuple):
@@ -46,17 +48,16 @@ def recognise(
 
     A name would not do: families clamp before the activation or after it, under the same names.
     """
-    sizes = torch.logspace(-2, 4, 64, device="cpu", dtype=torch.float32)
+    sizes = torch.logspace(-3, 0, 64, device="cpu", dtype=torch.float32)
     shuffled = torch.arange(16 * 128, device="cpu") * 997 % 1009 % 128
     sample = torch.cat([sizes, -sizes])[shuffled].view(16, 128)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
-            expected = own(sample.clone())
+            expected = {reach: own(sample * reach).float() for reach in _REACHES}
         except (RuntimeError, ValueError):  # it needs a GPU, or its model's width
             return None
         for gate in _candidates(limits, sharpnesses):
-            actual = gate(sample)
-            if actual.shape == expected.shape and _is_close(actual, expected.float()):
+            if all(_is_close(gate(sample * r), each, r) for r, each in expected.items()):
                 return gate
     return None
 
@@ -69,7 +70,7 @@ def _candidates(limits: Iterable[float], sharpnesses: Iterable[float]) -> Iterat
         yield Gate(function, pairing, float(limit), float(sharpness), offset)
 
 
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    """Tight enough to tell GELU from its tanh form, which differ by 5e-4."""
-    scale = expected.abs().amax(0, keepdim=True).clamp(min=1)
-    return bool(((actual - expected).abs() <= 1e-5 * expected.abs() + 1e-6 * scale).all())
+def _is_close(actual: Tensor, expected: Tensor, reach: float) -> bool:
+    return actual.shape == expected.shape and torch.allclose(
+        actual, expected, 1e-5, 1e-6 * reach**2
+    )
