@@ -88,6 +88,6 @@ def _inside() -> Iterator[None]:
 @contextmanager
 def _replaying() -> Iterator[None]:
     # TE enters an autocast for the replay. As the outermost, on exit it would reduce the amaxes
-    # over all ranks and update every module's scales, once for each recomputed block.
+    # of every module over all ranks, once for each recomputed block.
     with _inside(), adapt("autocast")(enabled=False):
         yield

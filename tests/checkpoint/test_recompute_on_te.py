@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tests.lora.models import as_if_trained
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 RECIPES = {
-    # A short history, so that the oldest amax, which an extra update forgets, decides some scales.
+    # A short history, so that the scales change from step to step.
     "delayed": ("DelayedScaling", {"amax_history_len": 4}),
     "current": ("Float8CurrentScaling", {}),
     "block": ("Float8BlockScaling", {}),
@@ -31,8 +32,9 @@ def precision(recipe):
 
 
 @pytest.fixture(autouse=True)
-def fresh_fp8_state():
-    compat.resolve("FP8GlobalStateManager").reset()
+def without_fused_gelu(monkeypatch):
+    """TE turns this fusion off under its checkpoint, which changes the rounding in BF16."""
+    monkeypatch.setenv("NVTE_BIAS_GELU_NVFUSION", "0")
 
 
 def llama(is_adapted=False):
@@ -71,17 +73,18 @@ def stack_input(step):
 
 
 def stack_loss(model, step):
-    return model(stack_input(step)).float().square().mean()
+    return model(stack_input(step)).float().square().sum() / 64
 
 
 def train(model, loss_of, recipe, steps=5):
-    """Each step's gradients, and the most memory that a step added."""
+    """Each step's gradients, and the most memory that the last one added."""
     compat.resolve("FP8GlobalStateManager").reset()
     autocast, grads, peak = precision(recipe), [], 0
     torch.manual_seed(1)
     for step in range(steps):
         model.zero_grad()
-        gc.collect()
+        if step == steps - 1:
+            gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         with autocast():
@@ -121,7 +124,7 @@ def through(call):
         x = stack_input(step)
         for block in model:
             x = call(block, x)
-        return x.float().square().mean()
+        return x.float().square().sum() / 64
 
     return loss_of
 
@@ -161,14 +164,20 @@ def test_torch_s_checkpoint_alone_would_not_do():
         train(te_stack(), loss_of, "current", steps=1)
 
 
-def test_te_s_checkpoint_alone_would_not_do():
+def test_amaxes_are_reduced_once_a_step_and_not_again_for_each_block(monkeypatch):
+    manager, calls = compat.resolve("FP8GlobalStateManager"), []
+    reduce = manager.reduce_and_update_fp8_tensors
+
+    def counting(forward=True):
+        calls.append(forward)
+        reduce(forward=forward)
+
+    monkeypatch.setattr(manager, "reduce_and_update_fp8_tensors", staticmethod(counting))
     te_checkpoint = compat.resolve("transformer_engine.pytorch.checkpoint")
-    plain, model = te_stack(), te_stack()
-    train(plain, stack_loss, "delayed")
-    train(model, through(lambda block, x: te_checkpoint(block, x, use_reentrant=False)), "delayed")
-    assert not all(
-        torch.equal(a, b) for (a, _), (b, _) in zip(scales(model), scales(plain), strict=True)
-    )
+    train(te_stack(), through(compat.recompute), "delayed", steps=1)
+    ours = calls.count(True)
+    train(te_stack(), through(partial(te_checkpoint, use_reentrant=False)), "delayed", steps=1)
+    assert (ours, calls.count(True) - ours) == (1, 1 + 4)
 
 
 @pytest.mark.parametrize("is_on_meta", [False, True], ids=["real", "meta"])
