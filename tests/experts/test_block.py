@@ -98,16 +98,19 @@ def test_autocast(run):
     run.check(case, tensors, index, block)
 
 
-def restrided(saved):
-    return saved.detach().mT.contiguous().mT if saved.ndim == 2 else saved.detach()
+def test_a_hook_that_hands_saved_tensors_back_in_another_layout(run):
+    def restrided(saved):
+        return saved.detach().mT.contiguous().mT if saved.ndim == 2 else saved.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(restrided, lambda saved: saved):
+        run.check(Case(**LORA))
 
 
 def test_results_repeat_and_a_retained_graph_runs_again(run):
     case = Case(**LORA)
     tensors, index = run.operands(case)
     expected = with_gradients(case.block(tensors, index, run.backend), tensors)
-    with torch.autograd.graph.saved_tensors_hooks(restrided, lambda saved: saved):
-        out = case.block(tensors, index, run.backend)
+    out = case.block(tensors, index, run.backend)
     out.backward(out.detach(), retain_graph=True)
     identical(with_gradients(out, tensors), expected)
     with torch.no_grad():
