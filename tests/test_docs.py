@@ -16,6 +16,8 @@ SNIPPETS = [
 
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_each_snippet_runs(code, tmp_path, monkeypatch):
+    if "use_experts" in code:
+        pytest.importorskip("transformers", minversion="5")
     monkeypatch.chdir(tmp_path)
     exec(code, {})
 

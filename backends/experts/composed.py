@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from compat._backends.experts.gates import Gate
 from compat._backends.experts.operands import Experts, Projection
 from compat._backends.grouped_gemm.api import grouped_mm
 
@@ -15,7 +16,8 @@ def composed(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backen
     ends = torch.searchsorted(chosen, torch.arange(count, device=x.device), right=True)
 
     def project(rows: Tensor, projection: Projection) -> Tensor:
-        def times(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+        # Quoted, since torch 2.8 cannot trace a union.
+        def times(rows: Tensor, matrix: Tensor, bias: "Tensor | None" = None) -> Tensor:
             matrix = matrix if experts.is_transposed else matrix.mT
             return grouped_mm(rows, matrix, ends, bias=bias, backend=backend)
 
@@ -26,7 +28,9 @@ def composed(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backen
     # Each copy has a place of its own, so the gradient is a plain sum and needs no atomics.
     rows = x[:, None].expand(-1, top_k, -1)[order // top_k, order % top_k]
     shares = weights.masked_fill(~is_held, 0).flatten()[order, None]
-    hidden = experts.gate(project(rows, experts.up))
+    gate, inner = experts.gate, project(rows, experts.up)
+    # torch 2.8 cannot trace a call of a named tuple.
+    hidden = Gate.__call__(gate, inner) if isinstance(gate, Gate) else gate(inner)
     if experts.post_norm:
         out = experts.post_norm(project(hidden, experts.down), chosen.clamp(max=count - 1)) * shares
     else:

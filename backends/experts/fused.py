@@ -22,7 +22,7 @@ def fused(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, gate: Gat
     """Sizes and ranks are multiples of 16, and the down projection has no bias."""
     up, down = experts.up, experts.down
     held = (up.weight, up.bias, up.a, up.b, down.weight, down.a, down.b)
-    numbers = (*gate[2:], float(up.scale), float(down.scale))
+    numbers = (gate.limit, gate.sharpness, gate.offset, float(up.scale), float(down.scale))
     settings = (gate.function, gate.pairing, numbers, experts.is_transposed)
     inputs = (x, weights, *held)
     keeps = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)

@@ -44,6 +44,9 @@ def batch(model, rank):
 
 def assert_trains_as(sharded, reference):
     """Two steps, since a unit that stays gathered goes wrong only in the second."""
+    for module in sharded.modules():
+        if isinstance(module, FSDPModule):  # torch 2.8's gloo sums when it is asked to average
+            module.set_force_sum_reduction_for_comms(True)
     optimisers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (sharded, reference)]
     for _ in range(2):
         losses = [reference(**batch(reference, rank)).loss for rank in range(2)]

@@ -2,9 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from compat._errors import Unsupported
@@ -31,6 +32,11 @@ def layer_masks(
     They include `cache`, if given, and `cache_position`, where a layer still takes it. Call this
     before the first layer runs: the masks depend on how much the cache holds.
     """
+    if torch.compiler.is_compiling():  # reading source and signatures cannot be traced
+        untraced: Callable[..., list[dict[str, Any]]] = torch.compiler.disable(layer_masks)
+        return untraced(
+            model, inputs_embeds, attention_mask, cache=cache, position_ids=position_ids
+        )
     decoder = find_decoder(model)
     layers = layers_of(decoder)
     _require_usual_masks(decoder.config)
