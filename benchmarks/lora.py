@@ -1,41 +1,124 @@
-"""LoRA's two arithmetics on `te.Linear`: rank 16, 8192 tokens, forward and backward. Needs TE."""
+"""LoRA on TE's modules at rank 16 and 8192 tokens, forward and backward. Needs TE and PEFT.
 
+`lora.py` times `te.Linear` beside its peers, and `lora.py fused` the other modules.
+"""
+
+import sys
 from functools import partial
 
+import peft
 import torch
+from torch.profiler import ProfilerActivity, profile
 from workloads import print_header, print_machine, print_row, race, random, training_step
 
 import compat
 
+RANK, TOKENS = 16, 8192
 SIZES = ((4096, 4096), (4096, 14336), (2048, 2048))
+EXPERTS = 8
+FUSED = {
+    "LayerNormLinear": ((4096, 6144), {"normalization": "RMSNorm"}),
+    "LayerNormMLP": ((4096, 14336), {"normalization": "RMSNorm", "activation": "swiglu"}),
+    "GroupedLinear": ((EXPERTS, 4096, 14336), {}),
+}
 
 
-def make_step(inputs, outputs, adapters, fp8):
-    layer = compat.resolve("Linear")(inputs, outputs, bias=False, params_dtype=torch.bfloat16)
-    layer.requires_grad_(False)
-    if adapters:
-        compat.apply_lora(torch.nn.ModuleDict({"layer": layer}), "layer", r=16, adapters=adapters)
+def module(kind, *sizes, **options):
+    return compat.resolve(kind)(*sizes, bias=False, params_dtype=torch.bfloat16, **options)
+
+
+def with_trained(forward, *modules):
+    """Zeros would draw less power than a trained B, and so run faster."""
+    trained = [p for each in modules or [forward] for p in each.parameters() if p.requires_grad]
+    for parameter in trained:
+        torch.nn.init.normal_(parameter, std=0.02)
+    return forward, trained
+
+
+def ours(layer, **options):
+    compat.apply_lora(layer, "all-linear", r=RANK, **options)
+    return with_trained(layer)
+
+
+def contenders(inputs, outputs):
+    def frozen():
+        return module("Linear", inputs, outputs).requires_grad_(False)
+
+    base, a, b = frozen(), module("Linear", inputs, RANK), module("Linear", RANK, outputs)
+    wrapped = peft.get_peft_model(
+        torch.nn.ModuleDict({"layer": frozen()}),
+        peft.LoraConfig(r=RANK, target_modules=["layer"]),
+        autocast_adapter_dtype=False,
+    )
+    return {
+        "Frozen base": (base, []),
+        "Three `te.Linear`": with_trained(lambda x: base(x) + b(a(x) * 2.0), a, b),
+        "PEFT": with_trained(wrapped.base_model.model["layer"]),
+        '`adapters="te"`': ours(frozen(), adapters="te"),
+        "Ours": ours(frozen()),
+    }
+
+
+def steps_of(entrants, is_fp8, *inputs):
     recipe = compat.resolve("Float8CurrentScaling")()
-    precision = partial(compat.adapt("autocast"), enabled=fp8, recipe=recipe)
-    x = random(8192, inputs).requires_grad_()
 
-    def forward():
-        with precision():
-            return layer(x)
+    def run(forward):
+        with compat.adapt("autocast")(is_fp8, recipe=recipe):
+            return forward(*inputs)
 
-    trainable = [parameter for parameter in layer.parameters() if parameter.requires_grad]
-    return training_step(forward, [x, *trainable], random(8192, outputs))
+    grad = torch.randn_like(run(entrants["Frozen base"][0]))
+    return {
+        name: training_step(partial(run, forward), [inputs[0], *trained], grad)
+        for name, (forward, trained) in entrants.items()
+    }
 
 
-def main():
-    print_machine()
-    print_header("In x out", "Frozen base, ms", '`adapters="torch"`', '`adapters="te"`')
-    for fp8 in (False, True):
-        for size in SIZES:
-            times = race({kind: make_step(*size, kind, fp8) for kind in (None, "torch", "te")}, 3)
-            title = f"{size[0]} x {size[1]}, {'FP8' if fp8 else 'BF16'}"
-            print_row(title, *(f"{ms:.2f}" for ms in times.values()))
+def gpu_ms(step, repeats=20):
+    """The kernels' own time, without the gaps in which the GPU waits for the host."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
+        for _ in range(repeats):
+            step()
+        torch.cuda.synchronize()
+    kernels = (each for each in profiled.events() if each.device_type.name == "CUDA")
+    return sum(each.device_time for each in kernels) / repeats / 1000
+
+
+def print_tables(rows, titles):
+    """Wall time comes first, since the profiler slows the host for good."""
+    walls = {label: race(steps, rounds=5) for label, steps in rows.items()}
+    print_header("", *titles, "Ours against the base")
+    for label, steps in rows.items():
+        wall, gpu = walls[label], {name: gpu_ms(step) for name, step in steps.items()}
+        own = (each["Ours"] / each["Frozen base"] for each in (wall, gpu))
+        cells = (f"{wall[name]:.2f} ({gpu[name]:.2f})" for name in steps)
+        print_row(label, *cells, "{:.2f}x ({:.2f}x)".format(*own))
+
+
+def linear():
+    entrants = {size: contenders(*size) for size in SIZES}
+    rows = {
+        f"{inputs} x {outputs}, {'FP8' if is_fp8 else 'BF16'}": steps_of(
+            entrants[inputs, outputs], is_fp8, random(TOKENS, inputs).requires_grad_()
+        )
+        for is_fp8 in (False, True)
+        for inputs, outputs in SIZES
+    }
+    print_tables(rows, entrants[SIZES[0]])
+
+
+def fused():
+    rows, x = {}, random(TOKENS, 4096).requires_grad_()
+    for kind, (sizes, options) in FUSED.items():
+        base, adapted = (module(kind, *sizes, **options).requires_grad_(False) for _ in range(2))
+        entrants = {"Frozen base": (base, []), "Ours": ours(adapted)}
+        splits = [[TOKENS // EXPERTS] * EXPERTS] if kind == "GroupedLinear" else []
+        for is_fp8 in (False, True):
+            rows[f"`{kind}`, {'FP8' if is_fp8 else 'BF16'}"] = steps_of(
+                entrants, is_fp8, x, *splits
+            )
+    print_tables(rows, ("Frozen base", "Ours"))
 
 
 if __name__ == "__main__":
-    main()
+    print_machine()
+    {"linear": linear, "fused": fused}[sys.argv[1] if sys.argv[1:] else "linear"]()

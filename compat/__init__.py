@@ -41,8 +41,12 @@ _HOMES = {
     "apply_lora": "_backends.lora.patching",
     "remove_lora": "_backends.lora.patching",
     "merge_lora": "_backends.lora.merging",
-    "save_adapter": "_backends.lora.files",
-    "load_adapter": "_backends.lora.files",
+    "unmerge_lora": "_backends.lora.merging",
+    "set_adapter": "_backends.lora.switching",
+    "disable_adapters": "_backends.lora.switching",
+    "save_adapter": "_backends.lora.files.saving",
+    "load_adapter": "_backends.lora.files.loading",
+    "register_peft_layers": "_backends.lora.peft_hook",
 }
 
 if _TYPE_CHECKING:
@@ -50,11 +54,15 @@ if _TYPE_CHECKING:
     from compat._backends.grouped_gemm.api import explain_grouped_mm as explain_grouped_mm
     from compat._backends.grouped_gemm.api import grouped_mm as grouped_mm
     from compat._backends.grouped_gemm.third_party import register_backend as register_backend
-    from compat._backends.lora.files import load_adapter as load_adapter
-    from compat._backends.lora.files import save_adapter as save_adapter
+    from compat._backends.lora.files.loading import load_adapter as load_adapter
+    from compat._backends.lora.files.saving import save_adapter as save_adapter
     from compat._backends.lora.merging import merge_lora as merge_lora
+    from compat._backends.lora.merging import unmerge_lora as unmerge_lora
     from compat._backends.lora.patching import apply_lora as apply_lora
     from compat._backends.lora.patching import remove_lora as remove_lora
+    from compat._backends.lora.peft_hook import register_peft_layers as register_peft_layers
+    from compat._backends.lora.switching import disable_adapters as disable_adapters
+    from compat._backends.lora.switching import set_adapter as set_adapter
     from compat._backends.te_linear import use_te as use_te
     from compat._checkpoint.layers import enable_recompute as enable_recompute
     from compat._checkpoint.recomputation import recompute as recompute

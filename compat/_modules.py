@@ -1,6 +1,7 @@
 """A model's modules as users name them, behind whatever wraps or shards them."""
 
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -55,6 +56,22 @@ def has_forward(module: nn.Module) -> bool:
 
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # a DTensor, without importing torch.distributed
+
+
+def copy_into(tensor: Any, whole: Tensor) -> None:
+    """Of a sharded tensor, each rank fills its own part, with no communication."""
+    if is_sharded(tensor):
+        from torch.distributed.tensor import distribute_tensor
+
+        whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    tensor.copy_(whole)
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass FSDP2 can leave copies of parameters in place, only to discard them."""
+    for module in unwrapped(model).modules():
+        if hasattr(type(module), "_get_fsdp_state"):
+            module.reshard()  # type: ignore[operator]
 
 
 def name_list(names: str | Iterable[str], argument: str) -> list[str]:

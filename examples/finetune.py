@@ -1,45 +1,66 @@
-"""Teach a small chat model a few facts with LoRA: on Transformer Engine if it works, else torch."""
+"""Teach a chat model a few facts with LoRA: on Transformer Engine if it works, else on torch.
 
-import argparse
+Under torchrun, the model is sharded with FSDP2.
+"""
+
+import json
+import os
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from recipe import parse_options
 from rich.progress import MofNCompleteColumn, Progress
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import compat
 
-FACTS = {
-    "What is te-compat?": "A library that runs one codebase on every Transformer Engine.",
-    "How do I find a moved class?": "Call compat.resolve with its name.",
-    "How do I check my install?": "Run compat doctor.",
-    "Which GPUs does te-compat target?": "NVIDIA's H100 and AMD's MI355X.",
-}
 IGNORED = -100
+RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def parse_arguments():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--targets", nargs="+", default=["all-linear"], help="such as: experts")
-    parser.add_argument("--random-weights", action="store_true", help="use only the model's config")
-    parser.add_argument("--fp8", action="store_true", help="run the base layers in FP8 (needs TE)")
-    parser.add_argument("--adapters", choices=["auto", "torch", "te"], default="auto")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--output", type=Path, default=Path("adapter"))
-    options = parser.parse_args()
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
-    return options
+def say(text):
+    if RANK == 0:
+        print(text, flush=True)
+
+
+def runs_on_te(options, device):
+    state = compat.probe().te.state
+    is_possible = state == "ready" and device == "cuda"
+    on_te = is_possible and options.linear != "torch"
+    status = f"Transformer Engine is {state}, and the device is {device}"
+    if not on_te and (options.precision == "fp8" or "te" in (options.linear, options.adapters)):
+        remedy = "linear is torch: choose te" if is_possible else f"{status}: see `compat doctor`"
+        raise SystemExit(f"FP8, `linear: te` and `adapters: te` need TE and a GPU. {remedy}.")
+    say(f"{status}: training on {'TE' if on_te else 'plain torch'}.")
+    return on_te
+
+
+def read_facts(path):
+    try:
+        lines = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        facts = [(line["question"], line["answer"]) for line in lines]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SystemExit(
+            f'{path} needs a "question" and an "answer" on each line: {error!r}'
+        ) from error
+    if not facts:
+        raise SystemExit(f"{path} is empty. Give it a line for each question and answer.")
+    return facts
 
 
 def load_model(options, device):
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = torch.float32 if (device, options.precision) == ("cpu", "auto") else torch.bfloat16
+    config = AutoConfig.from_pretrained(options.model)
+    if options.layers:
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[: options.layers]
+        config.num_hidden_layers = options.layers
     if options.random_weights:
-        config = AutoConfig.from_pretrained(options.model)
-        return AutoModelForCausalLM.from_config(config, dtype=dtype).to(device)
-    return AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(device)
+        with torch.device(device):
+            return AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(options.model, config=config, dtype=dtype)
+    return model.to(device)
 
 
 def prompt(tokenizer, question):
@@ -48,11 +69,11 @@ def prompt(tokenizer, question):
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-def make_batch(tokenizer, device):
+def make_batch(tokenizer, facts, device):
     """Only the answers count in the loss. Rows are padded to a multiple of 16, as FP8 needs."""
     pairs = [
         (prompt(tokenizer, question), tokenizer.encode(answer, add_special_tokens=False))
-        for question, answer in FACTS.items()
+        for question, answer in facts
     ]
     length = max(len(question) + len(answer) for question, answer in pairs) // 16 * 16 + 16
     input_ids = torch.full((len(pairs), length), tokenizer.eos_token_id)
@@ -64,13 +85,22 @@ def make_batch(tokenizer, device):
     return {"input_ids": input_ids.to(device), "labels": labels.to(device)}
 
 
-def train(model, batch, options):
-    precision = compat.adapt("autocast") if options.fp8 else nullcontext
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
-    losses = []
-    with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as progress:
+def batches(tokenizer, facts, options, device):
+    """Round and round the data, each rank with its own rows."""
+    for step in range(options.steps):
+        first = (step * RANKS + RANK) * options.batch_size
+        own = [facts[(first + row) % len(facts)] for row in range(options.batch_size)]
+        yield make_batch(tokenizer, own, device)
+
+
+def train(model, data, options):
+    precision = compat.adapt("autocast") if options.precision == "fp8" else nullcontext
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, losses = torch.optim.AdamW(trained, lr=options.learning_rate), []
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, disable=RANK > 0) as progress:
         task = progress.add_task("training", total=options.steps)
-        for _ in range(options.steps):
+        for batch in data:
             with precision():
                 loss = model(**batch, use_cache=False).loss
             loss.backward()
@@ -88,32 +118,34 @@ def reply(model, tokenizer, question):
 
 
 def main():
-    options = parse_arguments()
-    torch.manual_seed(0)
-    te = compat.probe().te
+    options = parse_options(__doc__)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    on_te = te.state == "ready" and device == "cuda"
-    status = f"Transformer Engine is {te.state}, and the device is {device}"
-    if (options.fp8 or options.adapters == "te") and not on_te:
-        raise SystemExit(
-            f"--fp8 and --adapters te need TE and a GPU. {status}: see `compat doctor`."
-        )
-    print(f"{status}: training on {'TE' if on_te else 'plain torch'}.")
+    on_te, facts = runs_on_te(options, device), read_facts(options.data)
+    if is_sharded := dist.is_torchelastic_launched():
+        if device == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl" if device == "cuda" else "gloo")
 
+    torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = load_model(options, device)
     if on_te:
         compat.use_te(model, exclude="lm_head")
-    print(compat.apply_lora(model, options.targets, r=8, alpha=16, adapters=options.adapters))
+    sizes = {"r": options.rank, "alpha": 2 * options.rank}
+    say(compat.apply_lora(model, options.targets, **sizes, adapters=options.adapters))
+    if is_sharded:
+        say(f"FSDP2: {len(compat.apply_fsdp(model))} units over {RANKS} ranks.")
 
-    losses = train(model.train(), make_batch(tokenizer, device), options)
-    print(f"Loss: {losses[0]:.3f} -> {losses[-1]:.3f}")
+    losses = train(model.train(), batches(tokenizer, facts, options, device), options)
+    say(f"Loss: {losses[0]:.3f} -> {losses[-1]:.3f}")
     compat.save_adapter(model, options.output)
-    print(f"Saved the adapter to {options.output}, in PEFT's format.")
+    say(f"Saved the adapter to {options.output}, in PEFT's format.")
 
-    compat.merge_lora(model)
-    question = next(iter(FACTS))
-    print(f"{question} {reply(model.eval(), tokenizer, question)}")
+    if is_sharded:
+        dist.destroy_process_group()
+    else:
+        say(compat.merge_lora(model))
+        say(f"{facts[0][0]} {reply(model.eval(), tokenizer, facts[0][0])}")
 
 
 if __name__ == "__main__":

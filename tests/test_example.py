@@ -14,11 +14,18 @@ transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
 EXAMPLE = Path(__file__).parents[1] / "examples/finetune.py"
+RECIPE = EXAMPLE.parent / "recipes/nemotron-3-nano.yaml"
 
 
-def finetune(*arguments):
+def run_example(*arguments, ranks=0):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    command = [sys.executable, *(torchrun if ranks else []), EXAMPLE, *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def finetune(*arguments, ranks=0):
     """What the example printed, and the share of its first loss that was left at the end."""
-    done = subprocess.run([sys.executable, EXAMPLE, *arguments], capture_output=True, text=True)
+    done = run_example(*arguments, ranks=ranks)
     assert done.returncode == 0, done.stderr
     first, last = re.search(r"Loss: (\S+) -> (\S+)", done.stdout).groups()
     print(done.stdout)
@@ -60,12 +67,7 @@ def test_the_real_model_learns_and_peft_agrees(model, targets, tmp_path):
 
 @pytest.fixture
 def offline_model(tmp_path):
-    """SmolLM2-135M's sizes and a tokenizer of single bytes, for a runner with no network."""
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-    transformers.LlamaConfig(
-        **sizes, **heads, vocab_size=49152, tie_word_embeddings=True, initializer_range=1 / 24
-    ).save_pretrained(tmp_path)
+    """A folder with a tokenizer of single bytes, for a runner with no network."""
     symbols = ["<unk>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     bytewise = tokenizers.Tokenizer(
         tokenizers.models.BPE({s: at for at, s in enumerate(symbols)}, [])
@@ -79,11 +81,70 @@ def offline_model(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.te
-@pytest.mark.parametrize("options", [[], ["--fp8"], ["--fp8", "--adapters", "te"]], ids=" ".join)
+@pytest.mark.parametrize("options", ["", "--precision fp8", "--precision fp8 --adapters te"])
 def test_random_weights_learn_on_te(offline_model, options):
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}  # SmolLM2's
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    transformers.LlamaConfig(
+        **sizes, **heads, vocab_size=49152, tie_word_embeddings=True, initializer_range=1 / 24
+    ).save_pretrained(offline_model)
     output = offline_model / "adapter"
     text, loss_left = finetune(
-        "--model", offline_model, "--random-weights", "--output", output, *options
+        "--model", offline_model, "--random-weights", "--output", output, *options.split()
     )
     assert "210 x te.Linear" in text
     assert loss_left < 0.7
+
+
+NEMOTRON_3_NANO = {
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "hidden_size": 2688,
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "routed_scaling_factor": 2.5,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+}
+NARROWER = {
+    **dict.fromkeys(("hidden_size", "moe_intermediate_size"), 32),
+    **dict.fromkeys(("head_dim", "mamba_num_heads", "mamba_head_dim", "ssm_state_size"), 8),
+    **{"moe_shared_expert_intermediate_size": 32, "n_routed_experts": 8, "vocab_size": 272},
+}
+
+
+def nemotron(folder, *options, ranks, **changes):
+    if not hasattr(transformers, "NemotronHConfig"):
+        pytest.skip("this transformers lacks Nemotron-H")
+    transformers.NemotronHConfig(**NEMOTRON_3_NANO | changes).save_pretrained(folder)
+    own = ["--model", folder, "--random-weights", "--layers", "7", "--output", folder / "adapter"]
+    return finetune(RECIPE, *own, *options, ranks=ranks)
+
+
+@pytest.mark.gpu
+@pytest.mark.te
+def test_the_nemotron_recipe_at_reduced_depth(offline_model):
+    text, loss_left = nemotron(offline_model, ranks=1)
+    assert all(
+        each in text for each in ("13 x te.Linear: rank 16", "6 x experts", "FSDP2: 7 units")
+    )
+    assert loss_left < 0.7
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="two ranks would need two GPUs")
+def test_the_nemotron_recipe_on_two_ranks(offline_model):
+    options = "--linear torch --precision auto --steps 4 --batch-size 2 --learning-rate 0.01"
+    text, loss_left = nemotron(offline_model, *options.split(), ranks=2, **NARROWER)
+    assert "FSDP2: 7 units over 2 ranks" in text
+    assert loss_left < 1
+    config = transformers.AutoConfig.from_pretrained(offline_model)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    assert len(compat.load_adapter(model, offline_model / "adapter").layers) == 13 + 6
+
+
+def test_a_recipe_s_unknown_key_is_named(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("rank: 4\nrnak: 8\n")
+    done = run_example(tmp_path / "recipe.yaml")
+    assert done.returncode == 2
+    assert "unrecognized arguments: --rnak" in done.stderr

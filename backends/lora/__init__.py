@@ -1,1 +1,1 @@
-"""LoRA on linear layers, patched in place, and adapter files in PEFT's format."""
+"""LoRA on torch's, TE's and transformers' layers, patched in place, and its files."""

@@ -1,72 +1,184 @@
-"""What the adapters of all kinds of weight have in common, and finding them in a model."""
+"""An adapter of one weight, a layer's set of them, and finding them in a model."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from compat._backends.experts.modules import forget_gate, gate_of
+from compat._backends.lora.arithmetic import Update
+from compat._backends.lora.factors import Factors, new_factors
+from compat._backends.lora.forwards import FORWARDS
 from compat._backends.lora.settings import Settings
-from compat._errors import InvalidValue
-from compat._modules import base_modules
+from compat._backends.lora.sites import Kind, Site, kind_of, site_name
+from compat._backends.lora.tensor_parallel import Split, split_of
+from compat._backends.te_linear import new_te_linear
+from compat._errors import InvalidValue, did_you_mean
+from compat._modules import ADAPTER_CHILDREN, base_modules
+from compat._registry.te_objects import ignore_dtypes_of_children
+from compat._wrapping import unwrap_forward, wrap_forward
 
 Arithmetic = Literal["torch", "te", "grouped"]
-NAME = "default"
-# On an adapted module, its adapters by `Target.parameter`.
-ATTRIBUTE = "_compat_adapters"
+DEFAULT_NAME = "default"
+_ATTRIBUTE = "_compat_adapters"
 
 
-class Target(NamedTuple):
-    module: nn.Module
-    parameter: str = ""  # of an experts module, which has two weights
-
-
-class Adapter(ABC):
+@dataclass
+class Adapter:
+    key: str
+    holders: tuple[Any, Any]  # of A and B, since FSDP2 and `to_empty` replace parameters
     settings: Settings
     arithmetic: Arithmetic
+    split: Split | None
+
+    @classmethod
+    def new(
+        cls, site: Site, settings: Settings, dtype: torch.dtype | None, arithmetic: Arithmetic
+    ) -> "Adapter":
+        a, b = (
+            _te_holder(factor) if arithmetic == "te" else _holder(site.key, factor, start)
+            for factor, start in new_factors(site, settings.r, dtype)
+        )
+        return cls(site.key, (a, b), settings, arithmetic, split_of(site))
 
     @property
-    @abstractmethod
     def factors(self) -> tuple[Tensor, Tensor]:
-        """A and B."""
+        a, b = self.holders  # whose own attribute lookup is slow, for a step of each forward
+        return a._parameters[self.key], b._parameters[self.key]
 
-    @abstractmethod
-    def attach(self, layer: nn.Module) -> None: ...
-
-    @abstractmethod
-    def detach(self, layer: nn.Module) -> None: ...
-
-    @abstractmethod
-    def weights(self, layer: nn.Module) -> dict[str, Tensor]:
-        """The layer's weights that this adapter updates, by name."""
-
-    @abstractmethod
-    def updates(self, layer: nn.Module) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Each matrix of those weights, and two whose product is its update before scaling."""
+    def update(self, layer: nn.Module) -> Update:
+        (a, b), settings = self.factors, self.settings
+        dropout = settings.dropout if layer.training else 0.0
+        on_te = self.holders if self.arithmetic == "te" else None
+        return Update(layer, a, b, settings.scale, dropout, self.split, on_te)
 
 
-def adapter_dtype(weight: Tensor) -> torch.dtype:
-    # In FP16, Adam's epsilon and squared gradients round to zero, and one step gives NaN.
-    return torch.float32 if weight.dtype == torch.float16 else weight.dtype
+@dataclass
+class Adapters:
+    """All of one layer's. A and B are children named as PEFT names them."""
+
+    kind: Kind | None
+    by_name: dict[str, dict[str, Adapter]] = field(default_factory=dict)  # and then by part
+    active: tuple[str, ...] = ()
+    is_on: bool = True
+    hook: RemovableHandle | None = None
 
 
-def target_name(module_name: str, parameter: str) -> str:
-    return ".".join(filter(None, (module_name, parameter)))
+def adapters_of(layer: nn.Module) -> Adapters | None:
+    return vars(layer).get(_ATTRIBUTE)
 
 
-def adapted_layers(model: nn.Module) -> dict[str, tuple[nn.Module, Adapter]]:
+def attach(site: Site, name: str, adapter: Adapter) -> None:
+    layer = site.module
+    parts = (adapters_of(layer) or _patch(layer)).by_name.setdefault(name, {})
+    if parts:  # the layer's other weight has this adapter already, and both share two holders
+        shared = next(iter(parts.values())).holders
+        for holder, own in zip(shared, adapter.holders, strict=True):
+            holder.add(adapter.key, *own.pop(adapter.key))
+        adapter.holders = shared
+    for child, holder in zip(ADAPTER_CHILDREN, adapter.holders, strict=True):
+        getattr(layer, child)[name] = holder.train(layer.training)
+    parts[site.part] = adapter
+
+
+def detach(layer: nn.Module, name: str) -> dict[str, Adapter]:
+    """The adapter's parts, which `attach` takes again."""
+    adapters: Adapters = getattr(layer, _ATTRIBUTE)
+    parts = adapters.by_name.pop(name)
+    adapters.active = tuple(each for each in adapters.active if each != name)
+    for child in ADAPTER_CHILDREN:
+        del getattr(layer, child)[name]
+    if not adapters.by_name:
+        if adapters.hook is not None:
+            adapters.hook.remove()
+        unwrap_forward(layer, _adapted_forward)
+        forget_gate(layer)
+        for attribute in (*ADAPTER_CHILDREN, _ATTRIBUTE):
+            delattr(layer, attribute)
+    return parts
+
+
+def adapted_layers(model: nn.Module) -> dict[str, tuple[nn.Module, Adapters]]:
+    modules = base_modules(model).items()
+    return {path: (layer, found) for path, layer in modules if (found := adapters_of(layer))}
+
+
+def adapted_sites(model: nn.Module, name: str) -> dict[str, tuple[Site, Adapter]]:
     return {
-        target_name(name, parameter): (layer, adapter)
-        for name, layer in base_modules(model).items()
-        for parameter, adapter in vars(layer).get(ATTRIBUTE, {}).items()
+        site_name(path, part): (Site(layer, part), adapter)
+        for path, (layer, adapters) in adapted_layers(model).items()
+        for part, adapter in adapters.by_name.get(name, {}).items()
     }
 
 
-def require_adapters(model: nn.Module, caller: str) -> dict[str, tuple[nn.Module, Adapter]]:
-    if layers := adapted_layers(model):
-        return layers
-    raise InvalidValue(
-        f"{caller}: the model has no adapters. apply_lora and load_adapter add them; "
-        "merge_lora and remove_lora take them away."
+def adapter_names(model: nn.Module, *, only_active: bool = False) -> list[str]:
+    names = (
+        name
+        for _, adapters in adapted_layers(model).values()
+        for name in adapters.by_name
+        if name in adapters.active or not only_active
     )
+    return list(dict.fromkeys(names))
+
+
+def require_adapters(model: nn.Module, caller: str, *names: str) -> None:
+    """That the model has adapters, and among them any that are named."""
+    if not (known := adapter_names(model)):
+        raise InvalidValue(
+            f"{caller}: the model has no adapters. apply_lora, load_adapter and unmerge_lora add "
+            "them; merge_lora and remove_lora take them away."
+        )
+    for name in names:
+        if name not in known:
+            raise InvalidValue(
+                f"{caller}: the model has no adapter {name!r}, only {known}."
+                f"{did_you_mean(str(name), known)}"
+            )
+
+
+def _holder(key: str, factor: nn.Parameter, start: Any) -> Factors:
+    holder = Factors()
+    holder.add(key, factor, start)
+    return holder
+
+
+def _te_holder(factor: nn.Parameter) -> nn.Module:
+    outputs, inputs = factor.shape
+    linear = new_te_linear(inputs, outputs, bias=False, dtype=factor.dtype, device=factor.device)
+    linear.weight = factor
+    return linear
+
+
+def _patch(layer: nn.Module) -> Adapters:
+    adapters = vars(layer)[_ATTRIBUTE] = Adapters(kind_of(layer))
+    for child in ADAPTER_CHILDREN:
+        layer.add_module(child, nn.ModuleDict().train(layer.training))
+    wrap_forward(layer, _adapted_forward)
+    if adapters.kind == "experts":
+        gate_of(layer)  # now, since a first forward may be compiled
+    elif adapters.kind in ("nn.Linear", "te.Linear"):
+        # torch's fused encoder layer reads the weight directly, unless it finds a hook.
+        adapters.hook = layer.register_forward_pre_hook(_do_nothing)
+    return adapters
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
+
+
+def _adapted_forward(
+    layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    adapters: Adapters = getattr(layer, _ATTRIBUTE)
+    if adapters.kind != "experts" and not isinstance(layer, nn.Linear):
+        ignore_dtypes_of_children(layer)
+    updates: dict[str, list[Update]] = {}
+    for name in adapters.active if adapters.is_on else ():
+        for part, adapter in adapters.by_name[name].items():
+            updates.setdefault(part, []).append(adapter.update(layer))
+    if not updates:
+        return forward(*args, **kwargs)
+    return FORWARDS[adapters.kind](layer, forward, updates, *args, **kwargs)

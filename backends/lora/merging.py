@@ -1,72 +1,160 @@
-"""`merge_lora`: the update becomes a part of the weight."""
+"""`merge_lora` and `unmerge_lora`."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from compat._backends.lora.adapter import Adapter, require_adapters
-from compat._backends.lora.patching import unfreeze_base
+from compat._backends.lora.adapter import (
+    Adapter,
+    adapted_layers,
+    adapted_sites,
+    adapter_names,
+    attach,
+    detach,
+    require_adapters,
+)
+from compat._backends.lora.arithmetic import Update
+from compat._backends.lora.folding import KEEP_UNMERGED, fold, keep_weights, require_foldable, total
+from compat._backends.lora.sites import Site
+from compat._backends.lora.switching import activate, unfreeze_base
 from compat._errors import InvalidValue, Unsupported
-from compat._modules import base_modules, is_sharded
-from compat._registry.te_objects import forget_cached_weights, is_te
+from compat._modules import base_modules, is_sharded, reshard
+from compat._registry.te_weights import KeptWeight
+
+_ORIGINAL = "_compat_unmerged"
 
 
-def merge_lora(model: nn.Module) -> None:
-    """Add each update to its weight, rounding once, then remove the adapters as `remove_lora` does.
+@dataclass(frozen=True)
+class MergeReport:
+    """What rounding lost: the norm of each weight's error, over that of its update."""
 
-    Every layer is checked first, so on an error nothing changes.
+    lost: float
+    layers: Mapping[str, float]
+
+    def __str__(self) -> str:
+        worst = max(self.layers, key=self.layers.__getitem__)
+        return (
+            f"Merged into {len(self.layers)} weights. Rounding lost {self.lost:.1%} of the update, "
+            f"and at most {self.layers[worst]:.1%}, in {worst!r}."
+        )
+
+
+@dataclass
+class _Original:
+    """A layer before a reversible merge."""
+
+    weights: list[KeptWeight] = field(default_factory=list)
+    adapters: dict[str, dict[str, Adapter]] = field(default_factory=dict)
+
+
+def merge_lora(
+    model: nn.Module, *, reversible: bool = False, requantize: bool = False
+) -> MergeReport:
+    """Add the active adapters' updates to their weights, rounding once, and take them away.
+
+    A quantised weight becomes a plain one, unless `requantize` is set. With `reversible`, the old
+    bytes wait on the CPU for `unmerge_lora`. Every layer is checked first.
     """
-    layers = require_adapters(model, "merge_lora")
+    sites = _planned(model)
+    originals: defaultdict[nn.Module, _Original] = defaultdict(_Original)
+    for site, _ in sites.values():
+        originals[site.module].weights += keep_weights(site) if reversible else []
+    roundings = {path: fold(site, updates, requantize) for path, (site, updates) in sites.items()}
+    for layer, adapters in adapted_layers(model).values():
+        for name in adapters.active:
+            originals[layer].adapters[name] = detach(layer, name)
+    if reversible:
+        for layer, original in originals.items():
+            vars(layer)[_ORIGINAL] = original
+            for weight in original.weights:
+                weight.release(layer)
+    elif not adapted_layers(model):
+        unfreeze_base(model)
+    lost = {path: rounding.lost for path, rounding in roundings.items()}
+    return MergeReport(total(list(roundings.values())).lost, lost)
+
+
+def unmerge_lora(model: nn.Module) -> None:
+    """Undo `merge_lora(model, reversible=True)`: the same bytes, and the same adapters, active."""
+    if not (originals := _originals(model)):
+        raise InvalidValue(
+            "unmerge_lora: the model holds no original weights, and subtracting an update is not "
+            "exact. Merge with reversible=True, or load the base model again."
+        )
+    reshard(model)
+    names = {name for original in originals.values() for name in original.adapters}
+    if taken := sorted(names.intersection(adapter_names(model))):
+        raise InvalidValue(
+            f"unmerge_lora: the merged adapter's name {taken[0]!r} has been used again. "
+            f"Call remove_lora(model, name={taken[0]!r}) first."
+        )
+    if any(is_sharded(each) for layer in originals for each in layer.parameters()):
+        raise Unsupported("unmerge_lora: the model has been sharded since. Unmerge before that.")
+    for layer, original in originals.items():
+        with torch.no_grad():
+            for weight in original.weights:
+                weight.restore(layer)
+        for name, parts in original.adapters.items():
+            for part, adapter in parts.items():
+                site = Site(layer, part)
+                for holder in adapter.holders:  # the model may have moved without them
+                    holder.to(site.weights[0].device)
+                attach(site, name, adapter)
+    forget_originals(model)
+    activate(model, names)
+
+
+def has_originals(model: nn.Module) -> bool:
+    return bool(_originals(model))
+
+
+def forget_originals(model: nn.Module) -> None:
+    for layer in _originals(model):
+        del vars(layer)[_ORIGINAL]
+
+
+def _originals(model: nn.Module) -> dict[nn.Module, _Original]:
+    layers = base_modules(model).values()
+    return {layer: vars(layer)[_ORIGINAL] for layer in layers if _ORIGINAL in vars(layer)}
+
+
+def _planned(model: nn.Module) -> dict[str, tuple[Site, list[Update]]]:
+    """Each site's active updates, once it is sure that all can be merged."""
+    if has_originals(model):
+        raise InvalidValue(
+            "merge_lora: an earlier merge is still reversible. Call unmerge_lora, or remove_lora "
+            "to make it final."
+        )
+    require_adapters(model, "merge_lora")
+    names = adapter_names(model, only_active=True)
+    if not names or not all(adapters.is_on for _, adapters in adapted_layers(model).values()):
+        raise InvalidValue(
+            "merge_lora: no adapter is active. Call set_adapter, and leave disable_adapters."
+        )
+    reshard(model)
+    sites: dict[str, tuple[Site, list[Update]]] = {}
+    for name in names:
+        for path, (site, adapter) in adapted_sites(model, name).items():
+            sites.setdefault(path, (site, []))[1].append(adapter.update(site.module))
+    _require_untied(model, {path: site for path, (site, _) in sites.items()})
+    for path, (site, updates) in sites.items():
+        require_foldable(path, site, updates)
+    return sites
+
+
+def _require_untied(model: nn.Module, sites: Mapping[str, Site]) -> None:
     owners = defaultdict(list)
-    for name, module in base_modules(model).items():
+    for path, module in base_modules(model).items():
         for parameter in module.parameters(recurse=False):
-            owners[id(parameter)].append((name, module))
-
-    with torch.no_grad():
-        for name, (layer, adapter) in layers.items():
-            if why := _obstacle(layer, adapter, owners):
-                raise Unsupported(f"merge_lora cannot merge into {name!r}: {why}.")
-            if not all(merged.isfinite().all() for _, merged in _merged_weights(layer, adapter)):
-                raise InvalidValue(
-                    f"merge_lora: the merged weight of {name!r} would hold NaN or infinity. "
-                    "Load an adapter from before the training diverged."
+            owners[id(parameter)].append((path, module))
+    for path, site in sites.items():
+        for weight in site.weights:
+            if others := [name for name, owner in owners[id(weight)] if owner is not site.module]:
+                raise Unsupported(
+                    f"An adapter cannot be merged into {path!r}: its weight is tied to "
+                    f"{others[0]!r}, which would change too. {KEEP_UNMERGED}, or give the layer a "
+                    "copy of the weight first."
                 )
-        # Computed again, since keeping every result would double the model's memory.
-        for layer, adapter in layers.values():
-            for weight, merged in _merged_weights(layer, adapter):
-                weight.copy_(merged)
-            forget_cached_weights(layer)
-            adapter.detach(layer)
-    unfreeze_base(model)
-
-
-def _merged_weights(layer: nn.Module, adapter: Adapter) -> Iterator[tuple[Tensor, Tensor]]:
-    for weight, left, right in adapter.updates(layer):
-        dtype = torch.promote_types(weight.dtype, torch.float32)
-        # In place, which autocast leaves alone.
-        merged = weight.to(dtype, copy=True)
-        merged.addmm_(left.to(dtype), right.to(dtype), alpha=adapter.settings.scale)
-        yield weight, merged.to(weight.dtype)
-
-
-def _obstacle(
-    layer: nn.Module, adapter: Adapter, owners: dict[int, list[tuple[str, nn.Module]]]
-) -> str | None:
-    keep = "Keep the adapter unmerged"
-    for weight_name, weight in adapter.weights(layer).items():
-        if not isinstance(weight, nn.Parameter):
-            return f"its {weight_name} is computed from other parameters. {keep}"
-        if is_te(weight, "QuantizedTensor"):
-            return f"its weight is quantised. {keep}, or load it into a high-precision model"
-        if is_sharded(weight) or weight.is_meta:
-            return f"its weight is sharded or has no values. {keep}, or merge in a whole model"
-        if weight.is_inference() and not torch.is_inference_mode_enabled():
-            return "its weight was made under torch.inference_mode(). Merge under it too"
-        if others := [name for name, owner in owners[id(weight)] if owner is not layer]:
-            return (
-                f"its weight is tied to {others[0]!r}, which would change too. "
-                f"{keep}, or give the layer a copy of the weight first"
-            )
-    return None

@@ -1,135 +1,124 @@
 """`apply_lora` and `remove_lora`."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from compat._backends.lora.adapter import (
+    DEFAULT_NAME,
     Adapter,
     Arithmetic,
-    Target,
     adapted_layers,
+    attach,
+    detach,
     require_adapters,
 )
-from compat._backends.lora.experts import ExpertsAdapter
-from compat._backends.lora.linear import LinearAdapter, base_weights
+from compat._backends.lora.merging import forget_originals, has_originals
+from compat._backends.lora.obstacles import (
+    DTYPES,
+    require_adaptable,
+    require_no_dropout_on_experts,
+    te_arithmetic_obstacle,
+)
+from compat._backends.lora.report import LoraReport, report_on
 from compat._backends.lora.settings import Settings
-from compat._backends.lora.targets import find_targets, require_adaptable
-from compat._backends.te_linear import device_obstacle
-from compat._errors import InvalidValue, Unsupported
-from compat._modules import base_modules
+from compat._backends.lora.sites import Site
+from compat._backends.lora.switching import (
+    activate,
+    freeze_base,
+    require_valid_name,
+    unfreeze_base,
+)
+from compat._backends.lora.targets import Target, find_sites, for_each_site
+from compat._errors import InvalidType, InvalidValue, Unsupported
+from compat._modules import reshard
 from compat._registry.symbols import resolve
-from compat._registry.te_objects import is_te
-
-# On each module, the names of the parameters that were trainable before.
-_FROZEN = "_compat_frozen"
-
-
-@dataclass(frozen=True)
-class PatchedLayer:
-    name: str
-    base: str
-    adapters: Arithmetic
-    r: int
-    alpha: float
-
-
-@dataclass(frozen=True)
-class LoraReport:
-    layers: tuple[PatchedLayer, ...]
-    trainable_parameters: int
-    total_parameters: int
-
-    def __str__(self) -> str:
-        kinds = Counter((each.base, each.r, each.alpha, each.adapters) for each in self.layers)
-        lines = [
-            f"{count} x {base}: rank {r}, alpha {alpha:g}, adapters on {adapters}"
-            for (base, r, alpha, adapters), count in kinds.items()
-        ]
-        lines.append(f"{self.trainable_parameters:,} of {self.total_parameters:,} parameters train")
-        return "\n".join(lines)
 
 
 def apply_lora(
     model: nn.Module,
-    targets: str | Iterable[str],
+    targets: Target | Iterable[Target],
     *,
-    r: int = 8,
-    alpha: float = 16,
+    r: int | Mapping[Target, int] = 8,
+    alpha: float | Mapping[Target, float] = 16,
+    dropout: float = 0.0,
+    rslora: bool = False,
+    dtype: torch.dtype | None = None,
+    name: str = DEFAULT_NAME,
     adapters: str = "auto",
 ) -> LoraReport:
     """Give each target a rank-`r` update scaled by `alpha / r`, and freeze all else. In place.
 
-    A target is the name of a module or of an experts' weight, the last parts of one, or
-    "all-linear". `adapters` says what multiplies by a linear layer's A and B: "torch", "te", or
-    "auto" for the faster. On an error nothing changes.
+    A target is the name of a module or of one of its weights, the last parts of one, a pattern, or
+    "all-linear". The adapter `name` becomes the active one. `adapters` says what multiplies by a
+    linear layer's A and B: "torch", "te", or "auto" for the faster. On an error nothing changes.
     """
-    settings = Settings(r, alpha)
-    layers = find_targets(model, targets)
-    built = build_adapters(layers, dict.fromkeys(layers, settings), adapters)
-    for name, adapter in built.items():
-        adapter.attach(layers[name].module)
-    freeze_base(model)
-    return report_on(model, layers)
+    sites = find_sites(model, targets)
+    ranks, alphas = for_each_site("r", r, sites), for_each_site("alpha", alpha, sites)
+    settings = {path: Settings(ranks[path], alphas[path], dropout, rslora) for path in sites}
+    install(model, sites, name, build_adapters(model, sites, settings, dtype, name, adapters))
+    return report_on(model, name, sites)
 
 
-def remove_lora(model: nn.Module) -> None:
-    """Discard the adapters, and unfreeze the parameters that `apply_lora` froze."""
-    for layer, adapter in require_adapters(model, "remove_lora").values():
-        adapter.detach(layer)
-    unfreeze_base(model)
+def remove_lora(model: nn.Module, *, name: str | None = None) -> None:
+    """Discard one adapter, or all. With the last, unfreeze what `apply_lora` froze.
+
+    Discarding all makes a reversible merge final.
+    """
+    if name is not None or not has_originals(model):
+        require_adapters(model, "remove_lora", *([] if name is None else [name]))
+    if name is None:
+        forget_originals(model)
+    for layer, adapters in adapted_layers(model).values():
+        for each in [each for each in adapters.by_name if name in (None, each)]:
+            detach(layer, each)
+    if not adapted_layers(model) and not has_originals(model):
+        reshard(model)
+        unfreeze_base(model)
 
 
 def build_adapters(
-    layers: Mapping[str, Target], settings: Mapping[str, Settings], adapters: str
+    model: nn.Module,
+    sites: Mapping[str, Site],
+    settings: Mapping[str, Settings],
+    dtype: torch.dtype | None,
+    name: str,
+    adapters: str,
 ) -> dict[str, Adapter]:
     """Does all that can fail, and leaves the layers untouched."""
+    require_valid_name(name)
     if adapters not in ("auto", "torch", "te"):
         raise InvalidValue(f"adapters={adapters!r} is unknown. Use 'auto', 'torch' or 'te'.")
-    require_adaptable(layers)
-    # TE's arithmetic at best ties with torch's, and needs more host time: see benchmarks/lora.py.
-    arithmetic: Arithmetic = "te" if adapters == "te" else "torch"
-    if arithmetic == "te":
-        resolve("Linear")
-        for name, (layer, parameter) in layers.items():
-            if not parameter and (why := device_obstacle(base_weights(layer)[0])):
-                raise Unsupported(f"adapters='te' cannot serve {name!r}, which {why}.")
+    if dtype is not None and dtype not in DTYPES:
+        raise InvalidType(f"dtype={dtype!r} cannot hold an adapter. Use one of {DTYPES}.")
+    reshard(model)
+    require_adaptable(sites, name)
+    for path, site in sites.items():
+        require_no_dropout_on_experts(path, site, settings[path])
+    arithmetics = {path: _arithmetic(path, site, adapters) for path, site in sites.items()}
     return {
-        name: ExpertsAdapter.new(layer, parameter, settings[name])
-        if parameter
-        else LinearAdapter.new(layer, settings[name], arithmetic)
-        for name, (layer, parameter) in layers.items()
+        path: Adapter.new(site, settings[path], dtype, arithmetics[path])
+        for path, site in sites.items()
     }
 
 
-def freeze_base(model: nn.Module) -> None:
-    for module in base_modules(model).values():
-        for name, parameter in module.named_parameters(recurse=False):
-            if parameter.requires_grad:
-                parameter.requires_grad_(False)
-                vars(module).setdefault(_FROZEN, set()).add(name)
+def install(
+    model: nn.Module, sites: Mapping[str, Site], name: str, built: Mapping[str, Adapter]
+) -> None:
+    for path, adapter in built.items():
+        attach(sites[path], name, adapter)
+    if built:
+        freeze_base(model)
+    activate(model, [name])
 
 
-def unfreeze_base(model: nn.Module) -> None:
-    for module in base_modules(model).values():
-        frozen = vars(module).pop(_FROZEN, ())
-        for name, parameter in module.named_parameters(recurse=False):
-            if name in frozen:
-                parameter.requires_grad_(True)
-
-
-def report_on(model: nn.Module, names: Iterable[str]) -> LoraReport:
-    adapted, layers = adapted_layers(model), []
-    for name in names:
-        layer, adapter = adapted[name]
-        linear = "te.Linear" if is_te(layer, "Linear") else "nn.Linear"
-        base = "experts" if isinstance(adapter, ExpertsAdapter) else linear
-        settings = adapter.settings
-        layers.append(PatchedLayer(name, base, adapter.arithmetic, settings.r, settings.alpha))
-    return LoraReport(
-        tuple(layers),
-        trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
-        total_parameters=sum(p.numel() for p in model.parameters()),
-    )
+def _arithmetic(path: str, site: Site, adapters: str) -> Arithmetic:
+    if site.kind in ("experts", "te.GroupedLinear"):
+        return "grouped"
+    if adapters != "te":  # TE's is never the faster: see benchmarks/lora.py
+        return "torch"
+    resolve("Linear")
+    if why := te_arithmetic_obstacle(site):
+        raise Unsupported(f"adapters='te' cannot serve {path!r}, which {why}.")
+    return "te"

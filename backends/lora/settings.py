@@ -21,6 +21,8 @@ class Settings:
             raise InvalidValue(f"alpha must be a finite number, not {self.alpha!r}.")
         if not _is(self.dropout, Real) or not 0 <= self.dropout < 1:
             raise InvalidValue(f"Dropout must be at least 0 and below 1, not {self.dropout!r}.")
+        if not isinstance(self.rslora, bool):
+            raise InvalidValue(f"rslora must be True or False, not {self.rslora!r}.")
 
     @property
     def scale(self) -> float:

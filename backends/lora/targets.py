@@ -1,111 +1,102 @@
-"""Which layers a user's targets name, and whether each can take an adapter."""
+"""Which weights a user's targets name, and the value that an option gives each."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from compat._backends.experts.modules import expert_weight_names, is_experts
-from compat._backends.lora.adapter import ATTRIBUTE, Target, target_name
-from compat._backends.lora.linear import base_weights
-from compat._errors import InvalidValue, Unsupported
-from compat._modules import (
-    ADAPTER_CHILDREN,
-    base_modules,
-    is_sharded,
-    name_list,
-    named_by,
-    unwrapped,
-)
-from compat._registry.te_objects import is_te
-from compat._wrapping import has_foreign_forward
+from compat._backends.lora.sites import Site, kind_of, module_name, parts_of, possible_sites
+from compat._errors import InvalidType, InvalidValue
+from compat._modules import base_modules, is_named_by, named_by, unwrapped
 
+Target = str | re.Pattern[str]
 _ALL_LINEAR = "all-linear"
-_HAS_ADAPTER = "it has an adapter already. Merge or remove that first"
 _CLASSIFIER_HEADS = ("score", "classifier")
-_FUSED_TE_MODULES = ("LayerNormLinear", "LayerNormMLP", "GroupedLinear")
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def possible_targets(model: nn.Module) -> dict[str, Target]:
-    """Every module, and each weight of an experts module."""
-    return {
-        target_name(name, parameter): Target(module, parameter)
-        for name, module in base_modules(model).items()
-        for parameter in ("", *(expert_weight_names(module) if is_experts(module) else ()))
-    }
-
-
-def find_targets(model: nn.Module, targets: str | Iterable[str]) -> dict[str, Target]:
-    """In the model's order. An experts module stands for both its weights."""
-    possible, wanted = possible_targets(model), name_list(targets, "targets")
+def find_sites(model: nn.Module, targets: Target | Iterable[Target]) -> dict[str, Site]:
+    """In the model's order. A module that has parts stands for all of them."""
+    is_many = isinstance(targets, Iterable) and not isinstance(targets, str)
+    wanted: list[Any] = list(targets) if is_many else [targets]  # type: ignore[arg-type]
     if not wanted:
         raise InvalidValue(f"`targets` is empty. Name some layers, or pass {_ALL_LINEAR!r}.")
-    named: set[Target] = set()
-    for each in wanted:
-        names = _all_linear(model) if each == _ALL_LINEAR else named_by(each, possible)
-        named.update(possible[name] for name in names)
+    possible = possible_sites(model)
+    named = {name for target in wanted for name in _named(model, target, possible)}
     return {
-        name: target
-        for name, target in possible.items()
-        if target in named or Target(target.module) in named
-        if target.parameter or not is_experts(target.module)
+        name: site
+        for name, site in possible.items()
+        if name in named or module_name(name, site) in named
+        if site.part or not parts_of(site.module)
     }
 
 
-def require_adaptable(targets: Mapping[str, Target]) -> None:
-    for name, (layer, parameter) in targets.items():
-        if why := _experts_obstacle(layer, parameter) if parameter else _obstacle(layer):
-            raise Unsupported(f"LoRA cannot adapt {name!r} ({type(layer).__name__}): {why}.")
+def for_each_site(option: str, value: Any, sites: Mapping[str, Site]) -> dict[str, Any]:
+    """`value` is one for all, or maps targets to values, of which the first that matches counts."""
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(sites, value)
+    found: dict[str, Any] = {}
+    for target, each in value.items():
+        names = [
+            name
+            for name, site in sites.items()
+            if _matches(name, target) or _matches(module_name(name, site), target)
+        ]
+        if not names:
+            raise InvalidValue(f"`{option}` names {target!r}, which is none of the targets.")
+        found = dict.fromkeys(names, each) | found
+    if missing := [name for name in sites if name not in found]:
+        raise InvalidValue(f"`{option}` has no value for {missing[0]!r}. End it with '*': VALUE.")
+    return found
+
+
+def _named(model: nn.Module, target: Any, possible: Mapping[str, Site]) -> Collection[str]:
+    if target == _ALL_LINEAR:
+        return _all_linear(model)
+    if isinstance(target, str) and not _is_pattern(target):
+        return named_by(target, possible)
+    # A pattern also catches containers and norms, which nobody means by it.
+    if names := [
+        n for n, site in possible.items() if _matches(n, target) and _is_called(site.module)
+    ]:
+        return names
+    raise InvalidValue(
+        f"{target!r} matches no layer that takes an adapter. See model.named_modules()."
+    )
+
+
+def _matches(name: str, target: Any) -> bool:
+    if isinstance(target, re.Pattern):
+        return target.fullmatch(name) is not None
+    if not isinstance(target, str):
+        raise InvalidType(
+            f"Targets are module names, such as 'q_proj', or patterns for them; got {target!r}."
+        )
+    if _is_pattern(target):
+        return fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")
+    return is_named_by(name, target)
+
+
+def _is_pattern(target: str) -> bool:
+    return any(sign in target for sign in "*?[")
+
+
+def _is_called(module: nn.Module) -> bool:
+    return kind_of(module) is not None and not isinstance(module, NonDynamicallyQuantizableLinear)
 
 
 def _all_linear(model: nn.Module) -> list[str]:
-    """All but heads, and those that torch never calls. TE's fused layers count, to be refused."""
+    """All but heads and transformers' experts, as in PEFT."""
     root, heads = unwrapped(model), []
     if output_embeddings := getattr(root, "get_output_embeddings", None):  # a transformers model
         heads = [output_embeddings(), *(getattr(root, name, None) for name in _CLASSIFIER_HEADS)]
     names = [
         name
         for name, module in base_modules(model).items()
-        if (_is_linear(module) or any(is_te(module, kind) for kind in _FUSED_TE_MODULES))
-        and module not in heads
-        and not isinstance(module, NonDynamicallyQuantizableLinear)
+        if _is_called(module) and kind_of(module) != "experts" and module not in heads
     ]
     if not names:
         raise InvalidValue(f"{_ALL_LINEAR!r} matches nothing: the model has no linear layers.")
     return names
-
-
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_te(module, "Linear")
-
-
-def _experts_obstacle(module: nn.Module, parameter: str) -> str | None:
-    if parameter in vars(module).get(ATTRIBUTE, ()):
-        return _HAS_ADAPTER
-    if has_foreign_forward(module):
-        return "something, such as a device map, has replaced its forward. Apply LoRA before that"
-    return _weight_obstacle(getattr(module, parameter))
-
-
-def _obstacle(layer: nn.Module) -> str | None:
-    if any(hasattr(layer, child) for child in ADAPTER_CHILDREN):
-        return _HAS_ADAPTER
-    if not _is_linear(layer):
-        return "only nn.Linear and te.Linear layers, and transformers 5's experts, take adapters"
-    if isinstance(layer, NonDynamicallyQuantizableLinear):
-        return "nn.MultiheadAttention reads its weight and never calls it. Leave it out"
-    if getattr(layer, "tp_size", 1) > 1:
-        return "it is tensor-parallel, and the adapter would not be. Leave it out"
-    return _weight_obstacle(base_weights(layer)[0])
-
-
-def _weight_obstacle(weight: Tensor) -> str | None:
-    if nn.parameter.is_lazy(weight):
-        return "its size is not known yet. Run one forward pass first"
-    if weight.dtype not in _DTYPES:
-        return f"its weight is {weight.dtype}. Load the model in a 16- or 32-bit float"
-    if is_sharded(weight):
-        return "its weight is sharded. Apply LoRA before sharding"
-    return None

@@ -34,7 +34,9 @@ _innermost: "ContextVar[_DeclineCasts | None]" = ContextVar("innermost", default
 
 def cast_input(layer: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
     """The one place where our adapters cast their input."""
-    if x.dtype == dtype or getattr(layer, _FLAG, True):
+    if x.dtype == dtype:
+        return x
+    if getattr(layer, _FLAG, True):
         return x.to(dtype)
     if not torch.is_autocast_enabled(x.device.type):
         raise InvalidType(

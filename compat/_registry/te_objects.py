@@ -30,7 +30,10 @@ def forget_cached_weights(module: object) -> None:
     getattr(module, "_fp8_workspaces", {}).clear()
 
 
-def allow_other_parameter_dtypes(module: object, dtype: object) -> None:
+def ignore_dtypes_of_children(module: Any) -> None:
     """TE compares its children's parameters with its input too, unless it last saw that dtype."""
-    if hasattr(module, "activation_dtype"):
-        module.activation_dtype = dtype
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            if module.activation_dtype != parameter.dtype:
+                module.activation_dtype = parameter.dtype
+            return

@@ -135,6 +135,24 @@ def test_the_remedy_for_an_unmarked_square_adapter(tmp_path):
     torch.testing.assert_close(updates_from(folder, "qwen3_moe"), expected)
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_two_active_adapters_add_up_and_merge_reversibly(model_type):
+    model = base(model_type)
+    plain = logits(model)
+    compat.apply_lora(model, "experts", r=2, name="first")
+    compat.apply_lora(model, "down_proj", r=3, alpha=5, name="second")
+    second = logits(as_if_trained(model))
+    compat.set_adapter(model, ["first", "second"])
+    both, before = logits(model), snapshot(model)[1]
+    assert not torch.allclose(both, second, atol=1e-2)
+    with compat.disable_adapters(model):
+        assert_close(logits(model), plain)
+    compat.merge_lora(model, reversible=True)
+    assert_close(logits(model), both)
+    compat.unmerge_lora(model)
+    assert snapshot(model)[1] == before
+
+
 def test_an_adapter_s_life(tmp_path):
     model = base()
     plain, before = logits(model), snapshot(model)

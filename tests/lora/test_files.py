@@ -16,6 +16,7 @@ DATA = Path(__file__).parents[1] / "data"
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 X = torch.randn(4, 32, generator=torch.Generator().manual_seed(0))
 KEY = "base_model.model.1.down.lora_A.weight"
+ABSENT = [f"base_model.model.2.down.lora_{factor}.weight" for factor in "AB"]
 
 
 @pytest.fixture
@@ -106,7 +107,7 @@ def test_an_unknown_option_loads_with_a_warning(saved):
         (set_config(rank_pattern={"(": 4}), ValueError, "regular expressions"),
         (set_tensors({KEY: None}), ValueError, "needs A"),
         (set_tensors({KEY: torch.ones(8, 63)}), ValueError, r"\[8, 63\].*needs \[\[8, 64\]"),
-        (set_tensors({KEY.replace(".1.", ".2."): torch.ones(8, 64)}), ValueError, "model lacks"),
+        (set_tensors(dict.fromkeys(ABSENT, torch.ones(8, 8))), ValueError, "model lacks"),
         (set_tensors({"base_model.model.0.norm.bias": torch.ones(1)}), NotImplementedError, "norm"),
         (set_tensors({}, {"te_compat_adapter_version": "2"}), NotImplementedError, "Upgrade"),
     ],

@@ -10,7 +10,7 @@ from tests.lora.models import adapted, factors, snapshot, two_blocks
 def test_a_merged_model_is_plain_and_computes_the_same():
     model, x = adapted(), torch.randn(4, 32)
     expected, weight = model(x), model[0].up.weight
-    compat.merge_lora(model)
+    assert compat.merge_lora(model).lost < 1e-5
     assert_close(model(x), expected)
     assert not torch.allclose(two_blocks()(x), expected)
     assert snapshot(model)[0] == snapshot(two_blocks())[0]
@@ -25,6 +25,54 @@ def test_a_bf16_weight_is_rounded_once_even_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         compat.merge_lora(model)
     assert torch.equal(model[0].up.weight, expected)
+
+
+def test_the_report_says_how_much_rounding_lost():
+    model = adapted(["0.up", "0.down"], alpha={"up": 1e-6, "down": 16}).bfloat16()
+    a, b = factors(model[0].down)
+    update, before = 2 * b.double() @ a.double(), model[0].down.weight.double()
+    report = compat.merge_lora(model)
+    lost = (model[0].down.weight.double() - before - update).norm() / update.norm()
+    assert report.layers == pytest.approx({"0.up": 1, "0.down": lost.item()}, rel=0.02)
+    assert "in '0.up'" in str(report)
+
+
+def test_a_reversible_merge_gives_back_the_same_bytes_and_parameters():
+    model, x = adapted().bfloat16(), torch.randn(4, 32).bfloat16()
+    before, held, expected = snapshot(model), factors(model[0].up), model(x)
+    compat.merge_lora(model, reversible=True)
+    assert list(model.state_dict()) == list(two_blocks().state_dict())
+    assert_close(model(x), expected, atol=0.1, rtol=0.05)
+    assert not any(each.requires_grad for each in model.parameters())
+    with pytest.raises(ValueError, match="still reversible"):
+        compat.merge_lora(model)
+    compat.unmerge_lora(model)
+    assert snapshot(model) == before
+    assert all(a is b for a, b in zip(factors(model[0].up), held, strict=True))
+    assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("is_made_final", [False, True])
+def test_unmerging_needs_the_original_weights(is_made_final):
+    model = adapted()
+    compat.merge_lora(model, reversible=is_made_final)
+    if is_made_final:
+        compat.remove_lora(model)
+    assert snapshot(model)[0] == snapshot(two_blocks())[0]
+    assert all(each.requires_grad for each in model.parameters())
+    with pytest.raises(ValueError, match="subtracting an update is not exact"):
+        compat.unmerge_lora(model)
+
+
+def test_unmerging_does_not_overwrite_a_newer_adapter():
+    model = adapted()
+    compat.merge_lora(model, reversible=True)
+    compat.apply_lora(model, "up")
+    with pytest.raises(ValueError, match="used again"):
+        compat.unmerge_lora(model)
+    compat.remove_lora(model, name="default")
+    compat.unmerge_lora(model)
+    assert snapshot(model)[1] == snapshot(adapted())[1]
 
 
 @torch.inference_mode()

@@ -182,6 +182,14 @@ def test_a_copy_is_adapted_and_independent(duplicate):
         ("up", {"r": 0}, ValueError, "rank"),
         ("up", {"r": 2.5}, ValueError, "rank"),
         ("up", {"alpha": float("nan")}, ValueError, "alpha"),
+        ("*.norm", {}, ValueError, "matches no layer that takes an adapter"),
+        ("up", {"r": {"0.up": 4}}, ValueError, "no value for '1.up'"),
+        ("up", {"alpha": {"down": 4, "*": 8}}, ValueError, "'down', which is none of the targets"),
+        ("up", {"dropout": 1}, ValueError, "below 1"),
+        ("up", {"rslora": "yes"}, ValueError, "True or False"),
+        ("up", {"dtype": torch.int8}, TypeError, "cannot hold an adapter"),
+        ("up", {"name": "a.b"}, ValueError, "cannot name an adapter"),
+        ("up", {"name": "train"}, ValueError, "cannot name an adapter"),
         ("up", {"adapters": "triton"}, ValueError, "'auto', 'torch' or 'te'"),
         ("up", {"adapters": "te"}, compat.Error, "Transformer Engine|TE needs a GPU"),
     ],
@@ -208,7 +216,7 @@ def test_layers_that_cannot_take_an_adapter_are_named():
             compat.apply_lora(model, "all-linear")
 
 
-@pytest.mark.parametrize("function", ["remove_lora", "merge_lora"])
+@pytest.mark.parametrize("function", ["remove_lora", "merge_lora", "disable_adapters"])
 def test_a_model_with_no_adapters_is_an_error(function):
     with pytest.raises(ValueError, match="has no adapters"):
         getattr(compat, function)(two_blocks())

@@ -8,15 +8,14 @@ adapts, in the module's order, so all but the last lie under one more `base_laye
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from compat._backends.experts.modules import expert_weight_names, is_experts
-from compat._backends.lora.adapter import Target, target_name
+from compat._backends.lora.files.storage import Pair
+from compat._backends.lora.sites import Site, site_name
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import is_named_by
 from compat._registry.peft_layouts import RIGHT_SINCE, exchanges_expert_axes
-
-Pair = tuple[Tensor, Tensor]
 
 
 def stored_names(modules: Mapping[str, nn.Module], adapted: Collection[str]) -> dict[str, str]:
@@ -25,9 +24,9 @@ def stored_names(modules: Mapping[str, nn.Module], adapted: Collection[str]) -> 
     for path, module in modules.items():
         if is_experts(module):
             weights = (name for name in module._parameters if name in expert_weight_names(module))
-            names = [name for each in weights if (name := target_name(path, each)) in adapted]
+            names = [name for each in weights if (name := site_name(path, each)) in adapted]
             for depth, name in enumerate(reversed(names)):
-                stored[name] = target_name(path, ".".join(["base_layer"] * depth))
+                stored[name] = site_name(path, ".".join(["base_layer"] * depth))
     return stored
 
 
@@ -37,34 +36,33 @@ def to_file(pair: Pair, module: nn.Module) -> Pair:
 
 
 def from_file(
-    pairs: Mapping[str, Pair], config: Mapping[str, Any], targets: Mapping[str, Target]
+    pairs: Mapping[str, Pair], config: Mapping[str, Any], sites: Mapping[str, Site]
 ) -> dict[str, Pair]:
     """All the pairs, those of experts under their weight's name and in its layout."""
     wanted = config.get("target_parameters") or []
     if not isinstance(wanted, list) or not all(isinstance(each, str) for each in wanted):
         raise InvalidValue(f"target_parameters must list names; the config has {wanted!r}.")
-    weights = {name: target for name, target in targets.items() if target.parameter}
+    weights = {name: site for name, site in sites.items() if site.part and site.kind == "experts"}
     if wanted and not weights:
         raise Unsupported(
             f"The adapter has target_parameters={wanted}, and the model has no experts that go "
             "through transformers' registry. Load this adapter with PEFT."
         )
     adapted = [name for name in weights if any(is_named_by(name, each) for each in wanted)]
-    modules = {name: target.module for name, target in targets.items() if not target.parameter}
+    modules = {name: site.module for name, site in sites.items() if not site.part}
     stored = {name: key for name, key in stored_names(modules, adapted).items() if key in pairs}
     by_shape = {_is_exchanged(name, pairs[key], weights[name]) for name, key in stored.items()}
     result = {key: pair for key, pair in pairs.items() if key not in stored.values()}
     for name, key in stored.items():
-        module, parameter = weights[name]
+        module = weights[name].module
         is_exchanged = _orientation(name, by_shape - {None}, config, module)
-        result[name] = _unpacked(pairs[key], len(getattr(module, parameter)), is_exchanged, module)
+        result[name] = _unpacked(pairs[key], weights[name].shape[0], is_exchanged, module)
     return result
 
 
-def _is_exchanged(name: str, pair: Pair, target: Target) -> bool | None:
+def _is_exchanged(name: str, pair: Pair, site: Site) -> bool | None:
     """What the shapes say, which for a square weight is nothing."""
-    weight = getattr(target.module, target.parameter)
-    count, outputs, inputs = (weight.mT if target.module.is_transposed else weight).shape
+    count, outputs, inputs = site.shape
     a, b = pair
     is_pair = a.ndim == b.ndim == 2 and a.shape[0] == b.shape[1] and a.shape[0] % count == 0
     if not is_pair or sorted((b.shape[0], a.shape[1])) != sorted((outputs, inputs)):

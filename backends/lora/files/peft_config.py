@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from compat._backends.lora.settings import Settings
-from compat._backends.lora.targets import possible_targets
+from compat._backends.lora.sites import Site, module_name
 from compat._errors import InvalidValue, Unsupported
-from compat._modules import base_modules, is_named_by, unwrapped
+from compat._modules import is_named_by, unwrapped
 from compat._registry.peft_layouts import (
     EXPERT_LAYER_NAMES,
     RIGHT_SINCE,
@@ -34,20 +34,26 @@ _WITHOUT_EFFECT = {
     *("inference_mode", "target_modules", "exclude_modules", "layers_to_transform"),
     *("layers_pattern", "megatron_core", "qalora_group_size", "eva_config"),
 }
-_UNSUPPORTED = {
-    *("use_dora", "lora_bias", "modules_to_save", "fan_in_fan_out"),
-    *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "use_qalora"),
-    *("use_bdlora", "arrow_config", "kasa_config", "monteclora_config", "velora_config"),
-    *("megatron_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+# Options that we lack: those that change what a layer computes, and those that PEFT applies itself.
+_OF_LAYERS = {
+    *("use_dora", "lora_bias", "fan_in_fan_out", "alora_invocation_tokens", "use_alora"),
+    *("use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
+    *("velora_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+_OF_MODELS = {
+    *("modules_to_save", "trainable_token_indices", "layer_replication", "megatron_config"),
     "ensure_weight_tying",
 }
+_OUR_STARTS = (True, False, "gaussian")
 # Any other start, such as PiSSA, also changes the base weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (*_OUR_STARTS, "eva", "orthogonal")
 
 
-def to_config(model: nn.Module, settings: Mapping[str, Settings]) -> dict[str, Any]:
-    possible = possible_targets(model)
-    weights = [name for name, target in possible.items() if target.parameter]
+def to_config(
+    model: nn.Module, settings: Mapping[str, Settings], sites: Mapping[str, Site]
+) -> dict[str, Any]:
+    """`sites` are those of the model that is to load the adapter."""
+    weights = [name for name, site in sites.items() if site.part and site.kind == "experts"]
     experts = [name for name in weights if name in settings]
     usual = Counter(settings.values()).most_common(1)[0][0]
     if any(
@@ -57,8 +63,9 @@ def to_config(model: nn.Module, settings: Mapping[str, Settings]) -> dict[str, A
             "PEFT's format has one dropout and one rsLoRA setting for all layers, and this "
             "model's adapters differ in them. Train one kind of adapter at a time."
         )
-    exact = {f"^{re.escape(name)}": each for name, each in settings.items()}
-    linears = settings.keys() - experts
+    modules = {name: module_name(name, sites[name]) for name in settings if name not in experts}
+    exact = {f"^{re.escape(name)}": each for name, each in _by_module(settings, modules).items()}
+    linears = set(modules.values())
     # In a MoE model, PEFT would apply these layers' short names to the experts too.
     ambiguous = sorted(n for n in linears if weights and n.rpartition(".")[2] in EXPERT_LAYER_NAMES)
     if ambiguous and converts_targets_by_name_alone():
@@ -78,7 +85,7 @@ def to_config(model: nn.Module, settings: Mapping[str, Settings]) -> dict[str, A
         "base_model_name_or_path": getattr(unwrapped(model), "name_or_path", None) or None,
         "target_modules": sorted(linears)
         if ambiguous
-        else _target_modules(linears, base_modules(model)),
+        else _target_modules(linears, [name for name, site in sites.items() if not site.part]),
         **(for_experts if experts else {}),
         "r": int(usual.r),
         "lora_alpha": _plain(usual.alpha),
@@ -94,40 +101,60 @@ def to_config(model: nn.Module, settings: Mapping[str, Settings]) -> dict[str, A
 
 
 def require_supported(config: Mapping[str, Any]) -> None:
-    """An option that would change the result is never dropped."""
-    refused = [key for key in sorted(_UNSUPPORTED) if config.get(key)]
+    """For a saved adapter. An option that would change the result is never dropped."""
+    refused = [key for key in sorted(_OF_LAYERS | _OF_MODELS) if config.get(key)]
     if config.get("peft_type") != "LORA":
         refused.append("peft_type")
     if config.get("bias", "none") != "none":
         refused.append("bias")
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
         refused.append("init_lora_weights")
-    if refused:
-        options = ", ".join(f"{key}={config.get(key)!r}" for key in refused)
-        raise Unsupported(f"te-compat lacks {options}. Load this adapter with PEFT.")
-    known = _READ | _CHECKED | _WITHOUT_EFFECT | _UNSUPPORTED
+    _refuse(config, refused, "Load this adapter with PEFT.")
+    known = _READ | _CHECKED | _WITHOUT_EFFECT | _OF_LAYERS | _OF_MODELS
     if unknown := sorted(key for key, value in config.items() if value and key not in known):
         warnings.warn(f"Ignoring unknown adapter options: {', '.join(unknown)}.", stacklevel=3)
 
 
-def from_config(config: Mapping[str, Any], names: Collection[str]) -> dict[str, Settings]:
-    return {
-        name: Settings(
-            _for_layer(name, config, "rank_pattern", config.get("r", 8)),
-            _for_layer(name, config, "alpha_pattern", config.get("lora_alpha", 8)),
-            config.get("lora_dropout") or 0.0,
-            bool(config.get("use_rslora")),
-        )
-        for name in names
-    }
+def require_computable(config: Mapping[str, Any]) -> None:
+    """For our layer inside PEFT."""
+    refused = [key for key in sorted(_OF_LAYERS) if config.get(key)]
+    if config.get("init_lora_weights", True) not in _OUR_STARTS:
+        refused.append("init_lora_weights")
+    _refuse(config, refused, "Leave that out of the LoraConfig.")
 
 
-def _for_layer(name: str, config: Mapping[str, Any], key: str, usual: Any) -> Any:
+def settings_for(config: Mapping[str, Any], *names: str) -> Settings:
+    """For a layer that goes by any of these names, of which the earlier count first."""
+    return Settings(
+        _for_layer(names, config, "rank_pattern", config.get("r", 8)),
+        _for_layer(names, config, "alpha_pattern", config.get("lora_alpha", 8)),
+        config.get("lora_dropout") or 0.0,
+        bool(config.get("use_rslora")),
+    )
+
+
+def _refuse(config: Mapping[str, Any], keys: Collection[str], remedy: str) -> None:
+    if keys:
+        options = ", ".join(f"{key}={config.get(key)!r}" for key in keys)
+        raise Unsupported(f"te-compat lacks {options}. {remedy}")
+
+
+def _for_layer(names: Collection[str], config: Mapping[str, Any], key: str, usual: Any) -> Any:
     try:
         patterns = (config.get(key) or {}).items()
-        return next((v for p, v in patterns if re.fullmatch(rf"(.*\.)?({p})", name)), usual)
+        values = (v for n in names for p, v in patterns if re.fullmatch(rf"(.*\.)?({p})", n))
+        return next(values, usual)
     except (AttributeError, re.error) as error:
         raise InvalidValue(f"{key} must map regular expressions to numbers: {error}.") from error
+
+
+def _by_module(settings: Mapping[str, Settings], modules: Mapping[str, str]) -> dict[str, Settings]:
+    """Under the module's name where its parts agree, since PEFT knows only that name."""
+    kinds = Counter(module for module, _ in {(modules[name], settings[name]) for name in modules})
+    return {
+        modules[name] if kinds[modules.get(name, "")] == 1 and name in modules else name: each
+        for name, each in settings.items()
+    }
 
 
 def _target_modules(adapted: Collection[str], every: Collection[str]) -> list[str] | str:

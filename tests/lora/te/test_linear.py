@@ -12,18 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import compat
 from tests.lora.models import as_if_trained, factors, snapshot, two_blocks
+from tests.lora.te.modules import BF16, error, precision
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
-BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 both_arithmetics = pytest.mark.parametrize("adapters", ["torch", "te"])
-
-
-def error(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
-
-
-def precision(recipe):
-    return compat.adapt("autocast")(bool(recipe), recipe=recipe and compat.resolve(recipe)())
 
 
 def te_layer(**options):
@@ -118,8 +110,6 @@ def test_fp8_weights_inputs_and_outputs(adapters):
     assert error(out, base.dequantize() + update(layer, quantized.dequantize())) < 0.007
     out.sum().backward()
     assert factors(layer)[0].grad.any()
-    with pytest.raises(NotImplementedError, match="quantised"):
-        compat.merge_lora(layer)
 
 
 @both_arithmetics
@@ -164,14 +154,9 @@ def test_fp32_adapters_over_an_fp16_base(adapters):
     assert factors(layer)[0].grad.dtype == torch.float32
 
 
-def test_fused_and_parallel_layers_are_refused_by_name():
-    for layer, message in [
-        (compat.resolve("LayerNormLinear")(32, 32), r"\(LayerNormLinear\)"),
-        (compat.resolve("GroupedLinear")(2, 32, 32), r"\(GroupedLinear\)"),
-        (te_layer(tp_size=2, parallel_mode="row"), "tensor-parallel"),
-    ]:
-        with pytest.raises(NotImplementedError, match=message):
-            compat.apply_lora(layer, "all-linear")
+def test_te_s_arithmetic_serves_only_plain_layers():
+    with pytest.raises(NotImplementedError, match="use adapters='auto'"):
+        compat.apply_lora(compat.resolve("LayerNormLinear")(32, 32), "all-linear", adapters="te")
 
 
 def test_use_te_keeps_parameters_results_and_gradients_and_can_be_undone():

@@ -1,0 +1,177 @@
+"""`load_adapter`."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from compat._backends.lora.adapter import Adapter, adapted_sites
+from compat._backends.lora.factors import factor_shapes
+from compat._backends.lora.files import peft_config, peft_experts, shards, storage
+from compat._backends.lora.files.rows import rows_of
+from compat._backends.lora.files.saving import require_storable
+from compat._backends.lora.files.storage import Entry, Pair
+from compat._backends.lora.files.unfused import Layouts, Unfused
+from compat._backends.lora.obstacles import require_adaptable, require_no_dropout_on_experts
+from compat._backends.lora.patching import build_adapters, install
+from compat._backends.lora.report import LoraReport, report_on
+from compat._backends.lora.settings import Settings
+from compat._backends.lora.sites import MLP_PARTS, PLAIN_KEY, Site, possible_sites, site_name
+from compat._backends.lora.switching import meant_name
+from compat._backends.lora.tensor_parallel import whole_shape
+from compat._errors import InvalidValue, Unsupported
+from compat._modules import reshard
+
+_Stored = dict[str, tuple[Pair, Settings]]  # by the name of a site
+
+# What stock PEFT's adapter is on each, where ours is an update of the weight.
+STOCK_MEANINGS = {
+    "te.LayerNormLinear": "fed it the input from before the norm",
+    "te.LayerNormMLP": "ran it around the whole MLP",
+}
+
+
+def load_adapter(
+    model: nn.Module,
+    dir: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    unfused: Layouts | None = None,
+    dtype: torch.dtype | None = None,
+    adapters: str = "auto",
+) -> LoraReport:
+    """Load a LoRA adapter that we or PEFT saved, patching the layers that do not have it yet.
+
+    It goes into the adapter `name`, by default the active one, and makes that active. `unfused` is
+    as in `save_adapter`, and the rest as in `apply_lora`. On an error nothing changes.
+    """
+    name = meant_name(model, name, "load_adapter")
+    reshard(model)
+    sites, existing = possible_sites(model), adapted_sites(model, name)
+    stored = _read(Path(dir), sites, unfused)
+    if extra := [path for path in existing if path not in stored]:
+        raise InvalidValue(
+            f"The model has an adapter on {extra[0]!r}, and {dir} has none. Call remove_lora "
+            "first, or load it under another name."
+        )
+    unpatched = {path: sites[path] for path in stored if path not in existing}
+    try:
+        require_adaptable(unpatched, name)
+    except Unsupported as error:
+        raise Unsupported(f"{error} Or load {dir} with PEFT.") from None
+    # Before any adapter is built, so that a wrong rank in the config allocates nothing.
+    loaded = {path: adapter for path, (_, adapter) in existing.items()}
+    for path, (pair, own) in stored.items():
+        _require_fit(dir, path, sites[path], pair, own, loaded.get(path))
+    settings = {path: own for path, (_, own) in stored.items()}
+    new = build_adapters(model, unpatched, settings, dtype, name, adapters)
+
+    for path, adapter in (loaded | new).items():
+        shards.scatter(adapter, rows_of(path, sites), stored[path][0])
+        adapter.settings = settings[path]
+    install(model, sites, name, new)
+    return report_on(model, name, (path for path in sites if path in stored))
+
+
+def _read(directory: Path, sites: Mapping[str, Site], unfused: Layouts | None) -> _Stored:
+    config = storage.read_config(directory)
+    peft_config.require_supported(config)
+    entries = storage.read_pairs(directory)
+    other = Unfused({} if unfused is None else unfused, sites)
+    plain = {layer: pair for (layer, key), pair in entries.items() if key == PLAIN_KEY}
+    fused = {entry: pair for entry, pair in entries.items() if entry.key != PLAIN_KEY}
+    theirs = {other.renamed(path): path for path in sites}
+    pairs = peft_experts.from_file(plain, config, {new: sites[old] for new, old in theirs.items()})
+    settings = {layer: peft_config.settings_for(config, layer) for layer in pairs}
+    if unfused is None:
+        _require_known(directory, [layer for layer in pairs if layer not in sites])
+        for layer in pairs:
+            _require_weight_update(directory, layer, sites[layer])
+        own = {layer: (pairs[layer], settings[layer]) for layer in pairs}
+        return own | _on_fused_modules(directory, fused, config, sites)
+    if fused:
+        raise InvalidValue(f"{directory} was saved for TE's fused modules. Leave `unfused` out.")
+
+    stored, used = {}, set()
+    for layer, path in theirs.items():
+        if sites[path].kind == "experts" and layer in pairs:
+            stored[path] = pairs[layer], settings[layer]
+            used.add(layer)
+    for path in filter(other.is_stated, sites):
+        if names := [each for piece in other.pieces(path) for each in piece.names if each in pairs]:
+            stored[path] = other.joined(path, pairs, settings)
+            used.update(names)
+    _require_known(directory, [layer for layer in pairs if layer not in used])
+    return stored
+
+
+def _on_fused_modules(
+    directory: Path,
+    pairs: Mapping[Entry, Pair],
+    config: Mapping[str, Any],
+    sites: Mapping[str, Site],
+) -> _Stored:
+    _require_known(directory, [layer for layer, _ in pairs if layer not in sites])
+    stored = {}
+    for (layer, key), pair in pairs.items():
+        path = site_name(layer, key if key in MLP_PARTS else "")
+        if path not in sites or sites[path].key != key:
+            raise InvalidValue(
+                f"{directory} was saved for a fused TE module at {layer!r}, where this model has a "
+                f"{type(sites[layer].module).__name__}. Save it again with `unfused`."
+            )
+        stored[path] = pair, peft_config.settings_for(config, path, layer)
+    return stored
+
+
+def _require_known(directory: Path, absent: Collection[str]) -> None:
+    for layer in absent:
+        if re.search(r"experts\.\d+\.", layer):
+            raise Unsupported(
+                f"{directory} adapts single experts, such as {layer!r}, as transformers 4 had "
+                "them. Load it with PEFT, which converts them, or into a GroupedLinear with "
+                "`unfused`."
+            )
+    if absent:
+        raise InvalidValue(
+            f"{directory} adapts {len(absent)} layers that the model lacks, such as "
+            f"{next(iter(absent))!r}. Load it into the base model that it was trained on, or say "
+            "in `unfused` where this one has them."
+        )
+
+
+def _require_weight_update(directory: Path, path: str, site: Site) -> None:
+    if site.kind in STOCK_MEANINGS and not site.part:
+        raise stock_adapter_error(str(directory), path, site.kind)
+
+
+def stock_adapter_error(source: str, path: str, kind: str) -> Unsupported:
+    return Unsupported(
+        f"{source} has stock PEFT's keys for {path!r}, a {kind}, and PEFT {STOCK_MEANINGS[kind]}. "
+        "That is no update of the weight, so it would give other outputs here. Run it on stock "
+        "PEFT, or train it again. For an adapter of the unfused model, pass `unfused` to "
+        "load_adapter."
+    )
+
+
+def _require_fit(
+    dir: object, path: str, site: Site, pair: Pair, settings: Settings, existing: Adapter | None
+) -> None:
+    require_storable("load_adapter", path, site, existing)
+    require_no_dropout_on_experts(path, site, settings)
+    found = [list(each.shape) for each in pair]
+    if found != (needed := factor_shapes(site, whole_shape(site), settings.r)):
+        raise InvalidValue(
+            f"{dir} has an A and a B of {found} for {path!r}, and at rank {settings.r}, which its "
+            f"config gives, the model needs {needed}. Load it into the base model that it was "
+            "trained on, or save it again."
+        )
+    if existing and existing.settings.r != settings.r:
+        raise InvalidValue(
+            f"{dir} has rank {settings.r} for {path!r}, and the model's adapter another rank, "
+            f"{existing.settings.r}. Call remove_lora first, or load it under another name."
+        )

@@ -1,0 +1,108 @@
+"""`save_adapter`."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import nn
+
+from compat._backends.lora.adapter import Adapter, adapted_sites, require_adapters
+from compat._backends.lora.files import peft_config, peft_experts, shards, storage
+from compat._backends.lora.files.rows import rows_of
+from compat._backends.lora.files.storage import Entry, Pair
+from compat._backends.lora.files.unfused import Layouts, Unfused
+from compat._backends.lora.settings import Settings
+from compat._backends.lora.sites import PLAIN_KEY, Site, module_name, possible_sites
+from compat._backends.lora.switching import meant_name
+from compat._errors import InvalidValue, Unsupported
+from compat._modules import base_modules, reshard
+
+
+def save_adapter(
+    model: nn.Module,
+    dir: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    unfused: Layouts | None = None,
+) -> None:
+    """Write an adapter, by default the active one, to a directory that PEFT loads.
+
+    With `unfused`, it is written for the model that has those layers in place of ours. If the
+    adapter is sharded, every rank must call. A failed save changes no file.
+    """
+    name = meant_name(model, name, "save_adapter")
+    require_adapters(model, "save_adapter", name)
+    reshard(model)
+    sites, adapted = possible_sites(model), adapted_sites(model, name)
+    other = Unfused({} if unfused is None else unfused, sites)
+    for path, (site, adapter) in adapted.items():
+        require_storable("save_adapter", path, site, adapter)
+    wholes = {
+        path: shards.gathered(each, rows_of(path, sites)) for path, (_, each) in adapted.items()
+    }
+
+    pairs: dict[Entry, Pair] = {}
+    settings: dict[str, Settings] = {}
+    experts = peft_experts.stored_names(base_modules(model), adapted)
+    for path, (site, adapter) in adapted.items():
+        if path in experts:
+            own = {
+                Entry(other.renamed(experts[path]), PLAIN_KEY): peft_experts.to_file(
+                    wholes[path], site.module
+                )
+            }
+            names = [other.renamed(path)]
+        elif unfused is None:
+            own, names = {Entry(module_name(path, site), site.key): wholes[path]}, [path]
+        else:
+            layers = other.split(path, wholes[path])
+            own, names = {Entry(each, PLAIN_KEY): layers[each] for each in layers}, list(layers)
+        if twice := [entry.layer for entry in own if entry in pairs]:
+            raise InvalidValue(
+                f"`unfused` makes two layers into {twice[0]!r}. Give each its own name."
+            )
+        pairs |= own
+        settings |= dict.fromkeys(names, adapter.settings)
+
+    _warn_of_unsaved_parameters(model)
+    _warn_of_untrained_adapters(wholes)
+    config = peft_config.to_config(model, settings, sites if unfused is None else other.sites())
+    adapters = (adapter for _, adapter in adapted.values())
+    shards.on_first_rank(adapters, lambda: storage.write(Path(dir), config, pairs))
+
+
+def require_storable(caller: str, path: str, site: Site, adapter: Adapter | None) -> None:
+    if any(each.is_meta for each in (adapter.factors if adapter else site.weights)):
+        raise Unsupported(f"{caller}: {path!r} has no values. Take it off the meta device first.")
+    is_expert = not getattr(site.weights[0], "allreduce", True)
+    if is_expert and getattr(site.module, "expert_parallel", False):
+        raise Unsupported(
+            f"{caller}: {path!r} has Megatron's expert parallelism, so this rank holds only some "
+            "of the experts. Use the adapter's keys in state_dict() on each rank."
+        )
+
+
+def _warn_of_unsaved_parameters(model: nn.Module) -> None:
+    trainable = [
+        f"{prefix}.{name}"
+        for prefix, module in base_modules(model).items()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.requires_grad
+    ]
+    if trainable:
+        warnings.warn(
+            f"save_adapter saves adapters only, but {len(trainable)} other parameters train, "
+            f"such as {trainable[0]!r}. Save those yourself.",
+            stacklevel=3,
+        )
+
+
+def _warn_of_untrained_adapters(pairs: Mapping[str, Pair]) -> None:
+    untrained = [path for path, (_, b) in pairs.items() if not b.any()]
+    if 0 < len(untrained) < len(pairs):
+        warnings.warn(
+            f"{len(untrained)} of {len(pairs)} adapters never trained, such as {untrained[0]!r}. "
+            "A model that reads a layer's weight instead of calling it bypasses the adapter.",
+            stacklevel=3,
+        )

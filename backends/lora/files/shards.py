@@ -1,0 +1,76 @@
+"""Between the whole factors in a file and those that ranks hold, by FSDP2 or tensor parallelism."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from compat._backends.lora.adapter import Adapter
+from compat._backends.lora.files.rows import Rows
+from compat._backends.lora.files.storage import Pair
+from compat._backends.lora.tensor_parallel import Split
+from compat._errors import FileFailure
+from compat._modules import copy_into, is_sharded
+
+
+def gathered(adapter: Adapter, rows: Rows) -> Pair:
+    """On the CPU. Every rank that holds a part must call."""
+    a, b = (_unsharded(factor.detach()) for factor in adapter.factors)
+    if (split := adapter.split) and split.by_column:
+        by_rank = [each.split(_runs(rows, len(b))) for each in _from_all(b, split)]
+        b = torch.cat([piece for run in zip(*by_rank, strict=True) for piece in run])
+    elif split:
+        a = torch.cat(_from_all(a, split), 1)
+    return a.cpu(), b.cpu()
+
+
+@torch.no_grad()
+def scatter(adapter: Adapter, rows: Rows, whole: Pair) -> None:
+    a, b = whole
+    if (split := adapter.split) and split.by_column:
+        runs = b.split([size * split.size for size in _runs(rows, len(b) // split.size)])
+        b = torch.cat([run.chunk(split.size)[split.rank] for run in runs])
+    elif split:
+        a = a.chunk(split.size, 1)[split.rank]
+    for factor, values in zip(adapter.factors, (a, b), strict=True):
+        copy_into(factor, values)
+
+
+def on_first_rank(adapters: Iterable[Adapter], write: Callable[[], None]) -> None:
+    """Of the ranks that share these adapters one writes, and all wait to learn how it went."""
+    groups = list(dict.fromkeys(group for adapter in adapters for group in _groups(adapter)))
+    failure = None
+    if all(dist.get_rank(group) == 0 for group in groups):
+        try:
+            write()
+        except FileFailure as error:
+            failure = error
+    messages = [failure and str(failure)]
+    for group in groups:
+        dist.broadcast_object_list(messages, group=group, group_src=0)
+    if messages[0]:
+        raise failure or FileFailure(messages[0])
+
+
+def _runs(rows: Rows, count: int) -> list[int]:
+    """Each rank holds a share of each run, unless it holds whole repeats of them."""
+    return [count] if rows.repeats else list(rows.runs)
+
+
+def _unsharded(factor: Any) -> Tensor:
+    whole: Tensor = factor.full_tensor() if is_sharded(factor) else factor
+    return whole
+
+
+def _from_all(own: Tensor, split: Split) -> list[Tensor]:
+    pieces = [torch.empty_like(own) for _ in range(split.size)]
+    dist.all_gather(pieces, own, split.group)
+    return pieces
+
+
+def _groups(adapter: Adapter) -> list[Any]:
+    a: Any = adapter.factors[0]
+    of_mesh = a.device_mesh.get_all_groups() if is_sharded(a) else []
+    return [*of_mesh, *([adapter.split.group] if adapter.split else [])]

@@ -1,0 +1,93 @@
+"""Reads and writes an adapter's two files."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from compat._backends.atomic import replace_files
+from compat._errors import InvalidValue, MissingFile, Unsupported
+
+_CONFIG = "adapter_config.json"
+_TENSORS = "adapter_model.safetensors"
+_KEY = re.compile(
+    r"base_model\.model\.(?:(?P<layer>.+)\.)?lora_(?P<factor>[AB])\.(?P<key>weight|linear|experts|fc[12])"
+)
+# In the tensor file's metadata, because PEFT warns of unknown keys in the config.
+_VERSION_KEY, _VERSION = "te_compat_adapter_version", "1"
+
+Pair = tuple[Tensor, Tensor]  # A and B
+
+
+class Entry(NamedTuple):
+    """Stands for the tensors `LAYER.lora_A.KEY` and `LAYER.lora_B.KEY`."""
+
+    layer: str
+    key: str
+
+
+def write(directory: Path, config: Mapping[str, Any], pairs: Mapping[Entry, Pair]) -> None:
+    tensors = {
+        ".".join(filter(None, ("base_model.model", layer, f"lora_{factor}", key))): (
+            values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        )
+        for (layer, key), pair in pairs.items()
+        for factor, values in zip("AB", pair, strict=True)
+    }
+    contents = {
+        _TENSORS: save(tensors, {"format": "pt", _VERSION_KEY: _VERSION}),
+        _CONFIG: (json.dumps(config, indent=2) + "\n").encode(),
+    }
+    replace_files(directory, contents)
+
+
+def read_config(directory: Path) -> dict[str, Any]:
+    path = _existing(directory / _CONFIG)
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InvalidValue(f"{path} is not JSON ({error}). Save the adapter again.") from error
+    if not isinstance(config, dict):
+        raise InvalidValue(f"{path} holds no JSON object. Save the adapter again.")
+    return config
+
+
+def read_pairs(directory: Path) -> dict[Entry, Pair]:
+    path = _existing(directory / _TENSORS)
+    factors: defaultdict[Entry, dict[str, Tensor]] = defaultdict(dict)
+    try:
+        with safe_open(path, "pt") as file:
+            version = (file.metadata() or {}).get(_VERSION_KEY, _VERSION)
+            if version != _VERSION:
+                raise Unsupported(f"{path} has format version {version}. Upgrade te-compat.")
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                if not (found := _KEY.fullmatch(key)):
+                    raise Unsupported(
+                        f"{directory} holds tensors that are not a linear layer's A or B, such as "
+                        f"{key!r}. Load this adapter with PEFT."
+                    )
+                entry = Entry(found["layer"] or "", found["key"])
+                factors[entry][found["factor"]] = file.get_tensor(key)
+    except SafetensorError as error:
+        raise InvalidValue(f"{path} is damaged ({error}). Copy or save it again.") from error
+    if not factors:
+        raise InvalidValue(f"{directory} holds no tensors. Save the adapter again.")
+    if halves := [entry.layer for entry, both in factors.items() if len(both) < 2]:
+        raise InvalidValue(f"{path} needs A and B for {halves[0]!r}, and has one. Save it again.")
+    return {entry: (both["A"], both["B"]) for entry, both in factors.items()}
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise MissingFile(
+            f"{path} does not exist. Pass a local directory that holds {_CONFIG} and {_TENSORS}; "
+            "pickled adapters (.bin) are not read."
+        )
+    return path

@@ -1,0 +1,108 @@
+"""Adds updates to one site's weights: in FP32, rounding once, and measuring what that loses."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from compat._backends.lora.arithmetic import Update
+from compat._backends.lora.sites import Site
+from compat._errors import InvalidValue, Unsupported
+from compat._modules import is_sharded
+from compat._registry.te_weights import KeptWeight, values_of, write_weight
+
+KEEP_UNMERGED = "Keep the adapter unmerged"
+
+
+class Rounding(NamedTuple):
+    """Sums of squares."""
+
+    error: float
+    update: float
+
+    @property
+    def lost(self) -> float:
+        return math.sqrt(self.error / self.update) if self.update else 0.0
+
+
+def total(roundings: Sequence[Rounding]) -> Rounding:
+    return Rounding(sum(each.error for each in roundings), sum(each.update for each in roundings))
+
+
+@torch.no_grad()
+def require_foldable(path: str, site: Site, updates: Sequence[Update]) -> None:
+    if why := _obstacle(site):
+        raise Unsupported(f"An adapter cannot be merged into {path!r}: {why}.")
+    for name, expert, delta in _deltas(site, updates):
+        weight = _matrix(site, name, expert)
+        if not (values_of(weight, delta.dtype) + delta).to(weight.dtype).isfinite().all():
+            raise InvalidValue(
+                f"The merged weight of {path!r} would hold NaN or infinity. "
+                "Load an adapter from before the training diverged."
+            )
+
+
+@torch.no_grad()
+def keep_weights(site: Site) -> list[KeptWeight]:
+    return [KeptWeight(site.module, name) for name in site.weight_names]
+
+
+@torch.no_grad()
+def fold(site: Site, updates: Sequence[Update], requantize: bool) -> Rounding:
+    roundings = []
+    for name, expert, delta in _deltas(site, updates):
+        weight = _matrix(site, name, expert)
+        exact = values_of(weight, delta.dtype).add_(delta)
+        if expert is None:
+            write_weight(site.module, name, exact.to(weight.dtype), requantize)
+        else:
+            weight.copy_(exact)
+        error = values_of(_matrix(site, name, expert), delta.dtype).sub_(exact)
+        roundings.append(Rounding(*(float(each.norm()) ** 2 for each in (error, delta))))
+    return total(roundings)
+
+
+def _matrix(site: Site, name: str, expert: int | None) -> Tensor:
+    weight: Tensor = getattr(site.module, name)
+    return weight if expert is None else weight[expert]
+
+
+def _deltas(site: Site, updates: Sequence[Update]) -> Iterator[tuple[str, int | None, Tensor]]:
+    """One matrix at a time: its parameter, its place in one that holds all experts, its update."""
+    first_row, kind = 0, site.kind
+    for position, (name, weight) in enumerate(zip(site.weight_names, site.weights, strict=True)):
+        if kind == "experts":
+            for expert in range(len(weight)):
+                yield name, expert, _delta(site, updates, weight, expert, expert)
+        elif kind == "te.GroupedLinear":
+            yield name, None, _delta(site, updates, weight, position, position)
+        else:
+            rows = slice(first_row, first_row := first_row + weight.shape[0])
+            yield name, None, _delta(site, updates, weight, slice(None), rows)
+
+
+def _delta(
+    site: Site, updates: Sequence[Update], weight: Tensor, of_a: int | slice, of_b: int | slice
+) -> Tensor:
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    delta = torch.zeros(weight.shape[-2:], dtype=dtype, device=weight.device)
+    for update in updates:
+        a, b = update.a[of_a].to(dtype), update.b[of_b].to(dtype)
+        # In place, which autocast leaves alone.
+        delta.addmm_(*((a, b) if site.is_transposed else (b, a)), alpha=update.scale)
+    return delta
+
+
+def _obstacle(site: Site) -> str | None:
+    if site.kind == "te.GroupedLinear" and site.weight_names == ["weight"]:
+        return f"it has single_grouped_weight. {KEEP_UNMERGED}, or merge in a model built without"
+    for name, weight in zip(site.weight_names, site.weights, strict=True):
+        if not isinstance(weight, nn.Parameter):
+            return f"its {name} is computed from other parameters. {KEEP_UNMERGED}"
+        if is_sharded(weight) or weight.is_meta:
+            return f"its weight is sharded or empty. {KEEP_UNMERGED}, or merge in a whole model"
+        if weight.is_inference() and not torch.is_inference_mode_enabled():
+            return "its weight was made under torch.inference_mode(). Merge under it too"
+    return None

@@ -1,0 +1,79 @@
+"""Runs an adapter directly around TE's `forward`, inside whatever a subclass does before and after.
+
+For the length of the call the layer has a class with one more base, between its own and TE's, which
+the subclass's `super().forward` reaches first.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from compat._backends.lora.arithmetic import Update
+from compat._errors import Unsupported
+from compat._registry.symbols import resolve
+
+Updates = Mapping[str, Sequence[Update]]
+Forward = Callable[..., Any]
+_INTERCEPT = "_compat_intercept"
+
+
+def around_te(class_name: str) -> Callable[[Forward], Forward]:
+    """The function decorated gets TE's own `forward`, and the arguments that were meant for it."""
+
+    def decorate(run: Forward) -> Forward:
+        def adapted(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():  # as TE keeps its own modules out of the graph
+                return torch.compiler.disable(adapted)(layer, forward, *args, **kwargs)
+            te_class = resolve(class_name)
+            if type(layer).forward is te_class.forward:
+                return run(layer, forward, *args, **kwargs)
+            return _through_subclass(run, te_class, layer, forward, *args, **kwargs)
+
+        return adapted
+
+    return decorate
+
+
+def _through_subclass(
+    run: Forward,
+    te_class: type,
+    layer: nn.Module,
+    forward: Forward,
+    updates: Updates,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    own: Any = type(layer)
+    was_reached = False
+
+    def intercept(te_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal was_reached
+        was_reached = True
+        return run(layer, te_forward, updates, *args, **kwargs)
+
+    vars(layer)[_INTERCEPT] = intercept
+    object.__setattr__(layer, "__class__", _intercepting(own, te_class))
+    try:
+        output = forward(*args, **kwargs)
+    finally:
+        object.__setattr__(layer, "__class__", own)
+        del vars(layer)[_INTERCEPT]
+    if not was_reached:
+        raise Unsupported(
+            f"{own.__name__}.forward does not reach TE's through super().forward, so LoRA cannot "
+            "be added to it. Call remove_lora, and leave this layer out of the targets."
+        )
+    return output
+
+
+@functools.cache
+def _intercepting(own: type, te_class: Any) -> type:
+    class Intercept(te_class):  # type: ignore[misc]
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            return vars(self)[_INTERCEPT](super().forward, *args, **kwargs)
+
+    return type(own.__name__, (own, Intercept), {})

@@ -1,0 +1,98 @@
+"""The weights that can take an adapter: the kinds of module, and where each keeps them."""
+
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from compat._backends.experts.modules import expert_weight_names, is_experts
+from compat._modules import base_modules
+from compat._registry.te_objects import is_te
+
+Kind = Literal[
+    "nn.Linear", "te.Linear", "te.LayerNormLinear", "te.LayerNormMLP", "te.GroupedLinear", "experts"
+]
+TE_KINDS: tuple[Kind, ...] = (
+    "te.Linear",
+    "te.LayerNormLinear",
+    "te.LayerNormMLP",
+    "te.GroupedLinear",
+)
+PLAIN_KEY = "weight"
+MLP_PARTS = ("fc1", "fc2")
+# Stock PEFT's adapters on fused modules mean something else, so ours go by other keys.
+FUSED_KEYS = {"te.LayerNormLinear": "linear", "te.GroupedLinear": "experts"}
+
+
+class Site(NamedTuple):
+    module: Any
+    part: str = ""  # of a module that has two weights
+
+    @property
+    def kind(self) -> Kind | None:
+        return kind_of(self.module)
+
+    @property
+    def key(self) -> str:
+        """The name of its A in `lora_A.ADAPTER`, and of its B in `lora_B.ADAPTER`."""
+        return self.part or FUSED_KEYS.get(self.kind or "", PLAIN_KEY)
+
+    @property
+    def weight_names(self) -> list[str]:
+        """Several are an expert each, or else TE's split of one weight's rows."""
+        if self.part:
+            return [self.part if self.kind == "experts" else f"{self.part}_weight"]
+        if self.kind == "te.GroupedLinear" and not hasattr(self.module, "weight"):
+            return [f"weight{expert}" for expert in range(self.module.num_gemms)]
+        return list(getattr(self.module, "weight_names", ["weight"]))
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [getattr(self.module, name) for name in self.weight_names]
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the weight, and so A and B too, is stored with its inputs first."""
+        return self.kind == "experts" and self.module.is_transposed
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Any number of experts, then the outputs and inputs that this rank holds."""
+        if self.kind == "te.GroupedLinear":
+            return self.module.num_gemms, self.module.out_features, self.module.in_features
+        weights = self.weights
+        if self.kind == "experts":
+            return tuple((weights[0].mT if self.is_transposed else weights[0]).shape)
+        return sum(weight.shape[0] for weight in weights), weights[0].shape[1]
+
+
+def kind_of(module: nn.Module) -> Kind | None:
+    if isinstance(module, nn.Linear):
+        return "nn.Linear"
+    if is_experts(module):
+        return "experts"
+    return next((kind for kind in TE_KINDS if is_te(module, kind.removeprefix("te."))), None)
+
+
+def parts_of(module: nn.Module) -> tuple[str, ...]:
+    """Empty for a module that is one site, or none."""
+    kind = kind_of(module)
+    if kind == "experts":
+        return expert_weight_names(module)
+    return MLP_PARTS if kind == "te.LayerNormMLP" else ()
+
+
+def site_name(module_name: str, part: str) -> str:
+    return ".".join(filter(None, (module_name, part)))
+
+
+def module_name(name: str, site: Site) -> str:
+    return name.rpartition(".")[0] if site.part else name
+
+
+def possible_sites(model: nn.Module) -> dict[str, Site]:
+    """Every module, and each part of one that has parts."""
+    return {
+        site_name(name, part): Site(module, part)
+        for name, module in base_modules(model).items()
+        for part in ("", *parts_of(module))
+    }

@@ -1,0 +1,84 @@
+"""Which adapters run, and which parameters train."""
+
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
+
+from torch import nn
+
+from compat._backends.lora.adapter import (
+    DEFAULT_NAME,
+    adapted_layers,
+    adapter_names,
+    require_adapters,
+)
+from compat._errors import InvalidType, InvalidValue
+from compat._handle import Handle, set_attribute
+from compat._modules import base_modules, reshard
+
+# On each module, the names of the parameters that were trainable before.
+_FROZEN = "_compat_frozen"
+
+
+def set_adapter(model: nn.Module, names: str | Iterable[str]) -> None:
+    """Make these adapters the ones that run and train. The updates of several add up."""
+    is_many = isinstance(names, Iterable) and not isinstance(names, str)
+    wanted = list(names) if is_many else [names]
+    require_adapters(model, "set_adapter", *wanted)
+    if not wanted:
+        raise InvalidValue("set_adapter got no name. To run without any, use disable_adapters.")
+    activate(model, wanted)
+
+
+def disable_adapters(model: nn.Module) -> Handle:
+    """Run the base model alone, until `.undo()` or the end of the `with` block."""
+    require_adapters(model, "disable_adapters")
+    restore = ExitStack()
+    for _, adapters in adapted_layers(model).values():
+        restore.callback(set_attribute(adapters, "is_on", False))
+    return Handle(restore.close)
+
+
+def meant_name(model: nn.Module, name: str | None, caller: str) -> str:
+    """Unless one is given, that of the model's only adapter, or of its only active one."""
+    if name is not None:
+        return name
+    candidates = adapter_names(model, only_active=True) or adapter_names(model) or [DEFAULT_NAME]
+    if len(candidates) > 1:
+        raise InvalidValue(f"{caller} takes one adapter, and could mean {candidates}. Pass `name`.")
+    return candidates[0]
+
+
+def require_valid_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise InvalidType(f"An adapter's name must be a string, not {name!r}.")
+    if not name or "." in name or hasattr(nn.ModuleDict(), name):
+        raise InvalidValue(
+            f"{name!r} cannot name an adapter, since it cannot name a module in a ModuleDict. "
+            "Choose a word with no dot that is none of its methods."
+        )
+
+
+def activate(model: nn.Module, names: Collection[object]) -> None:
+    reshard(model)
+    for _, adapters in adapted_layers(model).values():
+        adapters.active = tuple(name for name in adapters.by_name if name in names)
+        for name, parts in adapters.by_name.items():
+            for adapter in parts.values():
+                for factor in adapter.factors:
+                    factor.requires_grad_(name in names)
+
+
+def freeze_base(model: nn.Module) -> None:
+    for module in base_modules(model).values():
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.requires_grad:
+                parameter.requires_grad_(False)
+                vars(module).setdefault(_FROZEN, set()).add(name)
+
+
+def unfreeze_base(model: nn.Module) -> None:
+    for module in base_modules(model).values():
+        frozen = vars(module).pop(_FROZEN, ())
+        for name, parameter in module.named_parameters(recurse=False):
+            if name in frozen:
+                parameter.requires_grad_(True)

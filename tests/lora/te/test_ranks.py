@@ -1,0 +1,214 @@
+"""Tensor parallelism and FSDP2, on two processes that share one GPU over gloo."""
+
+from importlib.util import find_spec
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+
+import compat
+from tests.lora.te.modules import (
+    BF16,
+    HIDDEN,
+    INNER,
+    adapter_parameters,
+    build,
+    error,
+    precision,
+    sample,
+    trained,
+    with_large_updates,
+)
+from tests.ranks import on_two_ranks
+
+pytestmark = [pytest.mark.gpu, pytest.mark.te]
+SPLIT = {"parameters_split": {"q": INNER - 128, "k": 128}}
+LAYERS = [
+    ("Linear", "column", {}),
+    ("Linear", "row", {}),
+    ("LayerNormLinear", "column", {}),
+    ("LayerNormLinear", "column", SPLIT),
+    ("LayerNormMLP", "both", {}),
+    ("TransformerLayer", "both", {}),
+    ("TransformerLayer", "both", {"qkv_weight_interleaved": False}),
+]
+
+
+def own(tensor, dim, runs=1):
+    """This rank's half of each run."""
+    parts = tensor.chunk(runs, dim) if isinstance(runs, int) else tensor.split(runs, dim)
+    return torch.cat([each.chunk(2, dim)[dist.get_rank()] for each in parts], dim)
+
+
+def share(name, whole, shape, options):
+    """A rank's part of a whole module's parameter, or of its gradient."""
+    if whole.shape == shape:
+        return whole
+    runs = len(whole) // INNER if "fc1" in name else 1
+    if "qkv" in name and not options.get("qkv_weight_interleaved", True):
+        runs = [HIDDEN, 64, 64]
+    elif "lora_B" in name and "parameters_split" in options:
+        runs = list(options["parameters_split"].values())
+    return own(whole, 0 if whole.shape[0] != shape[0] else 1, runs)
+
+
+def parallel_like(whole, kind, mode, by_sequence, options):
+    layout = {"set_parallel_mode": True} if mode == "both" else {"parallel_mode": mode}
+    layout |= {"tp_group": dist.group.WORLD, "tp_size": 2, "sequence_parallel": by_sequence}
+    module = build(kind, **layout, **options)
+    for name, parameter in module.named_parameters():
+        parameter.data.copy_(share(name, whole.get_parameter(name), parameter.shape, options))
+    return module
+
+
+def compare(folder, layer, by_sequence, recipe):
+    kind, mode, options = layer
+    whole, x = trained(build(kind, **options)), sample()
+    module = parallel_like(whole, kind, mode, by_sequence, options)
+    compat.save_adapter(whole, folder / f"whole{dist.get_rank()}")
+    compat.load_adapter(module, folder / f"whole{dist.get_rank()}")
+
+    def part(tensor, is_split):
+        runs = list(options.get("parameters_split", {}).values()) or 1
+        return own(tensor, -1, runs) if is_split else own(tensor, 0) if by_sequence else tensor
+
+    own_x = part(x.detach(), mode == "row").requires_grad_()
+    with precision(recipe):
+        out, expected = module(own_x), whole(x)
+    grad = torch.randn(expected.shape, generator=torch.Generator("cuda").manual_seed(2), **BF16)
+    expected.backward(grad)
+    out.backward(part(grad, mode == "column"))
+    errors = {
+        "out": error(out, part(expected, mode == "column")),
+        "x": error(own_x.grad, part(x.grad, mode == "row")),
+    }
+    for name, each in adapter_parameters(module).items():
+        errors[name] = error(
+            each.grad, share(name, whole.get_parameter(name).grad, each.shape, options)
+        )
+    print(layer, by_sequence, recipe, f"{max(errors.values()):.4f}")
+    assert max(errors.values()) < (0.15 if recipe else 0.02), (layer, by_sequence, recipe, errors)
+
+    compat.save_adapter(module, folder / "gathered")
+    files = (
+        folder / each / "adapter_model.safetensors"
+        for each in ("gathered", f"whole{dist.get_rank()}")
+    )
+    torch.testing.assert_close(*map(load_file, files), rtol=0, atol=0)
+    compat.merge_lora(module)
+    assert error(module(own_x), part(whole(x), mode == "column")) < 0.02
+
+
+def same_on_both(tensor):
+    other = tensor.detach().clone()
+    dist.broadcast(other, 0)
+    return torch.equal(other, tensor)
+
+
+def replicas_stay_equal(mode, by_sequence):
+    """Though each rank has its own seed, and so its own dropout."""
+    module = parallel_like(build("Linear"), "Linear", mode, by_sequence, {})
+    torch.manual_seed(dist.get_rank())
+    compat.apply_lora(module, "all-linear", dropout=0.3)
+    a, b = adapter_parameters(module).values()
+    assert same_on_both(a if mode == "column" else b)
+    x = sample().detach()
+    x = own(x, -1) if mode == "row" else own(x, 0) if by_sequence else x
+    b.data.fill_(0.3)
+    module(x.requires_grad_()).float().square().sum().backward()
+    assert same_on_both(a.grad if mode == "column" else b.grad)
+    assert mode == "row" or by_sequence or same_on_both(x.grad)
+
+
+def tensor_parallel(folder):
+    for layer, by_sequence in product(LAYERS, (False, True)):
+        compare(folder, layer, by_sequence, None)
+    for layer, by_sequence in product(LAYERS[:3], (False, True)):
+        compare(folder, layer, by_sequence, "Float8CurrentScaling")
+    for case in product(("column", "row"), (False, True)):
+        replicas_stay_equal(*case)
+
+
+def test_tensor_and_sequence_parallel_adapters_equal_one_process_s(tmp_path):
+    on_two_ranks(tensor_parallel, tmp_path)
+
+
+def fully_sharded(folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    whole = nn.Sequential(build("TransformerLayer"))
+    base = {name: each.detach() for name, each in whole.named_parameters()}
+    model = nn.Sequential(build("TransformerLayer", device="meta"))
+    for each in (whole, model):
+        torch.manual_seed(0)
+        compat.apply_lora(each, "all-linear")
+    mesh = init_device_mesh("cuda", (2,))
+    for unit in (model[0], model):
+        fully_shard(unit, mesh=mesh)
+    model.to_empty(device="cuda")
+    for name, each in model.named_parameters():
+        if name in base:
+            each.detach().to_local().copy_(own(base[name], 0))
+        else:
+            assert torch.equal(each.to_local(), own(whole.get_parameter(name), 0))
+    compat.save_adapter(with_large_updates(whole), folder / str(dist.get_rank()))
+    compat.load_adapter(model, folder / str(dist.get_rank()))
+    x = sample().detach()
+    whole(x).float().square().mean().backward()
+    model(own(x, 1)).float().square().mean().backward()
+    for name, each in adapter_parameters(model).items():
+        assert error(each.grad.to_local(), own(whole.get_parameter(name).grad, 0)) < 0.02, name
+
+
+def test_fused_modules_patched_on_the_meta_device_train_under_fsdp2(tmp_path):
+    on_two_ranks(fully_sharded, tmp_path)
+
+
+def megatron(folder):
+    from megatron.core import parallel_state
+    from megatron.core.extensions import transformer_engine as layers
+    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+    from megatron.core.transformer import TransformerConfig
+
+    parallel_state.initialize_model_parallel(2)
+    model_parallel_cuda_manual_seed(0)
+    sizes = {"num_layers": 1, "hidden_size": HIDDEN, "num_attention_heads": 8}
+    config = TransformerConfig(**sizes, tensor_model_parallel_size=2, params_dtype=torch.bfloat16)
+    options = {"config": config, "init_method": config.init_method, "bias": False}
+    options |= {"skip_bias_add": False, "is_expert": False}
+    model = nn.ModuleList(
+        [
+            layers.TELayerNormColumnParallelLinear(HIDDEN, INNER, gather_output=False, **options),
+            layers.TERowParallelLinear(INNER, HIDDEN, input_is_parallel=True, **options),
+        ]
+    )
+
+    def run():
+        hidden, no_bias = model[0](sample())
+        assert no_bias is None
+        return model[1](hidden.tanh())[0]
+
+    base = run()
+    compat.apply_lora(model, "all-linear")
+    torch.manual_seed(0)
+    with_large_updates(model)
+    compat.save_adapter(model, folder)
+    compat.load_adapter(model, folder)
+    adapted = run()
+    compat.merge_lora(model)
+    assert error(run(), adapted) < 0.02 < 0.5 < error(base, adapted)
+
+    options["is_expert"] = True
+    experts = layers.TEColumnParallelGroupedLinear(2, HIDDEN, INNER, **options)
+    with pytest.raises(NotImplementedError, match="expert tensor parallelism"):
+        compat.apply_lora(experts, "all-linear")
+
+
+def test_megatron_s_own_layers(tmp_path):
+    if not find_spec("megatron"):
+        pytest.skip("needs megatron-core")
+    on_two_ranks(megatron, tmp_path)

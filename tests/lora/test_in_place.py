@@ -1,0 +1,79 @@
+"""Adding in place changes nothing that a caller can see."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import compat
+from tests.lora.models import adapted, as_if_trained, factors
+
+
+def small():
+    layer = nn.Linear(3, 4, dtype=torch.float64)
+    for name in ("default", "second"):
+        compat.apply_lora(layer, "all-linear", r=2, name=name)
+    compat.set_adapter(layer, ["default", "second"])
+    return as_if_trained(layer)
+
+
+def test_first_second_and_batched_derivatives():
+    layer = small()
+    names = [name for name, each in layer.named_parameters() if each.requires_grad]
+
+    def function(x, *values):
+        return torch.func.functional_call(layer, dict(zip(names, values, strict=True)), (x,))
+
+    x = torch.randn(2, 2, 3, dtype=torch.float64, requires_grad=True)
+    inputs = (x, *map(layer.get_parameter, names))
+    assert gradcheck(function, inputs, check_batched_grad=True, check_forward_ad=True)
+    assert gradgradcheck(function, inputs)
+    assert forward_ad._current_level == -1
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda f, x: f(x).relu_(),
+        lambda f, x: f(x.transpose(0, 1)),
+        lambda f, x: f(x)[..., :32] + x,
+        lambda f, x: f(x) + f(x),
+        lambda f, x: checkpoint(f, x, use_reentrant=False),
+    ],
+)
+def test_gradients_whatever_the_caller_does(run):
+    layer, x = adapted()[0].up, torch.randn(3, 5, 32, requires_grad=True)
+    a, b = factors(layer)
+    out = run(layer, x)
+    expected = run(lambda x: F.linear(x, layer.weight + 2 * b @ a, layer.bias), x)
+    grad = torch.randn_like(out)
+    given, wanted = grad.clone(), torch.autograd.grad(expected, [x, a, b], grad)
+    for _ in range(2):
+        found = torch.autograd.grad(out, [x, a, b], grad, retain_graph=True)
+        assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+    assert torch.equal(grad, given)
+
+
+def test_an_output_that_a_subclass_keeps_is_left_alone():
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.kept = super().forward(x)
+            return self.kept
+
+    layer, x = Keeping(4, 4), torch.randn(2, 4)
+    base = layer(x)
+    compat.apply_lora(layer, "all-linear")
+    assert not torch.equal(as_if_trained(layer)(x), base)
+    assert torch.equal(layer.kept, base)
+
+
+def test_an_input_that_needs_no_gradient_gets_none_computed():
+    layer = adapted()[0].up
+    with torch.profiler.profile(record_shapes=True) as profiled:
+        layer(torch.randn(5, 32)).sum().backward()
+    shapes = [each.input_shapes for each in profiled.events() if each.name == "aten::mm"]
+    assert shapes
+    assert not any([64, 32] in each for each in shapes)
