@@ -75,7 +75,7 @@ def steps_of(entrants, is_fp8, *inputs):
 
 def gpu_ms(step, repeats=20):
     """The kernels' own time, without the gaps in which the GPU waits for the host."""
-    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiled:
         for _ in range(repeats):
             step()
         torch.cuda.synchronize()

@@ -21,6 +21,7 @@ from compat._backends.experts.gates import Gate
 from compat._backends.grouped_gemm.backend import Problem
 from compat._backends.grouped_gemm.kernels import hopper, portable, tiles
 from compat._backends.grouped_gemm.kernels.launching import Launcher
+from compat._backends.lora import products
 from compat._environment.report import Gpu
 
 
@@ -43,6 +44,7 @@ BLOCKS = {
     "SwiGLU block": (Gate("silu", "halves"), False, 16),
     "gpt-oss block": (Gate("silu", "interleaved", 7.0, 1.702, 1.0), True, 64),
 }
+ADAPTERS = {f"adapter, rank {rank}": rank for rank in (3, 16, 32, 64)}  # which only Hopper runs
 
 
 class AbsentDriver(NamedTuple):
@@ -105,6 +107,16 @@ def launch_block(problem, access, name):
         passes.backward(x, x, held, route, kept, options, needs, True)
 
 
+def launch_adapter(problem, _, name):
+    rank, size = ADAPTERS[name], problem.k
+    x, a, b = empty(64, size), empty(rank, size), empty(size, rank)
+    with patch.object(products, "_plan_for", lambda *_: products.Plan(x.device, size, rank)):
+        low = products.project(x, a)
+        products.add_(x, low, b, True, 2.0)
+        products.add_(x, low, a, False, 1.0)
+        products.a_gradient(x, products.output_gradients(x, low, b, 2.0)[0])
+
+
 def compile_case(arch, access, dtype, name):
     """Each kernel that the case launches, once."""
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[arch].triton))
@@ -118,6 +130,7 @@ def compile_case(arch, access, dtype, name):
 
     with patch.object(triton.JITFunction, "run", compile_only):
         launch = launch_block if name in BLOCKS else launch_product
+        launch = launch_adapter if name in ADAPTERS else launch
         launch(Problem(gpu, dtype, rows, 4, size, size), access, name)
     return compiled.values()
 
@@ -161,7 +174,7 @@ def main():
     cases = [
         *product(TARGETS, ["wide"], [torch.bfloat16, torch.float32], PRODUCTS),
         *product(TARGETS, ["narrow"], [torch.bfloat16], PRODUCTS),
-        *product(["sm_90"], ["tma"], [torch.bfloat16], [*PRODUCTS, *BLOCKS]),
+        *product(["sm_90"], ["tma"], [torch.bfloat16], [*PRODUCTS, *BLOCKS, *ADAPTERS]),
         *product(TARGETS, ["wide"], [torch.bfloat16], BLOCKS),
     ]
     with ProcessPoolExecutor() as pool:

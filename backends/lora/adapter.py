@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from compat._backends.experts.modules import forget_gate, gate_of
 from compat._backends.lora.arithmetic import Update
@@ -64,7 +63,6 @@ class Adapters:
     by_name: dict[str, dict[str, Adapter]] = field(default_factory=dict)  # and then by part
     active: tuple[str, ...] = ()
     is_on: bool = True
-    hook: RemovableHandle | None = None
 
 
 def adapters_of(layer: nn.Module) -> Adapters | None:
@@ -92,8 +90,6 @@ def detach(layer: nn.Module, name: str) -> dict[str, Adapter]:
     for child in ADAPTER_CHILDREN:
         del getattr(layer, child)[name]
     if not adapters.by_name:
-        if adapters.hook is not None:
-            adapters.hook.remove()
         unwrap_forward(layer, _adapted_forward)
         forget_gate(layer)
         for attribute in (*ADAPTER_CHILDREN, _ATTRIBUTE):
@@ -159,9 +155,8 @@ def _patch(layer: nn.Module) -> Adapters:
     wrap_forward(layer, _adapted_forward)
     if adapters.kind == "experts":
         gate_of(layer)  # now, since a first forward may be compiled
-    elif adapters.kind in ("nn.Linear", "te.Linear"):
-        # torch's fused encoder layer reads the weight directly, unless it finds a hook.
-        adapters.hook = layer.register_forward_pre_hook(_do_nothing)
+    # torch's fused encoder layer reads weights directly, unless some module in it has a hook.
+    getattr(layer, ADAPTER_CHILDREN[0]).register_forward_pre_hook(_do_nothing)
     return adapters
 
 

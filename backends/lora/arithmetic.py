@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from compat._backends.grouped_gemm.eager import is_plain
-from compat._backends.lora import tensor_parallel
+from compat._backends.lora import products, tensor_parallel
 from compat._errors import InvalidValue
 from compat._hf.casting import cast_input
 from compat._registry.adapting import adapt
@@ -80,7 +80,9 @@ def added(out: Tensor, lows: Sequence[Tensor], updates: Sequence[Update], in_pla
         if in_place and _is_eager(out, low, b) and out.is_contiguous():
             out = _add(out, low, b, update.scale)
         else:
-            total = torch.addmm(_rows(out), _rows(low), b.T, alpha=update.scale)
+            total = torch.addmm(
+                products.as_rows(out), products.as_rows(low), b.T, alpha=update.scale
+            )
             out = total.to(out.dtype).view(out.shape)
     return out
 
@@ -104,30 +106,23 @@ def _is_eager(*tensors: Tensor) -> bool:
     return is_plain(*tensors) and torch.autograd.forward_ad._current_level < 0
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
-
-
-def _like(rows: Tensor, other: Tensor) -> Tensor:
-    return rows if other.ndim == 2 else rows.view(*other.shape[:-1], rows.shape[-1])
-
-
 class _Project(torch.autograd.Function):
     """Also hands x on to the base, so that the base's gradient of x comes back through here."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x if a.requires_grad else None, a)
-        return x, F.linear(x, a)
+        return x, products.project(x, a)
 
     @staticmethod
     def backward(ctx: Any, x_grad: Tensor, low_grad: Tensor) -> tuple[Tensor, Tensor | None]:
         x, a = ctx.saved_tensors
-        total, low_rows = _rows(high_precision(x_grad)), _rows(low_grad)
-        add = total.addmm if torch.is_grad_enabled() else total.addmm_
-        total = add(low_rows, a)
-        a_grad = torch.mm(low_rows.T, _rows(x)) if ctx.needs_input_grad[1] else None
-        return _like(total, low_grad), a_grad
+        if torch.is_grad_enabled():
+            x_grad = x_grad + low_grad @ a
+        else:
+            x_grad = high_precision(x_grad).contiguous()
+            products.add_(x_grad, low_grad, a, False, 1.0)
+        return x_grad, None if x is None else products.a_gradient(x, low_grad)
 
 
 class _Add(torch.autograd.Function):
@@ -137,20 +132,15 @@ class _Add(torch.autograd.Function):
         ctx.scale = scale
         # Not `mark_dirty`: the base's output is a view, whose history autograd cannot rewrite.
         total = out.detach()
-        _rows(total).addmm_(_rows(low), b.T, alpha=scale)
+        products.add_(total, low, b, True, scale)
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         low, b = ctx.saved_tensors
-        rows, low_rows, low_grad, b_grad = _rows(grad), _rows(low), None, None
-        # With `beta=0` the first operand gives only the shape, and scaling costs no kernel.
-        if ctx.needs_input_grad[1]:
-            low_grad = _like(torch.addmm(low_rows, rows, b, beta=0, alpha=ctx.scale), low)
-        if ctx.needs_input_grad[2]:
-            b_grad = torch.addmm(b, rows.T, low_rows, beta=0, alpha=ctx.scale)
-        return grad, low_grad, b_grad, None
+        return grad, *products.output_gradients(grad, low, b, ctx.scale), None
 
 
-_project: Callable[..., tuple[Tensor, Tensor]] = _Project.apply
-_add: Callable[..., Tensor] = _Add.apply
+# Past `Function.apply`, which only prepares for the transforms that `_is_eager` has ruled out.
+_project: Callable[..., tuple[Tensor, Tensor]] = super(torch.autograd.Function, _Project).apply
+_add: Callable[..., Tensor] = super(torch.autograd.Function, _Add).apply

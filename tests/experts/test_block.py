@@ -29,6 +29,12 @@ def test_lora_and_biases_in_each_layout(run, gate, is_transposed):
     run.check(Case(gate, **LORA, has_bias=True, is_transposed=is_transposed))
 
 
+def test_a_product_in_several_launches(run, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("compat._backends.experts.kernels.product._TERMS_PER_LAUNCH", 1)
+    run.check(Case(**LORA, tokens=40_001 if run.device == "cuda" else 131))
+
+
 @pytest.mark.parametrize(("up", "down"), [(1, 0), (0, 3), (24, 80)])
 def test_any_rank(run, up, down):
     run.check(Case(up_rank=up, down_rank=down))

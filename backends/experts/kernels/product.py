@@ -12,7 +12,7 @@ from torch import Tensor
 
 from compat._backends.experts.gates import Gate
 from compat._backends.experts.kernels.activation import curve, gated
-from compat._backends.grouped_gemm.kernels.launching import Repeat, launch
+from compat._backends.grouped_gemm.kernels.launching import Repeat, launch, programs
 from compat._backends.grouped_gemm.kernels.schedule import (
     count_tiles,
     find_group,
@@ -29,6 +29,10 @@ try:
     from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:  # an older Triton, which then is never asked for TMA
     store_ragged = None
+
+# Programs share their operands in L2 only while they keep in step. Over a long launch they drift
+# apart, and read three times as much from memory; a new launch lines them up again.
+_TERMS_PER_LAUNCH = 80_000  # that one program sums, which takes an H100 about a millisecond
 
 
 @triton.jit
@@ -130,7 +134,7 @@ def _store(
             tl.store(out + down * stride + across, tile, exists)
 
 
-@triton.jit(do_not_specialize=["rows", "groups"])
+@triton.jit(do_not_specialize=["rows", "groups", "begin", "end"])
 def _product(
     x: tl.tensor,
     weight: tl.tensor,
@@ -147,6 +151,8 @@ def _product(
     k: tl.int32,
     n: tl.int32,
     rank: tl.int32,
+    begin: tl.int32,
+    end: tl.int32,
     K_LAST: tl.constexpr,
     TMA: tl.constexpr,
     FUNCTION: tl.constexpr,
@@ -163,7 +169,8 @@ def _product(
     base_terms = tl.cdiv(k, DEPTH) * DEPTH
     all_terms = base_terms + rank
     tl.assume(all_terms > 0)
-    for tile in tl.range(tl.program_id(0), tl.sum(counts, 0), tl.num_programs(0), flatten=TMA):
+    end = tl.minimum(end, tl.sum(counts, 0))
+    for tile in tl.range(begin + tl.program_id(0), end, tl.num_programs(0), flatten=TMA):
         group, within = find_group(tile, counts, totals)
         start, size = group_rows(ends, group, groups, rows)
         row, column = tile_corner(within, size, n, HEIGHT, WIDTH)
@@ -245,9 +252,27 @@ def product(
     n = weight.shape[1 if k_last else 2]
     sizes = (len(x), len(weight), x.shape[1], n, 0 if low is None else low.shape[1])
     epilogue = gate or (None, "none", None, None, None)
-    return launch(
-        _product, tiles, x.device, operands, *sizes, k_last, has_tma, *epilogue, slots(len(weight))
-    )
+    constants = (k_last, has_tma, *epilogue, slots(len(weight)))
+    repeats = [
+        launch(_product, tiles, x.device, operands, *sizes, *stretch, *constants)
+        for stretch in _stretches(*sizes[:4], tiles, programs(tiles, x.device))
+    ]
+
+    def repeat(*tensors: Tensor | None) -> None:
+        for each in repeats:
+            each(*tensors)
+
+    return repeat
+
+
+def _stretches(
+    rows: int, groups: int, k: int, n: int, tiles: Tiles, at_once: int
+) -> list[tuple[int, int]]:
+    """The tiles of each launch, in whole waves, for the most tiles that any routing can give."""
+    most = (rows // tiles.height + min(rows, groups)) * triton.cdiv(n, tiles.width)
+    waves = triton.cdiv(most, at_once)
+    length = triton.cdiv(waves, triton.cdiv(waves * k, _TERMS_PER_LAUNCH)) * at_once
+    return [(begin, begin + length) for begin in range(0, most, length)]
 
 
 def _weight_descriptor(weight: Tensor, k_last: bool, in_halves: bool, tiles: Tiles) -> Any:

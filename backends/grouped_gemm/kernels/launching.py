@@ -67,24 +67,25 @@ def launch(
 ) -> Repeat:
     """Call `kernel(*operands, *constants, HEIGHT, WIDTH, DEPTH)` with persistent programs.
 
-    An operand is a tensor, a TMA descriptor of one, or None. The function returned launches again
-    on new tensors, which must have the same sizes, strides, dtypes and alignment.
+    An operand is a tensor, a TMA descriptor of one, None, or a number that the kernel is not
+    specialised on. The function returned launches again on new ones, with the same dtypes and
+    alignment, and under a descriptor the same sizes and strides.
     """
-    # The CPU is Triton's interpreter, where a few programs exercise the schedule as well as many.
-    programs = 3 if device.type == "cpu" else _compute_units(device) * tiles.programs_per_unit
-    grid = (programs, 1, 1)
+    grid = (programs(tiles, device), 1, 1)
     rest = (*constants, tiles.height, tiles.width, tiles.depth)
     compiled = kernel[grid](*operands, *rest, num_warps=tiles.warps, num_stages=tiles.stages)
     run = kernel[grid] if compiled is None else _direct(compiled, grid, device)  # None: interpreted
     makers = [_remaker(operand) for operand in operands]
 
-    def repeat(*tensors: Tensor | None) -> None:
-        run(
-            *[t if make is None else make(t) for make, t in zip(makers, tensors, strict=True)],
-            *rest,
-        )
+    def repeat(*again: Any) -> None:
+        run(*[t if make is None else make(t) for make, t in zip(makers, again, strict=True)], *rest)
 
-    return repeat
+    return repeat if any(makers) else lambda *again: run(*again, *rest)
+
+
+def programs(tiles: Tiles, device: torch.device) -> int:
+    # The CPU is Triton's interpreter, where a few programs exercise the schedule as well as many.
+    return 3 if device.type == "cpu" else _compute_units(device) * tiles.programs_per_unit
 
 
 def _direct(compiled: Any, grid: tuple[int, int, int], device: torch.device) -> Callable[..., None]:
@@ -106,7 +107,7 @@ def _direct(compiled: Any, grid: tuple[int, int, int], device: torch.device) -> 
 
 def _remaker(operand: Any) -> Callable[[Any], Any] | None:
     """For a descriptor, a function that gives its like for another tensor, without the checks."""
-    if operand is None or isinstance(operand, Tensor):
+    if operand is None or isinstance(operand, Tensor | int | float):
         return None
     kind, fields = type(operand), {**vars(operand), "base": None}  # holds no tensor alive
 

@@ -12,7 +12,6 @@ import compat
 from tests.lora.models import snapshot
 from tests.lora.te.modules import (
     ACTIVATIONS,
-    HIDDEN,
     INNER,
     RECIPES,
     SPLITS,
@@ -57,8 +56,9 @@ def test_contribution_and_gradients(kind, recipe, has_fp8_weights, r):
         results(run, module, x)
     errors = errors_of(module, x, run, expected)
     # Behind a second product, an adapter's effect and gradients pass through FP8 themselves.
-    bound = IN_BF16 if recipe is None else 0.12 if kind in LEAVES else 0.25
-    print(kind, recipe, has_fp8_weights, r, f"{max(errors.values()):.4f}")
+    bound = (
+        0.12 if recipe and kind not in ("Linear", "LayerNormLinear", "GroupedLinear") else IN_BF16
+    )
     assert max(errors.values()) < bound, errors
     assert all(each.fp8 == bool(recipe) for each in module.modules() if hasattr(each, "lora_A"))
     for name, b in adapter_parameters(module).items():
@@ -258,7 +258,6 @@ def test_a_profile_shows_the_base_product_on_te(kind, recipe):
     for event in adapted:
         if event.name in ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm"):
             assert any(3 in shape for shape in event.input_shapes), event.input_shapes
-        assert [INNER, HIDDEN] not in (event.input_shapes or []) or "add" not in event.name
 
 
 def with_overlap():

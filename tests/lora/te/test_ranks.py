@@ -89,8 +89,7 @@ def compare(folder, layer, by_sequence, recipe):
         errors[name] = error(
             each.grad, share(name, whole.get_parameter(name).grad, each.shape, options)
         )
-    print(layer, by_sequence, recipe, f"{max(errors.values()):.4f}")
-    assert max(errors.values()) < (0.15 if recipe else 0.02), (layer, by_sequence, recipe, errors)
+    assert max(errors.values()) < (0.08 if recipe else 0.012), (layer, by_sequence, recipe, errors)
 
     compat.save_adapter(module, folder / "gathered")
     files = (

@@ -91,9 +91,6 @@ def assert_alike(ours, theirs):
     on = outputs()
     with compat.disable_adapters(ours), theirs.disable_adapter():
         off = outputs()
-    print(
-        f"{error(*on):.4f} {error(on[0] - off[0], on[1] - off[1]):.4f} {error(off[1], on[1]):.4f}"
-    )
     assert error(*on) < 0.02
     assert error(on[0] - off[0], on[1] - off[1]) < 0.04
     assert error(off[1], on[1]) > 0.3
