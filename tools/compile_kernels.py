@@ -110,11 +110,10 @@ def launch_block(problem, access, name):
 def launch_adapter(problem, _, name):
     rank, size = ADAPTERS[name], problem.k
     x, a, b = empty(64, size), empty(rank, size), empty(size, rank)
-    with patch.object(products, "_plan_for", lambda *_: products.Plan(x.device, size, rank)):
-        low = products.project(x, a)
-        products.add_(x, low, b, True, 2.0)
-        products.add_(x, low, a, False, 1.0)
-        products.a_gradient(x, products.output_gradients(x, low, b, 2.0)[0])
+    plan, low = products.Plan(x.device, size, rank), empty(64, rank)
+    products.add_(plan, x, low, b, True, 2.0)
+    products.add_(plan, x, low, a, False, 1.0)
+    products.gradients(plan, x, low, b, 2.0)
 
 
 def compile_case(arch, access, dtype, name):

@@ -1,22 +1,21 @@
-"""The update `scale * B(A(x))`, in two steps: one before the base product, and one after it.
+"""The update `scale * B(A(x))`, in two steps: one before the base product, and one after it."""
 
-The adapters' time is all in reading and writing wide tensors. So where nothing else can hold the
-base's output or its input's gradient, the update is added into them in place.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from compat._backends.grouped_gemm.eager import is_plain
-from compat._backends.lora import products, tensor_parallel
-from compat._errors import InvalidValue
+from compat._backends.lora import in_place, tensor_parallel
+from compat._backends.lora.products import as_rows
+from compat._errors import InvalidValue, Unsupported
 from compat._hf.casting import cast_input
 from compat._registry.adapting import adapt
-from compat._registry.te_objects import is_te
+from compat._registry.te_weights import high_precision
+
+# An update, its `x @ A.T`, and whether it may be added in place.
+Projection = tuple["Update", Tensor, bool]
 
 
 class Update(NamedTuple):
@@ -34,113 +33,73 @@ class Update(NamedTuple):
 def operands(x: Tensor, update: Update) -> tuple[Tensor, Tensor]:
     """x and A as they are multiplied."""
     a = update.a
-    if a.is_meta and not x.is_meta:  # torch would multiply by it without a word
-        raise InvalidValue(
-            "An adapter is still on the meta device. Call to_empty on the model, or on its "
-            "lora_A and lora_B modules, which starts it."
-        )
-    if update.on_te is None and a.dtype != torch.float64 and not x.is_meta:
+    if not x.is_meta:
+        if a.is_meta:  # torch would multiply by it without a word
+            raise InvalidValue(
+                "An adapter is still on the meta device. Call to_empty on the model, or on its "
+                "lora_A and lora_B modules, which starts it."
+            )
         device = "cuda" if x.is_cuda else x.device.type
-        if torch.is_autocast_enabled(device):
+        if torch.is_autocast_enabled(device) and not update.on_te and a.dtype != torch.float64:
             a = cast(a, torch.get_autocast_dtype(device))
-    x = cast_input(update.owner, high_precision(x), a.dtype)
+    if type(x) is not Tensor or x.dtype != a.dtype:
+        x = cast_input(update.owner, high_precision(x), a.dtype)
     if update.split:
         x, a = tensor_parallel.exchanged_operands(update.split, x, a, bool(update.dropout))
     return F.dropout(x, update.dropout) if update.dropout else x, a
 
 
-def projected(x: Tensor, updates: Sequence[Update], in_place: bool) -> tuple[Tensor, list[Tensor]]:
-    """What the base must get as its input, and `x @ A.T` for each update."""
-    lows = []
+def projected(
+    x: Tensor, updates: Sequence[Update], owns_output: bool, feeds_base: bool
+) -> tuple[Tensor, list[Projection]]:
+    """What a base that is yet to run must get as its input, and what `added` needs.
+
+    `owns_output` says that nothing else holds the base's results.
+    """
+    projections = []
     for update in updates:
         source, a = operands(x, update)
+        is_in_place = owns_output and in_place.is_possible(source, a, update.b)
         if update.on_te:
             low = _outside_fp8(update.on_te[0], source)
-        elif (
-            in_place and source is x and x.requires_grad and x.dtype == a.dtype and _is_eager(x, a)
-        ):
-            x, low = _project(x, a)
+        elif is_in_place and feeds_base and source is x and x.requires_grad and x.dtype == a.dtype:
+            x, low = in_place.project(x, a)
         else:
             low = F.linear(source, a)
         if update.split:
             low = tensor_parallel.exchanged_product(update.split, low, bool(update.dropout))
-        lows.append(low)
-    return x, lows
+        projections.append((update, low, is_in_place))
+    return x, projections
 
 
-def added(out: Tensor, lows: Sequence[Tensor], updates: Sequence[Update], in_place: bool) -> Tensor:
-    out = high_precision(out)
-    for low, update in zip(lows, updates, strict=True):
-        if update.on_te:
-            wide = _outside_fp8(update.on_te[1], low)
-            out = torch.add(out, wide, alpha=update.scale).to(out.dtype)
-            continue
+def added(out: Any, projections: Sequence[Projection]) -> Tensor:
+    for update, low, is_in_place in projections:
         b = tensor_parallel.exchanged_b(update.split, update.b) if update.split else update.b
-        low, b = cast(low, out.dtype), cast(b, out.dtype)
-        if in_place and _is_eager(out, low, b) and out.is_contiguous():
-            out = _add(out, low, b, update.scale)
-        else:
-            total = torch.addmm(
-                products.as_rows(out), products.as_rows(low), b.T, alpha=update.scale
+        if not isinstance(out, Tensor) or out.shape != (*low.shape[:-1], b.shape[0]):
+            raise Unsupported(
+                f"{type(update.owner).__name__}.forward does not return its linear product first, "
+                "so LoRA cannot be added to it. Call remove_lora, and leave this layer out of the "
+                "targets."
             )
-            out = total.to(out.dtype).view(out.shape)
-    return out
+        is_in_place = is_in_place and type(out) is Tensor and out.is_contiguous()
+        out = out if is_in_place else high_precision(out)
+        dtype = out.dtype
+        if update.on_te:
+            out = torch.add(out, _outside_fp8(update.on_te[1], low), alpha=update.scale).to(dtype)
+        elif is_in_place:
+            out = in_place.add(out, cast(low, dtype), cast(b, dtype), update.scale)
+        else:
+            rows = (as_rows(out), as_rows(cast(low, dtype)), cast(b, dtype).T)
+            out = torch.addmm(*rows, alpha=update.scale).to(dtype).view(out.shape)
+    total: Tensor = out
+    return total
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` alone costs a dispatch
 
 
-def high_precision(tensor: Tensor) -> Tensor:
-    is_quantized = type(tensor) is not Tensor and is_te(tensor, "QuantizedTensor")
-    return tensor.dequantize() if is_quantized else tensor
-
-
 def _outside_fp8(linear: nn.Module, x: Tensor) -> Tensor:
     with adapt("autocast")(enabled=False):  # FP8 would refuse most ranks
         product: Tensor = linear(x)
     return product
-
-
-def _is_eager(*tensors: Tensor) -> bool:
-    return is_plain(*tensors) and torch.autograd.forward_ad._current_level < 0
-
-
-class _Project(torch.autograd.Function):
-    """Also hands x on to the base, so that the base's gradient of x comes back through here."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(x if a.requires_grad else None, a)
-        return x, products.project(x, a)
-
-    @staticmethod
-    def backward(ctx: Any, x_grad: Tensor, low_grad: Tensor) -> tuple[Tensor, Tensor | None]:
-        x, a = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            x_grad = x_grad + low_grad @ a
-        else:
-            x_grad = high_precision(x_grad).contiguous()
-            products.add_(x_grad, low_grad, a, False, 1.0)
-        return x_grad, None if x is None else products.a_gradient(x, low_grad)
-
-
-class _Add(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, low: Tensor, b: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(low, b)
-        ctx.scale = scale
-        # Not `mark_dirty`: the base's output is a view, whose history autograd cannot rewrite.
-        total = out.detach()
-        products.add_(total, low, b, True, scale)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        low, b = ctx.saved_tensors
-        return grad, *products.output_gradients(grad, low, b, ctx.scale), None
-
-
-# Past `Function.apply`, which only prepares for the transforms that `_is_eager` has ruled out.
-_project: Callable[..., tuple[Tensor, Tensor]] = super(torch.autograd.Function, _Project).apply
-_add: Callable[..., Tensor] = super(torch.autograd.Function, _Add).apply

@@ -1,49 +1,12 @@
-"""A dense adapter's products. Each moves its wide operand once, and that is its whole cost.
+"""A dense adapter's kernels. Each moves its wide operand once, and that is its whole cost.
 
-All operands are contiguous. A factor is `[width, rank]` if `RANK_LAST`, and else `[rank, width]`.
+All operands are contiguous. `DEPTH` is the rank as the tiles hold it.
 """
 
 import triton
 import triton.language as tl
 
 from compat._backends.grouped_gemm.kernels.schedule import span
-
-
-@triton.jit
-def _factor_offsets(
-    columns: tl.tensor,
-    ranks: tl.tensor,
-    width: tl.tensor,
-    RANK: tl.constexpr,
-    RANK_LAST: tl.constexpr,
-) -> tl.tensor:
-    return columns * RANK + ranks if RANK_LAST else ranks * width + columns
-
-
-@triton.jit(do_not_specialize=["rows"])
-def project(
-    x: tl.tensor,
-    a: tl.tensor,
-    low: tl.tensor,
-    rows: tl.int32,
-    width: tl.int32,
-    RANK: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """`low = x @ a.T`. In all these kernels, `DEPTH` is the rank as the tiles hold it."""
-    ranks = tl.arange(0, DEPTH)[None, :]
-    for tile in range(tl.program_id(0), tl.cdiv(rows, HEIGHT), tl.num_programs(0)):
-        down = span(tile * HEIGHT, HEIGHT)[:, None]
-        total = tl.zeros((HEIGHT, DEPTH), tl.float32)
-        for first in range(0, width, WIDTH):
-            columns = first + tl.arange(0, WIDTH)
-            across, along = columns[None, :], columns[:, None]
-            block = tl.load(x + down * width + across, (down < rows) & (across < width), 0)
-            narrow = tl.load(a + ranks * width + along, (ranks < RANK) & (along < width), 0)
-            total = tl.dot(block, narrow, total)
-        tl.store(low + down * RANK + ranks, total, (down < rows) & (ranks < RANK))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -55,7 +18,7 @@ def add(
     rows: tl.int32,
     width: tl.int32,
     RANK: tl.constexpr,
-    RANK_LAST: tl.constexpr,
+    IS_B: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -70,14 +33,14 @@ def add(
         at, exists = wide + down * width + across, (down < rows) & (across < width)
         block = tl.load(at, exists, 0)
         left = tl.load(low + down * RANK + ranks[None, :], (down < rows) & (ranks < RANK), 0)
-        offsets = _factor_offsets(across, ranks[:, None], width, RANK, RANK_LAST)
+        offsets = across * RANK + ranks[:, None] if IS_B else ranks[:, None] * width + across
         right = tl.load(factor + offsets, (ranks[:, None] < RANK) & (across < width), 0)
         tl.store(at, block + scale * tl.dot(left, right), exists)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def sweep(
-    wide: tl.tensor,
+    grad: tl.tensor,
     low: tl.tensor,
     b: tl.tensor,
     parts: tl.tensor,
@@ -89,10 +52,10 @@ def sweep(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """In one pass, partial sums of `wide.T @ low` and, given `b`, of `wide @ b`.
+    """In one pass, partial sums of `grad.T @ low` and of `grad @ b`.
 
-    `parts` gets a factor's gradient for each band of rows, laid out as B, or without `b` as A.
-    Then it gets a `[rows, rank]` matrix for each strip of columns.
+    `parts` gets one of the first for each band of rows, then one of the second for each strip of
+    columns.
     """
     ranks, strips = tl.arange(0, DEPTH)[None, :], tl.cdiv(width, WIDTH)
     tall = tl.cdiv(rows, bands * HEIGHT) * HEIGHT
@@ -100,20 +63,17 @@ def sweep(
         band, strip = tile // strips, tl.cast(tile % strips, tl.int64)
         columns = tile % strips * WIDTH + tl.arange(0, WIDTH)
         across, along = columns[None, :], columns[:, None]
-        offsets = _factor_offsets(along, ranks, width, RANK, b is not None)
-        in_factor = (along < width) & (ranks < RANK)
-        if b is not None:
-            factor = tl.load(b + offsets, in_factor, 0)
-            by_strip = parts + (bands * width + strip * rows) * RANK
+        offsets, in_b = along * RANK + ranks, (along < width) & (ranks < RANK)
+        factor = tl.load(b + offsets, in_b, 0)
+        by_strip = parts + (bands * width + strip * rows) * RANK
         total = tl.zeros((WIDTH, DEPTH), tl.float32)
         for first in range(band * tall, tl.minimum(band * tall + tall, rows), HEIGHT):
             down = span(first, HEIGHT)[:, None]
-            block = tl.load(wide + down * width + across, (down < rows) & (across < width), 0)
+            block = tl.load(grad + down * width + across, (down < rows) & (across < width), 0)
             at, in_low = down * RANK + ranks, (down < rows) & (ranks < RANK)
-            if b is not None:
-                tl.store(by_strip + at, tl.dot(block, factor), in_low)
+            tl.store(by_strip + at, tl.dot(block, factor), in_low)
             total = tl.dot(block.T, tl.load(low + at, in_low, 0), total)
-        tl.store(parts + band * width * RANK + offsets, total, in_factor)
+        tl.store(parts + band * width * RANK + offsets, total, in_b)
 
 
 @triton.jit
@@ -138,7 +98,7 @@ def _sum_into(
 @triton.jit(do_not_specialize=["rows"])
 def finish(
     parts: tl.tensor,
-    factor_grad: tl.tensor,
+    b_grad: tl.tensor,
     low_grad: tl.tensor,
     scale: tl.float32,
     rows: tl.int32,
@@ -151,7 +111,5 @@ def finish(
     DEPTH: tl.constexpr,
 ) -> None:
     """Adds up `sweep`'s partial sums, in a fixed order."""
-    _sum_into(factor_grad, parts, bands, width * RANK, scale, HEIGHT, WIDTH)
-    if low_grad is not None:
-        by_strip = parts + bands * width * RANK
-        _sum_into(low_grad, by_strip, strips, rows * RANK, scale, HEIGHT, WIDTH)
+    _sum_into(b_grad, parts, bands, width * RANK, scale, HEIGHT, WIDTH)
+    _sum_into(low_grad, parts + bands * width * RANK, strips, rows * RANK, scale, HEIGHT, WIDTH)

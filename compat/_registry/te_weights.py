@@ -16,6 +16,10 @@ def is_quantized(weight: Tensor) -> bool:
     return is_te(weight, "QuantizedTensor")
 
 
+def high_precision(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if type(tensor) is not Tensor and is_quantized(tensor) else tensor
+
+
 def values_of(weight: Any, dtype: torch.dtype) -> Tensor:
     """A plain copy."""
     values: Tensor = weight.dequantize(dtype=dtype) if is_quantized(weight) else weight

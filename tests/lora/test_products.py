@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import compat
-from compat._backends.lora import products
+from compat._backends.lora import in_place, products
 from tests.lora.models import as_if_trained, factors
 
 pytest.importorskip("triton")
@@ -17,10 +17,9 @@ def device(request, monkeypatch, dirty_memory):
     if request.param == "cpu":
         if torch.cuda.is_available():
             pytest.skip("Triton does not interpret here")
-        cpu = torch.device("cpu")
-        monkeypatch.setattr(products, "_plan", lambda _, __, *sizes: products.Plan(cpu, *sizes))
-        monkeypatch.setattr(products, "_is_launchable", lambda _: True)
-        monkeypatch.setattr(products, "_LEAST_ROWS", 1)
+        monkeypatch.setattr(
+            in_place, "plan_for", lambda x, rank: products.Plan(x.device, x.shape[-1], rank)
+        )
     elif compat.probe().gpus[0].arch != "sm_90":
         pytest.skip("other GPUs use torch's products")
     return request.param
@@ -58,7 +57,7 @@ def sample(layer, *shape):
     return [layer.weight.new_empty(*shape, size).normal_() for size in layer.weight.shape[::-1]]
 
 
-@pytest.mark.parametrize(("r", "launches"), [(1, 7), (8, 7), (16, 7), (24, 7), (64, 3), (65, 0)])
+@pytest.mark.parametrize(("r", "launches"), [(1, 4), (8, 4), (16, 4), (24, 4), (64, 2), (65, 0)])
 def test_every_rank_and_any_number_of_rows(device, launched, r, launches):
     if launches == 0 and device == "cpu":
         pytest.skip("the rank's limit is part of the GPU's plan")

@@ -32,7 +32,7 @@ except ImportError:  # an older Triton, which then is never asked for TMA
 
 # Programs share their operands in L2 only while they keep in step. Over a long launch they drift
 # apart, and read three times as much from memory; a new launch lines them up again.
-_TERMS_PER_LAUNCH = 80_000  # that one program sums, which takes an H100 about a millisecond
+_TERMS_PER_LAUNCH = 60_000  # that one program sums, which takes an H100 under a millisecond
 
 
 @triton.jit

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from compat._backends.lora.arithmetic import Update, added, projected
 from compat._backends.lora.forwards.subclasses import Forward, Updates, around_te
-from compat._errors import Unsupported
 from compat._registry.symbols import resolve
 from compat._wrapping import has_foreign_forward
 
@@ -23,8 +22,8 @@ def linear(
     if not (is_torch or is_stock):
         return _te_subclass(layer, forward, updates, *args, **kwargs)
     # Other code may keep the base's output, which must then stay as it is.
-    in_place = is_stock and not torch.compiler.is_compiling() and not has_foreign_forward(layer)
-    return around_product(forward, updates[""], in_place, *args, **kwargs)
+    owns_output = is_stock and not torch.compiler.is_compiling() and not has_foreign_forward(layer)
+    return around_product(forward, updates[""], owns_output, *args, **kwargs)
 
 
 @around_te("Linear")
@@ -38,27 +37,19 @@ def normed_linear(layer: Any, forward: Forward, updates: Updates, /, *args: Any,
 
 
 def around_product(
-    forward: Forward, updates: Sequence[Update], in_place: bool, /, *args: Any, **kwargs: Any
+    forward: Forward, updates: Sequence[Update], owns_output: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     if args and isinstance(args[0], Tensor):
-        x, lows = projected(args[0], updates, in_place)
+        x, projections = projected(args[0], updates, owns_output, True)
         output = forward(x, *args[1:], **kwargs)
     else:
         x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        lows, output = projected(x, updates, False)[1], forward(*args, **kwargs)
-    out = output[0] if isinstance(output, (tuple, list)) else output
-    for low, update in zip(lows, updates, strict=True):
-        if not isinstance(out, Tensor) or out.shape != (*low.shape[:-1], update.b.shape[0]):
-            raise Unsupported(
-                f"{type(update.owner).__name__}.forward does not return its linear product first, "
-                "so LoRA cannot be added to it. Call remove_lora, and leave this layer out of the "
-                "targets."
-            )
-    adapted = added(out, lows, updates, in_place)
-    if output is out:
-        return adapted
+        projections = projected(x, updates, owns_output, False)[1]
+        output = forward(*args, **kwargs)
+    if not isinstance(output, (tuple, list)):
+        return added(output, projections)
     rebuild = getattr(output, "_make", type(output))  # a named tuple stays one
-    return rebuild((adapted, *output[1:]))
+    return rebuild((added(output[0], projections), *output[1:]))
 
 
 def behind_norm(
@@ -73,6 +64,6 @@ def behind_norm(
         out, *bias, normed = forward(*args, **kwargs)
     finally:
         state[_RETURNS_NORMED] = is_wanted
-    out = added(out, projected(normed, updates, False)[1], updates, not has_foreign_forward(layer))
+    out = added(out, projected(normed, updates, not has_foreign_forward(layer), False)[1])
     others = (*bias, normed) if is_wanted else bias
     return (out, *others) if others else out
