@@ -13,11 +13,14 @@ from torch import nn
 _WRAPPERS = "_compat_wrappers"
 
 
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Callable[[], None]:
+def wrap_forward(
+    module: nn.Module, wrapper: Callable[..., Any], *, innermost: bool = False
+) -> Callable[[], None]:
     """Calls become `wrapper(module, forward, *args, **kwargs)`. Returns what undoes that."""
     if _WRAPPERS not in vars(module):
         vars(module)["forward"] = partial(_forward, module, vars(module).get("forward"))
-    vars(module)[_WRAPPERS] = (*wrappers_of(module), wrapper)  # the last is outermost
+    others = wrappers_of(module)
+    vars(module)[_WRAPPERS] = (wrapper, *others) if innermost else (*others, wrapper)
     return partial(unwrap_forward, module, wrapper)
 
 

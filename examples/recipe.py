@@ -37,10 +37,12 @@ def as_arguments(recipe, folder):
     """So that the parser checks a recipe as it checks flags."""
     for key, value in recipe.items():
         flag = f"--{str(key).replace('_', '-')}"
-        if isinstance(value, bool):
+        if flag == "--random-weights" and isinstance(value, bool):
             yield from [flag] if value else []
+        elif value is None or isinstance(value, bool):
+            yield flag  # which the parser finds to lack its value
         elif key == "data":
-            yield from (flag, str(folder / value))
+            yield from (flag, str(folder / str(value)))
         else:
             yield from (flag, *map(str, value if isinstance(value, list) else [value]))
 

@@ -152,7 +152,7 @@ def _patch(layer: nn.Module) -> Adapters:
     adapters = vars(layer)[_ATTRIBUTE] = Adapters(kind_of(layer))
     for child in ADAPTER_CHILDREN:
         layer.add_module(child, nn.ModuleDict().train(layer.training))
-    wrap_forward(layer, _adapted_forward)
+    wrap_forward(layer, _adapted_forward, innermost=True)  # so that recomputation replays it
     if adapters.kind == "experts":
         gate_of(layer)  # now, since a first forward may be compiled
     # torch's fused encoder layer reads weights directly, unless some module in it has a hook.

@@ -83,16 +83,22 @@ def added(out: Any, projections: Sequence[Projection]) -> Tensor:
             )
         is_in_place = is_in_place and type(out) is Tensor and out.is_contiguous()
         out = out if is_in_place else high_precision(out)
-        dtype = out.dtype
+        dtype = product_dtype(low, out)
         if update.on_te:
-            out = torch.add(out, _outside_fp8(update.on_te[1], low), alpha=update.scale).to(dtype)
-        elif is_in_place:
+            wide = _outside_fp8(update.on_te[1], low)
+            out = torch.add(out, wide, alpha=update.scale).to(out.dtype)
+        elif is_in_place and dtype == out.dtype:
             out = in_place.add(out, cast(low, dtype), cast(b, dtype), update.scale)
         else:
-            rows = (as_rows(out), as_rows(cast(low, dtype)), cast(b, dtype).T)
-            out = torch.addmm(*rows, alpha=update.scale).to(dtype).view(out.shape)
+            rows = (as_rows(cast(out, dtype)), as_rows(cast(low, dtype)), cast(b, dtype).T)
+            out = torch.addmm(*rows, alpha=update.scale).to(out.dtype).view(out.shape)
     total: Tensor = out
     return total
+
+
+def product_dtype(low: Tensor, out: Tensor) -> torch.dtype:
+    """Of the product with B: the output's, unless B's gradient could overflow in that."""
+    return low.dtype if out.dtype == torch.float16 else out.dtype
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -18,7 +18,7 @@ from compat._registry.te_weights import high_precision
 
 
 def is_possible(x: Tensor, a: Tensor, b: Tensor) -> bool:
-    return is_plain(x, a, b) and forward_ad._current_level < 0
+    return is_plain(x, a, b) and forward_ad._current_level < 0 and not torch._C._is_tracing()
 
 
 class _Project(torch.autograd.Function):

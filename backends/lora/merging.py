@@ -18,13 +18,15 @@ from compat._backends.lora.adapter import (
 )
 from compat._backends.lora.arithmetic import Update
 from compat._backends.lora.folding import KEEP_UNMERGED, fold, keep_weights, require_foldable, total
+from compat._backends.lora.freezing import unfreeze_base
 from compat._backends.lora.sites import Site
-from compat._backends.lora.switching import activate, unfreeze_base
+from compat._backends.lora.switching import activate
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import base_modules, is_sharded, reshard
 from compat._registry.te_weights import KeptWeight
 
 _ORIGINAL = "_compat_unmerged"
+_Updates = dict[str, tuple[Site, list[Update]]]  # by the name of their site
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class MergeReport:
 class _Original:
     """A layer before a reversible merge."""
 
-    weights: list[KeptWeight] = field(default_factory=list)
+    weights: list[KeptWeight]
     adapters: dict[str, dict[str, Adapter]] = field(default_factory=dict)
 
 
@@ -58,20 +60,29 @@ def merge_lora(
     A quantised weight becomes a plain one, unless `requantize` is set. With `reversible`, the old
     bytes wait on the CPU for `unmerge_lora`. Every layer is checked first.
     """
-    sites = _planned(model)
-    originals: defaultdict[nn.Module, _Original] = defaultdict(_Original)
-    for site, _ in sites.values():
-        originals[site.module].weights += keep_weights(site) if reversible else []
-    roundings = {path: fold(site, updates, requantize) for path, (site, updates) in sites.items()}
-    for layer, adapters in adapted_layers(model).values():
-        for name in adapters.active:
-            originals[layer].adapters[name] = detach(layer, name)
-    if reversible:
-        for layer, original in originals.items():
-            vars(layer)[_ORIGINAL] = original
+    planned = _planned(model)
+    originals = {
+        layer: _Original([kept for site, _ in sites.values() for kept in keep_weights(site)])
+        for layer, sites in planned.items()
+        if reversible
+    }
+    roundings = {}
+    try:
+        # Layer by layer, so that after an interruption each is either merged or adapted.
+        for layer, adapters in adapted_layers(model).values():
+            for path, (site, updates) in planned.get(layer, {}).items():
+                roundings[path] = fold(site, updates, requantize)
+            original = originals.get(layer, _Original([]))
+            original.adapters = {name: detach(layer, name) for name in adapters.active}
             for weight in original.weights:
                 weight.release(layer)
-    elif not adapted_layers(model):
+    except BaseException:
+        if reversible:
+            _restore(model, originals)
+        raise
+    for layer, original in originals.items():
+        vars(layer)[_ORIGINAL] = original
+    if not reversible and not adapted_layers(model):
         unfreeze_base(model)
     lost = {path: rounding.lost for path, rounding in roundings.items()}
     return MergeReport(total(list(roundings.values())).lost, lost)
@@ -93,18 +104,8 @@ def unmerge_lora(model: nn.Module) -> None:
         )
     if any(is_sharded(each) for layer in originals for each in layer.parameters()):
         raise Unsupported("unmerge_lora: the model has been sharded since. Unmerge before that.")
-    for layer, original in originals.items():
-        with torch.no_grad():
-            for weight in original.weights:
-                weight.restore(layer)
-        for name, parts in original.adapters.items():
-            for part, adapter in parts.items():
-                site = Site(layer, part)
-                for holder in adapter.holders:  # the model may have moved without them
-                    holder.to(site.weights[0].device)
-                attach(site, name, adapter)
+    _restore(model, originals)
     forget_originals(model)
-    activate(model, names)
 
 
 def has_originals(model: nn.Module) -> bool:
@@ -116,13 +117,29 @@ def forget_originals(model: nn.Module) -> None:
         del vars(layer)[_ORIGINAL]
 
 
+def _restore(model: nn.Module, originals: Mapping[nn.Module, _Original]) -> None:
+    names = set(adapter_names(model, only_active=True))
+    for layer, original in originals.items():
+        with torch.no_grad():
+            for weight in original.weights:
+                weight.restore(layer)
+        for name, parts in original.adapters.items():
+            names.add(name)
+            for part, adapter in parts.items():
+                site = Site(layer, part)
+                for holder in adapter.holders:  # the model may have moved without them
+                    holder.to(site.weights[0].device)
+                attach(site, name, adapter)
+    activate(model, names)
+
+
 def _originals(model: nn.Module) -> dict[nn.Module, _Original]:
     layers = base_modules(model).values()
     return {layer: vars(layer)[_ORIGINAL] for layer in layers if _ORIGINAL in vars(layer)}
 
 
-def _planned(model: nn.Module) -> dict[str, tuple[Site, list[Update]]]:
-    """Each site's active updates, once it is sure that all can be merged."""
+def _planned(model: nn.Module) -> dict[nn.Module, _Updates]:
+    """Each layer's active updates, once it is sure that all can be merged."""
     if has_originals(model):
         raise InvalidValue(
             "merge_lora: an earlier merge is still reversible. Call unmerge_lora, or remove_lora "
@@ -135,14 +152,16 @@ def _planned(model: nn.Module) -> dict[str, tuple[Site, list[Update]]]:
             "merge_lora: no adapter is active. Call set_adapter, and leave disable_adapters."
         )
     reshard(model)
-    sites: dict[str, tuple[Site, list[Update]]] = {}
+    sites: _Updates = {}
     for name in names:
         for path, (site, adapter) in adapted_sites(model, name).items():
             sites.setdefault(path, (site, []))[1].append(adapter.update(site.module))
     _require_untied(model, {path: site for path, (site, _) in sites.items()})
+    planned: dict[nn.Module, _Updates] = defaultdict(dict)
     for path, (site, updates) in sites.items():
         require_foldable(path, site, updates)
-    return sites
+        planned[site.module][path] = site, updates
+    return planned
 
 
 def _require_untied(model: nn.Module, sites: Mapping[str, Site]) -> None:

@@ -14,6 +14,7 @@ from compat._backends.lora.adapter import (
     detach,
     require_adapters,
 )
+from compat._backends.lora.freezing import freeze_base, unfreeze_base
 from compat._backends.lora.merging import forget_originals, has_originals
 from compat._backends.lora.obstacles import (
     DTYPES,
@@ -24,12 +25,7 @@ from compat._backends.lora.obstacles import (
 from compat._backends.lora.report import LoraReport, report_on
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import Site
-from compat._backends.lora.switching import (
-    activate,
-    freeze_base,
-    require_valid_name,
-    unfreeze_base,
-)
+from compat._backends.lora.switching import activate, require_valid_name
 from compat._backends.lora.targets import Target, find_sites, for_each_site
 from compat._errors import InvalidType, InvalidValue, Unsupported
 from compat._modules import reshard
@@ -114,10 +110,8 @@ def install(
 
 
 def _arithmetic(path: str, site: Site, adapters: str) -> Arithmetic:
-    if site.kind in ("experts", "te.GroupedLinear"):
-        return "grouped"
-    if adapters != "te":  # TE's is never the faster: see benchmarks/lora.py
-        return "torch"
+    if adapters != "te" or site.kind == "experts":  # TE's is never the faster
+        return "grouped" if site.kind in ("experts", "te.GroupedLinear") else "torch"
     resolve("Linear")
     if why := te_arithmetic_obstacle(site):
         raise Unsupported(f"adapters='te' cannot serve {path!r}, which {why}.")

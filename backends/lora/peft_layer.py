@@ -22,7 +22,7 @@ from compat._backends.lora.obstacles import obstacle
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import PLAIN_KEY, Site, kind_of, parts_of, site_name
 from compat._backends.lora.tensor_parallel import parallel_mode
-from compat._errors import Unsupported
+from compat._errors import InvalidValue, Unsupported
 from compat._registry.symbols import resolve
 from compat._registry.te_weights import KeptWeight
 from compat._wrapping import wrap_forward
@@ -32,7 +32,9 @@ _Module: Any = nn.Module  # whose own typing would take each of PEFT's attribute
 
 
 class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
-    def __init__(self, base_layer: nn.Module, adapter_name: str, **options: Any) -> None:
+    def __init__(
+        self, base_layer: nn.Module, adapter_name: str, *, registered: Any, **options: Any
+    ) -> None:
         nn.Module.__init__(self)
         with warnings.catch_warnings():  # PEFT cannot size all of TE's modules, and need not
             warnings.filterwarnings("ignore", "Unsupported layer type")
@@ -44,6 +46,7 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
         for site in self._sites():
             if why := obstacle(site) or _parallel_obstacle(site):
                 raise Unsupported(f"LoRA cannot adapt {self._path!r}: {why}.")
+        self._require_one_size(vars(registered))
         self._active_adapter = adapter_name
         self.update_layer(adapter_name, **options)
 
@@ -54,7 +57,11 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
         options = older if config is None else vars(config)
         peft_config.require_computable(options)
         settings = Settings(r, lora_alpha, options["lora_dropout"], options["use_rslora"])
-        self._require_one_size(options, settings)
+        self._require_one_size(options)
+        if adapter_name in self._keys.values():  # PEFT would take it out of our keys too
+            raise InvalidValue(
+                f"{self._path!r} cannot have an adapter {adapter_name!r}. Rename it."
+            )
         holders = Factors(), Factors()
         for site in self._sites():
             factors = new_factors(site, r, init=options["init_lora_weights"])
@@ -81,7 +88,8 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
             return self.base_layer(*args, **kwargs)
         updates = {part: self._updates(part, names) for part in self._keys}
         # Inside the base's own call, so that its hooks, such as FSDP2's, still run.
-        undo = wrap_forward(self.base_layer, partial(_with_updates, FORWARDS[self._kind], updates))
+        run = partial(_with_updates, FORWARDS[self._kind], updates)
+        undo = wrap_forward(self.base_layer, run, innermost=True)
         try:
             return self.base_layer(*args, **kwargs)
         finally:
@@ -97,6 +105,11 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
                 for weight in self._originals.pop():
                     weight.restore(self.base_layer)
         self.merged_adapters.clear()
+
+    def get_delta_weight(self, adapter: str) -> Any:
+        raise Unsupported(
+            "Adapters on TE's modules cannot be combined into a new one. Make several active."
+        )
 
     def unload_and_optionally_merge_module(
         self, merge: bool, safe_merge: bool, adapter_names: list[str] | None
@@ -132,10 +145,10 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
             updates.append(Update(self, a, b, self.scaling[name], dropout.p * dropout.training))
         return updates
 
-    def _require_one_size(self, options: Mapping[str, Any], settings: Settings) -> None:
-        usual = {**options, "r": settings.r, "lora_alpha": settings.alpha}
+    def _require_one_size(self, options: Mapping[str, Any]) -> None:
+        patterns = (*(options.get("rank_pattern") or ()), *(options.get("alpha_pattern") or ()))
         for part in filter(None, self._keys):
-            if peft_config.settings_for(usual, site_name(self._path, part)) != settings:
+            if any(pattern.rpartition(".")[2] == part for pattern in patterns):
                 raise Unsupported(
                     f"The config gives {part} of {self._path!r} a rank or alpha of its own, and "
                     "PEFT has one for a module. Use compat.apply_lora or compat.load_adapter."

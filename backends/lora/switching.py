@@ -1,9 +1,11 @@
-"""Which adapters run, and which parameters train."""
+"""Which adapters run and train."""
 
+import warnings
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from compat._backends.lora.adapter import (
     DEFAULT_NAME,
@@ -13,10 +15,7 @@ from compat._backends.lora.adapter import (
 )
 from compat._errors import InvalidType, InvalidValue
 from compat._handle import Handle, set_attribute
-from compat._modules import base_modules, reshard
-
-# On each module, the names of the parameters that were trainable before.
-_FROZEN = "_compat_frozen"
+from compat._modules import reshard
 
 
 def set_adapter(model: nn.Module, names: str | Iterable[str]) -> None:
@@ -60,25 +59,26 @@ def require_valid_name(name: object) -> None:
 
 def activate(model: nn.Module, names: Collection[object]) -> None:
     reshard(model)
+    trained: list[Tensor] = []
     for _, adapters in adapted_layers(model).values():
         adapters.active = tuple(name for name in adapters.by_name if name in names)
         for name, parts in adapters.by_name.items():
             for adapter in parts.values():
                 for factor in adapter.factors:
                     factor.requires_grad_(name in names)
+                trained += adapter.factors if name in names else ()
+    _warn_if_ddp_misses_any(model, trained)
 
 
-def freeze_base(model: nn.Module) -> None:
-    for module in base_modules(model).values():
-        for name, parameter in module.named_parameters(recurse=False):
-            if parameter.requires_grad:
-                parameter.requires_grad_(False)
-                vars(module).setdefault(_FROZEN, set()).add(name)
-
-
-def unfreeze_base(model: nn.Module) -> None:
-    for module in base_modules(model).values():
-        frozen = vars(module).pop(_FROZEN, ())
-        for name, parameter in module.named_parameters(recurse=False):
-            if name in frozen:
-                parameter.requires_grad_(True)
+def _warn_if_ddp_misses_any(model: nn.Module, factors: list[Tensor]) -> None:
+    wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+    if wrapper is None:
+        return
+    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    reduced = {id(each) for bucket in buckets for each in bucket.parameters()}
+    if not reduced.issuperset(map(id, factors)):
+        warnings.warn(
+            "DDP averages the gradients only of what trained when it wrapped the model, so each "
+            "rank would train this adapter apart. Make it active first, and wrap the model then.",
+            stacklevel=4,
+        )

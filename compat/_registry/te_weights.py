@@ -72,8 +72,10 @@ class KeptWeight:
             _set_parameter(layer, self._name, self._weight)
         else:
             getattr(layer, self._name).copy_(self._values)
-        for now, before in zip(_delayed_scaling(layer, self._name), self._scaling, strict=False):
-            now.copy_(before)
+        with torch.inference_mode():
+            scaling = _delayed_scaling(layer, self._name)
+            for now, before in zip(scaling, self._scaling, strict=False):
+                now.copy_(before)
         forget_cached_weights(layer)
 
 
@@ -102,6 +104,7 @@ def _delayed_scaling(layer: Any, name: str) -> list[Tensor]:
     return [state.scale[slot], state.amax_history[0, slot]]
 
 
+@torch.inference_mode()  # under which TE may have made its state
 def _widen_delayed_scale(layer: Any, name: str, values: Tensor) -> None:
     """The scale was fitted to the old values, and would clip larger ones."""
     if scaling := _delayed_scaling(layer, name):

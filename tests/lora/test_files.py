@@ -131,6 +131,10 @@ def test_adapters_that_the_file_would_not_replace_are_refused(tmp_path):
         compat.load_adapter(adapted(), tmp_path)
     with pytest.raises(ValueError, match="another rank"):
         compat.load_adapter(adapted("up", r=4), tmp_path)
+    with pytest.raises(ValueError, match=r"not torch\.float64"):
+        compat.load_adapter(adapted("up"), tmp_path, dtype=torch.float64)
+    with pytest.raises(ValueError, match="inference_mode"):
+        compat.load_adapter(torch.inference_mode()(adapted)("up"), tmp_path)
 
 
 def test_a_full_disk_leaves_the_old_files(saved, monkeypatch):

@@ -70,6 +70,11 @@ def test_an_output_that_a_subclass_keeps_is_left_alone():
     assert torch.equal(layer.kept, base)
 
 
+@pytest.mark.filterwarnings("ignore:.*(trace|jit)")
+def test_a_traced_model_holds_only_torch_s_operators():
+    assert "PythonOp" not in str(torch.jit.trace(adapted(), torch.randn(2, 32)).inlined_graph)
+
+
 def test_an_input_that_needs_no_gradient_gets_none_computed():
     layer = adapted()[0].up
     with torch.profiler.profile(record_shapes=True) as profiled:

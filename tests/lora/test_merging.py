@@ -4,6 +4,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import compat
+from compat._backends.lora import merging
 from tests.lora.models import adapted, factors, snapshot, two_blocks
 
 
@@ -62,6 +63,22 @@ def test_unmerging_needs_the_original_weights(is_made_final):
     assert all(each.requires_grad for each in model.parameters())
     with pytest.raises(ValueError, match="subtracting an update is not exact"):
         compat.unmerge_lora(model)
+
+
+@pytest.mark.parametrize("reversible", [False, True])
+def test_an_interrupted_merge_leaves_a_model_that_computes_the_same(reversible, monkeypatch):
+    def fold(site, *others):
+        if site.module is model[1].up:
+            raise KeyboardInterrupt
+        return real(site, *others)
+
+    model, x, real = adapted(), torch.randn(4, 32), merging.fold
+    expected, values = model(x), snapshot(model)[1]
+    monkeypatch.setattr(merging, "fold", fold)
+    with pytest.raises(KeyboardInterrupt):
+        compat.merge_lora(model, reversible=reversible)
+    assert_close(model(x), expected)
+    assert (snapshot(model)[1] == values) == reversible
 
 
 def test_unmerging_does_not_overwrite_a_newer_adapter():

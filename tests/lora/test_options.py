@@ -69,6 +69,13 @@ def test_fp32_adapters_over_a_bf16_base_keep_steps_that_bf16_would_lose():
     assert moved(torch.float32) > 0.9 > 0.1 > moved(None)
 
 
+def test_over_fp16_b_s_gradient_may_pass_fp16_s_range():
+    layer = nn.Linear(32, 4).half()
+    compat.apply_lora(layer, "all-linear")
+    layer(X[:1].expand(4096, 32).half() * 30).float().sum().backward()
+    assert 65504 < factors(layer)[1].grad.abs().max() < torch.inf
+
+
 def test_an_adapter_made_on_the_meta_device_starts_as_any_other():
     def patched(device):
         model = two_blocks().to(device)

@@ -1,4 +1,6 @@
-"""LoRA under FSDP2 on two gloo ranks, beside one process."""
+"""LoRA under FSDP2 and DDP on two gloo ranks, beside one process."""
+
+import warnings
 
 import pytest
 import torch
@@ -101,6 +103,30 @@ def mixed_dtypes():
     grad = model[0].up.lora_B["default"].weight.grad
     assert grad.dtype == torch.float32
     assert grad.full_tensor().any()
+
+
+def under_ddp():
+    model = two_blocks()
+    for name in ("first", "second"):
+        compat.apply_lora(model, "up", name=name)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    with pytest.warns(UserWarning, match="each rank would train this adapter apart"):
+        compat.set_adapter(wrapped, "first")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        compat.set_adapter(wrapped, "second")
+    wrapped(BATCHES[dist.get_rank()]).square().mean().backward()
+    grad = model[0].up.lora_B["second"].weight.grad
+    assert_close(
+        grad,
+        torch.autograd.grad(
+            model(BATCHES[:2]).square().mean(), model[0].up.lora_B["second"].weight
+        )[0],
+    )
+
+
+def test_ddp_averages_the_adapter_that_it_knows_and_warns_of_another():
+    on_two_ranks(under_ddp)
 
 
 def test_fp32_adapters_shard_with_a_bf16_base():

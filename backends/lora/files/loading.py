@@ -66,7 +66,10 @@ def load_adapter(
     # Before any adapter is built, so that a wrong rank in the config allocates nothing.
     loaded = {path: adapter for path, (_, adapter) in existing.items()}
     for path, (pair, own) in stored.items():
-        _require_fit(dir, path, sites[path], pair, own, loaded.get(path))
+        _require_fit(dir, path, sites[path], pair, own)
+        require_storable("load_adapter", path, sites[path], loaded.get(path))
+    for path, adapter in loaded.items():
+        _require_writable(path, adapter, stored[path][1].r, dtype)
     settings = {path: own for path, (_, own) in stored.items()}
     new = build_adapters(model, unpatched, settings, dtype, name, adapters)
 
@@ -84,8 +87,8 @@ def _read(directory: Path, sites: Mapping[str, Site], unfused: Layouts | None) -
     other = Unfused({} if unfused is None else unfused, sites)
     plain = {layer: pair for (layer, key), pair in entries.items() if key == PLAIN_KEY}
     fused = {entry: pair for entry, pair in entries.items() if entry.key != PLAIN_KEY}
-    theirs = {other.renamed(path): path for path in sites}
-    pairs = peft_experts.from_file(plain, config, {new: sites[old] for new, old in theirs.items()})
+    stacked = other.stacked()
+    pairs = peft_experts.from_file(plain, config, {new: sites[old] for new, old in stacked.items()})
     settings = {layer: peft_config.settings_for(config, layer) for layer in pairs}
     if unfused is None:
         _require_known(directory, [layer for layer in pairs if layer not in sites])
@@ -96,11 +99,8 @@ def _read(directory: Path, sites: Mapping[str, Site], unfused: Layouts | None) -
     if fused:
         raise InvalidValue(f"{directory} was saved for TE's fused modules. Leave `unfused` out.")
 
-    stored, used = {}, set()
-    for layer, path in theirs.items():
-        if sites[path].kind == "experts" and layer in pairs:
-            stored[path] = pairs[layer], settings[layer]
-            used.add(layer)
+    stored = {old: (pairs[new], settings[new]) for new, old in stacked.items() if new in pairs}
+    used = set(stacked)
     for path in filter(other.is_stated, sites):
         if names := [each for piece in other.pieces(path) for each in piece.names if each in pairs]:
             stored[path] = other.joined(path, pairs, settings)
@@ -124,7 +124,7 @@ def _on_fused_modules(
                 f"{directory} was saved for a fused TE module at {layer!r}, where this model has a "
                 f"{type(sites[layer].module).__name__}. Save it again with `unfused`."
             )
-        stored[path] = pair, peft_config.settings_for(config, path, layer)
+        stored[path] = pair, peft_config.settings_for(config, layer, sites[path].part)
     return stored
 
 
@@ -158,10 +158,7 @@ def stock_adapter_error(source: str, path: str, kind: str) -> Unsupported:
     )
 
 
-def _require_fit(
-    dir: object, path: str, site: Site, pair: Pair, settings: Settings, existing: Adapter | None
-) -> None:
-    require_storable("load_adapter", path, site, existing)
+def _require_fit(dir: object, path: str, site: Site, pair: Pair, settings: Settings) -> None:
     require_no_dropout_on_experts(path, site, settings)
     found = [list(each.shape) for each in pair]
     if found != (needed := factor_shapes(site, whole_shape(site), settings.r)):
@@ -170,8 +167,18 @@ def _require_fit(
             f"config gives, the model needs {needed}. Load it into the base model that it was "
             "trained on, or save it again."
         )
-    if existing and existing.settings.r != settings.r:
-        raise InvalidValue(
-            f"{dir} has rank {settings.r} for {path!r}, and the model's adapter another rank, "
-            f"{existing.settings.r}. Call remove_lora first, or load it under another name."
-        )
+
+
+def _require_writable(path: str, adapter: Adapter, r: int, dtype: torch.dtype | None) -> None:
+    a = adapter.factors[0]
+    if adapter.settings.r != r:
+        why = f"has another rank than the file's {r}"
+    elif dtype not in (None, a.dtype):
+        why = f"is {a.dtype}, not {dtype}"
+    elif a.is_inference() and not torch.is_inference_mode_enabled():
+        why = "was made under torch.inference_mode()"
+    else:
+        return
+    raise InvalidValue(
+        f"The model's adapter of {path!r} {why}. Call remove_lora first, or use another name."
+    )

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from compat._backends.lora.settings import Settings
-from compat._backends.lora.sites import Site, module_name
+from compat._backends.lora.sites import Site, module_name, site_name
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import is_named_by, unwrapped
 from compat._registry.peft_layouts import (
@@ -50,10 +50,12 @@ _PLAIN_STARTS = (*_OUR_STARTS, "eva", "orthogonal")
 
 
 def to_config(
-    model: nn.Module, settings: Mapping[str, Settings], sites: Mapping[str, Site]
+    model: nn.Module,
+    settings: Mapping[str, Settings],
+    sites: Mapping[str, Site],
+    weights: list[str],
 ) -> dict[str, Any]:
-    """`sites` are those of the model that is to load the adapter."""
-    weights = [name for name, site in sites.items() if site.part and site.kind == "experts"]
+    """For the model that has these `sites`, of which `weights` hold all experts."""
     experts = [name for name in weights if name in settings]
     usual = Counter(settings.values()).most_common(1)[0][0]
     if any(
@@ -63,8 +65,12 @@ def to_config(
             "PEFT's format has one dropout and one rsLoRA setting for all layers, and this "
             "model's adapters differ in them. Train one kind of adapter at a time."
         )
+    if experts and usual.dropout:
+        warnings.warn(
+            "The saved config has no dropout, which PEFT refuses on experts.", stacklevel=3
+        )
     modules = {name: module_name(name, sites[name]) for name in settings if name not in experts}
-    exact = {f"^{re.escape(name)}": each for name, each in _by_module(settings, modules).items()}
+    exact = {_exactly(name): each for name, each in _by_module(settings, modules).items()}
     linears = set(modules.values())
     # In a MoE model, PEFT would apply these layers' short names to the experts too.
     ambiguous = sorted(n for n in linears if weights and n.rpartition(".")[2] in EXPERT_LAYER_NAMES)
@@ -89,7 +95,7 @@ def to_config(
         **(for_experts if experts else {}),
         "r": int(usual.r),
         "lora_alpha": _plain(usual.alpha),
-        "lora_dropout": usual.dropout,
+        "lora_dropout": 0.0 if experts else float(usual.dropout),
         "use_rslora": usual.rslora,
         "rank_pattern": {key: int(each.r) for key, each in exact.items() if each.r != usual.r},
         "alpha_pattern": {
@@ -123,8 +129,9 @@ def require_computable(config: Mapping[str, Any]) -> None:
     _refuse(config, refused, "Leave that out of the LoraConfig.")
 
 
-def settings_for(config: Mapping[str, Any], *names: str) -> Settings:
-    """For a layer that goes by any of these names, of which the earlier count first."""
+def settings_for(config: Mapping[str, Any], name: str, part: str = "") -> Settings:
+    """PEFT's patterns match modules. A part's own value is under its exact name, as we write it."""
+    names = (name, _exactly(site_name(name, part)))
     return Settings(
         _for_layer(names, config, "rank_pattern", config.get("r", 8)),
         _for_layer(names, config, "alpha_pattern", config.get("lora_alpha", 8)),
@@ -139,11 +146,16 @@ def _refuse(config: Mapping[str, Any], keys: Collection[str], remedy: str) -> No
         raise Unsupported(f"te-compat lacks {options}. {remedy}")
 
 
-def _for_layer(names: Collection[str], config: Mapping[str, Any], key: str, usual: Any) -> Any:
+def _exactly(name: str) -> str:
+    return f"^{re.escape(name)}"
+
+
+def _for_layer(names: tuple[str, str], config: Mapping[str, Any], key: str, usual: Any) -> Any:
+    (module, exact), patterns = names, config.get(key) or {}
     try:
-        patterns = (config.get(key) or {}).items()
-        values = (v for n in names for p, v in patterns if re.fullmatch(rf"(.*\.)?({p})", n))
-        return next(values, usual)
+        values = (v for p, v in patterns.items() if re.fullmatch(rf"(.*\.)?({p})", module))
+        value = next(values, usual)
+        return value if exact == _exactly(module) else patterns.get(exact, value)
     except (AttributeError, re.error) as error:
         raise InvalidValue(f"{key} must map regular expressions to numbers: {error}.") from error
 

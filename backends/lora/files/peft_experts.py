@@ -5,12 +5,10 @@ PEFT stores A as `[E*r, inputs]` with row `e*r + j`, and B as `[outputs, r*E]` w
 adapts, in the module's order, so all but the last lie under one more `base_layer`.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch import nn
-
-from compat._backends.experts.modules import expert_weight_names, is_experts
 from compat._backends.lora.files.storage import Pair
 from compat._backends.lora.sites import Site, site_name
 from compat._errors import InvalidValue, Unsupported
@@ -18,46 +16,52 @@ from compat._modules import is_named_by
 from compat._registry.peft_layouts import RIGHT_SINCE, exchanges_expert_axes
 
 
-def stored_names(modules: Mapping[str, nn.Module], adapted: Collection[str]) -> dict[str, str]:
-    """For each adapted weight of an experts module, the layer's name in PEFT's keys."""
-    stored = {}
-    for path, module in modules.items():
-        if is_experts(module):
-            weights = (name for name in module._parameters if name in expert_weight_names(module))
-            names = [name for each in weights if (name := site_name(path, each)) in adapted]
-            for depth, name in enumerate(reversed(names)):
-                stored[name] = site_name(path, ".".join(["base_layer"] * depth))
-    return stored
+def stored_names(weights: Mapping[str, Site], adapted: Collection[str]) -> dict[str, str]:
+    """For each of the experts' weights that is adapted, the layer's name in PEFT's keys."""
+    by_module = defaultdict(list)
+    for name in sorted(weights, key=lambda name: _place(name, weights[name]), reverse=True):
+        if name in adapted:
+            by_module[name.rpartition(".")[0]].append(name)
+    return {
+        name: site_name(path, ".".join(["base_layer"] * depth))
+        for path, names in by_module.items()
+        for depth, name in enumerate(names)
+    }
 
 
-def to_file(pair: Pair, module: nn.Module) -> Pair:
-    a, b = (each.mT if module.is_transposed else each for each in pair)
+def to_file(pair: Pair, site: Site) -> Pair:
+    a, b = (each.mT if site.is_transposed else each for each in pair)
     return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
 
 
 def from_file(
-    pairs: Mapping[str, Pair], config: Mapping[str, Any], sites: Mapping[str, Site]
+    pairs: Mapping[str, Pair], config: Mapping[str, Any], weights: Mapping[str, Site]
 ) -> dict[str, Pair]:
     """All the pairs, those of experts under their weight's name and in its layout."""
     wanted = config.get("target_parameters") or []
     if not isinstance(wanted, list) or not all(isinstance(each, str) for each in wanted):
         raise InvalidValue(f"target_parameters must list names; the config has {wanted!r}.")
-    weights = {name: site for name, site in sites.items() if site.part and site.kind == "experts"}
     if wanted and not weights:
         raise Unsupported(
             f"The adapter has target_parameters={wanted}, and the model has no experts that go "
-            "through transformers' registry. Load this adapter with PEFT."
+            "through transformers' registry. Load this adapter with PEFT, or say in `unfused` "
+            "which GroupedLinear stands for each weight."
         )
     adapted = [name for name in weights if any(is_named_by(name, each) for each in wanted)]
-    modules = {name: site.module for name, site in sites.items() if not site.part}
-    stored = {name: key for name, key in stored_names(modules, adapted).items() if key in pairs}
+    stored = {name: key for name, key in stored_names(weights, adapted).items() if key in pairs}
     by_shape = {_is_exchanged(name, pairs[key], weights[name]) for name, key in stored.items()}
     result = {key: pair for key, pair in pairs.items() if key not in stored.values()}
     for name, key in stored.items():
-        module = weights[name].module
-        is_exchanged = _orientation(name, by_shape - {None}, config, module)
-        result[name] = _unpacked(pairs[key], weights[name].shape[0], is_exchanged, module)
+        is_exchanged = _orientation(name, by_shape - {None}, config, weights[name])
+        result[name] = _unpacked(pairs[key], is_exchanged, weights[name])
     return result
+
+
+def _place(name: str, site: Site) -> int:
+    """In its module. For one that is not at hand: transformers declares `down_proj` last."""
+    return (
+        list(site.module._parameters).index(site.part) if site.part else name.endswith("down_proj")
+    )
 
 
 def _is_exchanged(name: str, pair: Pair, site: Site) -> bool | None:
@@ -74,13 +78,14 @@ def _is_exchanged(name: str, pair: Pair, site: Site) -> bool | None:
 
 
 def _orientation(
-    name: str, by_shape: set[bool | None], config: Mapping[str, Any], module: Any
+    name: str, by_shape: set[bool | None], config: Mapping[str, Any], site: Site
 ) -> bool:
     version = config.get("peft_version")
-    by_version = exchanges_expert_axes(version, module.is_transposed)
+    ways = [site.is_transposed] if site.part else [False, True]  # a GroupedLinear cannot tell
+    by_version = {exchanges_expert_axes(version, is_transposed) for is_transposed in ways}
     # One release wrote the whole file, so any weight that is not square speaks for all.
-    answers = by_shape or {by_version} - {None}
-    if len(answers) != 1:
+    answers = by_shape or by_version
+    if len(answers) != 1 or None in answers:
         raise Unsupported(
             f"The adapter of {name!r} may be stored transposed: PEFT before {RIGHT_SINCE} "
             f"exchanged inputs and outputs, and neither the shapes nor peft_version={version!r} "
@@ -89,8 +94,9 @@ def _orientation(
     return bool(next(iter(answers)))
 
 
-def _unpacked(pair: Pair, count: int, is_exchanged: bool, module: nn.Module) -> Pair:
+def _unpacked(pair: Pair, is_exchanged: bool, site: Site) -> Pair:
+    count = site.shape[0]
     a, b = pair[0].unflatten(0, (count, -1)), pair[1].unflatten(1, (-1, count)).permute(2, 0, 1)
     if is_exchanged:  # their product is the update's transpose
         a, b = b.mT, a.mT
-    return (a.mT, b.mT) if module.is_transposed else (a, b)
+    return (a.mT, b.mT) if site.is_transposed else (a, b)

@@ -44,15 +44,13 @@ def save_adapter(
 
     pairs: dict[Entry, Pair] = {}
     settings: dict[str, Settings] = {}
-    experts = peft_experts.stored_names(base_modules(model), adapted)
+    stacked = other.stacked()
+    weights = {theirs: sites[path] for theirs, path in stacked.items()}
+    keys = peft_experts.stored_names(weights, [n for n, path in stacked.items() if path in adapted])
     for path, (site, adapter) in adapted.items():
-        if path in experts:
-            own = {
-                Entry(other.renamed(experts[path]), PLAIN_KEY): peft_experts.to_file(
-                    wholes[path], site.module
-                )
-            }
-            names = [other.renamed(path)]
+        if stacked.get(theirs := other.renamed(path)) == path:
+            pair = peft_experts.to_file(wholes[path], site)
+            own, names = {Entry(keys[theirs], PLAIN_KEY): pair}, [theirs]
         elif unfused is None:
             own, names = {Entry(module_name(path, site), site.key): wholes[path]}, [path]
         else:
@@ -67,7 +65,8 @@ def save_adapter(
 
     _warn_of_unsaved_parameters(model)
     _warn_of_untrained_adapters(wholes)
-    config = peft_config.to_config(model, settings, sites if unfused is None else other.sites())
+    layout = sites if unfused is None else other.sites()
+    config = peft_config.to_config(model, settings, layout, list(weights))
     adapters = (adapter for _, adapter in adapted.values())
     shards.on_first_rank(adapters, lambda: storage.write(Path(dir), config, pairs))
 

@@ -41,17 +41,18 @@ def scatter(adapter: Adapter, rows: Rows, whole: Pair) -> None:
 def on_first_rank(adapters: Iterable[Adapter], write: Callable[[], None]) -> None:
     """Of the ranks that share these adapters one writes, and all wait to learn how it went."""
     groups = list(dict.fromkeys(group for adapter in adapters for group in _groups(adapter)))
-    failure = None
-    if all(dist.get_rank(group) == 0 for group in groups):
-        try:
+    messages: list[str | None] = [None]
+    try:
+        if all(dist.get_rank(group) == 0 for group in groups):
             write()
-        except FileFailure as error:
-            failure = error
-    messages = [failure and str(failure)]
-    for group in groups:
-        dist.broadcast_object_list(messages, group=group, group_src=0)
+    except Exception as error:
+        messages = [str(error) or repr(error)]
+        raise
+    finally:
+        for group in groups:
+            dist.broadcast_object_list(messages, group=group, group_src=0)
     if messages[0]:
-        raise failure or FileFailure(messages[0])
+        raise FileFailure(messages[0])
 
 
 def _runs(rows: Rows, count: int) -> list[int]:

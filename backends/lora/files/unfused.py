@@ -40,10 +40,14 @@ class Unfused:
     def renamed(self, name: str) -> str:
         return self._renamed_parts.sub(lambda found: self._renames[found[0]], name) if name else ""
 
+    def stacked(self) -> dict[str, str]:
+        """Our names for the other model's weights that hold all experts."""
+        return {self.renamed(name): name for name in self._sites if self._is_stacked(name)}
+
     def is_stated(self, name: str) -> bool:
         """Whether the site is a linear layer's weight that has a place in the other model."""
         site = self._sites[name]
-        if site.kind in (None, "experts") or (parts_of(site.module) and not site.part):
+        if site.kind is None or self._is_stacked(name) or (parts_of(site.module) and not site.part):
             return False
         return site.key == PLAIN_KEY or self._key_for(name) is not None
 
@@ -80,9 +84,10 @@ class Unfused:
             )
         if any((_EXPERT in each) != bool(experts) for each in runs):
             raise InvalidValue(
-                f"In `unfused`, the names for a GroupedLinear hold {_EXPERT} for the expert's "
+                f"In `unfused`, several names for a GroupedLinear hold {_EXPERT} for the expert's "
                 f"number, and no others do. {name!r} has {list(runs)}."
             )
+        self._require_agreement(name, list(runs.values()))
         rows = torch.arange(outputs, device="cpu").view(-1, period).split(list(runs.values()), 1)
         numbers = [str(number) for number in range(math.prod(experts))]
         return [
@@ -106,7 +111,7 @@ class Unfused:
         shape = whole_shape(self._sites[name])
         blocks: list[tuple[Tensor, Tensor]] = []
         pieces = [each for each in self.pieces(name) if not pairs.keys().isdisjoint(each.names)]
-        stacks = [_stacked(piece, shape[-1], pairs, settings) for piece in pieces]
+        stacks = [_over_experts(piece, shape[-1], pairs, settings) for piece in pieces]
         usual = max((each for *_, each in stacks), key=lambda each: abs(each.scale))
         for piece, (a, b, own) in zip(pieces, stacks, strict=True):
             wide = next((wide for seen, wide in blocks if torch.equal(seen, a)), None)
@@ -119,23 +124,49 @@ class Unfused:
         pair = (a, b) if len(shape) == 3 else (a[0], b[0])
         return pair, replace(usual, r=a.shape[1], alpha=alpha)
 
+    def _is_stacked(self, name: str) -> bool:
+        site, layout = self._sites[name], self._layouts.get(self._key_for(name) or "")
+        if site.kind == "te.GroupedLinear":
+            return isinstance(layout, str) and _EXPERT not in layout
+        return site.kind == "experts" and bool(site.part)
+
+    def _own_runs(self, name: str) -> list[int]:
+        """As the module tells them, over all ranks."""
+        site, rows = self._sites[name], rows_of(name, self._sites)
+        ranks = 1 if rows.repeats else whole_shape(site)[-2] // site.shape[-2]
+        return [size * ranks for size in rows.runs]
+
+    def _require_agreement(self, name: str, runs: list[int]) -> None:
+        site, rows, own = self._sites[name], rows_of(name, self._sites), self._own_runs(name)
+        if runs == own:
+            return
+        if rows.repeats and sum(own) < whole_shape(site)[-2]:
+            raise InvalidValue(
+                f"`unfused` gives {name!r} runs of {runs} rows, and its attention interleaves runs "
+                f"of {own}. Give a list of {len(own)} names."
+            )
+        if len(runs) > 1 and len(own) == 1 and site.shape[-2] % sum(runs):
+            raise InvalidValue(
+                f"`unfused` gives {name!r} runs of {runs} rows, and each of its ranks holds "
+                f"{site.shape[-2]}. State the runs as one rank holds them."
+            )
+
     def _key_for(self, name: str) -> str | None:
         return max((key for key in self._layouts if is_named_by(name, key)), key=len, default=None)
 
     def _runs(self, name: str, layout: Sequence[str] | Mapping[str, int]) -> Mapping[str, int]:
         if isinstance(layout, Mapping):
             return layout
-        site, rows = self._sites[name], rows_of(name, self._sites)
-        if len(layout) != len(rows.runs):
+        own = self._own_runs(name)
+        if len(layout) != len(own):
             raise InvalidValue(
                 f"`unfused` names {len(layout)} layers for {name!r}, whose module tells of "
-                f"{len(rows.runs)}. State their rows, as in {{{layout[0]!r}: ROWS, ...}}."
+                f"{len(own)}. State their rows, as in {{{layout[0]!r}: ROWS, ...}}."
             )
-        ranks = 1 if rows.repeats else whole_shape(site)[-2] // site.shape[-2]
-        return {each: size * ranks for each, size in zip(layout, rows.runs, strict=True)}
+        return dict(zip(layout, own, strict=True))
 
 
-def _stacked(
+def _over_experts(
     piece: Piece, inputs: int, pairs: Mapping[str, Pair], settings: Mapping[str, Settings]
 ) -> tuple[Tensor, Tensor, Settings]:
     first = next(name for name in piece.names if name in pairs)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from compat._backends.experts.modules import run_module
 from compat._backends.grouped_gemm.api import grouped_mm
-from compat._backends.lora.arithmetic import Update, cast, operands
+from compat._backends.lora.arithmetic import Update, cast, operands, product_dtype
 from compat._backends.lora.forwards.subclasses import Forward, Updates, around_te
 from compat._errors import Unsupported
 
@@ -36,11 +36,13 @@ def grouped_linear(
     out = output[0] if isinstance(output, tuple) else output
     offs = torch.as_tensor(m_splits).cumsum(0, dtype=torch.int32).to(inp.device, non_blocking=True)
     for update in updates[""]:
-        (x, a), b = operands(inp, update), cast(update.b, out.dtype)
+        (x, a), b = operands(inp, update), update.b
         if spare := -b.shape[2] % _RANK_MULTIPLE:
             a, b = F.pad(a, (0, 0, 0, spare)), F.pad(b, (0, spare))
-        low = cast(grouped_mm(x.flatten(0, -2), a.mT, offs) * update.scale, out.dtype)
-        out = out + grouped_mm(low, b.mT, offs).view(out.shape)
+        low = grouped_mm(x.flatten(0, -2), a.mT, offs) * update.scale
+        dtype = product_dtype(low, out)
+        wide = grouped_mm(cast(low, dtype), cast(b, dtype).mT, offs)
+        out = cast(out + wide.view(out.shape), out.dtype)
     return (out, *output[1:]) if isinstance(output, tuple) else out
 
 

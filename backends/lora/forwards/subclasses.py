@@ -5,8 +5,10 @@ the subclass's `super().forward` reaches first.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -18,6 +20,8 @@ from compat._registry.symbols import resolve
 Updates = Mapping[str, Sequence[Update]]
 Forward = Callable[..., Any]
 _INTERCEPT = "_compat_intercept"
+# A call changes its layer for a moment, so threads take turns. Kept here, as locks do not copy.
+_locks: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()
 
 
 def around_te(class_name: str) -> Callable[[Forward], Forward]:
@@ -28,9 +32,10 @@ def around_te(class_name: str) -> Callable[[Forward], Forward]:
             if torch.compiler.is_compiling():  # as TE keeps its own modules out of the graph
                 return torch.compiler.disable(adapted)(layer, forward, *args, **kwargs)
             te_class = resolve(class_name)
-            if type(layer).forward is te_class.forward:
-                return run(layer, forward, *args, **kwargs)
-            return _through_subclass(run, te_class, layer, forward, *args, **kwargs)
+            with _locks.setdefault(layer, threading.RLock()):
+                if type(layer).forward is te_class.forward:
+                    return run(layer, forward, *args, **kwargs)
+                return _through_subclass(run, te_class, layer, forward, *args, **kwargs)
 
         return adapted
 

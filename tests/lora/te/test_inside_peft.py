@@ -14,6 +14,7 @@ from tests.lora.te.modules import (
     precision,
     results,
     sample,
+    trained,
     with_large_updates,
 )
 
@@ -84,11 +85,25 @@ def test_peft_s_switches_and_merges(kind, recipe):
 def test_peft_s_switch_for_input_casting(kind):
     model, x = tuned(kind), sample(kind)  # with PEFT's FP32 adapters
     expected = call(model.layer, x)
-    with peft.helpers.disable_input_dtype_casting(model):
+    with pytest.importorskip("peft.helpers").disable_input_dtype_casting(model):
         with pytest.raises(TypeError, match="Input casting is disabled"):
             call(model.layer, x)
         with torch.autocast("cuda", torch.bfloat16):
             assert error(call(model.layer, x), expected) < 0.01
+
+
+def test_with_no_config_saved_adapters_get_our_layers_too(tmp_path):
+    def two():
+        return nn.ModuleDict({"layer": build("Linear"), "mlp": build("LayerNormMLP")})
+
+    ours, create = trained(two(), "mlp"), peft.LoraModel._create_new_module
+    compat.save_adapter(ours, tmp_path)
+    with compat.register_peft_layers():
+        model = peft.get_peft_model(two(), peft.LoraConfig(target_modules=["layer"]))
+        model.load_adapter(tmp_path, "second")
+    model.set_adapter("second")
+    assert error(model.mlp(sample()), ours.mlp(sample())) < 0.01
+    assert peft.LoraModel._create_new_module is create
 
 
 def test_peft_s_dropout_and_starts():

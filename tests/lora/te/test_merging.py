@@ -98,6 +98,17 @@ def test_into_fp8_weights_and_back(kind, recipe, requantize):
     assert max(map(error, output_and_gradient(run, module, x), expected)) < 0.15
 
 
+def test_after_an_evaluation_under_inference_mode():
+    module, x = trained(build("LayerNormMLP")), sample()
+    with torch.inference_mode():
+        under("DelayedScaling")(module, x)
+    expected = call(module, x)
+    compat.merge_lora(module, reversible=True)
+    assert error(call(module, x), expected) < 0.02
+    compat.unmerge_lora(module)
+    assert torch.equal(call(module, x), expected)
+
+
 @pytest.mark.parametrize("kind", LEAVES)
 def test_cached_copies_and_delayed_scales_follow_a_much_larger_weight(kind):
     module, x = build(kind), sample(kind)

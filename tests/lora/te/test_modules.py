@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -180,6 +181,42 @@ def test_recomputation_gives_the_same_gradients(recipe):
         return [results(forward, module, sample()) for _ in range(3)]
 
     torch.testing.assert_close(steps(compat.recompute), steps(call), rtol=0.02, atol=0.5)
+
+
+@pytest.mark.parametrize("kind", NORMED)
+def test_recomputation_that_was_enabled_first_covers_the_adapter(kind):
+    def step(is_recomputed):
+        model, saved = torch.nn.Sequential(build(kind)), []
+        if is_recomputed:
+            compat.enable_recompute(model)
+        trained(model)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            model(sample())
+        return results(call, model, sample()), sum(each.numel() for each in saved)
+
+    (found, kept), (expected, all_kept) = step(True), step(False)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert kept < all_kept / 4
+
+
+def test_te_s_own_start_from_the_meta_device_leaves_the_base_frozen():
+    module = build("TransformerLayer", device="meta")
+    compat.apply_lora(module, "all-linear")
+    for each in module.to_empty(device="cuda").modules():
+        if hasattr(each, "reset_parameters"):
+            each.reset_parameters()
+    training = {name for name, each in module.named_parameters() if each.requires_grad}
+    assert training == set(adapter_parameters(module))
+    compat.remove_lora(module)
+    assert all(each.requires_grad for each in module.parameters())
+
+
+@pytest.mark.parametrize("kind", NORMED)
+def test_threads_can_share_a_model(kind):
+    module, x = trained(build(kind)), sample()
+    expected = module(x)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: torch.equal(module(x), expected), range(60)))
 
 
 @pytest.mark.parametrize("kind", USUAL)

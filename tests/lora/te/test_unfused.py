@@ -20,6 +20,7 @@ from tests.lora.te.modules import (
     error,
     sample,
     trained,
+    with_large_updates,
 )
 
 peft = pytest.importorskip("peft")
@@ -155,6 +156,45 @@ def test_a_grouped_linear_s_experts_go_out_and_come_back_one_by_one(tmp_path):
     assert error(call(ours.experts, x), theirs) < 0.01
     compat.load_adapter(again := model(), tmp_path, unfused=layout)
     assert torch.equal(call(again.experts, x), call(ours.experts, x))
+
+
+@pytest.mark.parametrize("is_peft_s", [False, True])
+def test_grouped_linears_to_and_from_transformers_5_s_experts(is_peft_s, tmp_path):
+    pytest.importorskip("transformers", minversion="5")
+    pytest.importorskip("peft", minversion="0.19.1")
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 48, "num_experts": 4, "vocab_size": 8}
+    config = transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=1, num_attention_heads=4)
+    theirs, grouped = transformers.Qwen3MoeModel(config), compat.resolve("GroupedLinear")
+    layers = {"fc1": grouped(4, 64, 96), "fc2": grouped(4, 48, 64)}
+    ours, experts = nn.ModuleDict(layers), theirs.layers[0].mlp.experts
+    names = {"fc1": "gate_up_proj", "fc2": "down_proj"}
+    layout = {own: f"layers.0.mlp.experts.{name}" for own, name in names.items()}
+    for parameter in (*ours.parameters(), *experts.parameters()):
+        parameter.data.zero_()
+
+    if is_peft_s:
+        targets = {"target_modules": [], "target_parameters": list(layout.values())}
+        theirs = peft.get_peft_model(theirs, peft.LoraConfig(**targets, init_lora_weights=False))
+        theirs.save_pretrained(tmp_path)
+        compat.load_adapter(ours, tmp_path, unfused=layout)
+    else:
+        compat.apply_lora(ours, "all-linear", r={"fc1": 3, "fc2": 5}, rslora=True)
+        compat.save_adapter(with_large_updates(ours), tmp_path, unfused=layout)
+        theirs = peft.PeftModel.from_pretrained(theirs, tmp_path)
+    theirs.merge_and_unload()
+    compat.merge_lora(ours)
+    for own, name in names.items():
+        merged = torch.stack([getattr(ours[own], f"weight{at}") for at in range(4)])
+        assert error(merged.cpu(), getattr(experts, name)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "qkv", ["qkv_proj", dict(zip(QKV, (HIDDEN, 64, 64), strict=True))], ids=str
+)
+def test_a_layout_that_contradicts_te_s_attention_is_refused(qkv, tmp_path):
+    unfused = LLAMA | {"self_attention.layernorm_qkv": qkv}
+    with pytest.raises(ValueError, match=r"interleaves runs of \[128, 32, 32\]"):
+        compat.save_adapter(trained(TeLlama()), tmp_path, unfused=unfused)
 
 
 def test_a_fused_weight_needs_its_layout_stated(tmp_path):
