@@ -1,6 +1,6 @@
 """An adapter of one weight, a layer's set of them, and finding them in a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,8 +11,9 @@ from compat._backends.experts.modules import forget_gate, gate_of
 from compat._backends.lora.arithmetic import Update
 from compat._backends.lora.factors import Factors, new_factors
 from compat._backends.lora.forwards import FORWARDS
+from compat._backends.lora.forwards.direct import direct, is_direct
 from compat._backends.lora.settings import Settings
-from compat._backends.lora.sites import Kind, Site, kind_of, site_name
+from compat._backends.lora.sites import PLAIN_KEY, Kind, Site, kind_of, site_name
 from compat._backends.lora.tensor_parallel import Split, split_of
 from compat._backends.te_linear import new_te_linear
 from compat._errors import InvalidValue, did_you_mean
@@ -63,6 +64,17 @@ class Adapters:
     by_name: dict[str, dict[str, Adapter]] = field(default_factory=dict)  # and then by part
     active: tuple[str, ...] = ()
     is_on: bool = True
+    sole: Adapter | None = None  # the only active one, if it is of the simplest kind
+
+    def activate(self, names: Collection[object]) -> None:
+        self.active = tuple(name for name in self.by_name if name in names)
+        running = [each for name in self.active for each in self.by_name[name].values()]
+        is_simple = [
+            (each.key, each.arithmetic, each.split, each.settings.dropout)
+            == (PLAIN_KEY, "torch", None, 0)
+            for each in running
+        ]
+        self.sole = running[0] if is_simple == [True] else None
 
 
 def adapters_of(layer: nn.Module) -> Adapters | None:
@@ -86,7 +98,7 @@ def detach(layer: nn.Module, name: str) -> dict[str, Adapter]:
     """The adapter's parts, which `attach` takes again."""
     adapters: Adapters = getattr(layer, _ATTRIBUTE)
     parts = adapters.by_name.pop(name)
-    adapters.active = tuple(each for each in adapters.active if each != name)
+    adapters.activate(adapters.active)
     for child in ADAPTER_CHILDREN:
         del getattr(layer, child)[name]
     if not adapters.by_name:
@@ -170,6 +182,10 @@ def _adapted_forward(
     adapters: Adapters = getattr(layer, _ATTRIBUTE)
     if adapters.kind != "experts" and not isinstance(layer, nn.Linear):
         ignore_dtypes_of_children(layer)
+    if (sole := adapters.sole) and adapters.is_on and len(args) == 1:
+        a, b = sole.factors
+        if is_direct(layer, forward, args[0], a, b):
+            return direct(layer, forward, args[0], a, b, sole.settings.scale, kwargs)
     updates: dict[str, list[Update]] = {}
     for name in adapters.active if adapters.is_on else ():
         for part, adapter in adapters.by_name[name].items():

@@ -61,7 +61,7 @@ def activate(model: nn.Module, names: Collection[object]) -> None:
     reshard(model)
     trained: list[Tensor] = []
     for _, adapters in adapted_layers(model).values():
-        adapters.active = tuple(name for name in adapters.by_name if name in names)
+        adapters.activate(names)
         for name, parts in adapters.by_name.items():
             for adapter in parts.values():
                 for factor in adapter.factors:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compat._backends.lora.arithmetic import Update, added, projected
+from compat._backends.lora.arithmetic import Projection, Update, added, projected
 from compat._backends.lora.forwards.subclasses import Forward, Updates, around_te
 from compat._registry.symbols import resolve
 from compat._wrapping import has_foreign_forward
@@ -46,6 +46,10 @@ def around_product(
         x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         projections = projected(x, updates, owns_output, False)[1]
         output = forward(*args, **kwargs)
+    return with_updates(output, projections)
+
+
+def with_updates(output: Any, projections: Sequence[Projection]) -> Any:
     if not isinstance(output, (tuple, list)):
         return added(output, projections)
     rebuild = getattr(output, "_make", type(output))  # a named tuple stays one
