@@ -19,6 +19,7 @@ USUAL = {
     "MultiheadAttention": ((HIDDEN, HEADS), {**ATTENTION, "input_layernorm": True}),
     "TransformerLayer": ((HIDDEN, INNER, HEADS), {**ATTENTION, "hidden_dropout": 0.0}),
 }
+LEAVES = list(USUAL)[:4]  # those that hold weights themselves
 RECIPES = ("DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling")
 
 

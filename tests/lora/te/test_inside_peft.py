@@ -6,7 +6,7 @@ from torch import nn
 
 import compat
 from tests.lora.te.modules import (
-    USUAL,
+    LEAVES,
     Reference,
     build,
     call,
@@ -20,7 +20,6 @@ from tests.lora.te.modules import (
 
 peft = pytest.importorskip("peft")
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
-LEAVES = list(USUAL)[:4]
 
 
 def holding(kind, *arguments):

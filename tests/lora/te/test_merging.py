@@ -5,6 +5,7 @@ import torch
 
 import compat
 from tests.lora.te.modules import (
+    LEAVES,
     RECIPES,
     USUAL,
     Reference,
@@ -18,7 +19,6 @@ from tests.lora.te.modules import (
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
-LEAVES = list(USUAL)[:4]
 
 
 def output_and_gradient(run, module, x):

@@ -14,6 +14,7 @@ from tests.lora.models import snapshot
 from tests.lora.te.modules import (
     ACTIVATIONS,
     INNER,
+    LEAVES,
     RECIPES,
     SPLITS,
     USUAL,
@@ -31,7 +32,6 @@ from tests.lora.te.modules import (
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
-LEAVES = list(USUAL)[:4]
 NORMED = ["LayerNormLinear", "LayerNormMLP"]
 IN_BF16 = 0.03
 
