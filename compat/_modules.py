@@ -74,8 +74,12 @@ def reshard(model: nn.Module) -> None:
             module.reshard()  # type: ignore[operator]
 
 
+def one_or_many(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
 def name_list(names: str | Iterable[str], argument: str) -> list[str]:
-    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    listed = one_or_many(names)
     if not all(isinstance(name, str) for name in listed):
         raise InvalidType(f"`{argument}` takes module names, such as ['q_proj']; got {names!r}.")
     return listed

@@ -53,7 +53,8 @@ def apply_lora(
     sites = find_sites(model, targets)
     ranks, alphas = for_each_site("r", r, sites), for_each_site("alpha", alpha, sites)
     settings = {path: Settings(ranks[path], alphas[path], dropout, rslora) for path in sites}
-    install(model, sites, name, build_adapters(model, sites, settings, dtype, name, adapters))
+    reshard(model)
+    install(model, sites, name, build_adapters(sites, settings, dtype, name, adapters))
     return report_on(model, name, sites)
 
 
@@ -75,7 +76,6 @@ def remove_lora(model: nn.Module, *, name: str | None = None) -> None:
 
 
 def build_adapters(
-    model: nn.Module,
     sites: Mapping[str, Site],
     settings: Mapping[str, Settings],
     dtype: torch.dtype | None,
@@ -88,7 +88,6 @@ def build_adapters(
         raise InvalidValue(f"adapters={adapters!r} is unknown. Use 'auto', 'torch' or 'te'.")
     if dtype is not None and dtype not in DTYPES:
         raise InvalidType(f"dtype={dtype!r} cannot hold an adapter. Use one of {DTYPES}.")
-    reshard(model)
     require_adaptable(sites, name)
     for path, site in sites.items():
         require_no_dropout_on_experts(path, site, settings[path])

@@ -15,13 +15,12 @@ from compat._backends.lora.adapter import (
 )
 from compat._errors import InvalidType, InvalidValue
 from compat._handle import Handle, set_attribute
-from compat._modules import reshard
+from compat._modules import one_or_many, reshard
 
 
 def set_adapter(model: nn.Module, names: str | Iterable[str]) -> None:
     """Make these adapters the ones that run and train. The updates of several add up."""
-    is_many = isinstance(names, Iterable) and not isinstance(names, str)
-    wanted = list(names) if is_many else [names]
+    wanted = one_or_many(names)
     require_adapters(model, "set_adapter", *wanted)
     if not wanted:
         raise InvalidValue("set_adapter got no name. To run without any, use disable_adapters.")

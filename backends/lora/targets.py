@@ -10,7 +10,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from compat._backends.lora.sites import Site, kind_of, module_name, parts_of, possible_sites
 from compat._errors import InvalidType, InvalidValue
-from compat._modules import base_modules, is_named_by, named_by, unwrapped
+from compat._modules import base_modules, is_named_by, named_by, one_or_many, unwrapped
 
 Target = str | re.Pattern[str]
 _ALL_LINEAR = "all-linear"
@@ -19,8 +19,7 @@ _CLASSIFIER_HEADS = ("score", "classifier")
 
 def find_sites(model: nn.Module, targets: Target | Iterable[Target]) -> dict[str, Site]:
     """In the model's order. A module that has parts stands for all of them."""
-    is_many = isinstance(targets, Iterable) and not isinstance(targets, str)
-    wanted: list[Any] = list(targets) if is_many else [targets]  # type: ignore[arg-type]
+    wanted = one_or_many(targets)
     if not wanted:
         raise InvalidValue(f"`targets` is empty. Name some layers, or pass {_ALL_LINEAR!r}.")
     possible = possible_sites(model)

@@ -71,7 +71,7 @@ def load_adapter(
     for path, adapter in loaded.items():
         _require_writable(path, adapter, stored[path][1].r, dtype)
     settings = {path: own for path, (_, own) in stored.items()}
-    new = build_adapters(model, unpatched, settings, dtype, name, adapters)
+    new = build_adapters(unpatched, settings, dtype, name, adapters)
 
     for path, adapter in (loaded | new).items():
         shards.scatter(adapter, rows_of(path, sites), stored[path][0])

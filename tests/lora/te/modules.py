@@ -80,6 +80,17 @@ def call(module, x, **keywords):
     return module(x, SPLITS, **keywords) if is_grouped else module(x, **keywords)
 
 
+def under(recipe, **keywords):
+    """`call` in a precision, with one recipe object for all steps."""
+    chosen = recipe and compat.resolve(recipe)()
+
+    def run(module, x):
+        with precision(chosen):
+            return call(module, x, **keywords)
+
+    return run
+
+
 def plain(tensor):
     is_quantized = isinstance(tensor, compat.resolve("QuantizedTensor"))
     return (tensor.dequantize(dtype=torch.float32) if is_quantized else tensor).double()

@@ -13,9 +13,9 @@ from tests.lora.te.modules import (
     call,
     error,
     plain,
-    precision,
     sample,
     trained,
+    under,
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
@@ -25,16 +25,6 @@ def output_and_gradient(run, module, x):
     """The input's gradient reads a weight's column-wise layout."""
     out = run(module, x)
     return out, torch.autograd.grad(out, x, out.detach())[0]
-
-
-def under(recipe, **keywords):
-    chosen = compat.resolve(recipe)()
-
-    def run(module, x):
-        with precision(chosen):
-            return call(module, x, **keywords)
-
-    return run
 
 
 def matrices(module):

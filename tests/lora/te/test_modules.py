@@ -29,19 +29,12 @@ from tests.lora.te.modules import (
     sample,
     trained,
     truth,
+    under,
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 NORMED = ["LayerNormLinear", "LayerNormMLP"]
 IN_BF16 = 0.03
-
-
-def under(recipe):
-    def run(module, x):
-        with precision(recipe):
-            return call(module, x)
-
-    return run
 
 
 @pytest.mark.parametrize("r", [1, 8, 64])
@@ -52,7 +45,7 @@ def under(recipe):
 @pytest.mark.parametrize("kind", USUAL)
 def test_contribution_and_gradients(kind, recipe, has_fp8_weights, r):
     module, x = trained(build(kind, recipe if has_fp8_weights else None), r=r), sample(kind)
-    run, expected = under(recipe and compat.resolve(recipe)()), truth(module, x)
+    run, expected = under(recipe), truth(module, x)
     for _ in range(2):  # for delayed scaling to find its scales
         results(run, module, x)
     errors = errors_of(module, x, run, expected)
@@ -160,7 +153,7 @@ def test_an_mlp_keeps_its_state_keys_and_its_scales():
     added = set(module.state_dict()) - set(native.state_dict())
     assert added == {f"lora_{f}.default.{part}" for f in "AB" for part in ("fc1", "fc2")}
     for each in (native.requires_grad_(False), module):
-        run = under(compat.resolve("DelayedScaling")())
+        run = under("DelayedScaling")
         for _ in range(3):
             run(each, x).backward(torch.ones_like(x))
     for direction, used in (("scaling_fwd", [0, 1, 3, 4]), ("scaling_bwd", [0, 2])):
