@@ -1,21 +1,18 @@
 """The expert block: checks its inputs, and runs it fused where it can and composed elsewhere."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from compat._backends.experts.composed import composed
 from compat._backends.experts.fused import fused
 from compat._backends.experts.gates import Gate
-from compat._backends.experts.operands import Experts, Projection
+from compat._backends.experts.operands import MULTIPLE, Experts, Projection, cast, with_padded_rank
 from compat._backends.grouped_gemm.arguments import requested_backend
 from compat._backends.grouped_gemm.backend import Problem
 from compat._backends.grouped_gemm.dispatch import choose
 from compat._environment.gpus import torch_gpu
 from compat._errors import InvalidType, InvalidValue
 from compat._registry.compiling import constant_when_compiled
-
-_MULTIPLE = 16  # of sizes, for whole vector loads, and of ranks, for the matrix instructions
 
 
 def run_block(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backend: str) -> Tensor:
@@ -27,7 +24,7 @@ def run_block(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backe
     given, dtype = x.dtype, experts.up.weight.dtype  # transformers' own cast their input too
     if not x.is_meta and dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-    x, backend = _cast(x, dtype), requested_backend(backend)
+    x, backend = cast(x, dtype), requested_backend(backend)
     up, down = (
         _prepared(each, dtype, experts.is_transposed) for each in (experts.up, experts.down)
     )
@@ -45,7 +42,7 @@ def run_block(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backe
         is_chosen = index[..., None] == torch.arange(bias.shape[0], device=x.device)
         shares = (is_chosen * weights[..., None]).sum(1)
         out = torch.addmm(out, shares.to(out.dtype), bias.to(out.dtype))
-    return _cast(out, given)
+    return cast(out, given)
 
 
 def why_unfused(experts: Experts, backend: str) -> str | None:
@@ -57,8 +54,8 @@ def why_unfused(experts: Experts, backend: str) -> str | None:
     if weight.dtype not in (torch.bfloat16, torch.float16):
         return f"it computes in {weight.dtype}, and the kernels in 16 bits"
     count, *sizes = weight.shape
-    if any(size % _MULTIPLE for size in (*sizes, *experts.up.weight.shape[1:])):
-        return f"its sizes are not multiples of {_MULTIPLE}"
+    if any(size % MULTIPLE for size in (*sizes, *experts.up.weight.shape[1:])):
+        return f"its sizes are not multiples of {MULTIPLE}"
     if weight.is_meta:
         return "it is on the meta device"
     name = _chosen(weight.device, weight.dtype, backend, count, *sizes)
@@ -75,20 +72,8 @@ def _chosen(device: torch.device, dtype: torch.dtype, backend: str, *sizes: int)
 def _prepared(projection: Projection, dtype: torch.dtype, is_transposed: bool) -> Projection:
     weight, bias, a, b, scale = projection
     if a is not None and b is not None:
-        a, b = _cast(a, dtype), _cast(b, dtype)
-        if spare := -a.shape[2 if is_transposed else 1] % _MULTIPLE:
-            last, middle = (0, spare), (0, 0, 0, spare)
-            a, b = (
-                F.pad(a, last if is_transposed else middle),
-                F.pad(b, middle if is_transposed else last),
-            )
-    return Projection(
-        _cast(weight, dtype), None if bias is None else _cast(bias, dtype), a, b, scale
-    )
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` alone costs a dispatch
+        a, b = with_padded_rank(cast(a, dtype), cast(b, dtype), is_transposed)
+    return Projection(cast(weight, dtype), None if bias is None else cast(bias, dtype), a, b, scale)
 
 
 def _check(x: Tensor, index: Tensor, weights: Tensor, experts: Experts) -> None:

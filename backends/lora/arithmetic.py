@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from compat._backends.experts.operands import cast
 from compat._backends.lora import in_place, tensor_parallel
 from compat._backends.lora.products import as_rows
 from compat._errors import InvalidValue, Unsupported
@@ -99,10 +100,6 @@ def added(out: Any, projections: Sequence[Projection]) -> Tensor:
 def product_dtype(low: Tensor, out: Tensor) -> torch.dtype:
     """Of the product with B: the output's, unless B's gradient could overflow in that."""
     return low.dtype if out.dtype == torch.float16 else out.dtype
-
-
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` alone costs a dispatch
 
 
 def _outside_fp8(linear: nn.Module, x: Tensor) -> Tensor:

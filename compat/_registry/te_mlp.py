@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from compat._registry.adapting import adapt
 from compat._registry.symbols import resolve
+from compat._registry.te_objects import SLOTS_PER_PRODUCT
 
 # Attributes that mean the same on all three classes. A release or vendor has only some of them.
 _SHARED = (
@@ -22,7 +23,6 @@ _OF_THE_NORM = (
     *("eps", "zero_centered_gamma", "return_layernorm_output"),
     *("fwd_ln_sm_margin", "bwd_ln_sm_margin", "inf_ln_sm_margin"),
 )
-_QUANTIZERS_PER_PRODUCT = {"scaling_fwd": 3, "scaling_bwd": 2}
 
 _halves: "WeakKeyDictionary[Any, tuple[Any, Any]]" = WeakKeyDictionary()
 
@@ -90,7 +90,7 @@ def _lend(mlp: Any, half: Any, product: int, attributes: tuple[str, ...], *norm:
     if mlp.fp8 or mlp.fp8_calibration:
         own["quantizers"] = {
             direction: mlp.quantizers[direction][product * count : (product + 1) * count]
-            for direction, count in _QUANTIZERS_PER_PRODUCT.items()
+            for direction, count in SLOTS_PER_PRODUCT.items()
         }
     if (cached := mlp._fp8_workspaces.get(names["weight"])) is not None:
         half._fp8_workspaces["weight"] = cached

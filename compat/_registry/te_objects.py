@@ -6,6 +6,9 @@ from typing import Any
 from compat._environment.te_build import TE_MODULE
 from compat._registry.symbols import resolve
 
+# Forward, the input's, the weight's and the output's; backward, the two gradients'.
+SLOTS_PER_PRODUCT = {"scaling_fwd": 3, "scaling_bwd": 2}
+
 
 def is_te(value: object, name: str) -> bool:
     """Whether the value is an instance of TE's class of that name."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compat._registry.te_objects import forget_cached_weights, is_te
+from compat._registry.te_objects import SLOTS_PER_PRODUCT, forget_cached_weights, is_te
 
 _COLUMNWISE_FIELDS = ("_transpose", "_columnwise_data")
 _INITIAL_VALUES = "_high_precision_init_val"  # from which optimisers make their master weights
@@ -100,7 +100,7 @@ def _delayed_scaling(layer: Any, name: str) -> list[Tensor]:
         return []
     of_expert = re.fullmatch(r"weight(\d+)", name)
     product = int(of_expert[1]) if of_expert else int(name == "fc2_weight")
-    slot = 3 * product + 1  # each product has its input's, its weight's and its output's
+    slot = SLOTS_PER_PRODUCT["scaling_fwd"] * product + 1
     return [state.scale[slot], state.amax_history[0, slot]]
 
 

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from compat._backends.experts.modules import run_module
+from compat._backends.experts.operands import cast, with_padded_rank
 from compat._backends.grouped_gemm.api import grouped_mm
-from compat._backends.lora.arithmetic import Update, cast, operands, product_dtype
+from compat._backends.lora.arithmetic import Update, operands, product_dtype
 from compat._backends.lora.forwards.subclasses import Forward, Updates, around_te
 from compat._errors import Unsupported
 
-_RANK_MULTIPLE = 16  # for the grouped kernels' vector loads
 # With these, the result goes elsewhere or has other rows than the input.
 _REFUSED_KEYWORDS = ("out", "dgrad_out", "unpad_output")
 
@@ -36,9 +35,8 @@ def grouped_linear(
     out = output[0] if isinstance(output, tuple) else output
     offs = torch.as_tensor(m_splits).cumsum(0, dtype=torch.int32).to(inp.device, non_blocking=True)
     for update in updates[""]:
-        (x, a), b = operands(inp, update), update.b
-        if spare := -b.shape[2] % _RANK_MULTIPLE:
-            a, b = F.pad(a, (0, 0, 0, spare)), F.pad(b, (0, spare))
+        x, a = operands(inp, update)
+        a, b = with_padded_rank(a, update.b)
         low = grouped_mm(x.flatten(0, -2), a.mT, offs) * update.scale
         dtype = product_dtype(low, out)
         wide = grouped_mm(cast(low, dtype), cast(b, dtype).mT, offs)

@@ -32,7 +32,7 @@ def around_te(class_name: str) -> Callable[[Forward], Forward]:
             if torch.compiler.is_compiling():  # as TE keeps its own modules out of the graph
                 return torch.compiler.disable(adapted)(layer, forward, *args, **kwargs)
             te_class = resolve(class_name)
-            with _locks.setdefault(layer, threading.RLock()):
+            with _locks.get(layer) or _locks.setdefault(layer, threading.RLock()):
                 if type(layer).forward is te_class.forward:
                     return run(layer, forward, *args, **kwargs)
                 return _through_subclass(run, te_class, layer, forward, *args, **kwargs)

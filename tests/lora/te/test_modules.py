@@ -13,6 +13,7 @@ import compat
 from tests.lora.models import snapshot
 from tests.lora.te.modules import (
     ACTIVATIONS,
+    BF16,
     INNER,
     LEAVES,
     RECIPES,
@@ -288,6 +289,22 @@ def test_a_profile_shows_the_base_product_on_te(kind, recipe):
     for event in adapted:
         if event.name in ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm"):
             assert any(3 in shape for shape in event.input_shapes), event.input_shapes
+
+
+@pytest.mark.parametrize("recipe", [None, "Float8CurrentScaling"])
+@pytest.mark.parametrize("kind", LEAVES)
+def test_training_never_forms_the_updated_weight(kind, recipe):
+    """With wide weights and few tokens, one such matrix would outweigh all else in a step."""
+    width = 8192
+    sizes = (len(SPLITS), width, width) if kind == "GroupedLinear" else (width, width)
+    with compat.adapt("quantized_model_init")(bool(recipe), recipe=compat.resolve(RECIPES[1])()):
+        module = trained(compat.resolve(kind)(*sizes, params_dtype=torch.bfloat16))
+    x = torch.randn(sum(SPLITS), width, **BF16, requires_grad=True)
+    results(under(recipe), module, x)  # workspaces are allocated once
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results(under(recipe), module, x)
+    assert 0 < torch.cuda.max_memory_allocated() - before < width * width * x.element_size()
 
 
 def with_overlap():
