@@ -33,6 +33,13 @@ _HOMES = {
     "disable_input_dtype_casting": "_hf.casting",
     "recompute": "_checkpoint.recomputation",
     "enable_recompute": "_checkpoint.layers",
+    "read_checkpoint": "_checkpoint.reading",
+    "save_checkpoint": "_checkpoint.saving",
+    "load_checkpoint": "_checkpoint.loading",
+    "low_memory_resume": "_checkpoint.resuming",
+    "install_state_dict_hooks": "_checkpoint.hooks",
+    "is_quantized": "_checkpoint.te_tensors",
+    "dequantize": "_checkpoint.te_tensors",
     "grouped_mm": "_backends.grouped_gemm.api",
     "explain_grouped_mm": "_backends.grouped_gemm.api",
     "register_backend": "_backends.grouped_gemm.third_party",
@@ -64,8 +71,15 @@ if _TYPE_CHECKING:
     from compat._backends.lora.switching import disable_adapters as disable_adapters
     from compat._backends.lora.switching import set_adapter as set_adapter
     from compat._backends.te_linear import use_te as use_te
+    from compat._checkpoint.hooks import install_state_dict_hooks as install_state_dict_hooks
     from compat._checkpoint.layers import enable_recompute as enable_recompute
+    from compat._checkpoint.loading import load_checkpoint as load_checkpoint
+    from compat._checkpoint.reading import read_checkpoint as read_checkpoint
     from compat._checkpoint.recomputation import recompute as recompute
+    from compat._checkpoint.resuming import low_memory_resume as low_memory_resume
+    from compat._checkpoint.saving import save_checkpoint as save_checkpoint
+    from compat._checkpoint.te_tensors import dequantize as dequantize
+    from compat._checkpoint.te_tensors import is_quantized as is_quantized
     from compat._environment.survey import probe as probe
     from compat._errors import Error as Error
     from compat._errors import Unavailable as Unavailable

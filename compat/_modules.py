@@ -16,10 +16,13 @@ def base_modules(model: nn.Module) -> dict[str, nn.Module]:
     """The model's modules by name, as if it had no wrappers and no adapters."""
     modules = {}
     for path, module in unwrapped(model).named_modules():
-        parts = [part for part in path.split(".") if part not in _WRAPPERS]
-        if not any(part in ADAPTER_CHILDREN for part in parts):
-            modules[".".join(parts)] = module  # a wrapped module follows its wrapper
+        if not any(part in ADAPTER_CHILDREN for part in path.split(".")):
+            modules[without_wrappers(path)] = module  # a wrapped module follows its wrapper
     return modules
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -54,17 +57,32 @@ def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")  # a DTensor, without importing torch.distributed
 
 
-def copy_into(tensor: Any, whole: Tensor) -> None:
-    """Of a sharded tensor, each rank fills its own part, with no communication."""
-    if is_sharded(tensor):
-        from torch.distributed.tensor import distribute_tensor
+def local_part(tensor: Any) -> Any:
+    return tensor._local_tensor if is_sharded(tensor) else tensor
 
-        whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
-    tensor.copy_(whole)
+
+def share_of(sharded: Any, whole: Tensor) -> Tensor:
+    """This rank's part of the whole, were it sharded alike, with no communication."""
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh, placements = sharded.device_mesh, sharded.placements
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
+
+
+def sharded_like(sharded: Any, share: Tensor) -> Tensor:
+    from torch.distributed.tensor import DTensor
+
+    layout = {"shape": sharded.shape, "stride": sharded.stride()}
+    return DTensor.from_local(share, sharded.device_mesh, sharded.placements, **layout)
+
+
+def copy_into(tensor: Tensor, whole: Tensor) -> None:
+    """Of a sharded tensor, each rank fills its own part."""
+    tensor.copy_(sharded_like(tensor, share_of(tensor, whole)) if is_sharded(tensor) else whole)
 
 
 def reshard(model: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """Rewrites a weight, quantised or not, with all that TE derives from it; and puts it back."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def values_of(weight: Any, dtype: torch.dtype) -> Tensor:
 def write_weight(layer: Any, name: str, values: Tensor, requantize: bool) -> None:
     """A quantised weight gives way to a plain parameter, unless it is to be quantised again."""
     weight = getattr(layer, name)
-    _widen_delayed_scale(layer, name, values)
+    widen_delayed_scale(layer, name, values)
     if not is_quantized(weight):
         weight.copy_(values)
     elif requantize:
@@ -38,13 +39,24 @@ def write_weight(layer: Any, name: str, values: Tensor, requantize: bool) -> Non
         quantizer.set_usage(rowwise=True, columnwise=has_columns)
         quantizer.internal = False
         weight.data = quantizer.quantize(values)  # all layouts anew, in the same parameter
-        if _INITIAL_VALUES in vars(weight):
-            vars(weight)[_INITIAL_VALUES] = values.cpu()
+        refresh_initial_values(weight, lambda: values)
     else:
         plain = nn.Parameter(values, weight.requires_grad)
         vars(plain).update(_marks(weight))
         _set_parameter(layer, name, plain)
     forget_cached_weights(layer)
+
+
+def refresh_initial_values(weight: Tensor, values: Callable[[], Tensor]) -> None:
+    if _INITIAL_VALUES in vars(weight):
+        vars(weight)[_INITIAL_VALUES] = values().to("cpu", weight.dtype, copy=True)
+
+
+def product_weights(layer: Any) -> dict[str, Tensor]:
+    """The parameters that TE quantises, and not those of its norms or its biases."""
+    split = getattr(layer, "weight_names", ())
+    named = layer.named_parameters(recurse=False)
+    return {k: v for k, v in named if k in split or re.fullmatch(r"(fc\d_)?weight\d*", k)}
 
 
 class KeptWeight:
@@ -105,7 +117,7 @@ def _delayed_scaling(layer: Any, name: str) -> list[Tensor]:
 
 
 @torch.inference_mode()  # under which TE may have made its state
-def _widen_delayed_scale(layer: Any, name: str, values: Tensor) -> None:
+def widen_delayed_scale(layer: Any, name: str, values: Tensor) -> None:
     """The scale was fitted to the old values, and would clip larger ones."""
     if scaling := _delayed_scaling(layer, name):
         (scale, latest), recipe = scaling, layer.fp8_meta["recipe"]

@@ -16,6 +16,7 @@ from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import PLAIN_KEY, Site, module_name, possible_sites
 from compat._backends.lora.switching import meant_name
 from compat._errors import InvalidValue, Unsupported
+from compat._first_rank import on_first_rank
 from compat._modules import base_modules, reshard
 
 
@@ -68,7 +69,8 @@ def save_adapter(
     layout = sites if unfused is None else other.sites()
     config = peft_config.to_config(model, settings, layout, list(weights))
     adapters = (adapter for _, adapter in adapted.values())
-    shards.on_first_rank(adapters, lambda: storage.write(Path(dir), config, pairs))
+    groups = [group for adapter in adapters for group in shards.sharing_groups(adapter)]
+    on_first_rank(groups, lambda: storage.write(Path(dir), config, pairs))
 
 
 def require_storable(caller: str, path: str, site: Site, adapter: Adapter | None) -> None:

@@ -1,6 +1,5 @@
 """Between the whole factors in a file and those that ranks hold, by FSDP2 or tensor parallelism."""
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from compat._backends.lora.adapter import Adapter
 from compat._backends.lora.files.rows import Rows
 from compat._backends.lora.files.storage import Pair
 from compat._backends.lora.tensor_parallel import Split
-from compat._errors import FileFailure
 from compat._modules import copy_into, is_sharded
 
 
@@ -38,21 +36,10 @@ def scatter(adapter: Adapter, rows: Rows, whole: Pair) -> None:
         copy_into(factor, values)
 
 
-def on_first_rank(adapters: Iterable[Adapter], write: Callable[[], None]) -> None:
-    """Of the ranks that share these adapters one writes, and all wait to learn how it went."""
-    groups = list(dict.fromkeys(group for adapter in adapters for group in _groups(adapter)))
-    messages: list[str | None] = [None]
-    try:
-        if all(dist.get_rank(group) == 0 for group in groups):
-            write()
-    except Exception as error:
-        messages = [str(error) or repr(error)]
-        raise
-    finally:
-        for group in groups:
-            dist.broadcast_object_list(messages, group=group, group_src=0)
-    if messages[0]:
-        raise FileFailure(messages[0])
+def sharing_groups(adapter: Adapter) -> list[Any]:
+    a: Any = adapter.factors[0]
+    of_mesh = a.device_mesh.get_all_groups() if is_sharded(a) else []
+    return [*of_mesh, *([adapter.split.group] if adapter.split else [])]
 
 
 def _runs(rows: Rows, count: int) -> list[int]:
@@ -69,9 +56,3 @@ def _from_all(own: Tensor, split: Split) -> list[Tensor]:
     pieces = [torch.empty_like(own) for _ in range(split.size)]
     dist.all_gather(pieces, own, split.group)
     return pieces
-
-
-def _groups(adapter: Adapter) -> list[Any]:
-    a: Any = adapter.factors[0]
-    of_mesh = a.device_mesh.get_all_groups() if is_sharded(a) else []
-    return [*of_mesh, *([adapter.split.group] if adapter.split else [])]

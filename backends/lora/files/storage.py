@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from compat._backends.atomic import replace_files
+from compat._atomic import replace_files
 from compat._errors import InvalidValue, MissingFile, Unsupported
 
 _CONFIG = "adapter_config.json"

@@ -1,0 +1,50 @@
+"""The classes and functions that a pickle may name. None is imported or called."""
+
+import re
+
+from compat._checkpoint.files.regions import DTYPES
+
+TORCH_DTYPES = {str(dtype): dtype for dtype in DTYPES.values()}
+STORAGE_DTYPES = {
+    f"torch.{kind}Storage": DTYPES[name]
+    for kind, name in {
+        "Double": "F64",
+        "Float": "F32",
+        "Half": "F16",
+        "BFloat16": "BF16",
+        "ComplexFloat": "C64",
+        "Long": "I64",
+        "Int": "I32",
+        "Short": "I16",
+        "Char": "I8",
+        "Byte": "U8",
+        "Bool": "BOOL",
+        "storage.Untyped": "U8",
+    }.items()
+}
+_TE = r"transformer_engine\.pytorch\.(\w+\.)+"
+_PATTERNS = (
+    # Python's own data
+    r"builtins\.(dict|list|tuple|set|frozenset|bytes|bytearray|int|float|complex|slice|range)",
+    r"builtins\.getattr",  # stands for a longer name, which must be allowed in turn
+    r"collections\.(OrderedDict|defaultdict|Counter)",
+    r"_codecs\.encode|_io\.BytesIO|argparse\.Namespace|types\.SimpleNamespace",
+    r"pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path",
+    r"numpy\.(ndarray|dtype|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))",
+    # torch
+    r"torch\.(Size|device|Tensor|nn\.parameter\.Parameter|torch_version\.TorchVersion)",
+    r"torch\._utils\._rebuild_(tensor(_v[23])?|parameter(_with_state)?|wrapper_subclass)",
+    r"torch\.(_tensor\._rebuild_from_type_v2|storage\._load_from_bytes|serialization\._get_layout)",
+    r"torch\.distributed\.checkpoint\.(metadata\.\w+|filesystem\._StorageInfo)",
+    # Transformer Engine, from both vendors
+    r"transformer_engine\.common\.recipe\.[\w.]+",
+    rf"(transformer_engine_(torch|extensions)\.|{_TE})(DType|Float8BlockScaleTensorFormat)(\.\w+)?",
+    rf"{_TE}\w+(Quantizer|Tensor|TensorBase|TensorStorage|QuantizerRole)",
+    rf"{_TE}_make_(\w+_)?in_reduce_ex",
+    r"megatron\.core\.[\w.]*transformer_engine\.TEDelayedScaling",
+)
+_ALLOWED = re.compile("|".join(_PATTERNS), re.ASCII)
+
+
+def is_allowed(name: str) -> bool:
+    return name in TORCH_DTYPES or name in STORAGE_DTYPES or bool(_ALLOWED.fullmatch(name))

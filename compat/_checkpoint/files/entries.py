@@ -1,0 +1,70 @@
+"""Flattens a nested state to dotted keys, as `torch.distributed.checkpoint` does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from compat._checkpoint.files import extra_state
+from compat._checkpoint.files.limits import MAX_KEY, Refusal, over_limit
+from compat._checkpoint.files.records import Interpreter
+from compat._checkpoint.files.te_records import Members
+from compat._checkpoint.lazy import Lazy
+from compat._checkpoint.quantized import Quantized
+
+# By key: a `Lazy`, a `Quantized`, an `Fp8State`, or plain data. Only the plain data of another
+# library's `_extra_state` can hold dicts and tensors.
+Entries = dict[str, Any]
+
+
+def flatten(state: Any, interpreter: Interpreter) -> Entries:
+    entries: Entries = {}
+
+    def visit(key: str, node: Any) -> None:
+        if len(key) > MAX_KEY:
+            raise over_limit(f"{MAX_KEY} characters in a key")
+        interpreter.reading.budget.spend(size=len(key))
+        if extra_state.is_extra_state(key):
+            if (decoded := extra_state.decode(node, interpreter)) is not None:
+                add(entries, key, decoded)
+        elif isinstance(node, Members):
+            for index, member in enumerate(node):
+                visit(f"{key}{index}", member)
+        elif isinstance(node, dict) or (isinstance(node, list | tuple) and not _is_plain(node)):
+            for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+                visit(f"{key}.{name}" if key else str(name), child)
+        else:
+            add(entries, key, node)
+
+    visit("", state)
+    return entries
+
+
+def add(entries: Entries, key: str, entry: Any) -> None:
+    if key in entries:
+        raise Refusal(f"has two entries that are both called {key!r}. Rename one, and save again.")
+    entries[key] = entry
+
+
+def under(entries: Mapping[str, Any], prefix: str) -> Entries:
+    """The entries below a key, by the rest of theirs."""
+    start = f"{prefix.removesuffix('.')}." if prefix else ""
+    return {key[len(start) :]: entry for key, entry in entries.items() if key.startswith(start)}
+
+
+def is_tensor(entry: Any) -> bool:
+    return isinstance(entry, Lazy | Quantized)
+
+
+def with_tensors_read(value: Any) -> Any:
+    if is_tensor(value):
+        return value.read()
+    if isinstance(value, dict):
+        return {key: with_tensors_read(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (tuple if isinstance(value, tuple) else list)(map(with_tensors_read, value))
+    return value
+
+
+def _is_plain(node: Any) -> bool:
+    if isinstance(node, list | tuple):
+        return all(map(_is_plain, node))
+    return not (isinstance(node, dict) or is_tensor(node))

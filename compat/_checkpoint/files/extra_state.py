@@ -1,0 +1,122 @@
+"""Every form that a TE module's `_extra_state` has had."""
+
+import io
+from typing import Any
+
+import torch
+
+from compat._checkpoint.files import embedded
+from compat._checkpoint.files.pickles import Named, Record, unpickle
+from compat._checkpoint.files.records import Interpreter
+from compat._checkpoint.files.regions import Region
+from compat._checkpoint.files.torch_files import PICKLE_START, ZIP_START, read_torch_file
+from compat._checkpoint.fp8_state import TENSORS, Fp8State
+from compat._checkpoint.lazy import Lazy, bytes_of
+
+KEY = "_extra_state"
+_TE_KEYS = {"recipe", "extra_fp8_variables", *TENSORS}
+_MODES = {"forward", "backward"}  # of a fusible operation
+_OLD_MODES = {"input", "param", "grad_output"}  # in TE 1.x
+# By the largest values of the forward and the backward pass, in OCP.
+_FORMATS = {
+    (448, 448): "E4M3",
+    (57344, 57344): "E5M2",
+    (448, 57344): "HYBRID",
+    (6, 6): "E2M1",
+    (114688, 114688): "UE5M3",
+}
+_OCP_MAX, _FNUZ_MAX = 448, 240
+
+
+def is_extra_state(key: str) -> bool:
+    return key.rpartition(".")[2] == KEY
+
+
+def module_of(key: str) -> str:
+    return key.removesuffix(KEY).removesuffix(".")
+
+
+def key_of(module: str) -> str:
+    return f"{module}.{KEY}".removeprefix(".")
+
+
+def decode(value: Any, interpreter: Interpreter) -> Any:
+    """An `Fp8State`; None if it is empty; or the value itself if it is not TE's."""
+    if value is None or (isinstance(value, Lazy) and not value.nbytes):
+        return None
+    data, reading = value, interpreter.reading
+    if isinstance(value, Lazy) and value.dtype == torch.uint8 and len(value.shape) == 1:
+        if embedded.is_embedded(value):
+            return embedded.unpack(value.read(), interpreter.name).state
+        reading.budget.spend(size=value.nbytes)
+        data = bytes(bytes_of(value.read()))
+    if not (isinstance(data, bytes) and data.startswith((ZIP_START, PICKLE_START))):
+        return value
+    if isinstance(value, bytes):  # from a BytesIO, which TE 1.x filled with torch.save
+        state = read_torch_file(Region.of_bytes(data, interpreter.name), reading)
+    else:
+        state = unpickle(io.BytesIO(data), reading)
+    if state is None or state == {}:
+        return None
+    if not isinstance(state, dict):
+        return value
+    if state.keys() <= _MODES:
+        state = {key: each for mode in state.values() for key, each in mode.items()}
+    elif state.keys() <= _OLD_MODES:
+        state = _joined(state, interpreter)
+    return _fp8_state(state, interpreter) if state.keys() & _TE_KEYS else value
+
+
+def _joined(modes: dict[str, Any], interpreter: Interpreter) -> dict[str, Any]:
+    """The input's slots are followed by the weight's."""
+    filled = [modes[name] for name in ("input", "param", "grad_output") if modes.get(name)]
+    joined = {key: value for mode in filled for key, value in mode.items()}
+    for name in TENSORS:
+        if parts := [_read(mode[name], interpreter) for mode in filled if name in mode]:
+            joined[name] = Lazy.of(torch.cat(parts, -1))
+    return joined
+
+
+def _read(node: Any, interpreter: Interpreter) -> torch.Tensor:
+    tensor = interpreter.tensor(node)
+    interpreter.reading.budget.spend(size=tensor.nbytes)
+    values: torch.Tensor = tensor.read().contiguous()
+    return values
+
+
+def _fp8_state(state: dict[str, Any], interpreter: Interpreter) -> Fp8State:
+    tensors = {name: _read(state[name], interpreter) for name in TENSORS if name in state}
+    variables = state.get("extra_fp8_variables", {})
+    largest = [variables.get(f"fp8_max_{direction}") for direction in ("fwd", "bwd")]
+    fnuz = {_FNUZ_MAX: True, _OCP_MAX: False}.get(largest[0])
+    if isinstance(record := state.get("recipe"), Record):
+        fields = record.fields
+        recipe = {"name": record.name.rpartition(".")[2].removeprefix("TE")}  # Megatron's prefix
+        for name, value in fields.items():
+            if not name.startswith("_"):
+                is_format = name.endswith("_format") and isinstance(value, Record | Named)
+                recipe[name] = _format(value) if is_format else interpreter.plain(value)
+        if fnuz is None and isinstance(fp8_format := fields.get("fp8_format"), Record):
+            fnuz = _flavour(fp8_format.args[0].args[0])
+    else:  # TE 1.x had one recipe, and did not save it
+        name = _format_name(largest) if all(largest) else "HYBRID"
+        recipe = {"name": "DelayedScaling", "fp8_format": name}
+    return Fp8State(recipe, **tensors, fnuz=fnuz)
+
+
+def _format(member: Record | Named) -> str:
+    """Pythons differ on whether an enum's member is pickled by name or by value."""
+    if isinstance(member, Named):
+        return member.name.rpartition(".")[2]
+    return _format_name(member.args[0].args)
+
+
+def _format_name(largest: Any) -> str:
+    """AMD's TE 2.x gives each as a pair, for OCP and for FNUZ."""
+    forward, backward = (each[0] if isinstance(each, tuple) else each for each in largest)
+    in_ocp = tuple(_OCP_MAX if each == _FNUZ_MAX else each for each in (forward, backward))
+    return _FORMATS.get(in_ocp, "unknown")  # type: ignore[arg-type]
+
+
+def _flavour(largest: Any) -> bool | None:
+    return None if isinstance(largest, tuple) else bool(largest == _FNUZ_MAX)

@@ -1,0 +1,101 @@
+"""What a file may ask of the reader, and how one that asks for more, or is damaged, is refused."""
+
+import math
+import struct
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from compat._errors import Error, FileFailure, InvalidValue
+
+MAX_DEPTH = 64
+MAX_DIMENSIONS = 16
+MAX_EXPANDED = 2**24  # elements of a tensor that repeats the values that it stores
+MAX_HEADER = 100_000_000  # bytes of JSON or of a zip's directory; safetensors has the same limit
+MAX_INNER_TUPLES = 10_000
+MAX_INTEGER_BITS = 256
+MAX_KEY = 1024
+
+# What Python and torch raise when data has another type or shape than the format says.
+_MISMATCHES = (
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    struct.error,
+    zipfile.BadZipFile,
+)
+
+
+class Refusal(Exception):
+    """Completes the sentence that starts with the file's name."""
+
+
+class Budget:
+    """Bounds the time and memory spent on all but the tensors' values, by the checkpoint's size."""
+
+    def __init__(self, size: int) -> None:
+        self._steps = self.steps = 5_000_000 + size // 256
+        self._bytes = self.bytes = 2**28 + size // 16
+
+    def spend(self, steps: int = 0, size: int = 0) -> None:
+        self.steps -= steps
+        self.bytes -= size
+        if self.steps < 0:
+            raise over_limit(f"{self._steps:,} objects and pickle instructions")
+        if self.bytes < 0:
+            raise over_limit(f"{self._bytes:,} bytes of pickles, keys and text")
+
+
+def over_limit(limit: str) -> Refusal:
+    return Refusal(
+        f"is past the limit of {limit}. If it is not damaged, save it again with only the state "
+        "dicts in it."
+    )
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise over_limit(f"{MAX_DEPTH} levels of nesting")
+
+
+def sizes(value: Any) -> tuple[int, ...]:
+    """A shape, strides or offsets."""
+    if not isinstance(value, list | tuple):
+        raise TypeError("a tensor's sizes are no sequence")
+    if len(value) > MAX_DIMENSIONS:
+        raise over_limit(f"{MAX_DIMENSIONS} dimensions")
+    if not all(type(each) is int and 0 <= each < 2**62 for each in value):
+        raise ValueError("a tensor has an impossible size")
+    return tuple(value)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    shape = sizes(value)
+    # A tensor with no elements takes no room in the file, whatever its other sizes.
+    if math.prod(filter(None, shape)) >= 2**48:
+        raise ValueError("a tensor has an impossible size")
+    return shape
+
+
+@contextmanager
+def refusing(name: object) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Refusal as refusal:
+        raise InvalidValue(f"{name} {refusal}") from None
+    except RecursionError:
+        raise InvalidValue(f"{name} {over_limit(f'{MAX_DEPTH} levels of nesting')}") from None
+    except OSError as error:
+        raise FileFailure(f"Cannot read {name}: {error}. Check its path and rights.") from error
+    except _MISMATCHES as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise InvalidValue(
+            f"{name} is damaged, or is no checkpoint: {cause[:200]}. Copy or save it again."
+        ) from error

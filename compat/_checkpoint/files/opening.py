@@ -1,0 +1,151 @@
+"""Finds out what kind of checkpoint a path holds, and reads all of it but the tensors' values."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from compat._checkpoint.files import distributed, portable
+from compat._checkpoint.files.entries import Entries, add, flatten
+from compat._checkpoint.files.limits import Budget, Refusal, refusing
+from compat._checkpoint.files.pickles import Reading
+from compat._checkpoint.files.records import Interpreter
+from compat._checkpoint.files.regions import Region, sibling
+from compat._checkpoint.files.safetensors_files import is_safetensors, read_header, read_json
+from compat._checkpoint.files.torch_files import PICKLE_START, ZIP_START, read_torch_file
+from compat._checkpoint.flavours import settled
+from compat._checkpoint.fp8_state import Fp8State
+from compat._checkpoint.quantized import Quantized
+from compat._errors import InvalidType, InvalidValue, MissingFile
+from compat._modules import one_or_many
+
+PathLike = str | os.PathLike[str]
+# What is looked for in a folder, in this order.
+_NAMES = (
+    distributed.INDEX,
+    "model.safetensors",
+    "*.safetensors.index.json",
+    "*.safetensors",
+    "pytorch_model.bin",
+    "*.bin.index.json",
+)
+
+
+class Opened(NamedTuple):
+    format: str
+    entries: Entries
+
+    @property
+    def assumes_ocp(self) -> bool:
+        """Whether it holds FP8 weights or scales of a flavour that nothing has stated."""
+        return any(map(lacks_flavour, self.entries.values()))
+
+
+def lacks_flavour(entry: Any) -> bool:
+    if isinstance(entry, Fp8State):
+        return entry.fnuz is None and bool(entry.tensors)
+    return isinstance(entry, Quantized) and not entry.is_flavour_known
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidType(f"A checkpoint is given by its path, not as a {type(path).__name__}.")
+    return Path(path)
+
+
+def open_checkpoint(path: PathLike, fnuz: bool | None, allow: str | Iterable[str]) -> Opened:
+    if not isinstance(fnuz, bool | None):
+        raise InvalidType(f"`fnuz` is True, False or None; got {fnuz!r}.")
+    names = one_or_many(allow)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidType(f"`allow` takes dotted names, such as ['my.Config']; got {allow!r}.")
+    given = as_path(path)
+    with refusing(given):
+        reader = _Reader(_main_file(given), frozenset(names))
+        kind, entries = reader.read()
+        reader.fnuz = _flavour(entries, fnuz)
+        return Opened(kind, {key: reader.settled(entry, key) for key, entry in entries.items()})
+
+
+def _main_file(path: Path) -> Path:
+    if not path.exists():
+        raise MissingFile(f"{path} does not exist. Pass a local checkpoint's file or folder.")
+    if not path.is_dir():
+        return path
+    for pattern in _NAMES:
+        if len(found := sorted(path.glob(pattern))) > 1:
+            raise InvalidValue(
+                f"{path} holds {found[0].name}, {found[1].name} and no one index. Pass one file."
+            )
+        if found:
+            return found[0]
+    raise MissingFile(f"{path} holds none of {', '.join(_NAMES)}. Pass the checkpoint's own file.")
+
+
+def _flavour(entries: Entries, given: bool | None) -> bool | None:
+    stated = {each.fnuz for each in entries.values() if isinstance(each, Fp8State)} - {None}
+    if given is not None and stated == {not given}:
+        raise Refusal(f"says that its FP8 is {'OCP' if given else 'FNUZ'}. Leave `fnuz` out.")
+    return stated.pop() if len(stated) == 1 else given
+
+
+class _Reader:
+    def __init__(self, path: Path, also_allowed: frozenset[str]) -> None:
+        self._path, self._also_allowed = path, also_allowed
+        self.fnuz: bool | None = None  # known once all the FP8 states have been read
+
+    def read(self) -> tuple[str, Entries]:
+        if self._path.name == distributed.INDEX:
+            return "torch.distributed.checkpoint", self._distributed()
+        if self._path.name.endswith(".index.json"):
+            return self._shards()
+        return self._file(self._path)
+
+    def settled(self, entry: Any, key: str) -> Any:
+        if isinstance(entry, Fp8State) and entry.fnuz is None:
+            return replace(entry, fnuz=self.fnuz)
+        return settled(entry, self.fnuz, key) if isinstance(entry, Quantized) else entry
+
+    def _interpreter(self, path: Path, size: int) -> Interpreter:
+        return Interpreter(Reading(Budget(size), self._also_allowed), str(path))
+
+    def _file(self, path: Path) -> tuple[str, Entries]:
+        with refusing(path):
+            region = Region.of_file(path)
+            interpreter = self._interpreter(path, region.size)
+            if is_safetensors(region):
+                if portable.is_portable(header := read_header(region)):
+                    return "portable", portable.read(header)
+                tensors = {name: header.tensor(name) for name in header.table}
+                return "safetensors", flatten(tensors, interpreter)
+            if not region.head(4).startswith((ZIP_START, PICKLE_START)):
+                raise ValueError("it starts neither as torch.save's files do nor as safetensors")
+            state = interpreter.plain(read_torch_file(region, interpreter.reading))
+            return "torch.save", flatten(state, interpreter)
+
+    def _shards(self) -> tuple[str, Entries]:
+        places = read_json(Region.of_file(self._path))["weight_map"]
+        kind = ""
+        entries: Entries = {}
+        for path in sorted({sibling(self._path.parent, name) for name in places.values()}):
+            kind, of_shard = self._file(path)
+            for key, entry in of_shard.items():
+                add(entries, key, entry)
+        for key in places:
+            if key not in entries and not key.endswith("_extra_state"):
+                raise ValueError(f"no shard holds {key!r}")
+        return f"sharded {kind}", entries
+
+    def _distributed(self) -> Entries:
+        def values(chunk: Any) -> Tensor:
+            tensor: Tensor = self.settled(chunk, "A chunk").read()
+            return tensor
+
+        folder = self._path.parent
+        size = sum(shard.stat().st_size for shard in folder.glob("*.distcp"))
+        interpreter = self._interpreter(folder, size)
+        state = distributed.read_distributed(folder, interpreter.reading, values)
+        return flatten(state, interpreter)

@@ -1,0 +1,204 @@
+"""Follows a pickle's instructions, and builds only plain data and records of what it would call.
+
+Python's unpickler is not used even with `find_class` narrowed: it allocates whatever a length or a
+memo index asks for, sets attributes on what it is given, and hashes keys of any depth.
+"""
+
+import io
+import pickletools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from compat._checkpoint.files.allowed import is_allowed
+from compat._checkpoint.files.limits import (
+    MAX_INNER_TUPLES,
+    MAX_INTEGER_BITS,
+    MAX_KEY,
+    Budget,
+    Refusal,
+    over_limit,
+)
+
+_LITERALS = {
+    *("INT", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"),
+    *("SHORT_BINSTRING", "BINSTRING", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
+    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_DICTS = ("builtins.dict", "collections.OrderedDict", "collections.defaultdict")
+
+
+@dataclass(frozen=True, slots=True)
+class Named:
+    """A class, function or constant."""
+
+    name: str
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Record:
+    """The call that would have made an object, and what would have been put into it."""
+
+    name: str
+    args: tuple[Any, ...]
+    state: Any = None
+    items: Any = None  # of a subclass of dict or list
+
+    @property
+    def fields(self) -> dict[Any, Any]:
+        """The attributes, which a class with slots pickles as a second dict."""
+        parts = self.state if isinstance(self.state, tuple) else [self.state]
+        return next((part for part in parts[:2] if isinstance(part, dict)), {})
+
+
+@dataclass
+class Reading:
+    """What all the pickles of one checkpoint share."""
+
+    budget: Budget
+    also_allowed: Collection[str] = ()
+    storages: dict[Record, Any] = field(default_factory=dict)  # each is parsed once
+
+    def named(self, module: Any, name: Any) -> Named:
+        if not (isinstance(module, str) and isinstance(name, str)):
+            raise TypeError("a pickle names a class by something other than text")
+        if len(module) + len(name) > MAX_KEY:
+            raise over_limit(f"{MAX_KEY} characters in a name")
+        self.budget.spend(size=len(module) + len(name))
+        full = f"{'builtins' if module == '__builtin__' else module}.{name}"
+        if not (is_allowed(full) or {module, full} & {*self.also_allowed}):
+            raise Refusal(
+                f"names {full!r}, which is not on the allow-list. Nothing was run. To read such "
+                "an object as plain data, still without running it, pass its name in `allow`."
+            )
+        return Named(full)
+
+
+def unpickle(
+    stream: io.BytesIO, reading: Reading, find_storage: Callable[[Any], Any] | None = None
+) -> Any:
+    return _Machine(reading, find_storage).run(stream)
+
+
+class _Machine:
+    def __init__(self, reading: Reading, find_storage: Callable[[Any], Any] | None) -> None:
+        self._reading, self._find_storage = reading, find_storage
+        self._stack: list[Any] = []
+        self._marks: list[int] = []
+        self._memo: dict[int, Any] = {}
+        self._inner_tuples: dict[int, int] = {}
+
+    def run(self, stream: io.BytesIO) -> Any:
+        budget, stack, memo = self._reading.budget, self._stack, self._memo
+        for opcode, argument, _ in pickletools.genops(stream):
+            budget.spend(1)
+            name, value = opcode.name, argument
+            if name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
+                memo[len(memo) if value is None else value] = stack[-1]
+            elif name in ("BINGET", "LONG_BINGET"):
+                stack.append(memo[value])  # type: ignore[index]
+            elif name in _LITERALS:
+                if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
+                    raise over_limit(f"{MAX_INTEGER_BITS} bits in an integer")
+                stack.append(bytes(value) if isinstance(value, bytearray) else value)
+            elif name in _CONSTANTS:
+                stack.append(_CONSTANTS[name])
+            elif name not in ("PROTO", "FRAME", "STOP"):
+                self._follow(name, value)
+        return stack.pop()
+
+    def _follow(self, instruction: str, argument: Any) -> None:
+        push = self._stack.append
+        match instruction:
+            case "MARK":
+                self._marks.append(len(self._stack))
+            case "EMPTY_DICT":
+                push({})
+            case "EMPTY_LIST" | "EMPTY_SET":
+                push([])
+            case "FROZENSET":
+                push(self._take())
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                push(self._tuple(self._take(int(instruction[5:] or 0))))
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                items = self._take(1 if instruction == "APPEND" else 0)
+                self._container(list).extend(items)
+            case "SETITEM" | "SETITEMS":
+                items = self._take(2 if instruction == "SETITEM" else 0)
+                self._container(dict).update(zip(map(_key, items[::2]), items[1::2], strict=True))
+            case "POP" | "POP_MARK":
+                self._take(1 if instruction == "POP" else 0)
+            case "GLOBAL" | "STACK_GLOBAL":
+                push(self._reading.named(*(argument.split(" ", 1) if argument else self._take(2))))
+            case "REDUCE" | "NEWOBJ":
+                push(self._call(*self._take(2)))
+            case "BUILD":
+                (state,) = self._take(1)
+                if not isinstance(self._stack[-1], dict):  # a state dict's is its `_metadata`
+                    self._record().state = state
+            case "BINPERSID" if self._find_storage:
+                push(self._find_storage(*self._take(1)))
+            case _:
+                if instruction == "INST":
+                    self._reading.named(*argument.split(" ", 1))
+                raise ValueError(f"torch.save does not write the pickle instruction {instruction}")
+
+    def _take(self, count: int = 0) -> list[Any]:
+        """That many items, or else all since the last mark."""
+        start = len(self._stack) - count if count else self._marks.pop()
+        if start < 0:
+            raise ValueError("a pickle takes more than it gave")
+        taken = self._stack[start:]
+        del self._stack[start:]
+        return taken
+
+    def _tuple(self, items: list[Any]) -> tuple[Any, ...]:
+        """Hashing a tuple recurses with no limit, so its nesting is bounded as it is built."""
+        made, counts = tuple(items), self._inner_tuples
+        inner = sum(1 + counts.get(id(each), 0) for each in items if isinstance(each, tuple))
+        if inner > MAX_INNER_TUPLES:
+            raise over_limit(f"{MAX_INNER_TUPLES:,} tuples nested in one")
+        if inner or id(made) in counts:
+            counts[id(made)] = inner
+        return made
+
+    def _record(self) -> Record:
+        if not isinstance(top := self._stack[-1], Record):
+            raise TypeError("a pickle fills something that is no object")
+        return top
+
+    def _container(self, kind: type) -> Any:
+        if isinstance(self._stack[-1], kind):
+            return self._stack[-1]
+        record = self._record()
+        record.items = kind() if record.items is None else record.items
+        return record.items
+
+    def _call(self, function: Any, args: Any) -> Any:
+        if not (isinstance(function, Named) and isinstance(args, tuple)):
+            raise TypeError("a pickle calls something that it has not named")
+        match function.name, args:
+            case name, () | (Named() | None,) if name in _DICTS:
+                return {}
+            case "builtins.getattr", (Named(owner), attribute):
+                return self._reading.named(owner, attribute)
+            case "builtins.getattr", _:
+                raise Refusal("takes an attribute of an object, by 'builtins.getattr'.")
+            case "_codecs.encode", (str(text), "latin1"):
+                self._reading.budget.spend(size=len(text))
+                return text.encode("latin1")
+            case "builtins.bytes" | "builtins.bytearray", () | (bytes(),):
+                return args[0] if args else b""
+            case "torch.Size", (tuple(sizes),):
+                return sizes
+        return Record(function.name, args)
+
+
+def _key(key: Any) -> Any:
+    """Long integers could be chosen to share one hash."""
+    parts = key if isinstance(key, tuple) and len(key) <= 16 else (key,)
+    for part in parts:
+        if isinstance(part, tuple | list | dict) or (isinstance(part, int) and abs(part) >> 64):
+            raise ValueError("a dict has a key that is neither a scalar nor a short tuple of them")
+    return key

@@ -1,0 +1,166 @@
+"""Our own form: safetensors whose metadata describes every entry. docs/checkpoint-files.md."""
+
+import base64
+import json
+import zlib
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any, BinaryIO
+
+from torch import Tensor
+
+from compat._checkpoint.files import safetensors_files
+from compat._checkpoint.files.allowed import TORCH_DTYPES
+from compat._checkpoint.files.limits import check_depth, shape_of
+from compat._checkpoint.files.safetensors_files import Header, Progress
+from compat._checkpoint.fp8_state import Fp8State
+from compat._checkpoint.lazy import Lazy
+from compat._checkpoint.quantized import Encoding, Layout, Quantized
+from compat._errors import InvalidType, Unsupported
+
+VERSION = "1"
+_VERSION_KEY = "te_compat_checkpoint_version"
+_CONTENTS_KEY = "te_compat_checkpoint"
+_CHECKSUM_KEY = "te_compat_checkpoint_crc32"
+_WAYS = ("rowwise", "columnwise")
+
+
+def is_portable(header: Header) -> bool:
+    return bool(header.metadata.keys() & {_VERSION_KEY, _CONTENTS_KEY, _CHECKSUM_KEY})
+
+
+def write(file: BinaryIO, entries: Mapping[str, Any], progress: Progress | None = None) -> None:
+    encoder = _Encoder(entries)
+    described = {key: encoder.encode(entry, key) for key, entry in entries.items()}
+
+    def metadata(table: dict[str, Any], checksums: dict[str, int]) -> dict[str, str]:
+        crc32 = {name: f"{checksum:08x}" for name, checksum in checksums.items()}
+        text = json.dumps({"entries": described, "crc32": crc32}, separators=(",", ":"))
+        return {_VERSION_KEY: VERSION, _CONTENTS_KEY: text, _CHECKSUM_KEY: _checksum(table, text)}
+
+    safetensors_files.write(file, encoder.tensors, metadata, progress)
+
+
+def read(header: Header) -> dict[str, Any]:
+    version, text = header.metadata[_VERSION_KEY], header.metadata[_CONTENTS_KEY]
+    if version != VERSION:
+        name = header.data.name
+        raise Unsupported(f"{name} has format version {version!s:.20}. Upgrade te-compat.")
+    if header.metadata[_CHECKSUM_KEY] != _checksum(header.table, text):
+        raise ValueError("its header's checksum does not match")
+    contents = json.loads(text)
+    tensors = {name: header.tensor(name, int(contents["crc32"][name], 16)) for name in header.table}
+    decoder = _Decoder(tensors)
+    return {key: decoder.decode(node, 0) for key, node in contents["entries"].items()}
+
+
+def _checksum(table: dict[str, Any], text: str) -> str:
+    canonical = json.dumps(table, separators=(",", ":"), sort_keys=True)
+    return f"{zlib.crc32((canonical + text).encode()):08x}"
+
+
+class _Encoder:
+    """Scalars and lists are themselves. Anything else is an object with one key: its kind."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self.tensors: dict[str, Lazy] = {}
+        self._keys = entries.keys()
+        self._tied: dict[Hashable, Any] = {}
+
+    def encode(self, value: Any, name: str) -> Any:
+        identity = value.identity if isinstance(value, Lazy | Quantized) else None
+        if identity is None:
+            return self._encode(value, name)
+        if identity not in self._tied:
+            self._tied[identity] = self._encode(value, name)
+        return self._tied[identity]
+
+    def _encode(self, value: Any, name: str) -> Any:
+        match value:
+            case None | bool() | int() | str():
+                return value
+            case float():
+                return value if value - value == 0 else {"float": str(value)}
+            case bytes():
+                return {"bytes": base64.b64encode(value).decode()}
+            case list() | tuple():
+                items = [self.encode(each, f"{name}:{i}") for i, each in enumerate(value)]
+                return items if isinstance(value, list) else {"tuple": items}
+            case dict():
+                return {"dict": self.encode([list(item) for item in value.items()], name)}
+            case Tensor():
+                return self._encode(Lazy.of(value), name)
+            case Lazy():
+                return {"tensor": self._store(value, name)}
+            case Quantized():
+                return {"quantized": self._quantized(value, name)}
+            case Fp8State(recipe=recipe, fnuz=fnuz):
+                tensors = {k: self._store(Lazy.of(v), name, k) for k, v in value.tensors.items()}
+                fields = {key: self.encode(each, f"{name}:{key}") for key, each in recipe.items()}
+                return {"fp8": {"recipe": fields, "fnuz": fnuz, "tensors": tensors}}
+        raise InvalidType(
+            f"{name.partition(':')[0]!r} holds a {type(value).__name__}, which only a pickle could "
+            "store. Have get_extra_state return tensors, numbers, text, lists and dicts."
+        )
+
+    def _quantized(self, tensor: Quantized, name: str) -> dict[str, Any]:
+        described = {"shape": tensor.shape, "dtype": str(tensor.dtype), **tensor.encoding._asdict()}
+        for way in _WAYS:
+            if layout := getattr(tensor, way):
+                parts = {part: each for part, each in layout._asdict().items() if each}
+                described[way] = {k: self._store(v, name, f"{way}_{k}") for k, v in parts.items()}
+        return described
+
+    def _store(self, tensor: Lazy, key: str, part: str = "") -> str:
+        name = f"{key}:{part}" if part else key
+        while name in self.tensors or (part and name in self._keys):
+            name += "'"
+        self.tensors[name] = tensor
+        return name
+
+
+class _Decoder:
+    def __init__(self, tensors: dict[str, Lazy]) -> None:
+        self._tensors = tensors
+        self._unread = set(tensors)
+
+    def decode(self, node: Any, depth: int) -> Any:
+        check_depth(depth)
+        match node:
+            case list():
+                return [self.decode(each, depth + 1) for each in node]
+            case {"float": str(text)}:
+                return float(text)
+            case {"bytes": str(text)}:
+                return base64.b64decode(text)
+            case {"tuple": list(items)}:
+                return tuple(self.decode(items, depth))
+            case {"dict": list(items)}:
+                return dict(self.decode(items, depth - 1))
+            case {"tensor": str(name)}:
+                return self._tensors[name]
+            case {"quantized": dict(described)}:
+                return self._quantized(described)
+            case {"fp8": {"recipe": dict(fields), "fnuz": None | bool() as fnuz, "tensors": names}}:
+                recipe = {key: self.decode(each, depth + 1) for key, each in fields.items()}
+                return Fp8State(recipe, **{k: self._read(v) for k, v in names.items()}, fnuz=fnuz)
+            case dict():
+                raise ValueError("an entry is of an unknown kind")
+        return node
+
+    def _read(self, name: str) -> Tensor:
+        """Only once, so that what is held in memory is no larger than the file."""
+        self._unread.remove(name)
+        return self._tensors[name].read()
+
+    def _quantized(self, described: dict[str, Any]) -> Quantized:
+        encoding = Encoding(*(described[field] for field in Encoding._fields))
+        rowwise, columnwise = (
+            Layout(**{part: self._tensors[name] for part, name in described[way].items()})
+            if way in described
+            else None
+            for way in _WAYS
+        )
+        shape, dtype = shape_of(described["shape"]), TORCH_DTYPES[described["dtype"]]
+        tensor = Quantized(shape, dtype, encoding, rowwise, columnwise)
+        return replace(tensor, identity=(shape, dtype, encoding, *tensor.parts))

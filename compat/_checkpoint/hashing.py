@@ -1,0 +1,73 @@
+"""Digests of a checkpoint's values: the same in every format, dtype and flavour that holds them."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compat._checkpoint.files.entries import Entries, is_tensor
+from compat._checkpoint.files.safetensors_files import Progress
+from compat._checkpoint.fp8_state import DIRECTIONS, Fp8State
+from compat._checkpoint.lazy import bytes_of
+
+KINDS = ("tensors", "fp8", "values")
+_PIECE = 2**22
+
+
+def digests(entries: Entries, progress: Progress | None = None) -> dict[str, dict[str, str]]:
+    """By kind, then key. Of an FP8 state the amax histories count, since scales follow the GPU."""
+    found: dict[str, dict[str, str]] = {kind: {} for kind in KINDS}
+    done, total = 0, sum(entry.nbytes for entry in entries.values() if is_tensor(entry))
+    for key, entry in entries.items():
+        if isinstance(entry, Fp8State):
+            if entry.tensors:
+                found["fp8"][key] = _digest([entry.pair(each)[1] for each in DIRECTIONS])
+        elif not is_tensor(entry):
+            found["values"][key] = _digest(entry)
+        elif entry.nbytes:
+            found["tensors"][key] = _digest(entry)
+            done += entry.nbytes
+            if progress:
+                progress(done, total)
+    return found
+
+
+def combined(by_key: Mapping[str, str]) -> str:
+    return _digest(sorted(by_key.items()))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(_canonical(value)).encode()).hexdigest()
+
+
+def _canonical(value: Any) -> Any:
+    if is_tensor(value):
+        return _canonical(value.read())
+    if isinstance(value, Tensor):
+        return {"shape": list(value.shape), "sha256": _of_values(value)}
+    if isinstance(value, dict):
+        return {"dict": sorted((str(key), _digest(each)) for key, each in value.items())}
+    if isinstance(value, list | tuple):
+        return [_canonical(each) for each in value]
+    return {"bytes": value.hex()} if isinstance(value, bytes) else value
+
+
+def _of_values(tensor: Tensor) -> str:
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    digest = hashlib.sha256()
+    for piece in tensor.reshape(-1).split(_PIECE):
+        digest.update(bytes_of(_widened(piece)))
+    return digest.hexdigest()
+
+
+def _widened(piece: Tensor) -> Tensor:
+    """Integers as int64; floats as float32, unless that loses some. With one zero and one NaN."""
+    if not piece.is_floating_point():
+        return piece.long()
+    wide = piece.float()
+    if piece.dtype == torch.float64 and not ((wide == piece) | piece.isnan()).all():
+        wide = piece
+    return (wide + 0.0).masked_fill_(wide.isnan(), torch.nan)

@@ -1,0 +1,171 @@
+"""Quantised tensors as codes and scales, free of any release's padding, and their values."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compat._checkpoint.lazy import Lazy
+
+FP8_DTYPES = {
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
+    "e5m2fnuz": torch.float8_e5m2fnuz,
+}
+# The rows and columns that share a scale.
+BLOCKS = {
+    "per_tensor": None,
+    "block_1d": (1, 128),
+    "block_2d": (128, 128),
+    "mxfp8": (1, 32),
+    "mxfp4": (1, 32),
+    "nvfp4": (1, 16),
+}
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# What the bytes of a scale stand for. The last is NaN in both.
+_SCALE_TABLES = {
+    "e8m0": [2.0 ** (code - 127) for code in range(255)],
+    "ue5m3": [(code % 8 + 8 * (code > 7)) * 2.0 ** (max(code // 8, 1) - 18) for code in range(255)],
+}
+_SLAB = 2**22  # elements that are dequantised at a time, since each takes FP32 copies
+
+
+class Encoding(NamedTuple):
+    scheme: str
+    element: str
+    scale: str = "float32"
+    scale_max: float | None = None  # NVFP4's block scale for the tensor's amax
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 2 if self.element == "e2m1" else 1
+
+    def grid(self, rows: int, columns: int) -> tuple[int, int]:
+        """The shape of a matrix's scales."""
+        block = BLOCKS[self.scheme]
+        return (-(-rows // block[0]), -(-columns // block[1])) if block else (1, 1)
+
+    def __str__(self) -> str:
+        return f"{self.scheme} {self.element}"
+
+
+class Layout(NamedTuple):
+    """One matrix, quantised along its rows. Of two FP4 codes, the first is the low half-byte."""
+
+    codes: Lazy
+    scales: Lazy
+    amax: Lazy | None = None  # NVFP4's: one, or one a row
+
+    def transposed(self) -> "Layout":
+        return Layout(self.codes.viewed(torch.t), self.scales.viewed(torch.t))
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # of the values
+    encoding: Encoding
+    rowwise: Layout | None
+    columnwise: Layout | None = None  # of the transpose
+    identity: Hashable = None
+    is_flavour_known: bool = True  # TE's pickles give OCP and FNUZ codes one name
+
+    def __post_init__(self) -> None:
+        encoding, (rows, columns) = self.encoding, matrix_shape(self.shape)
+        if encoding.element not in (["e2m1"] if encoding.scheme.endswith("fp4") else FP8_DTYPES):
+            raise ValueError("a quantised tensor has an unknown type of element")
+        if not (self.rowwise or self.columnwise) or not self.dtype.is_floating_point:
+            raise ValueError("a quantised tensor holds no values")
+        for layout, sizes in ((self.rowwise, (rows, columns)), (self.columnwise, (columns, rows))):
+            if layout and not _fits(layout, encoding, *sizes):
+                raise ValueError(f"a quantised tensor's parts do not fit its shape {self.shape}")
+
+    @property
+    def is_transposable(self) -> bool:
+        """Whether the transpose has the same codes and scales, or is quantised on its own."""
+        return self.encoding.scheme in ("per_tensor", "block_2d")
+
+    @property
+    def parts(self) -> list[Lazy]:
+        return [part for each in (self.rowwise, self.columnwise) for part in each or () if part]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def essential(self) -> "Quantized":
+        """Without a transpose that follows from the rest. TE's cached one may even be stale."""
+        if not (self.is_transposable and self.columnwise):
+            return self
+        return replace(self, rowwise=self.rowwise or self.columnwise.transposed(), columnwise=None)
+
+    def read(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values, computed in FP32 as TE's kernels do."""
+        layout = self.rowwise or self.columnwise
+        assert layout
+        values = _dequantized(layout, self.encoding, dtype or self.dtype)
+        return (values if self.rowwise else values.T).reshape(self.shape).contiguous()
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def _fits(layout: Layout, encoding: Encoding, rows: int, columns: int) -> bool:
+    codes, scales, amax = layout
+    scale_dtypes = dict.fromkeys(("e4m3", *_SCALE_TABLES), torch.uint8) | {"float32": torch.float32}
+    if encoding.scheme == "nvfp4":
+        is_amax = amax and amax.dtype == torch.float32 and amax.shape in ((1, 1), (rows, 1))
+        if not (is_amax and isinstance(encoding.scale_max, int | float) and encoding.scale_max > 0):
+            return False
+    elif amax:
+        return False
+    found = (codes.dtype, codes.shape, scales.dtype, scales.shape)
+    packed = (rows, columns / encoding.codes_per_byte)
+    return found == (
+        torch.uint8,
+        packed,
+        scale_dtypes[encoding.scale],
+        encoding.grid(rows, columns),
+    )
+
+
+def _dequantized(layout: Layout, encoding: Encoding, dtype: torch.dtype) -> Tensor:
+    codes, scales = layout.codes.read(), layout.scales.read()
+    rows, columns = len(codes), codes.shape[1] * encoding.codes_per_byte
+    values = codes.new_empty((rows, columns), dtype=dtype)
+    if not values.numel():
+        return values
+    amax = layout.amax.read().expand(rows, 1) if layout.amax else None
+    block = BLOCKS[encoding.scheme]
+    height = block[0] if block else 1
+    step = max(_SLAB // columns // height, 1) * height
+    for start in range(0, rows, step):
+        slab = slice(start, start + step)
+        elements, factors = _decoded(codes[slab], encoding.element), scales
+        if block:
+            factors = _decoded(scales[start // height : (start + step) // height], encoding.scale)
+            if amax is not None and encoding.scale_max:
+                factors = factors * amax[slab] * (1 / (_E2M1[-1] * encoding.scale_max))
+            factors = factors.repeat_interleave(height, 0)[: len(elements)]
+            factors = factors.repeat_interleave(block[1], 1)[:, :columns]
+        values[slab] = elements.mul_(factors)
+    return values
+
+
+def _decoded(codes: Tensor, kind: str) -> Tensor:
+    if kind == "float32":
+        return codes
+    if kind in FP8_DTYPES:
+        table = torch.arange(256, device=codes.device).byte().view(FP8_DTYPES[kind]).float()
+    elif kind == "e2m1":
+        signed = [*_E2M1, *(-each for each in _E2M1)]
+        pairs = [(low, high) for high in signed for low in signed]
+        table = codes.new_tensor(pairs, dtype=torch.float32)
+    else:
+        table = codes.new_tensor([*_SCALE_TABLES[kind], math.nan], dtype=torch.float32)
+    return table.index_select(0, codes.flatten().int()).view(len(codes), -1)

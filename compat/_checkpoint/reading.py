@@ -1,0 +1,61 @@
+"""`read_checkpoint`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from compat._checkpoint.files.entries import is_tensor, with_tensors_read
+from compat._checkpoint.files.extra_state import module_of
+from compat._checkpoint.files.opening import PathLike, open_checkpoint
+from compat._checkpoint.fp8_state import Fp8State
+
+
+class _OnDemand(Mapping[str, Any]):
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self._entries = entries
+
+    def __getitem__(self, key: str) -> Any:
+        return with_tensors_read(self._entries[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} entries, read on demand>"
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    tensors: Mapping[str, Tensor]
+    fp8: Mapping[str, Fp8State]
+    values: Mapping[str, Any]
+
+
+def read_checkpoint(
+    path: PathLike, *, fnuz: bool | None = None, allow: str | Iterable[str] = ()
+) -> Checkpoint:
+    """Open a checkpoint with no TE and no GPU, and without running anything that it names.
+
+    The keys of a nested state are joined with dots. `.tensors[key]` reads and dequantises a tensor,
+    `.fp8[module]` is a module's recipe, scales and amax history, and `.values` holds the rest.
+
+    `fnuz` says whether an MI300 wrote a file that does not say so itself. `allow` names further
+    classes to read as plain data.
+    """
+    tensors, states, values = {}, {}, {}
+    for key, entry in open_checkpoint(path, fnuz, allow).entries.items():
+        if isinstance(entry, Fp8State):
+            states[module_of(key)] = entry
+        elif is_tensor(entry):
+            tensors[key] = entry
+        else:
+            values[key] = entry
+    return Checkpoint(_OnDemand(tensors), states, _OnDemand(values))

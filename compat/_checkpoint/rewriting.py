@@ -1,0 +1,43 @@
+"""Writes a checkpoint's entries in another form, with no model."""
+
+from pathlib import Path
+from typing import Any
+
+from compat._atomic import replacing
+from compat._checkpoint import flavours
+from compat._checkpoint.files import safetensors_files
+from compat._checkpoint.files.entries import Entries, is_tensor
+from compat._checkpoint.files.extra_state import is_extra_state
+from compat._checkpoint.files.safetensors_files import Progress
+from compat._checkpoint.fp8_state import Fp8State, rescaled
+from compat._checkpoint.lazy import Lazy
+from compat._checkpoint.quantized import Quantized
+from compat._checkpoint.saving import write_portable
+
+
+def convert(entries: Entries, path: Path, fnuz: bool | None, progress: Progress) -> dict[str, Any]:
+    """To the portable form, and to that flavour of FP8 if one is given."""
+    converted = {key: _in_flavour(entry, fnuz) for key, entry in entries.items()}
+    changed = [key for key, entry in entries.items() if converted[key] is not entry]
+    quantized = [key for key in changed if isinstance(entries[key], Quantized)]
+    rounded = {key: count for key in quantized if (count := flavours.count_rounded(entries[key]))}
+    write_portable(path, converted, progress)
+    return {"changed_flavour": changed, "rounded": rounded}
+
+
+def strip(entries: Entries, path: Path, progress: Progress) -> dict[str, Any]:
+    """To a safetensors file of plain tensors."""
+    kept = {k: each for k, each in entries.items() if is_tensor(each) and not is_extra_state(k)}
+    tensors = {key: Lazy(each.shape, each.dtype, each.read) for key, each in kept.items()}
+    with replacing(path.parent, path.name) as staging, (staging / path.name).open("wb") as file:
+        safetensors_files.write(file, tensors, progress=progress)
+    return {
+        "dequantized": [key for key, each in kept.items() if isinstance(each, Quantized)],
+        "removed": [key for key in entries if key not in kept],
+    }
+
+
+def _in_flavour(entry: Any, fnuz: bool | None) -> Any:
+    if fnuz is not None and isinstance(entry, Quantized):
+        return flavours.in_flavour(entry, fnuz)
+    return rescaled(entry, fnuz) if fnuz is not None and isinstance(entry, Fp8State) else entry

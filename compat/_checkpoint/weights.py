@@ -1,0 +1,128 @@
+"""Writes a checkpoint's tensor into a model's, in place and in every layout that TE keeps."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compat._checkpoint import flavours
+from compat._checkpoint.lazy import Lazy
+from compat._checkpoint.quantized import FP8_DTYPES, Encoding, Layout, Quantized, matrix_shape
+from compat._checkpoint.te_layouts import SWIZZLED
+from compat._checkpoint.te_tensors import as_quantized, is_quantized, members_of
+from compat._modules import copy_into, is_sharded, local_part, share_of
+from compat._registry.te_weights import refresh_initial_values
+
+Source = Lazy | Quantized
+
+
+def fitted(source: Source, target: Tensor) -> Source:
+    """In the target's flavour of FP8, if that is all that keeps its codes from being copied."""
+    own = as_quantized(local_part(target))
+    if own and isinstance(source, Quantized):
+        converted = flavours.in_flavour(source, flavours.is_fnuz(own))
+        return converted if converted.encoding == own.encoding else source
+    return source
+
+
+def conversion(source: Source, target: Tensor) -> str | None:
+    """What writing it changes about the tensor's form, in words."""
+    own = as_quantized(local_part(target))
+    before = source.encoding if isinstance(source, Quantized) else source.dtype
+    after = own.encoding if own else type(target).__name__ if is_quantized(target) else target.dtype
+    return None if before == after else f"{before} to {after}".replace("torch.", "")
+
+
+def scale_of(source: Source | None) -> float | None:
+    """The one scale of a per-tensor FP8 tensor."""
+    if isinstance(source, Quantized) and source.encoding.scheme == "per_tensor":
+        layout = source.rowwise or source.columnwise
+        return float(layout.scales.read()) if layout else None
+    return None
+
+
+def recovered(values: Tensor, encoding: Encoding, scale: float | None) -> Quantized | None:
+    """The per-tensor codes from which these values were made with that scale, if they were."""
+    if not scale:
+        return None
+    tensor = _per_tensor(values, encoding, values.new_tensor(scale, dtype=torch.float32))
+    return tensor if torch.equal(tensor.read(), values) else None
+
+
+@torch.no_grad()
+def write(target: Any, source: Source, scale: float | None = None) -> None:
+    """`scale` is tried first, if plain values are to become a per-tensor FP8 tensor."""
+    if (members := members_of(target)) is not None:
+        for member, values in zip(members, source.read(), strict=True):
+            write(member, Lazy.of(values))
+    elif not is_quantized(target):
+        copy_into(target, source.read())
+    elif is_sharded(target):
+        share = Lazy.of(share_of(target, source.read()))
+        write(local_part(target), share, scale_of(source) or scale)
+    else:
+        _write_quantized(target, source, scale)
+        refresh_initial_values(target, source.read)
+
+
+def _write_quantized(target: Any, source: Source, scale: float | None) -> None:
+    if not target.numel():
+        return
+    if as_quantized(target) is None:
+        target.quantize_(source.read().to(target.device, target.dtype))
+        return
+    if vars(target).get(f"_{SWIZZLED}"):  # TE swizzles scales again when a product needs it
+        vars(target)[f"_{SWIZZLED}"] = False
+    own = as_quantized(target)
+    assert own
+    layouts = _layouts(source, own.encoding)
+    needed = {way: layout for way in layouts if (layout := getattr(own, way))}
+    if not all(_fits(layouts[way], layout) for way, layout in needed.items()):
+        anew = _layouts(_quantized(source.read(), target, own, scale), own.encoding)
+        layouts = {w: layouts[w] if _fits(layouts[w], needed[w]) else anew[w] for w in needed}
+    for way, layout in needed.items():
+        for view, part in zip(layout, layouts[way] or (), strict=True):
+            if view and part:
+                view.read().copy_(part.read())
+
+
+def _fits(layout: Layout | None, own: Layout) -> bool:
+    return bool(layout) and all(
+        (theirs and theirs.shape) == (ours and ours.shape)
+        for theirs, ours in zip(layout or (), own, strict=True)
+    )
+
+
+def _layouts(source: Source | None, encoding: Encoding) -> dict[str, Layout | None]:
+    if not (isinstance(source, Quantized) and source.encoding == encoding):
+        return {"rowwise": None, "columnwise": None}
+    source = source.essential()
+    is_derived = source.is_transposable and source.rowwise
+    columnwise = source.rowwise.transposed() if source.rowwise and is_derived else source.columnwise
+    return {"rowwise": source.rowwise, "columnwise": columnwise}
+
+
+def _quantized(
+    values: Tensor, target: Any, own: Quantized, scale: float | None
+) -> Quantized | None:
+    if own.encoding.scheme != "per_tensor":
+        quantizer = target._get_quantizer().copy()
+        quantizer.set_usage(rowwise=True, columnwise=bool(own.columnwise))
+        quantizer.internal = False
+        return as_quantized(quantizer.quantize(values.to(target.device, target.dtype)))
+    # Not by TE's quantizer: a delayed scale, fitted to other values, could clip these.
+    if exact := recovered(values, own.encoding, scale):
+        return exact
+    amax = values.abs().nan_to_num_(0, 0).max().float()
+    fitting = amax / torch.finfo(FP8_DTYPES[own.encoding.element]).max
+    tensor = _per_tensor(values, own.encoding, torch.where(fitting > 0, fitting, 1))
+    return replace(tensor, dtype=own.dtype)
+
+
+def _per_tensor(values: Tensor, encoding: Encoding, scale: Tensor) -> Quantized:
+    dtype, shape = FP8_DTYPES[encoding.element], tuple(values.shape)
+    limit = torch.finfo(dtype).max
+    codes = (values.float() / scale).clamp_(-limit, limit).to(dtype).view(torch.uint8)
+    layout = Layout(Lazy.of(codes.reshape(matrix_shape(shape))), Lazy.of(scale.view(1, 1)))
+    return Quantized(shape, values.dtype, encoding, layout)

@@ -1,0 +1,101 @@
+"""Inspect, convert, strip or hash a checkpoint, with no TE and without running what it names."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from compat._environment.packages import require_torch
+from compat._errors import Error, MissingFile
+
+_JSON_VERSION = 1
+_LARGE = 2**28  # bytes, from which progress is shown
+_FLAVOURS = {"ocp": False, "fnuz": True, None: None}
+_ACTIONS = {
+    "inspect": "List what it holds, without reading the tensors.",
+    "convert": "Write it in the portable form.",
+    "strip": "Write its tensors alone, dequantised, as plain safetensors.",
+    "hash": "Digest its values; or compare two, and exit with 1 if they differ.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    for name, text in _ACTIONS.items():
+        action = actions.add_parser(name, help=text, description=text)
+        add = action.add_argument
+        add("source", type=Path, help="a file, or a folder of shards")
+        if name in ("convert", "strip"):
+            add("destination", type=Path, help="a file, replaced once the new one is whole")
+        if name == "convert":
+            add("--to", choices=("ocp", "fnuz"), help="the flavour of FP8 to write")
+        if name == "hash":
+            add("other", type=Path, nargs="?", help="a second checkpoint")
+        add("--from", dest="flavour", choices=("ocp", "fnuz"), help="if the source does not say")
+        add("--prefix", default="", metavar="KEY", help="only this part of a nested state")
+        add("--allow", action="append", default=[], metavar="NAME", help="read as plain data")
+        add("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        require_torch("compat checkpoint")
+        from compat._cli import checkpoint_actions as actions  # which imports torch
+
+        source = actions.Source(
+            options.source, _FLAVOURS[options.flavour], options.allow, options.prefix
+        )
+        with _progress(options.action) as progress:
+            match options.action:
+                case "inspect":
+                    result = actions.inspect(source)
+                case "convert":
+                    result = actions.convert(
+                        source, options.destination, _FLAVOURS[options.to], progress
+                    )
+                case "strip":
+                    result = actions.strip(source, options.destination, progress)
+                case _:
+                    result = actions.hash_values(source, options.other, progress)
+    except MissingFile:
+        raise
+    except Error as error:
+        if options.json:
+            _print_json({"error": str(error)})
+        print(f"compat checkpoint: {error}", file=sys.stderr)
+        return 1
+    if options.json:
+        _print_json(result.document)
+    else:
+        # A file chooses its keys, and must not get to send a terminal its control codes.
+        for line in result.lines:
+            print(line if line.isprintable() and line.isascii() else ascii(line)[1:-1])
+    return 1 if result.document.get("differences") else 0
+
+
+def _print_json(document: dict[str, Any]) -> None:
+    print(json.dumps({"format_version": _JSON_VERSION} | document, indent=2))
+
+
+@contextmanager
+def _progress(title: str) -> Iterator[Callable[[int, int], None]]:
+    """On stderr: a bar on a terminal, and in a log a line for each tenth."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console, tenths = Console(stderr=True), [0]
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, visible=False)
+
+        def advance(done: int, total: int) -> None:
+            if total < _LARGE:
+                return
+            bar.update(task, completed=done, total=total, visible=True)
+            if not console.is_terminal and tenths[0] != (tenth := 10 * done // total):
+                tenths[0] = tenth
+                print(f"{title}: {done / 1e9:.1f} of {total / 1e9:.1f} GB", file=sys.stderr)
+
+        yield advance

@@ -1,0 +1,132 @@
+"""What each action of `compat checkpoint` does, and says as JSON and as text."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from compat._checkpoint import hashing, rewriting
+from compat._checkpoint.files.entries import is_tensor, under
+from compat._checkpoint.files.extra_state import module_of
+from compat._checkpoint.files.opening import Opened, open_checkpoint
+from compat._checkpoint.files.safetensors_files import Progress
+from compat._checkpoint.fp8_state import Fp8State
+from compat._checkpoint.matching import some
+from compat._checkpoint.quantized import Quantized
+from compat._errors import InvalidValue
+
+_ASSUMED = (
+    "Its FP8 is taken to be OCP, since it does not say. If an MI300 wrote it, pass --from fnuz."
+)
+
+
+class Result(NamedTuple):
+    document: dict[str, Any]
+    lines: list[str]
+
+
+class Source(NamedTuple):
+    path: Path
+    fnuz: bool | None
+    allow: list[str]
+    prefix: str
+
+    def open(self, needs_prefix: bool = True) -> Opened:
+        opened = open_checkpoint(self.path, self.fnuz, self.allow)
+        entries = under(opened.entries, self.prefix)
+        if self.prefix and not entries and needs_prefix:
+            tops = dict.fromkeys(key.partition(".")[0] for key in opened.entries)
+            raise InvalidValue(
+                f"{self.path} has nothing under {self.prefix!r}. It has {some(tops)}."
+            )
+        return opened._replace(entries=entries or opened.entries)
+
+
+def inspect(source: Source) -> Result:
+    opened = source.open()
+    entries = opened.entries
+    tensors = {key: _of_tensor(each) for key, each in entries.items() if is_tensor(each)}
+    states = {module_of(k): _of_state(v) for k, v in entries.items() if isinstance(v, Fp8State)}
+    values = [k for k, each in entries.items() if not (k in tensors or isinstance(each, Fp8State))]
+    size = sum(each["bytes"] for each in tensors.values())
+    rows = [
+        (key, f"{each['dtype']} {each['shape']}  {each['quantized'] or ''}")
+        for key, each in tensors.items()
+    ]
+    for name, each in states.items():
+        history = f", history of {n}" if (n := each["amax_history_len"]) else ""
+        rows.append((name or "(the model)", f"{each['recipe']}{history}"))
+    rows += [(key, "a plain value") for key in values]
+    width = max((len(key) for key, _ in rows), default=0)
+    lines = [f"{key:{width}}  {text}".rstrip() for key, text in rows]
+    lines.append(
+        f"{opened.format}: {len(tensors)} tensors of {size:,} bytes, {len(states)} FP8 states, "
+        f"{len(values)} other values."
+    )
+    document = {"format": opened.format, "tensors": tensors, "fp8": states, "values": values}
+    return _result(opened, document, lines)
+
+
+def convert(source: Source, destination: Path, fnuz: bool | None, progress: Progress) -> Result:
+    opened = source.open()
+    done = rewriting.convert(opened.entries, destination, fnuz, progress)
+    lines = [f"Wrote {len(opened.entries)} entries to {destination}."]
+    if changed := done["changed_flavour"]:
+        rounded = sum(done["rounded"].values())
+        lines.append(f"{len(changed)} changed flavour, and {rounded:,} elements were rounded.")
+    return _result(opened, {"destination": str(destination)} | done, lines)
+
+
+def strip(source: Source, destination: Path, progress: Progress) -> Result:
+    opened = source.open()
+    if destination.exists() and destination.samefile(source.path):
+        raise InvalidValue(
+            f"Stripping {destination} in place would lose its state. Name a new file."
+        )
+    done = rewriting.strip(opened.entries, destination, progress)
+    line = (
+        f"Wrote {destination}, with {len(done['dequantized'])} tensors dequantised and "
+        f"{len(done['removed'])} other entries left out."
+    )
+    return _result(opened, {"destination": str(destination)} | done, [line])
+
+
+def hash_values(source: Source, other: Path | None, progress: Progress) -> Result:
+    """Of two checkpoints, one that has nothing under the prefix is taken whole."""
+    opened = source.open(needs_prefix=other is None)
+    ours = hashing.digests(opened.entries, progress)
+    by_kind = {kind: hashing.combined(each) for kind, each in ours.items()}
+    document: dict[str, Any] = {"hash": hashing.combined(by_kind), **by_kind}
+    lines = [f"{digest}  {name}" for name, digest in document.items()]
+    if other is not None:
+        second = source._replace(path=other, fnuz=None).open(needs_prefix=False)
+        theirs = hashing.digests(second.entries, progress)
+        document["differences"] = different = [
+            key
+            for kind in hashing.KINDS
+            for key in ours[kind] | theirs[kind]
+            if ours[kind].get(key) != theirs[kind].get(key)
+        ]
+        lines += [f"differs: {key}" for key in different] or ["The two hold the same values."]
+    return _result(opened, document, lines)
+
+
+def _result(opened: Opened, document: dict[str, Any], lines: list[str]) -> Result:
+    is_assumed = opened.assumes_ocp
+    return Result(document | {"assumes_ocp": is_assumed}, lines + [_ASSUMED] * is_assumed)
+
+
+def _of_tensor(entry: Any) -> dict[str, Any]:
+    return {
+        "shape": list(entry.shape),
+        "dtype": str(entry.dtype).removeprefix("torch."),
+        "quantized": str(entry.encoding) if isinstance(entry, Quantized) else None,
+        "bytes": entry.nbytes,
+    }
+
+
+def _of_state(state: Fp8State) -> dict[str, Any]:
+    lengths = (len(each) for name, each in state.tensors.items() if name.startswith("amax"))
+    return {
+        "recipe": state.recipe["name"],
+        "amax_history_len": next(lengths, None),
+        "fnuz": state.fnuz,
+    }
