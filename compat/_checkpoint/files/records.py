@@ -20,11 +20,25 @@ _COST_OF_A_TENSOR = 10  # in a budget's steps
 class Interpreter:
     def __init__(self, reading: Reading, name: str) -> None:
         self.reading, self.name = reading, name
+        self._done: dict[tuple[int, int], tuple[Any, Any, int, int]] = {}
 
     def plain(self, node: Any, depth: int = 0) -> Any:
         """An object becomes its fields, or else its arguments; a class or a constant its name."""
         check_depth(depth)
-        self.reading.budget.spend(1, len(node) if isinstance(node, str | bytes) else 0)
+        budget = self.reading.budget
+        budget.spend(1, len(node) if isinstance(node, str | bytes) else 0)
+        if not isinstance(node, dict | list | tuple | Record | Named):
+            return node
+        # What a pickle refers to again costs as much again, since whoever walks the result pays.
+        if done := self._done.get((id(node), depth)):
+            budget.spend(*done[2:])
+            return done[1]
+        steps, size = budget.steps, budget.bytes
+        result = self._plain(node, depth)
+        self._done[id(node), depth] = (node, result, steps - budget.steps, size - budget.bytes)
+        return result
+
+    def _plain(self, node: Any, depth: int) -> Any:
         node = self.tensor(node)
         match node:
             case Members():

@@ -1,0 +1,35 @@
+"""`python -m tests.checkpoint.record FOLDER` adds the installed TE's checkpoints. Needs a GPU.
+
+For each case: what `torch.save` writes, the portable form, and the values that TE held.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+import compat
+from tests.checkpoint.cases import CASES, Grouped, forget_other_models, has_grouped_weights, held_by
+
+
+def record(folder):
+    os.environ["NVTE_GROUPED_LINEAR_SINGLE_PARAM"] = "1"
+    for name, case in CASES.items():
+        if case.model is Grouped and not has_grouped_weights():
+            continue
+        model = case.used(seed=0)
+        raw = folder / f"te{compat.probe().te.version.base_version}-{name}.pt"
+        if raw.exists():  # a recording stays as it is, and the portable form is made from it
+            compat.load_checkpoint(model, raw)
+        else:
+            torch.save(model.state_dict(), raw)
+            save_file(held_by(model), raw.with_suffix(".expected.safetensors"))
+        if not raw.with_suffix(".portable").exists():
+            compat.save_checkpoint(model, raw.with_suffix(".portable"))
+        forget_other_models()
+
+
+if __name__ == "__main__":
+    record(Path(sys.argv[1]))

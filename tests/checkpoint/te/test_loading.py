@@ -1,0 +1,223 @@
+"""Saving and loading with real TE, checked by TE's own methods and by what the models compute."""
+
+import pytest
+import torch
+from torch import nn
+
+import compat
+from tests.checkpoint import older_forms
+from tests.checkpoint.cases import (
+    BF16,
+    CASES,
+    RECORDED,
+    ROWS,
+    Case,
+    Modules,
+    assert_same,
+    case_of,
+    expected_for,
+    forget_other_models,
+    held_by,
+    linear,
+    read_as_held,
+    te,
+)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.te]
+QUANTIZED = [name for name, case in CASES.items() if case.has_fp8_weights]
+
+
+def error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def weights_of(held):
+    return {key: value for key, value in held.items() if not key.endswith(("_fwd", "_bwd"))}
+
+
+def seeded_passes(case, model, count=2):
+    torch.manual_seed(7)
+    return [case.passes(model) for _ in range(count)]
+
+
+@pytest.mark.parametrize("file", RECORDED, ids=lambda file: file.name)
+def test_every_release_loads_what_every_release_wrote(file):
+    case, expected = case_of(file), expected_for(file)
+    model = case.build(seed=1)
+    assert str(compat.load_checkpoint(model, file)) == "Loaded as it was saved."
+    assert_same(held_by(model), expected)
+    assert all(each.isfinite().all() for each in case.passes(model))
+    forget_other_models()
+    unquantized = case._replace(has_fp8_weights=False).build(seed=1)
+    compat.load_checkpoint(unquantized, file)
+    assert_same(held_by(unquantized), expected)
+
+
+@pytest.mark.parametrize("has_run", [False, True], ids=["new", "used"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_loaded_model_computes_what_the_saved_one_does(name, has_run, path):
+    """The input's gradient comes from the column-wise layout, so a stale one would show."""
+    case = CASES[name]
+    saved = case.used(seed=0)
+    compat.save_checkpoint(saved, path)
+    assert_same(read_as_held(path), held_by(saved))
+    expected = seeded_passes(case, saved)
+    forget_other_models()
+    model = case.used(seed=1) if has_run else case.build(seed=1)
+    parameters = list(model.parameters())
+    compat.load_checkpoint(model, path)
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert_same(seeded_passes(case, model), expected)
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_large_plain_weights_are_quantized_without_clipping(name, path):
+    case, plain_case = CASES[name], CASES[name]._replace(recipe_name=None, has_fp8_weights=False)
+    plain = plain_case.build(seed=0)
+    torch.save({key: 8 * value for key, value in held_by(plain).items()}, path)
+    compat.load_checkpoint(plain, path)
+    model = case.used(seed=1)
+    report = compat.load_checkpoint(model, path)
+    assert any(change.startswith("bfloat16 to ") for change in report.converted.values())
+    for key, values in weights_of(held_by(model)).items():
+        assert not values.any() or error(values, held_by(plain)[key]) < 0.04
+
+
+@pytest.mark.parametrize("source", ["delayed", "block", "rows"])
+@pytest.mark.parametrize("target", ["current", "block", "rows"])
+def test_weights_move_between_recipes(source, target, path):
+    saved, case = Case(linear, source, True).used(seed=0), Case(linear, target, True)
+    compat.save_checkpoint(saved, path)
+    model = case.used(seed=1)
+    report = compat.load_checkpoint(model, path)
+    assert ("weight" in report.converted) == (
+        (source, target) != ("delayed", "current") and source != target
+    )
+    x = torch.randn(ROWS, 144, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    y, gradient = case.passes(model, x)
+    expected = nn.functional.linear(x, saved.weight.dequantize(), saved.bias)
+    assert error(y, expected) < 0.07
+    assert error(gradient, torch.autograd.grad(expected.float().sin().sum(), x)[0]) < 0.1
+
+
+def test_a_delayed_scale_that_stays_is_widened_for_larger_weights(path):
+    case = Case(linear, "delayed")
+    model = case.used(seed=0)
+    torch.save({"weight": 50 * model.weight.detach(), "bias": model.bias.detach()}, path)
+    assert "the module's stay" in str(compat.load_checkpoint(model, path))
+    x = torch.randn(ROWS, 144, device="cuda", dtype=torch.bfloat16)
+    assert error(case.passes(model, x)[0], nn.functional.linear(x, model.weight, model.bias)) < 0.07
+
+
+def test_the_cached_fp8_copy_of_a_weight_is_dropped(path):
+    case = Case(linear, "current")
+    model, other = case.build(seed=0), case.build(seed=1)
+    compat.save_checkpoint(other, path)
+    x = torch.randn(ROWS, 144, device="cuda", dtype=torch.bfloat16)
+    with compat.adapt("autocast")(recipe=case.recipe):
+        model(x, is_first_microbatch=True)
+        compat.load_checkpoint(model, path)
+        assert_same(model(x, is_first_microbatch=False), other(x))
+
+
+def test_the_scales_are_saved_after_an_evaluation_in_bf16(path):
+    model = CASES["delayed"].used(seed=0)
+    before = held_by(model)
+    with torch.no_grad():
+        model(torch.randn(ROWS, 32, device="cuda", dtype=torch.bfloat16))
+    assert not model.linear.get_extra_state().numel()
+    compat.save_checkpoint(model, path)
+    assert_same(read_as_held(path), before)
+    recipe = compat.read_checkpoint(path).fp8["mlp"].recipe
+    assert (recipe["name"], recipe["fp8_format"]) == ("DelayedScaling", "HYBRID")
+
+
+def test_a_quantized_weight_records_its_amax_in_a_history_of_the_new_length(path):
+    compat.save_checkpoint(Case(linear, "unusual", True).used(seed=0), path)
+    model = Case(linear, "delayed", True).build(seed=1)
+    compat.load_checkpoint(model, path)
+    model.weight.quantize_(torch.full((160, 144), 3.0, device="cuda", dtype=torch.bfloat16))
+    history = model.fp8_meta["scaling_fwd"].amax_history
+    assert (len(history), history[0, 1].item()) == (3, 3.0)
+
+
+def test_into_plain_torch_and_back(path):
+    saved = Case(linear, "delayed", True).used(seed=0)
+    compat.save_checkpoint(saved, path)
+    plain = nn.Linear(144, 160, dtype=torch.bfloat16)
+    report = compat.load_checkpoint(plain, path)
+    assert report.converted["weight"] == "per_tensor e4m3 to bfloat16"
+    assert "left out" in report.converted["_extra_state"]
+    assert_same(dict(plain.state_dict()), weights_of(held_by(saved)))
+    compat.save_checkpoint(plain, path)
+    compat.load_checkpoint(model := linear(), path)
+    assert_same(held_by(model), weights_of(held_by(saved)))
+
+
+def test_the_state_of_another_module_is_refused_before_anything_changes(path):
+    saved = CASES["delayed"].used(seed=0)
+    state = saved.state_dict()
+    state["experts._extra_state"] = state["linear._extra_state"]
+    torch.save(state, path)
+    model = CASES["delayed"].used(seed=1)
+    before = held_by(model)
+    with pytest.raises(ValueError, match="FP8 state of 'experts'"):
+        compat.load_checkpoint(model, path)
+    assert_same(held_by(model), before)
+
+
+@pytest.mark.parametrize("form", older_forms.STATES)
+def test_older_and_amd_states_load_and_train(form, path):
+    written = older_forms.write_linear(path, form)
+    case = Case(lambda: te("Linear", 32, 16, **BF16), "delayed", True)
+    model = case.build(seed=0)
+    report = compat.load_checkpoint(model, path)
+    held = held_by(model)
+    assert_same(held["amax_history_fwd"], written.history)
+    assert_same(held["scale_fwd"][:2], (448 / written.history.amax(0))[:2])
+    assert int((held["weight"] != written.weight).sum()) == report.rounded.get("weight", 0)
+    assert error(held["weight"], written.weight) < 1e-4
+    x = torch.randn(ROWS, 32, device="cuda", dtype=torch.bfloat16).clamp(-1, 1)
+    assert error(case.passes(model, x)[0], x @ written.weight.cuda().T) < 0.07
+
+
+def test_a_model_with_adapters_or_converted_layers_round_trips(path):
+    def model(seed):
+        torch.manual_seed(seed)
+        made = nn.Sequential(nn.Linear(32, 32, device="cuda", dtype=torch.bfloat16), Modules())
+        compat.use_te(made)
+        compat.apply_lora(made, "all-linear", r=16)
+        made.width = 32
+        return made
+
+    case, saved = CASES["delayed"], model(0)
+    seeded_passes(case, saved)
+    compat.save_checkpoint(saved, path)
+    expected = seeded_passes(case, saved)
+    forget_other_models()
+    compat.load_checkpoint(loaded := model(1), path)
+    assert_same(seeded_passes(case, loaded), expected)
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_dequantize_gives_what_te_does(name):
+    model = CASES[name].used(seed=0)
+    for parameter in model.parameters():
+        assert compat.is_quantized(parameter) == (parameter.ndim > 1)
+        values = compat.dequantize(parameter)
+        assert (values.shape, values.dtype) == (parameter.shape, torch.bfloat16)
+        assert not compat.is_quantized(values)
+        assert compat.dequantize(parameter, dtype=torch.float32).dtype == torch.float32
+    key, weight = next((k, v) for k, v in model.named_parameters() if v.ndim > 1)
+    held = {k: v for k, v in held_by(model).items() if k.startswith(key)}
+    assert_same(
+        compat.dequantize(weight).detach().cpu().flatten(0, -2), torch.cat([*held.values()])
+    )
+
+
+@pytest.mark.parametrize("recipe", ["current", "block", "rows"])
+def test_dequantize_takes_a_tensor_with_only_its_columns(recipe):
+    weight = Case(linear, recipe, True).used(seed=0).weight
+    expected = weight.dequantize()
+    weight.update_usage(rowwise_usage=False, columnwise_usage=True)
+    assert error(compat.dequantize(weight), expected) <= (0.06 if recipe == "rows" else 0)

@@ -1,0 +1,100 @@
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import compat
+from tests.checkpoint.cases import assert_same
+from tests.checkpoint.older_forms import (
+    STATES,
+    as_tensor,
+    delayed_fields,
+    in_bytes_io,
+    save_with_float8,
+    write_linear,
+)
+
+
+@pytest.mark.parametrize("form", STATES)
+def test_each_vendor_and_generation_is_read(form, path):
+    written = write_linear(path, form)
+    checkpoint = compat.read_checkpoint(path)
+    state = checkpoint.fp8[""]
+    assert_same(checkpoint.tensors["weight"], written.weight)
+    assert_same(state.amax_history_fwd, written.history)
+    assert_same(state.scale_bwd, 57344 / written.history[:, :2].amax(0))
+    assert state.fnuz == form.startswith("mi300")
+    assert (state.recipe["name"], state.recipe["fp8_format"]) == ("DelayedScaling", "HYBRID")
+    compat.load_checkpoint(model := nn.Linear(32, 16), path)
+    assert_same(model.weight.detach(), written.weight.float())
+
+
+@pytest.mark.parametrize(
+    "empty",
+    [
+        None,
+        torch.empty(0, dtype=torch.uint8),
+        torch.empty(0),
+        as_tensor(pickle.dumps(None)),
+        in_bytes_io(None),
+    ],
+    ids=["none", "empty", "empty-float", "pickled-none", "bytes-io"],
+)
+def test_every_form_of_no_state_is_no_entry(empty, path):
+    torch.save({"a._extra_state": empty}, path)
+    checkpoint = compat.read_checkpoint(path)
+    assert [*checkpoint.tensors, *checkpoint.fp8, *checkpoint.values] == []
+
+
+def test_the_first_fusible_operations_kept_a_state_for_each_tensor(path):
+    histories = [torch.rand(4, 1) + 1 for _ in range(3)]
+    modes = {}
+    for mode, direction, history in zip(
+        ("input", "param", "grad_output"), ("fwd", "fwd", "bwd"), histories, strict=True
+    ):
+        modes[mode] = {f"scale_{direction}": 1 / history[0], f"amax_history_{direction}": history}
+    torch.save({"op._extra_state": as_tensor(pickle.dumps(modes))}, path)
+    state = compat.read_checkpoint(path).fp8["op"]
+    assert_same(state.amax_history_fwd, torch.cat(histories[:2], 1))
+    assert_same(state.amax_history_bwd, histories[2])
+
+
+@pytest.mark.parametrize("is_first_generation", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)]
+)
+def test_the_number_of_a_dtype_is_read_by_generation(kind, dtype, is_first_generation, path):
+    values = torch.tensor([[1.0, -3.0, 0.25]])
+    save_with_float8(
+        path, {}, "w", values.to(dtype).view(torch.uint8), 2.0, is_first_generation, kind
+    )
+    assert_same(compat.read_checkpoint(path).tensors["w"], 2 * values.bfloat16())
+
+
+def test_fnuz_codes_in_a_file_that_does_not_say_so_are_not_read_as_nan(path):
+    values = torch.tensor([[240.0, -1.0]])
+    save_with_float8(path, {}, "w", values.to(torch.float8_e4m3fnuz).view(torch.uint8), 1.0)
+    with pytest.raises(ValueError, match="Pass fnuz=True"):
+        compat.read_checkpoint(path).tensors["w"]
+    assert_same(compat.read_checkpoint(path, fnuz=True).tensors["w"], values.bfloat16())
+
+
+def test_a_flavour_that_the_file_contradicts_is_refused(path):
+    write_linear(path, "mi300-2.x")
+    with pytest.raises(ValueError, match="says that its FP8 is FNUZ"):
+        compat.read_checkpoint(path, fnuz=False)
+
+
+def test_a_history_that_does_not_fit_its_scales_is_refused(path):
+    fields = delayed_fields(torch.ones(4, 3), 448) | {"scale_fwd": torch.ones(5)}
+    torch.save({"_extra_state": in_bytes_io(fields)}, path)
+    with pytest.raises(ValueError, match="does not fit"):
+        compat.read_checkpoint(path)
+
+
+def test_another_library_s_extra_state_is_kept(path):
+    torch.save({"a._extra_state": {"calls": 3}, "b._extra_state": io.BytesIO(b"own")}, path)
+    values = compat.read_checkpoint(path).values
+    assert dict(values) == {"a._extra_state": {"calls": 3}, "b._extra_state": b"own"}

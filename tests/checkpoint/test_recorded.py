@@ -1,0 +1,65 @@
+"""Files that real TE wrote on an H100, read with no TE. None of them is ever written again."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import compat
+from compat._cli import main
+from tests.checkpoint.cases import DATA, RECORDED, assert_same, expected_for, read_as_held
+
+each_file = pytest.mark.parametrize("file", RECORDED, ids=lambda file: file.name)
+
+
+@each_file
+def test_it_reads_back_as_te_held_it(file):
+    assert_same(read_as_held(file), expected_for(file))
+
+
+@each_file
+def test_converting_keeps_everything(file, tmp_path):
+    converted = tmp_path / "new"
+    assert main(["checkpoint", "convert", str(file), str(converted)]) == 0
+    assert_same(read_as_held(converted), expected_for(file))
+    before, after = (compat.read_checkpoint(each).fp8 for each in (file, converted))
+    assert {k: v.recipe for k, v in after.items()} == {k: v.recipe for k, v in before.items()}
+
+
+@pytest.mark.parametrize("raw", sorted(DATA.glob("*.pt")), ids=lambda file: file.name)
+def test_the_raw_and_the_portable_file_have_one_hash(raw):
+    assert main(["checkpoint", "hash", str(raw), str(raw.with_suffix(".portable"))]) == 0
+
+
+@pytest.mark.parametrize(
+    "file", sorted(DATA.glob("*-layer-unusual.p*")), ids=lambda file: file.name
+)
+def test_the_recipe_is_plain_data(file):
+    recipe = compat.read_checkpoint(file).fp8["layer.layernorm_mlp"].recipe
+    expected = {"name": "DelayedScaling", "margin": 1, "fp8_format": "E4M3"}
+    assert recipe.items() >= (expected | {"amax_compute_algo": "most_recent"}).items()
+
+
+def test_a_block_scaled_weight_loads_into_torch():
+    file, model = DATA / "te2.9.0-block-fp8weights.pt", nn.Linear(144, 160, dtype=torch.bfloat16)
+    report = compat.load_checkpoint(model, file)
+    assert_same(dict(model.state_dict()), expected_for(file))
+    assert str(report) == "block_2d e4m3 to bfloat16: 'weight'"
+
+
+def test_reading_imports_no_te_and_calls_no_unpickler():
+    program = f"""
+import os, pathlib, sys
+import compat
+compat.read_checkpoint
+def refuse(event, args):
+    assert event != "pickle.find_class", args
+    assert not (event == "import" and args[0].startswith("transformer_engine")), args
+sys.addaudithook(refuse)
+for file in pathlib.Path({str(DATA)!r}).glob("te*"):
+    assert dict(compat.read_checkpoint(file).tensors)
+assert not any("UNSAFE" in name for name in os.environ)
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
