@@ -37,7 +37,7 @@ _HOMES = {
     "save_checkpoint": "_checkpoint.saving",
     "load_checkpoint": "_checkpoint.loading",
     "low_memory_resume": "_checkpoint.resuming",
-    "install_state_dict_hooks": "_checkpoint.hooks",
+    "install_state_dict_hooks": "_checkpoint.hooks.installing",
     "is_quantized": "_checkpoint.te_tensors",
     "dequantize": "_checkpoint.te_tensors",
     "grouped_mm": "_backends.grouped_gemm.api",
@@ -71,7 +71,9 @@ if _TYPE_CHECKING:
     from compat._backends.lora.switching import disable_adapters as disable_adapters
     from compat._backends.lora.switching import set_adapter as set_adapter
     from compat._backends.te_linear import use_te as use_te
-    from compat._checkpoint.hooks import install_state_dict_hooks as install_state_dict_hooks
+    from compat._checkpoint.hooks.installing import (
+        install_state_dict_hooks as install_state_dict_hooks,
+    )
     from compat._checkpoint.layers import enable_recompute as enable_recompute
     from compat._checkpoint.loading import load_checkpoint as load_checkpoint
     from compat._checkpoint.reading import read_checkpoint as read_checkpoint

@@ -1,6 +1,7 @@
 """Runs a test's body on two gloo ranks."""
 
 import datetime
+import faulthandler
 import multiprocessing
 import tempfile
 
@@ -19,6 +20,7 @@ def on_two_ranks(body, *args):
 
 
 def _rank(rank, folder, body, args):
+    faulthandler.enable()
     torch.set_num_threads(1)
     options = {"rank": rank, "world_size": 2, "timeout": datetime.timedelta(seconds=120)}
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", **options)

@@ -69,9 +69,8 @@ def as_quantized(tensor: Any) -> Quantized | None:
     fields = {name.removeprefix("_"): _field(value) for name, value in vars(tensor).items()}
     if kind.startswith("Float8") and gpu_uses_fnuz():
         fields["fp8_dtype"] += "fnuz"
-    return replace(
-        from_fields(kind, fields, tuple(tensor.shape), tensor.dtype), identity=id(tensor)
-    )
+    shape = tuple(Tensor.size(tensor))  # some releases' own `shape` is that of the transpose
+    return replace(from_fields(kind, fields, shape, tensor.dtype), identity=id(tensor))
 
 
 def _field(value: Any) -> Any:

@@ -74,6 +74,9 @@ def _write_quantized(target: Any, source: Source, scale: float | None) -> None:
         return
     if vars(target).get(f"_{SWIZZLED}"):  # TE swizzles scales again when a product needs it
         vars(target)[f"_{SWIZZLED}"] = False
+        for scales in (target._rowwise_scale_inv, target._columnwise_scale_inv):
+            if scales is not None:
+                scales.zero_()  # the padding must be zero
     own = as_quantized(target)
     assert own
     layouts = _layouts(source, own.encoding)

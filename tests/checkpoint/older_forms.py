@@ -50,7 +50,7 @@ def in_bytes_io(state):
 def delayed_fields(history, largest):
     fields = {"extra_fp8_variables": {"fp8_checkpoint": True, "num_gemms": 1}}
     fields["extra_fp8_variables"] |= {"fp8_max_fwd": largest, "fp8_max_bwd": 57344}
-    fields |= {"scale_fwd": largest / history.amax(0), "amax_history_fwd": history}
+    fields |= {"scale_fwd": torch.tensor(largest) / history.amax(0), "amax_history_fwd": history}
     backward = history[:, :2].clone()
     return fields | {"scale_bwd": 57344 / backward.amax(0), "amax_history_bwd": backward}
 

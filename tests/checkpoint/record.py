@@ -11,16 +11,27 @@ import torch
 from safetensors.torch import save_file
 
 import compat
+from tests.checkpoint import microscaled
 from tests.checkpoint.cases import CASES, Grouped, forget_other_models, has_grouped_weights, held_by
+
+
+def record_hooked(file):
+    """The state dict that our hooks give."""
+    if not file.exists():
+        model = CASES["delayed-fp8weights"].used(seed=0)
+        with compat.install_state_dict_hooks(model, amax_history_len=4):
+            save_file(model.state_dict(), file)
+        save_file(held_by(model), file.with_suffix(".expected.safetensors"))
 
 
 def record(folder):
     os.environ["NVTE_GROUPED_LINEAR_SINGLE_PARAM"] = "1"
+    version = compat.probe().te.version.base_version
     for name, case in CASES.items():
         if case.model is Grouped and not has_grouped_weights():
             continue
         model = case.used(seed=0)
-        raw = folder / f"te{compat.probe().te.version.base_version}-{name}.pt"
+        raw = folder / f"te{version}-{name}.pt"
         if raw.exists():  # a recording stays as it is, and the portable form is made from it
             compat.load_checkpoint(model, raw)
         else:
@@ -29,6 +40,12 @@ def record(folder):
         if not raw.with_suffix(".portable").exists():
             compat.save_checkpoint(model, raw.with_suffix(".portable"))
         forget_other_models()
+    record_hooked(folder / f"hooked-te{version}.safetensors")
+    if not (raw := folder / f"microscaled-te{version}.pt").exists():
+        forms = microscaled.every_form()
+        torch.save({name: tensor for name, (tensor, _) in forms.items()}, raw)
+        expected = {name: values for name, (_, values) in forms.items()}
+        save_file(expected, raw.with_suffix(".expected.safetensors"))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,15 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import compat
 from compat._cli import main
-from tests.checkpoint.cases import DATA, RECORDED, assert_same, expected_for, read_as_held
+from tests.checkpoint.cases import DATA, HOOKED, RECORDED, assert_same, expected_for, read_as_held
 
-each_file = pytest.mark.parametrize("file", RECORDED, ids=lambda file: file.name)
+FILES = [*RECORDED, *sorted(DATA.glob("microscaled*.pt")), *HOOKED]
+each_file = pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
 
 
 @each_file
@@ -28,7 +30,7 @@ def test_converting_keeps_everything(file, tmp_path):
     assert {k: v.recipe for k, v in after.items()} == {k: v.recipe for k, v in before.items()}
 
 
-@pytest.mark.parametrize("raw", sorted(DATA.glob("*.pt")), ids=lambda file: file.name)
+@pytest.mark.parametrize("raw", sorted(DATA.glob("te*.pt")), ids=lambda file: file.name)
 def test_the_raw_and_the_portable_file_have_one_hash(raw):
     assert main(["checkpoint", "hash", str(raw), str(raw.with_suffix(".portable"))]) == 0
 
@@ -40,6 +42,26 @@ def test_the_recipe_is_plain_data(file):
     recipe = compat.read_checkpoint(file).fp8["layer.layernorm_mlp"].recipe
     expected = {"name": "DelayedScaling", "margin": 1, "fp8_format": "E4M3"}
     assert recipe.items() >= (expected | {"amax_compute_algo": "most_recent"}).items()
+
+
+@pytest.mark.parametrize("file", HOOKED, ids=lambda file: file.name)
+def test_any_linear_takes_a_hooked_state_while_hooks_are_installed(file):
+    state = {
+        k.removeprefix("linear."): v for k, v in load_file(file).items() if k.startswith("linear.")
+    }
+    model, first, second = nn.Linear(32, 48), nn.ReLU(), nn.ReLU()
+    one, other = compat.install_state_dict_hooks(first), compat.install_state_dict_hooks(second)
+    with pytest.raises(ValueError, match="already"):
+        compat.install_state_dict_hooks(first)
+    one.undo()
+    model.load_state_dict(state)
+    assert_same(model.weight.detach(), expected_for(file)["linear.weight"].float())
+    with pytest.raises(RuntimeError, match="_extra_state"):
+        model.load_state_dict(state | {"_extra_state": torch.ones(8, dtype=torch.uint8)})
+    other.undo()
+    assert vars(first).keys() == vars(nn.ReLU()).keys()
+    with pytest.raises(RuntimeError, match="_extra_state"):
+        model.load_state_dict(state)
 
 
 def test_a_block_scaled_weight_loads_into_torch():
@@ -58,7 +80,7 @@ def refuse(event, args):
     assert event != "pickle.find_class", args
     assert not (event == "import" and args[0].startswith("transformer_engine")), args
 sys.addaudithook(refuse)
-for file in pathlib.Path({str(DATA)!r}).glob("te*"):
+for file in pathlib.Path({str(DATA)!r}).glob("*te2*"):
     assert dict(compat.read_checkpoint(file).tensors)
 assert not any("UNSAFE" in name for name in os.environ)
 """

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from compat._checkpoint.files import embedded
-from compat._checkpoint.files.pickles import Named, Record, unpickle
+from compat._checkpoint.files.limits import Budget, refusing
+from compat._checkpoint.files.pickles import Named, Reading, Record, unpickle
 from compat._checkpoint.files.records import Interpreter
 from compat._checkpoint.files.regions import Region
 from compat._checkpoint.files.torch_files import PICKLE_START, ZIP_START, read_torch_file
@@ -36,10 +37,6 @@ def module_of(key: str) -> str:
     return key.removesuffix(KEY).removesuffix(".")
 
 
-def key_of(module: str) -> str:
-    return f"{module}.{KEY}".removeprefix(".")
-
-
 def decode(value: Any, interpreter: Interpreter) -> Any:
     """An `Fp8State`; None if it is empty; or the value itself if it is not TE's."""
     if value is None or (isinstance(value, Lazy) and not value.nbytes):
@@ -65,6 +62,17 @@ def decode(value: Any, interpreter: Interpreter) -> Any:
     elif state.keys() <= _OLD_MODES:
         state = _joined(state, interpreter)
     return _fp8_state(state, interpreter) if state.keys() & _TE_KEYS else value
+
+
+def decode_in_memory(value: Any, name: str) -> Any:
+    """From a state dict: ours or any of TE's as an `Embedded`, and another library's as it is."""
+    if embedded.is_embedded(value):
+        return embedded.unpack(value, name)
+    data = value.getvalue() if isinstance(value, io.BytesIO) else value
+    data = Lazy.of(data) if isinstance(data, torch.Tensor) else data
+    with refusing(name):
+        state = decode(data, Interpreter(Reading(Budget(0)), name))
+    return embedded.Embedded(state, {}) if isinstance(state, Fp8State | None) else value
 
 
 def _joined(modes: dict[str, Any], interpreter: Interpreter) -> dict[str, Any]:

@@ -47,6 +47,9 @@ def te_tensor(record: Record, interpret: Interpret) -> Lazy | Quantized:
         raise Refusal(f"holds a {kind} tensor from a newer TE. Upgrade te-compat.")
     is_old = kind == "Float8" and "shape" not in fields  # TE 1.x
     shape = shape_of(fields.get("shape") or _shape_of_data(fields, interpret))
+    if kind == "Float8Blockwise" and not fields["rowwise_data"] and not _is_compact(fields):
+        columns, *rows = interpret(fields["columnwise_data"]).shape
+        shape = (*rows, columns)  # TE 2.14 pickles the transpose's shape for such a tensor
     return _tensor(kind, fields, shape, TORCH_DTYPES[fields["dtype"].name], interpret, is_old)
 
 
@@ -113,10 +116,14 @@ def _tensor(
         own["fp8_dtype"] = _element(fields["fp8_dtype"], _OLD_NUMBERS if is_old else _NUMBERS)
     if fields.get("scale_dtype"):
         own["scale_dtype"] = _element(fields["scale_dtype"], _NUMBERS)
-    if fields.get("data_format"):
-        own["data_format"] = _member(fields["data_format"]) not in (0, "GEMM_READY")
+    own["data_format"] = _is_compact(fields)
     tensor = from_fields(kind, own, shape, dtype).essential()
     return replace(tensor, is_flavour_known=not kind.startswith("Float8"))
+
+
+def _is_compact(fields: dict[str, Any]) -> bool:
+    data_format = fields.get("data_format")
+    return bool(data_format) and _member(data_format) not in (0, "GEMM_READY")
 
 
 def _member(member: Any) -> Any:

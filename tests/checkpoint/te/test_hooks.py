@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     get_model_state_dict,
@@ -13,14 +14,17 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
     set_state_dict,
 )
+from torch.distributed.tensor import DTensor
 
 import compat
 from compat._cli import main
 from tests.checkpoint.cases import (
     CASES,
+    HOOKED,
     ROWS,
     Case,
     assert_same,
+    expected_for,
     forget_other_models,
     held_by,
     linear,
@@ -81,6 +85,16 @@ def test_a_state_dict_loads_exactly_into_a_new_model(name, is_source_hooked):
             assert {key: each.shape for key, each in state.items()} == shapes
         model.load_state_dict(state)
     assert_same(held_by(model), expected)
+
+
+@pytest.mark.parametrize("file", HOOKED, ids=lambda file: file.name)
+def test_a_recorded_state_dict_has_today_s_sizes_and_loads(file):
+    model, state = CASES["delayed-fp8weights"].build(seed=1), load_file(file)
+    with compat.install_state_dict_hooks(model, amax_history_len=4):
+        sizes = {key: each.shape for key, each in model.state_dict().items()}
+        model.load_state_dict(state)
+    assert sizes == {key: each.shape for key, each in state.items()}
+    assert_same(held_by(model), expected_for(file))
 
 
 def test_the_state_can_be_left_out_or_given_more_room():
@@ -169,10 +183,17 @@ def test_training_continues_bit_for_bit_through_two_checkpoints(name, is_fused, 
     assert compat.read_checkpoint(first).fp8
 
 
+def gathered_on_the_cpu(tensor):
+    """torch's own gather crashes when gloo is given tensors on a GPU."""
+    dist.all_gather_object(shares := [None] * dist.get_world_size(), tensor.to_local().cpu())
+    return torch.cat(shares)
+
+
 def reshard(name, folder):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    DTensor.full_tensor = gathered_on_the_cpu
     torch.cuda.set_device(0)
     mesh = init_device_mesh("cuda", (dist.get_world_size(),))
     model, other = (fully_shard(CASES[name].build(seed), mesh=mesh) for seed in (1, 2))

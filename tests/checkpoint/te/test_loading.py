@@ -174,7 +174,7 @@ def test_older_and_amd_states_load_and_train(form, path):
     report = compat.load_checkpoint(model, path)
     held = held_by(model)
     assert_same(held["amax_history_fwd"], written.history)
-    assert_same(held["scale_fwd"][:2], (448 / written.history.amax(0))[:2])
+    assert_same(held["scale_fwd"], torch.tensor(448) / written.history.amax(0))
     assert int((held["weight"] != written.weight).sum()) == report.rounded.get("weight", 0)
     assert error(held["weight"], written.weight) < 1e-4
     x = torch.randn(ROWS, 32, device="cuda", dtype=torch.bfloat16).clamp(-1, 1)
@@ -201,23 +201,21 @@ def test_a_model_with_adapters_or_converted_layers_round_trips(path):
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_dequantize_gives_what_te_does(name):
-    model = CASES[name].used(seed=0)
-    for parameter in model.parameters():
+    for parameter in CASES[name].used(seed=0).parameters():
         assert compat.is_quantized(parameter) == (parameter.ndim > 1)
         values = compat.dequantize(parameter)
         assert (values.shape, values.dtype) == (parameter.shape, torch.bfloat16)
         assert not compat.is_quantized(values)
         assert compat.dequantize(parameter, dtype=torch.float32).dtype == torch.float32
-    key, weight = next((k, v) for k, v in model.named_parameters() if v.ndim > 1)
-    held = {k: v for k, v in held_by(model).items() if k.startswith(key)}
-    assert_same(
-        compat.dequantize(weight).detach().cpu().flatten(0, -2), torch.cat([*held.values()])
-    )
+        expected = torch.cat([*held_by(nn.ParameterList([parameter])).values()])
+        assert_same(values.detach().cpu().flatten(), expected.flatten())
 
 
 @pytest.mark.parametrize("recipe", ["current", "block", "rows"])
-def test_dequantize_takes_a_tensor_with_only_its_columns(recipe):
+def test_dequantize_takes_a_tensor_with_only_its_columns(recipe, path):
     weight = Case(linear, recipe, True).used(seed=0).weight
     expected = weight.dequantize()
     weight.update_usage(rowwise_usage=False, columnwise_usage=True)
     assert error(compat.dequantize(weight), expected) <= (0.06 if recipe == "rows" else 0)
+    torch.save({"weight": weight}, path)
+    assert_same(read_as_held(path), {"weight": compat.dequantize(weight).cpu()})
