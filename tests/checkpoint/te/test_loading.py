@@ -217,5 +217,6 @@ def test_dequantize_takes_a_tensor_with_only_its_columns(recipe, path):
     expected = weight.dequantize()
     weight.update_usage(rowwise_usage=False, columnwise_usage=True)
     assert error(compat.dequantize(weight), expected) <= (0.06 if recipe == "rows" else 0)
-    torch.save({"weight": weight}, path)
-    assert_same(read_as_held(path), {"weight": compat.dequantize(weight).cpu()})
+    if recipe != "current":  # of which older releases pickle no data at all
+        torch.save({"weight": weight}, path)
+        assert_same(read_as_held(path), {"weight": compat.dequantize(weight).cpu()})
