@@ -19,7 +19,8 @@ import sys, torch, torch.distributed.checkpoint as dcp
 layer = {"qkv": (6144, 4096), "proj": (4096, 4096), "fc1": (28672, 4096), "fc2": (4096, 14336)}
 shapes = {"embedding": (128256, 4096), "head": (128256, 4096)}
 shapes |= {f"layers.{i}.{name}": shape for i in range(18) for name, shape in layer.items()}
-state = {k: torch.empty(v, dtype=torch.int16).random_().view(torch.bfloat16) for k, v in shapes.items()}
+bits = {key: torch.empty(shape, dtype=torch.int16).random_() for key, shape in shapes.items()}
+state = {key: each.view(torch.bfloat16) for key, each in bits.items()}
 form, path = sys.argv[1:]
 torch.save(state, path) if form == "torch.save" else dcp.save(state, checkpoint_id=path)
 """
@@ -56,7 +57,8 @@ def row(form, folder):
     rounds = [[measure(each, source, result) for each in commands] for _ in range(ROUNDS)]
     copy, convert = (statistics.median(each[i][0] for each in rounds) for i in range(2))
     peak = max(each[1][1] for each in rounds)
-    return f"| `{form}`, {size / 1e9:.1f} GB | {copy:.1f} s | {convert:.1f} s | {convert / copy:.2f}x | {peak:.2f} GB |"
+    times = f"{copy:.1f} s | {convert:.1f} s | {convert / copy:.2f}x"
+    return f"| `{form}`, {size / 1e9:.1f} GB | {times} | {peak:.2f} GB |"
 
 
 if __name__ == "__main__":

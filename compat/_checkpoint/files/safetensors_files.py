@@ -4,9 +4,11 @@ The library maps its files, and writes only what is all in memory, so it serves 
 """
 
 import json
+import os
 import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 from compat._checkpoint.files.limits import MAX_HEADER, Refusal, over_limit, shape_of, sizes
@@ -15,6 +17,7 @@ from compat._checkpoint.lazy import Lazy, bytes_of
 from compat._errors import Unsupported
 
 Progress = Callable[[int, int], object]  # the bytes that are done, and all of them
+_WRITE_BACK = 2**24  # bytes
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -82,6 +85,10 @@ def write(
 
     def append(name: str, data: memoryview) -> None:
         file.write(data)
+        if len(data) >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
+            # Has the disk start now, and not at the final sync.
+            with suppress(OSError):
+                os.posix_fadvise(file.fileno(), file.tell() - len(data), 0, os.POSIX_FADV_DONTNEED)
         if metadata:
             checksums[name] = zlib.crc32(data)
         if progress:
