@@ -44,6 +44,16 @@ class Encoding(NamedTuple):
     def codes_per_byte(self) -> int:
         return 2 if self.element == "e2m1" else 1
 
+    @property
+    def is_known(self) -> bool:
+        scheme, element, scale, scale_max = self
+        if scheme == "nvfp4":
+            has_max = isinstance(scale_max, int | float) and 0 < scale_max < 2**32
+            return has_max and element == "e2m1" and scale in ("e4m3", "ue5m3")
+        elements = {"mxfp8": ["e4m3", "e5m2"], "mxfp4": ["e2m1"]}.get(scheme, FP8_DTYPES)
+        own_scale = "e8m0" if scheme.startswith("mx") else "float32"
+        return scheme in BLOCKS and element in elements and (scale, scale_max) == (own_scale, None)
+
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of a matrix's scales."""
         block = BLOCKS[self.scheme]
@@ -76,8 +86,8 @@ class Quantized:
 
     def __post_init__(self) -> None:
         encoding, (rows, columns) = self.encoding, matrix_shape(self.shape)
-        if encoding.element not in (["e2m1"] if encoding.scheme.endswith("fp4") else FP8_DTYPES):
-            raise ValueError("a quantised tensor has an unknown type of element")
+        if not encoding.is_known:
+            raise ValueError("a quantised tensor has an unknown encoding")
         if not (self.rowwise or self.columnwise) or not self.dtype.is_floating_point:
             raise ValueError("a quantised tensor holds no values")
         for layout, sizes in ((self.rowwise, (rows, columns)), (self.columnwise, (columns, rows))):
@@ -116,21 +126,13 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def _fits(layout: Layout, encoding: Encoding, rows: int, columns: int) -> bool:
-    codes, scales, amax = layout
-    scale_dtypes = dict.fromkeys(("e4m3", *_SCALE_TABLES), torch.uint8) | {"float32": torch.float32}
-    if encoding.scheme == "nvfp4":
-        is_amax = amax and amax.dtype == torch.float32 and amax.shape in ((1, 1), (rows, 1))
-        if not (is_amax and isinstance(encoding.scale_max, int | float) and encoding.scale_max > 0):
-            return False
-    elif amax:
-        return False
-    found = (codes.dtype, codes.shape, scales.dtype, scales.shape)
-    packed = (rows, columns / encoding.codes_per_byte)
-    return found == (
-        torch.uint8,
-        packed,
-        scale_dtypes[encoding.scale],
-        encoding.grid(rows, columns),
+    codes, scales, amax = (part and (part.dtype, part.shape) for part in layout)
+    scale_dtype = torch.float32 if encoding.scale == "float32" else torch.uint8
+    amaxes = [(torch.float32, (count, 1)) for count in (1, rows)]
+    return (
+        codes == (torch.uint8, (rows, columns / encoding.codes_per_byte))
+        and scales == (scale_dtype, encoding.grid(rows, columns))
+        and (amax in amaxes if encoding.scheme == "nvfp4" else amax is None)
     )
 
 

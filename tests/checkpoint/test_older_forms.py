@@ -9,7 +9,9 @@ import compat
 from tests.checkpoint.cases import assert_same
 from tests.checkpoint.older_forms import (
     STATES,
+    Call,
     as_tensor,
+    defined,
     delayed_fields,
     in_bytes_io,
     save_with_float8,
@@ -71,6 +73,22 @@ def test_the_number_of_a_dtype_is_read_by_generation(kind, dtype, is_first_gener
         path, {}, "w", values.to(dtype).view(torch.uint8), 2.0, is_first_generation, kind
     )
     assert_same(compat.read_checkpoint(path).tensors["w"], 2 * values.bfloat16())
+
+
+def test_amd_s_mxfp4_has_unpadded_scales(path):
+    class MXFP4Tensor:
+        @classmethod
+        def _make_in_reduce_ex(cls):
+            raise AssertionError("never called")
+
+    codes = torch.full((2, 32), 0xF2, dtype=torch.uint8)  # 1, then -6
+    scales = torch.tensor([[1.0, 2.0], [0.25, 8.0]])
+    layouts = (codes, scales.to(torch.float8_e8m0fnu).view(torch.uint8), None, None)
+    rest = (None, torch.bfloat16, torch.Size([2, 64]), None)
+    with defined("transformer_engine.pytorch.tensor.mxfp4_tensor", MXFP4Tensor=MXFP4Tensor):
+        torch.save({"w": Call(MXFP4Tensor._make_in_reduce_ex, *layouts, *rest)}, path)
+    expected = torch.tensor([1.0, -6.0]).repeat(2, 32) * scales.repeat_interleave(32, 1)
+    assert_same(compat.read_checkpoint(path).tensors["w"], expected.bfloat16())
 
 
 def test_fnuz_codes_in_a_file_that_does_not_say_so_are_not_read_as_nan(path):
