@@ -1,6 +1,7 @@
 """Writes files so that a failure leaves the old ones as they were."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,6 +22,8 @@ def replacing(directory: Path, *names: str) -> Iterator[Path]:
             yield Path(staging)
             for name in names:
                 _sync(Path(staging, name))
+                with suppress(OSError):  # there is no old file, or the file system has no modes
+                    shutil.copymode(directory / name, Path(staging, name))
             for name in names:
                 Path(staging, name).replace(directory / name)
     except Error:

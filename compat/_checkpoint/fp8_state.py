@@ -1,6 +1,6 @@
 """What a TE module keeps between steps: its recipe and, under delayed scaling, its scales."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ class Fp8State:
     scale_bwd: Tensor | None = None
     amax_history_bwd: Tensor | None = None
     fnuz: bool | None = None  # the flavour that the scales fit, if the writer said
+    # Of per-tensor FP8 weights that were saved as values: these give their codes back.
+    weight_scales: dict[str, float] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         name, margin = self.recipe["name"], self.recipe.get("margin", 0)

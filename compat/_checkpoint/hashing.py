@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from compat._checkpoint.files.entries import Entries, is_tensor
+from compat._checkpoint.files.extra_state import is_extra_state
 from compat._checkpoint.files.safetensors_files import Progress
 from compat._checkpoint.fp8_state import DIRECTIONS, Fp8State
 from compat._checkpoint.lazy import bytes_of
@@ -25,6 +26,8 @@ def digests(entries: Entries, progress: Progress | None = None) -> dict[str, dic
         if isinstance(entry, Fp8State):
             if entry.tensors:
                 found["fp8"][key] = _digest([entry.pair(each)[1] for each in DIRECTIONS])
+        elif entry is None and is_extra_state(key):
+            continue
         elif not is_tensor(entry):
             found["values"][key] = _digest(entry)
         elif entry.nbytes:

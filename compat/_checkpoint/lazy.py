@@ -35,6 +35,6 @@ class Lazy:
 
 def bytes_of(tensor: Tensor) -> memoryview:
     """With no copy, if the tensor is contiguous and on the CPU."""
-    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
     # One element counts as contiguous at any stride, but is not reinterpreted then.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data

@@ -1,45 +1,26 @@
 """`load_checkpoint`: everything is matched, checked and read once before the model is touched."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from compat._checkpoint import flavours, module_state, weights
-from compat._checkpoint.files.entries import Entries, is_tensor, under, with_tensors_read
-from compat._checkpoint.files.extra_state import is_extra_state, module_of
+from compat._checkpoint.files.entries import Entries, is_tensor, nested, under, with_tensors_read
+from compat._checkpoint.files.extra_state import KEY, is_extra_state, module_of
 from compat._checkpoint.files.opening import Opened, PathLike, lacks_flavour, open_checkpoint
 from compat._checkpoint.fp8_state import Fp8State
+from compat._checkpoint.load_report import LoadReport
 from compat._checkpoint.matching import find_prefix, some
 from compat._checkpoint.model_entries import TeModule, model_entries
 from compat._checkpoint.quantized import Quantized
 from compat._checkpoint.te_tensors import gpu_uses_fnuz, members_of
 from compat._errors import InvalidValue, Unsupported
-from compat._modules import base_modules, without_wrappers
-
-
-@dataclass(frozen=True)
-class LoadReport:
-    prefix: str  # where the model was found in a nested state
-    converted: dict[str, str] = field(default_factory=dict)  # by key, what became of it
-    rounded: dict[str, int] = field(default_factory=dict)  # elements, from FNUZ to OCP
-    missing: list[str] = field(default_factory=list)
-    unexpected: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        by_change = defaultdict(list)
-        for key, change in self.converted.items():
-            by_change[change].append(key)
-        by_change |= {"missing": self.missing, "unexpected": self.unexpected}
-        lines = [f"{change}: {some(keys, 3)}" for change, keys in by_change.items() if keys]
-        if self.rounded:
-            lines.append(f"{sum(self.rounded.values()):,} elements rounded")
-        return "\n".join(lines) or "Loaded as it was saved."
+from compat._modules import unwrapped, without_wrappers
 
 
 def load_checkpoint(
@@ -65,18 +46,31 @@ class ModelLoad:
     def __init__(self, model: nn.Module, opened: Opened, strict: bool, prefix: str | None) -> None:
         self._model, self._own = model, model_entries(model)
         entries = {without_wrappers(key): entry for key, entry in opened.entries.items()}
-        self.report = LoadReport(find_prefix(self._own, entries, prefix, "prefix"))
-        self._entries: Entries = under(entries, self.report.prefix)
+        tensors = {key: id(own) for key, own in self._own.items() if not is_extra_state(key)}
+        prefix = find_prefix(tensors, entries, prefix, "prefix")
+        self._entries = self._regrouped(under(entries, prefix))
+        self._is_raw = opened.format != "portable"
+        unsure = [key for key, each in self._entries.items() if lacks_flavour(each)]
+        self.report = LoadReport(prefix, _beside(prefix, entries), bool(unsure))
         self._steps: list[Callable[[], object]] = []
         self._match(strict)
         self._check_tensors()
-        self._check_flavour()
+        _check_flavour([key for key in unsure if key in self._own])
         self._plan_tensors()
         self._plan_extra_states()
 
     def apply(self) -> None:
         for step in self._steps:
             step()
+
+    def _regrouped(self, entries: Entries) -> Entries:
+        """A distributed checkpoint flattens an extra state that is a dict."""
+        for key, own in self._own.items():
+            is_foreign = is_extra_state(key) and not isinstance(own, TeModule)
+            if is_foreign and (parts := under(entries, key)):
+                entries = {k: each for k, each in entries.items() if not k.startswith(f"{key}.")}
+                entries[key] = nested(parts)
+        return entries
 
     def _pairs(self) -> dict[str, tuple[Tensor, Any]]:
         return {
@@ -97,6 +91,8 @@ class ModelLoad:
             if isinstance(entry, Fp8State):
                 if entry.tensors and not is_te:
                     report.converted[key] = "delayed scales left out: no TE module takes them"
+            elif entry is None and is_extra_state(key):
+                continue
             elif (is_te or key not in self._own) and not _is_empty(entry):
                 report.unexpected.append(key)
         found = {"lacks": report.missing, "has no place in the model for": report.unexpected}
@@ -117,24 +113,16 @@ class ModelLoad:
                     f"A state-dict hook computes {key!r}, so it cannot be written in place. Pass "
                     "read_checkpoint(path).tensors to the model's load_state_dict instead."
                 )
-            if own.is_meta:
-                raise InvalidValue(f"{key!r} is on the meta device. Call model.to_empty() first.")
+            if any(
+                size > 1 and not step for size, step in zip(own.shape, own.stride(), strict=True)
+            ):
+                raise Unsupported(f"{key!r} is an expanded tensor in the model. Clone it first.")
             shape = entry.shape if is_tensor(entry) else "no tensor"
             if shape != tuple(own.shape):
                 raise InvalidValue(
                     f"{key!r} is {shape} in the checkpoint and {tuple(own.shape)} in the model. "
                     "Build the model as it was saved."
                 )
-
-    def _check_flavour(self) -> None:
-        unsure = [
-            key for key, each in self._entries.items() if key in self._own and lacks_flavour(each)
-        ]
-        if unsure and gpu_uses_fnuz():
-            raise InvalidValue(
-                f"The checkpoint does not say which flavour of FP8 {some(unsure, 1)} has, and the "
-                "wrong one halves or doubles it. Pass fnuz=True if an MI300 wrote it, else False."
-            )
 
     def _plan_tensors(self) -> None:
         first_keys: dict[int, str] = {}
@@ -149,13 +137,18 @@ class ModelLoad:
                 self.report.converted[key] = change
             if source is not entry and (count := flavours.count_rounded(entry)):
                 self.report.rounded[key] = count
-            self._steps.append(partial(weights.write, own, source))
+            self._steps.append(partial(weights.write, own, source, self._saved_scale(key)))
+
+    def _saved_scale(self, key: str) -> float | None:
+        """Of an FP8 weight that our hooks saved as its values."""
+        module, dot, name = key.rpartition(".")
+        state = self._entries.get(module + dot + KEY)
+        return state.weight_scales.get(name) if isinstance(state, Fp8State) else None
 
     def _plan_extra_states(self) -> None:
-        modules, written = (
-            base_modules(self._model),
-            {key.rpartition(".")[0] for key in self._pairs()},
-        )
+        named = unwrapped(self._model).named_modules(remove_duplicate=False)
+        modules = {without_wrappers(name): module for name, module in named}
+        written = {key.rpartition(".")[0] for key in self._pairs()}
         for key, own in self._own.items():
             entry, name = self._entries.get(key), module_of(key)
             if isinstance(own, TeModule):
@@ -170,10 +163,29 @@ class ModelLoad:
                 self._steps.append(
                     partial(module_state.follow_new_weights, own.module, bool(state))
                 )
-            elif is_extra_state(key) and entry is not None and not isinstance(entry, Fp8State):
+            elif is_extra_state(key) and key in self._entries and not isinstance(entry, Fp8State):
+                if self._is_raw and not (entry is None or is_tensor(entry)):
+                    self.report.converted[key] = "read as plain data"
                 # First, since only another library's code can still refuse what it is given.
                 value = with_tensors_read(entry)
                 self._steps.insert(0, partial(modules[name].set_extra_state, value))
+
+
+def _beside(prefix: str, keys: Iterable[str]) -> list[str]:
+    """The outermost keys that lead away from the prefix."""
+    path, found = prefix.split("."), {}
+    for parts in (key.split(".") for key in keys if prefix and not key.startswith(f"{prefix}.")):
+        shared = len([*takewhile(lambda pair: pair[0] == pair[1], zip(parts, path, strict=False))])
+        found[".".join(parts[: shared + 1])] = True
+    return list(found)
+
+
+def _check_flavour(unsure: list[str]) -> None:
+    if unsure and gpu_uses_fnuz():
+        raise InvalidValue(
+            f"The checkpoint does not say which flavour of FP8 {some(unsure, 1)} has, and the "
+            "wrong one halves or doubles it. Pass fnuz=True if an MI300 wrote it, or else False."
+        )
 
 
 def _is_empty(value: Any) -> bool:

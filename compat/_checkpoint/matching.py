@@ -1,23 +1,25 @@
 """Finds a model's keys among a checkpoint's."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 from compat._errors import InvalidType, InvalidValue
 
 
 def find_prefix(
-    wanted: Collection[str], keys: Iterable[str], given: str | None, option: str
+    wanted: Mapping[str, Hashable], keys: Iterable[str], given: str | None, option: str
 ) -> str:
-    """The key of the nested state under which most of the wanted keys are."""
+    """The part of a nested state that has the most of what is wanted, each by any of its keys."""
     if not isinstance(given, str | None):
         raise InvalidType(f"`{option}` is a key such as 'model'; got {given!r}.")
     if given is not None:
         return given.removesuffix(".")
-    counts = Counter[str]()
+    found: defaultdict[str, set[Hashable]] = defaultdict(set)
     for parts in (key.split(".") for key in keys):
-        found = (cut for cut in range(len(parts)) if ".".join(parts[cut:]) in wanted)
-        counts.update(".".join(parts[:cut]) for cut in found)
+        for cut in range(len(parts)):
+            if (rest := ".".join(parts[cut:])) in wanted:
+                found[".".join(parts[:cut])].add(wanted[rest])
+    counts = Counter({prefix: len(each) for prefix, each in found.items()})
     most = max(counts.values(), default=0)
     if counts[""] == most:
         return ""

@@ -47,8 +47,14 @@ def plan_restoration(module: Any, state: Fp8State | None, name: str) -> Restorat
                 f"takes {te_scaling.slot_counts(module)}. Build it as it was when it was saved."
             )
         obstacle = "this attention module lays them out differently"
-    else:
-        obstacle = _obstacle(module, state)
+    elif not (obstacle := _obstacle(module, state)):
+        try:
+            _recipe(state)
+        except (AssertionError, KeyError, TypeError, ValueError) as error:
+            raise InvalidValue(
+                f"This TE refuses the recipe of {name or 'the model'!r}: {error}. To load the "
+                "weights alone, use `compat checkpoint strip`."
+            ) from error
     if obstacle:
         return Restoration(None, f"delayed scales left out: {obstacle}")
     fitting = rescaled(state, gpu_uses_fnuz())
@@ -59,8 +65,7 @@ def plan_restoration(module: Any, state: Fp8State | None, name: str) -> Restorat
 def restore(module: Any, state: Fp8State) -> None:
     """In place, since TE's quantizers and its global buffers are views of these tensors."""
     if not _has_shapes(te_scaling.delayed_states(module), state):
-        history = next(each for name, each in state.tensors.items() if name.startswith("amax"))
-        te_scaling.start_delayed(module, state.recipe, len(history))
+        te_scaling.start_delayed(module, _recipe(state))
     te_scaling.forget_recomputation(module)
     with torch.inference_mode():  # under which TE may have made them
         for direction, own in te_scaling.delayed_states(module).items():
@@ -77,6 +82,11 @@ def follow_new_weights(module: Any, has_new_state: bool) -> None:
             values: Tensor = dequantize(local_part(weight))
             if values.numel() and not values.is_meta:
                 widen_delayed_scale(module, name, values)
+
+
+def _recipe(state: Fp8State) -> Any:
+    history = next(each for name, each in state.tensors.items() if name.startswith("amax"))
+    return te_scaling.delayed_recipe(state.recipe, len(history))
 
 
 def _has_shapes(own: dict[str, Any], state: Fp8State) -> bool:

@@ -37,6 +37,7 @@ class Checkpoint:
     tensors: Mapping[str, Tensor]
     fp8: Mapping[str, Fp8State]
     values: Mapping[str, Any]
+    assumes_ocp: bool  # whether it holds FP8 whose flavour neither it nor `fnuz` gives
 
 
 def read_checkpoint(
@@ -51,11 +52,12 @@ def read_checkpoint(
     classes to read as plain data.
     """
     tensors, states, values = {}, {}, {}
-    for key, entry in open_checkpoint(path, fnuz, allow).entries.items():
+    opened = open_checkpoint(path, fnuz, allow)
+    for key, entry in opened.entries.items():
         if isinstance(entry, Fp8State):
             states[module_of(key)] = entry
         elif is_tensor(entry):
             tensors[key] = entry
         else:
             values[key] = entry
-    return Checkpoint(_OnDemand(tensors), states, _OnDemand(values))
+    return Checkpoint(_OnDemand(tensors), states, _OnDemand(values), opened.assumes_ocp)

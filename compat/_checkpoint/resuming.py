@@ -1,29 +1,18 @@
 """`low_memory_resume`."""
 
-from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from compat._checkpoint.files.entries import Entries, is_tensor, under, with_tensors_read
+from compat._checkpoint.files.entries import under
 from compat._checkpoint.files.opening import PathLike, open_checkpoint
-from compat._checkpoint.loading import LoadReport, ModelLoad
-from compat._checkpoint.matching import find_prefix, some
-from compat._errors import InvalidType, InvalidValue
-from compat._modules import is_sharded, sharded_like, share_of, unwrapped, without_wrappers
-from compat._registry.te_objects import is_te
-
-_FIRST_GROUP = "param_groups.0.params"
-_SHAPED_AS_PARAMETER = (
-    "exp_avg",
-    "exp_avg_sq",
-    "max_exp_avg_sq",
-    "master_param",
-    "momentum_buffer",
-)
+from compat._checkpoint.load_report import LoadReport
+from compat._checkpoint.loading import ModelLoad
+from compat._checkpoint.matching import find_prefix
+from compat._checkpoint.optimizer_state import FIRST_GROUP, OptimizerLoad
+from compat._errors import InvalidType
+from compat._modules import reshard
 
 
 def low_memory_resume(
@@ -33,168 +22,27 @@ def low_memory_resume(
     *,
     strict: bool = True,
     prefix: str | None = None,
+    optimizer_path: PathLike | None = None,
     optimizer_prefix: str | None = None,
     fnuz: bool | None = None,
     allow: str | Iterable[str] = (),
 ) -> LoadReport:
     """Restore a model and its optimiser through the CPU, so that the GPU never holds either twice.
 
-    The checkpoint is a nested state with both state dicts in it, under any keys. The other
-    arguments and the report are those of `load_checkpoint`.
+    The checkpoint is a nested state with both state dicts in it, under any keys, unless the
+    optimiser's is at `optimizer_path`. The rest is as for `load_checkpoint`.
     """
     if not isinstance(optimizer, Optimizer):
         raise InvalidType(f"Pass a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
+    reshard(model)
     opened = open_checkpoint(path, fnuz, allow)
-    found = find_prefix([_FIRST_GROUP], opened.entries, optimizer_prefix, "optimizer_prefix")
-    of_optimizer = _OptimizerLoad(model, optimizer, under(opened.entries, found))
-    beside = {k: each for k, each in opened.entries.items() if not k.startswith(f"{found}.")}
-    of_model = ModelLoad(model, opened._replace(entries=beside), strict, prefix)
+    saved = (open_checkpoint(optimizer_path, fnuz, allow) if optimizer_path else opened).entries
+    found = find_prefix({FIRST_GROUP: 0}, saved, optimizer_prefix, "optimizer_prefix")
+    of_optimizer = OptimizerLoad(model, optimizer, under(saved, found))
+    if not optimizer_path:
+        beside = {key: each for key, each in saved.items() if not key.startswith(f"{found}.")}
+        opened = opened._replace(entries=beside)
+    of_model = ModelLoad(model, opened, strict, prefix)
     of_model.apply()
     of_optimizer.apply()
     return of_model.report
-
-
-class _OptimizerLoad:
-    def __init__(self, model: nn.Module, optimizer: Any, entries: Entries) -> None:
-        if _FIRST_GROUP not in entries:
-            raise InvalidValue(
-                "The checkpoint holds no optimiser there. Save optimizer.state_dict() beside the "
-                "model's, or restore the model alone with load_checkpoint."
-            )
-        self._optimizer, self._is_fused = optimizer, is_te(optimizer, "FusedAdam")
-        self._groups = list(with_tensors_read(_nested(under(entries, "param_groups"))))
-        self._parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        self._states = self._by_position(under(entries, "state"), self._positions(model))
-        for position, state in self._states.items():
-            self._check_state(self._parameters[position], state)
-            with_tensors_read(state)  # which verifies it
-        self._check_kind()
-
-    def apply(self) -> None:
-        optimizer, positions = self._optimizer, iter(range(len(self._parameters)))
-        groups = [
-            {name: _beside(value, own.get(name)) for name, value in saved.items()}
-            | {"params": [next(positions) for _ in own["params"]]}
-            for saved, own in zip(self._groups, optimizer.param_groups, strict=True)
-        ]
-        optimizer.state.clear()  # the old state makes room for the new
-        if not self._is_fused:
-            states = {
-                i: self._staged(self._parameters[i], each) for i, each in self._states.items()
-            }
-            optimizer.load_state_dict({"state": states, "param_groups": groups})
-            return
-        # Its own `load_state_dict` would first put a whole copy on the GPU.
-        optimizer.load_state_dict({"state": {}, "param_groups": groups})
-        for group in optimizer.param_groups if optimizer.capturable else ():
-            if isinstance(group.get("step"), Tensor):
-                group["step"] = group["step"].to(group["params"][0].device)
-        for position, state in self._states.items():
-            parameter = self._parameters[position]
-            for name, entry in state.items():
-                values = entry.read()
-                values = values if values.dtype == torch.int16 else values.float()
-                if is_sharded(parameter):
-                    values = share_of(parameter, values)
-                if optimizer.name_to_dtype_map[name] != torch.float32:  # scaled by a kernel
-                    values = values.to(parameter.device)
-                optimizer.set_scaled_state(parameter, name, values)
-
-    def _positions(self, model: nn.Module) -> dict[str, int]:
-        """Saved parameters go by number, or by name if torch's `get_state_dict` listed them."""
-        own_groups = self._optimizer.param_groups
-        saved_sizes, own_sizes = (
-            [len(group.get("params", ())) for group in each] for each in (self._groups, own_groups)
-        )
-        if saved_sizes != own_sizes:
-            raise InvalidValue(
-                f"The saved optimiser has groups of {saved_sizes} parameters, and this one of "
-                f"{own_sizes}. Build it as it was saved."
-            )
-        saved = [each for group in self._groups for each in group["params"]]
-        if not all(isinstance(each, str) for each in saved):
-            return {str(each): position for position, each in enumerate(saved)}
-        places = {id(each): position for position, each in enumerate(self._parameters)}
-        named = unwrapped(model).named_parameters(remove_duplicate=False)
-        by_name = {without_wrappers(name): places[id(p)] for name, p in named if id(p) in places}
-        if unknown := [name for name in saved if name not in by_name]:
-            raise InvalidValue(f"This optimiser lacks {some(unknown)}. Build it as it was saved.")
-        return {name: by_name[name] for name in saved}
-
-    def _by_position(self, entries: Entries, positions: dict[str, int]) -> dict[int, Any]:
-        states: defaultdict[int, Entries] = defaultdict(dict)
-        for key, entry in entries.items():
-            parts = key.split(".")
-            cuts = (cut for cut in range(1, len(parts)) if ".".join(parts[:cut]) in positions)
-            if (cut := next(cuts, None)) is None:
-                raise InvalidValue(f"The optimiser's {key!r} is of no parameter. Save it again.")
-            if entry is not None or not self._is_fused:
-                states[positions[".".join(parts[:cut])]][".".join(parts[cut:])] = entry
-        return {position: _nested(state) for position, state in states.items()}
-
-    def _check_state(self, parameter: Tensor, state: dict[str, Any]) -> None:
-        for name in _SHAPED_AS_PARAMETER:
-            if is_tensor(entry := state.get(name)) and entry.shape != tuple(parameter.shape):  # type: ignore[union-attr]
-                raise InvalidValue(
-                    f"The optimiser's {name} is {state[name].shape} for a parameter of "
-                    f"{tuple(parameter.shape)}. Give it the parameters in the saved order."
-                )
-        if not self._is_fused:
-            return
-        optimizer = self._optimizer
-        wanted = {"exp_avg", "exp_avg_sq", *(["master_param"] if optimizer.master_weights else [])}
-        if state.keys() != wanted or not all(map(is_tensor, state.values())):
-            raise InvalidValue(
-                f"The saved optimiser keeps {sorted(state)}, and this FusedAdam {sorted(wanted)}. "
-                "Build it as it was saved."
-            )
-        has_remainders = getattr(optimizer, "store_param_remainders", False)
-        is_remainder = has_remainders and parameter.dtype == torch.bfloat16
-        if "master_param" in state and (state["master_param"].dtype == torch.int16) != is_remainder:
-            raise InvalidValue("The saved FusedAdam differs in store_param_remainders. Match it.")
-
-    def _check_kind(self) -> None:
-        """An empty optimiser of this class takes the state first, and fills in what is newer."""
-        optimizer = self._optimizer
-        groups = [
-            saved | {"params": own["params"]}
-            for saved, own in zip(self._groups, optimizer.param_groups, strict=True)
-        ]
-        states: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
-        for position, state in self._states.items():
-            steps = with_tensors_read({name: state[name] for name in state.keys() & {"step"}})
-            states[self._parameters[position]] = state | steps
-        try:
-            vars(trial := object.__new__(type(optimizer))).update(vars(optimizer))
-            trial.__setstate__({"state": states, "param_groups": groups})
-            lacking = [name for group in groups for name in optimizer.defaults if name not in group]
-        except KeyError as error:
-            lacking = list(error.args)
-        # torch adds this one to the defaults of every optimiser that has loaded a state.
-        if lacking := [name for name in lacking if name != "differentiable"]:
-            raise InvalidValue(
-                f"The saved optimiser has no {lacking[0]!r}, which {type(optimizer).__name__} "
-                "needs. Resume with the class that saved it."
-            )
-
-    def _staged(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-        staged = {}
-        for name, entry in state.items():
-            values = with_tensors_read(entry)
-            if is_sharded(parameter) and getattr(values, "shape", None) == parameter.shape:
-                values = sharded_like(parameter, share_of(parameter, values).clone())
-            staged[name] = values
-        return staged
-
-
-def _beside(value: Any, own: Any) -> Any:
-    """A capturable optimiser keeps its learning rate on the GPU."""
-    return value.to(own.device) if isinstance(value, Tensor) and isinstance(own, Tensor) else value
-
-
-def _nested(entries: Entries) -> Any:
-    """Undoes flattening. Numbered children are a list."""
-    names = dict.fromkeys(key.partition(".")[0] for key in entries)
-    tree = {n: entries[n] if n in entries else _nested(under(entries, n)) for n in names}
-    numbers = [str(index) for index in range(len(tree))]
-    return [tree[each] for each in numbers] if tree and tree.keys() == set(numbers) else tree

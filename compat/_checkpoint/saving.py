@@ -16,7 +16,6 @@ from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.model_entries import TeModule, model_entries
 from compat._checkpoint.module_state import state_of
 from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized
-from compat._errors import InvalidValue
 from compat._first_rank import is_first_rank, on_first_rank
 from compat._modules import is_sharded, local_part
 
@@ -29,9 +28,6 @@ def save_checkpoint(model: nn.Module, path: PathLike) -> None:
     every rank calls and the first writes.
     """
     destination, state = as_path(path), model_entries(model)
-    for key, value in state.items():
-        if isinstance(value, Tensor) and value.is_meta:
-            raise InvalidValue(f"{key!r} is on the meta device. Give the model its weights first.")
     sharded = {id(value): value for value in state.values() if is_sharded(value)}
     groups = [group for each in sharded.values() for group in each.device_mesh.get_all_groups()]
     is_writer = is_first_rank(groups)
@@ -39,7 +35,8 @@ def save_checkpoint(model: nn.Module, path: PathLike) -> None:
 
     def write() -> None:
         entries = {key: gathered.get(id(each)) or _entry(each) for key, each in state.items()}
-        write_portable(destination, {k: each for k, each in entries.items() if each is not None})
+        kept = {k: v for k, v in entries.items() if v is not None or state[k] is None}
+        write_portable(destination, kept)
 
     on_first_rank(groups, write)
 

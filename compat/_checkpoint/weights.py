@@ -1,5 +1,6 @@
 """Writes a checkpoint's tensor into a model's, in place and in every layout that TE keeps."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -44,10 +45,11 @@ def scale_of(source: Source | None) -> float | None:
 
 def recovered(values: Tensor, encoding: Encoding, scale: float | None) -> Quantized | None:
     """The per-tensor codes from which these values were made with that scale, if they were."""
-    if not scale:
-        return None
-    tensor = _per_tensor(values, encoding, values.new_tensor(scale, dtype=torch.float32))
-    return tensor if torch.equal(tensor.read(), values) else None
+    for each in (scale, 2 * scale) if scale else ():  # doubled, if it was an OCP tensor's
+        tensor = _per_tensor(values, encoding, values.new_tensor(each, dtype=torch.float32))
+        if torch.equal(tensor.read(), values):
+            return tensor
+    return None
 
 
 @torch.no_grad()
@@ -57,7 +59,8 @@ def write(target: Any, source: Source, scale: float | None = None) -> None:
         for member, values in zip(members, source.read(), strict=True):
             write(member, Lazy.of(values))
     elif not is_quantized(target):
-        copy_into(target, source.read())
+        with torch.inference_mode() if target.is_inference() else nullcontext():
+            copy_into(target, source.read())
     elif is_sharded(target):
         share = Lazy.of(share_of(target, source.read()))
         write(local_part(target), share, scale_of(source) or scale)

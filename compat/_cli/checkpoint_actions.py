@@ -29,15 +29,21 @@ class Source(NamedTuple):
     allow: list[str]
     prefix: str
 
-    def open(self, needs_prefix: bool = True) -> Opened:
-        opened = open_checkpoint(self.path, self.fnuz, self.allow)
+    def open(self) -> Opened:
+        return self.part_of(open_checkpoint(self.path, self.fnuz, self.allow))
+
+    def part_of(self, opened: Opened) -> Opened:
         entries = under(opened.entries, self.prefix)
-        if self.prefix and not entries and needs_prefix:
+        if self.prefix and not entries:
             tops = dict.fromkeys(key.partition(".")[0] for key in opened.entries)
-            raise InvalidValue(
-                f"{self.path} has nothing under {self.prefix!r}. It has {some(tops)}."
-            )
-        return opened._replace(entries=entries or opened.entries)
+            raise InvalidValue(f"{self.path} has nothing under {self.prefix!r}, only {some(tops)}.")
+        return opened._replace(entries=entries)
+
+    def open_to_write(self, destination: Path) -> Opened:
+        opened = self.open()
+        if destination.exists() and any(map(destination.samefile, opened.files)):
+            raise InvalidValue(f"{destination} is what is being read. Name a new file.")
+        return opened
 
 
 def inspect(source: Source) -> Result:
@@ -55,7 +61,7 @@ def inspect(source: Source) -> Result:
         history = f", history of {n}" if (n := each["amax_history_len"]) else ""
         rows.append((name or "(the model)", f"{each['recipe']}{history}"))
     rows += [(key, "a plain value") for key in values]
-    width = max((len(key) for key, _ in rows), default=0)
+    width = min(max((len(key) for key, _ in rows), default=0), 80)
     lines = [f"{key:{width}}  {text}".rstrip() for key, text in rows]
     lines.append(
         f"{opened.format}: {len(tensors)} tensors of {size:,} bytes, {len(states)} FP8 states, "
@@ -66,7 +72,9 @@ def inspect(source: Source) -> Result:
 
 
 def convert(source: Source, destination: Path, fnuz: bool | None, progress: Progress) -> Result:
-    opened = source.open()
+    opened = source.open_to_write(destination)
+    if fnuz is not None and opened.assumes_ocp:
+        raise InvalidValue(f"{source.path} does not say which flavour of FP8 it has. Pass --from.")
     done = rewriting.convert(opened.entries, destination, fnuz, progress)
     lines = [f"Wrote {len(opened.entries)} entries to {destination}."]
     if changed := done["changed_flavour"]:
@@ -76,11 +84,7 @@ def convert(source: Source, destination: Path, fnuz: bool | None, progress: Prog
 
 
 def strip(source: Source, destination: Path, progress: Progress) -> Result:
-    opened = source.open()
-    if destination.exists() and destination.samefile(source.path):
-        raise InvalidValue(
-            f"Stripping {destination} in place would lose its state. Name a new file."
-        )
+    opened = source.open_to_write(destination)
     done = rewriting.strip(opened.entries, destination, progress)
     line = (
         f"Wrote {destination}, with {len(done['dequantized'])} tensors dequantised and "
@@ -91,13 +95,18 @@ def strip(source: Source, destination: Path, progress: Progress) -> Result:
 
 def hash_values(source: Source, other: Path | None, progress: Progress) -> Result:
     """Of two checkpoints, one that has nothing under the prefix is taken whole."""
-    opened = source.open(needs_prefix=other is None)
+    wholes = [open_checkpoint(source.path, source.fnuz, source.allow)]
+    wholes += [open_checkpoint(other, None, source.allow)] if other else []
+    has_part = [bool(under(each.entries, source.prefix)) for each in wholes]
+    opened, *others = (
+        each if any(has_part) and not has else source.part_of(each)
+        for each, has in zip(wholes, has_part, strict=True)
+    )
     ours = hashing.digests(opened.entries, progress)
     by_kind = {kind: hashing.combined(each) for kind, each in ours.items()}
     document: dict[str, Any] = {"hash": hashing.combined(by_kind), **by_kind}
     lines = [f"{digest}  {name}" for name, digest in document.items()]
-    if other is not None:
-        second = source._replace(path=other, fnuz=None).open(needs_prefix=False)
+    for second in others:
         theirs = hashing.digests(second.entries, progress)
         document["differences"] = different = [
             key

@@ -48,15 +48,16 @@ def can_start_delayed(module: Any) -> bool:
     return hasattr(module, "init_fp8_meta_tensors") or hasattr(module, "reset_recipe_state")
 
 
-def start_delayed(module: Any, fields: Mapping[str, Any], history_len: int) -> None:
-    """Gives the module state of that length, as its first pass under the recipe would."""
+def delayed_recipe(fields: Mapping[str, Any], history_len: int) -> Any:
     options = {k: fields[k] for k in _DELAYED_FIELDS if k in fields and _is_recipe_field(k)}
     if fields.get("amax_compute_algo") == "most_recent":
         options["amax_compute_algo"] = "most_recent"
     fp8_format = resolve("transformer_engine.common.recipe.Format")[fields["fp8_format"]]
-    recipe = resolve("DelayedScaling")(
-        fp8_format=fp8_format, amax_history_len=history_len, **options
-    )
+    return resolve("DelayedScaling")(fp8_format=fp8_format, amax_history_len=history_len, **options)
+
+
+def start_delayed(module: Any, recipe: Any) -> None:
+    """Gives the module its state, as its first pass under the recipe would."""
     if is_te(module, "BasicOperation"):
         module.reset_recipe_state(recipe=recipe)
     else:

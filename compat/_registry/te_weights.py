@@ -102,6 +102,10 @@ def _marks(weight: Tensor) -> dict[str, Any]:
 
 def _set_parameter(layer: Any, name: str, parameter: Tensor) -> None:
     layer._parameters[name] = parameter
+    note_kind_of_weights(layer)
+
+
+def note_kind_of_weights(layer: Any) -> None:
     vars(layer)["primary_weights_in_fp8"] = any(map(is_quantized, layer._parameters.values()))
 
 

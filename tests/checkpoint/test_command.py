@@ -51,7 +51,21 @@ def test_strip_leaves_plain_weights_with_the_same_digest(run, path):
     assert_same(load_file(path), weights)
     assert run("hash", path)[1]["tensors"] == run("hash", FILE)[1]["tensors"]
     assert run("hash", FILE, path)[1]["differences"] == done["removed"]
-    assert "in place" in run("strip", path, path)[1]["error"]
+
+
+@pytest.mark.parametrize("action", ["convert", "strip"])
+def test_the_source_is_never_the_destination(action, run, tmp_path):
+    run("convert", FILE, file := tmp_path / "model.safetensors")
+    before = file.read_bytes()
+    for source in (file, tmp_path):
+        assert "being read" in run(action, source, file, "--prefix", "mlp")[1]["error"]
+    assert file.read_bytes() == before
+
+
+def test_a_prefix_must_be_in_one_of_two_checkpoints(run, path):
+    run("convert", FILE, path, "--prefix", "mlp")
+    assert run("hash", path, FILE, "--prefix", "mlp")[0] == 0
+    assert "nothing under 'mpl'" in run("hash", path, FILE, "--prefix", "mpl")[1]["error"]
 
 
 def test_the_hash_depends_on_values_alone(hash_of):

@@ -73,7 +73,7 @@ def test_a_training_state(protocol, path):
     state |= {"loss": np.float32(0.5), "grid": np.asfortranarray(np.arange(6).reshape(2, 3))}
     state |= {"seen": collections.Counter("aab"), "sizes": torch.Size([1, 2]), "names": {"a"}}
     state |= {"version": torch.__version__, "lists": collections.defaultdict(list, a=[1])}
-    torch.save(state, path, pickle_protocol=protocol)
+    torch.save(state | {"labels": np.array(["a", None])}, path, pickle_protocol=protocol)
     checkpoint = compat.read_checkpoint(path)
     found = checkpoint.tensors
     assert_same(found["model.weight"], model.weight.detach())
@@ -83,7 +83,7 @@ def test_a_training_state(protocol, path):
     expected = {"args.dtype": "torch.bfloat16", "args.out": "/runs/a", "args.on": "cuda:1"}
     expected |= {"optimizer.param_groups.0.betas": (0.9, 0.999), "loss": 0.5, "seen.a": 2}
     expected |= {"rng.0.python": state["rng"][0]["python"], "sizes": (1, 2), "names": ["a"]}
-    expected |= {"version": str(torch.__version__), "lists.a": [1]}
+    expected |= {"version": str(torch.__version__), "lists.a": [1], "labels": ["a", None]}
     assert {key: checkpoint.values[key] for key in expected} == expected
 
 
@@ -103,7 +103,7 @@ def test_allowed_classes_are_read_as_data(path):
     torch.save({"config": Config()}, path)
     with pytest.raises(ValueError, match=rf"'{__name__}\.Config'.*`allow`"):
         compat.read_checkpoint(path)
-    values = compat.read_checkpoint(path, allow=[f"{__name__}.Config", f"{__name__}.Stage"]).values
+    values = compat.read_checkpoint(path, allow="tests.checkpoint").values
     assert values["config.depth"] == 3
     assert values["config.stage"] in (1, f"{__name__}.Stage.FIRST")  # as Pythons differ
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import compat
 from compat._cli import main
-from tests.checkpoint.cases import DATA, assert_same
+from tests.checkpoint.cases import DATA, assert_same, read_as_held
 from tests.checkpoint.older_forms import delayed_fields, in_bytes_io, save_with_float8
 
 CODES = torch.arange(256).byte().view(16, 16)
@@ -21,7 +21,7 @@ DTYPES = {
 @pytest.fixture
 def convert(tmp_path, capsys):
     def run(source, *options):
-        destination = tmp_path / "converted"
+        destination = tmp_path / f"{source.name}-converted"
         assert (
             main(["checkpoint", "convert", str(source), str(destination), "--json", *options]) == 0
         )
@@ -62,6 +62,17 @@ def test_a_real_checkpoint_has_the_same_hash_in_fnuz(name, convert):
     converted, report = convert(DATA / f"{name}.pt", "--to", "fnuz")
     assert report["changed_flavour"]
     assert main(["checkpoint", "hash", str(DATA / f"{name}.pt"), str(converted)]) == 0
+
+
+def test_converting_does_not_turn_a_guess_of_the_flavour_into_a_fact(convert, path, capsys):
+    raw = DATA / "te2.21.0-current-fp8weights.pt"
+    converted, _ = convert(raw)
+    assert compat.read_checkpoint(converted).assumes_ocp
+    assert_same(read_as_held(converted, fnuz=True), read_as_held(raw, fnuz=True))
+    with pytest.raises(ValueError, match="says that its FP8 is OCP"):
+        compat.read_checkpoint(convert(raw, "--from", "ocp")[0], fnuz=True)
+    assert main(["checkpoint", "convert", str(raw), str(path), "--to", "fnuz"]) == 1
+    assert "Pass --from" in capsys.readouterr().err
 
 
 def test_scales_are_recomputed_from_the_history(path, convert):

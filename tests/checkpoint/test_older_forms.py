@@ -44,10 +44,10 @@ def test_each_vendor_and_generation_is_read(form, path):
     ],
     ids=["none", "empty", "empty-float", "pickled-none", "bytes-io"],
 )
-def test_every_form_of_no_state_is_no_entry(empty, path):
+def test_every_form_of_no_state_is_read_as_none(empty, path):
     torch.save({"a._extra_state": empty}, path)
     checkpoint = compat.read_checkpoint(path)
-    assert [*checkpoint.tensors, *checkpoint.fp8, *checkpoint.values] == []
+    assert [*checkpoint.tensors, *checkpoint.fp8, *filter(None, checkpoint.values.values())] == []
 
 
 def test_the_first_fusible_operations_kept_a_state_for_each_tensor(path):
@@ -110,6 +110,21 @@ def test_a_history_that_does_not_fit_its_scales_is_refused(path):
     torch.save({"_extra_state": in_bytes_io(fields)}, path)
     with pytest.raises(ValueError, match="does not fit"):
         compat.read_checkpoint(path)
+
+
+def test_megatron_s_numbered_states_are_read(path):
+    fields = delayed_fields(torch.ones(4, 3), 448)
+    torch.save({"layers.fc1._extra_state/shard_1_32": [as_tensor(pickle.dumps(fields))]}, path)
+    state = compat.read_checkpoint(path).fp8["layers.fc1/shard_1_32"]
+    assert_same(state.scale_fwd, fields["scale_fwd"])
+
+
+@pytest.mark.parametrize(
+    "data", [pickle.dumps({"recipe": "x"}), pickle.dumps({"input": 1}), b"\x80\x80"]
+)
+def test_bytes_that_only_resemble_te_s_state_stay_as_they_are(data, path):
+    torch.save({"_extra_state": as_tensor(data)}, path)
+    assert_same(compat.read_checkpoint(path).tensors["_extra_state"], as_tensor(data))
 
 
 def test_another_library_s_extra_state_is_kept(path):

@@ -171,6 +171,11 @@ PAST_LIMITS = {
     "claimed bytes": (lambda p: archive(p, b"\x8e" + (2**40).to_bytes(8, "little")), "damaged"),
     "memo index": (lambda p: archive(p, b"Nr\xff\xff\xff\x7f"), "damaged"),
     "expanded": (lambda p: torch.save(torch.ones(1).expand(2**40), p), "expanded tensor"),
+    "many expanded": (lambda p: torch.save([torch.ones(1).expand(2**24)] * 20, p), "bytes of"),
+    "repeated state": (
+        lambda p: torch.save([{"_extra_state": torch.zeros(2**20).byte()}] * 800, p),
+        "bytes of",
+    ),
     "dimensions": (lambda p: torch.save(torch.ones([1] * 17), p), "16 dimensions"),
     "compressed": (lambda p: archive(p, bytes(2**26), zipfile.ZIP_DEFLATED), "compressed"),
     "claimed header": (lambda p: p.write_bytes(b"\xff" * 4 + b"\0\0\0\0{"), "ends before"),

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 OPTIMIZERS = {
     "AdamW": partial(torch.optim.AdamW, amsgrad=True),
     "SGD": partial(torch.optim.SGD, lr=0.1, momentum=0.9),
+    "NAdam": torch.optim.NAdam,
     "Adafactor": torch.optim.Adafactor,
 }
 
@@ -50,8 +51,8 @@ def save_distributed(model, optimizer, path):
 
 
 def save_converted(model, optimizer, path):
-    save_file(model, optimizer, path)
-    assert main(["checkpoint", "convert", str(path), str(path)]) == 0
+    save_file(model, optimizer, raw := path.with_name("raw"))
+    assert main(["checkpoint", "convert", str(raw), str(path)]) == 0
 
 
 @pytest.mark.parametrize("save", [save_file, save_distributed, save_converted])
@@ -95,6 +96,25 @@ def test_another_optimizer_is_refused_before_anything_changes(build, message, pa
     assert len(optimizer.state) == count
 
 
+def test_the_optimizer_may_have_a_file_of_its_own(path, tmp_path):
+    train(*(saved := start(0)))
+    compat.save_checkpoint(saved[0], path)
+    torch.save(saved[1].state_dict(), tmp_path / "optimizer.pt")
+    compat.low_memory_resume(*(resumed := start(1)), path, optimizer_path=tmp_path / "optimizer.pt")
+    assert_same(train(*resumed), train(*saved))
+
+
+def test_named_groups_in_another_order_and_master_copies_are_refused(path):
+    train(*(saved := start(0)))
+    save_distributed(*saved, path)
+    model, optimizer = start(1)
+    optimizer.param_groups.reverse()
+    with pytest.raises(ValueError, match="in another group"):
+        compat.low_memory_resume(model, optimizer, path)
+    with pytest.raises(NotImplementedError, match="master copies"):
+        compat.low_memory_resume(model, start(2)[1], path)
+
+
 def test_a_checkpoint_of_the_model_alone_is_refused(path):
     model, optimizer = start(0)
     compat.save_checkpoint(model, path)
@@ -109,6 +129,9 @@ def sharded(folder):
     model, optimizer = start(1, wrap=partial(fully_shard, mesh=init_device_mesh("cpu", (2,))))
     compat.low_memory_resume(model, optimizer, folder / "one")
     save_distributed(model, optimizer, folder / "two")
+    with torch.no_grad():
+        model(torch.ones(2, 5))  # which leaves whole copies in the parameters' places
+    compat.low_memory_resume(model, optimizer, folder / "two")
     train(model, optimizer)
     compat.save_checkpoint(model, folder / "end")
     assert (folder / "end").exists()  # on every rank, once the call returns

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -57,16 +58,64 @@ def test_another_library_s_extra_state_round_trips_or_is_refused_by_key(path):
         compat.save_checkpoint(saved, path)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("extra", [None, {"calls": 3, "pairs": [{"a": 1}]}])
+@pytest.mark.parametrize("form", ["portable", "raw", "distributed"])
+def test_the_extra_state_of_a_shared_module_comes_back_from_every_form(form, extra, path):
+    saved, model = (nn.ModuleList([Counting()] * 2) for _ in range(2))
+    saved[0].extra, model[0].extra = extra, "old"
+    {
+        "portable": lambda: compat.save_checkpoint(saved, path),
+        "raw": lambda: torch.save(saved.state_dict(), path),
+        "distributed": lambda: dcp.save(saved.state_dict(), checkpoint_id=path),
+    }[form]()
+    compat.load_checkpoint(model, path)
+    assert model[0].extra == extra
+
+
+def test_what_could_not_be_read_back_is_not_written(path):
+    model = Counting()
+    for _ in range(64):
+        model.extra = {"a": model.extra}
+    compat.save_checkpoint(model, path)
+    model.extra = [model.extra]
+    with pytest.raises(NotImplementedError, match="deeply nested"):
+        compat.save_checkpoint(model, path)
+    assert compat.read_checkpoint(path).values["_extra_state"] == model.extra[0]
+
+
+def test_a_private_file_stays_private(path):
+    path.touch(0o600)
+    compat.save_checkpoint(nn.Linear(2, 2), path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_buffers_that_cannot_simply_be_written(path):
+    compat.save_checkpoint(saved := network(0), path)
+    model = network(1)
+    before = state_of(model)
+    model[1].running_var = torch.ones(1).expand(4)
+    with pytest.raises(NotImplementedError, match="expanded"):
+        compat.load_checkpoint(model, path)
+    assert_same(model[0].weight.detach(), before["0.weight"])
+    with torch.inference_mode():
+        model[1].running_var = torch.ones(4)
+    compat.load_checkpoint(model, path)
+    assert_same(state_of(model), state_of(saved))
+
+
 def test_the_model_is_found_in_a_nested_state_and_behind_wrappers(path):
     saved, other = network(0), network(2)
     torch.save({"run": {"net": torch.compile(saved).state_dict()}, "step": 1}, path)
     model = network(1)
     assert compat.load_checkpoint(torch.compile(model), path).prefix == "run.net"
     assert_same(state_of(model), state_of(saved))
-    torch.save({"net": saved.state_dict(), "average": other.state_dict()}, path)
+    untied = {key: each for key, each in saved.state_dict().items() if key != "2.weight"}
+    torch.save({"net": untied, "average": other.state_dict()}, path)
     with pytest.raises(ValueError, match=r"each of 'net', 'average'\. Pass `prefix`"):
         compat.load_checkpoint(model, path)
-    compat.load_checkpoint(model, path, prefix="average")
+    report = compat.load_checkpoint(model, path, prefix="average")
+    assert str(report) == "outside 'average', so ignored: 'net'"
     assert_same(state_of(model), state_of(other))
 
 

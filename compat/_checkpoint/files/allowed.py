@@ -35,7 +35,7 @@ _PATTERNS = (
     r"torch\.(Size|device|Tensor|nn\.parameter\.Parameter|torch_version\.TorchVersion)",
     r"torch\._utils\._rebuild_(tensor(_v[23])?|parameter(_with_state)?|wrapper_subclass)",
     r"torch\.(_tensor\._rebuild_from_type_v2|storage\._load_from_bytes|serialization\._get_layout)",
-    r"torch\.distributed\.checkpoint\.(metadata\.\w+|filesystem\._StorageInfo)",
+    r"torch\.distributed\.checkpoint\.((metadata|planner)\.\w+|filesystem\._StorageInfo)",
     # Transformer Engine, from both vendors
     r"transformer_engine\.common\.recipe\.[\w.]+",
     rf"(transformer_engine_(torch|extensions)\.|{_TE})(DType|Float8BlockScaleTensorFormat)(\.\w+)?",

@@ -20,6 +20,7 @@ from compat._checkpoint.files.limits import Budget, Refusal, refusing, shape_of,
 from compat._checkpoint.files.pickles import Reading, unpickle
 from compat._checkpoint.files.records import Interpreter
 from compat._checkpoint.files.regions import Region, sibling
+from compat._checkpoint.files.safetensors_files import is_safetensors
 from compat._checkpoint.files.torch_files import read_torch_file
 from compat._checkpoint.lazy import Lazy
 
@@ -65,6 +66,8 @@ def _regions(folder: Path, storage_data: dict[Any, Any]) -> dict[tuple[str, Any]
         if fields.get("transform_descriptors"):
             raise Refusal("has compressed or transformed chunks. Save it without extensions.")
         whole = shard(fields["relative_path"])
+        if whole.name not in used and is_safetensors(whole):
+            raise Refusal("keeps its chunks as safetensors. Save it in torch's default format.")
         with refusing(whole.name):
             region = whole.part(fields["offset"], fields["length"])
         used[whole.name] += region.size

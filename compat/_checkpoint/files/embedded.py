@@ -5,26 +5,21 @@ loads into a tensor of the saved size, which a freshly built model could not oth
 """
 
 import io
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from compat._checkpoint.files import portable
-from compat._checkpoint.files.limits import refusing
 from compat._checkpoint.files.regions import Region
 from compat._checkpoint.files.safetensors_files import read_header
 from compat._checkpoint.fp8_state import Fp8State
-from compat._checkpoint.lazy import Lazy, bytes_of
+from compat._checkpoint.lazy import bytes_of
 
-_MAGIC = b"tecompat"  # then the checkpoint's length in eight bytes
-_START = len(_MAGIC) + 8
-
-
-class Embedded(NamedTuple):
-    state: Fp8State | None
-    # With these, the values of per-tensor FP8 weights give back the very same codes.
-    weight_scales: dict[str, float]
+# TE unpickles this where the hooks are absent. It may pass over a state with no scales in it.
+_PICKLED_NONE, _NO_PICKLE = b"\x80\x04N.", bytes(4)
+_MAGIC = b"tecompat"  # follows one of those, and is followed by a length in eight bytes
+_LENGTH, _START = 12, 20
 
 
 def size_for(slots: int, amax_history_len: int) -> int:
@@ -33,29 +28,24 @@ def size_for(slots: int, amax_history_len: int) -> int:
 
 
 def is_embedded(value: Any) -> bool:
-    if not (isinstance(value, Tensor | Lazy) and value.dtype == torch.uint8):
+    if not (isinstance(value, Tensor) and value.dtype == torch.uint8 and value.dim() == 1):
         return False
-    if len(value.shape) != 1:
-        return False
-    data = value.read() if isinstance(value, Lazy) else value
-    return not data.is_meta and bytes_of(data[: len(_MAGIC)]) == _MAGIC
+    return not value.is_meta and bytes_of(value[len(_NO_PICKLE) : _LENGTH]) == _MAGIC
 
 
-def pack(contents: Embedded, size: int) -> Tensor:
+def pack(state: Fp8State | None, size: int) -> Tensor:
     """Longer than `size` if it does not fit."""
     file = io.BytesIO()
-    portable.write(file, contents._asdict())
-    data = _MAGIC + len(file.getvalue()).to_bytes(8, "little") + file.getvalue()
+    portable.write(file, {"state": state})
+    start = _NO_PICKLE if state and state.tensors else _PICKLED_NONE
+    data = start + _MAGIC + len(file.getvalue()).to_bytes(8, "little") + file.getvalue()
     return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
 
 
-def unpack(packed: Tensor, name: str) -> Embedded:
+def unpack(packed: Tensor, name: str) -> Fp8State | None:
     region = Region.of_bytes(bytes_of(packed), name)
-    with refusing(name):
-        size = int.from_bytes(region.part(len(_MAGIC), 8).read(), "little")
-        contents = Embedded(**portable.read(read_header(region.part(_START, size))))
-        if not isinstance(contents.state, Fp8State | None):
-            raise TypeError("an FP8 state is something else")
-        return contents._replace(
-            weight_scales={key: float(each) for key, each in contents.weight_scales.items()}
-        )
+    size = int.from_bytes(region.part(_LENGTH, 8).read(), "little")
+    state = portable.read(read_header(region.part(_START, size)))["state"]
+    if not isinstance(state, Fp8State | None):
+        raise TypeError("an FP8 state is something else")
+    return state

@@ -1,6 +1,9 @@
 """Flattens a nested state to dotted keys, as `torch.distributed.checkpoint` does."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from compat._checkpoint.files import extra_state
@@ -13,6 +16,8 @@ from compat._checkpoint.quantized import Quantized
 # By key: a `Lazy`, a `Quantized`, an `Fp8State`, or plain data. Only the plain data of another
 # library's `_extra_state` can hold dicts and tensors.
 Entries = dict[str, Any]
+# Megatron stacks its layers, and numbers the state of each in the key.
+_MEGATRON_SHARD = re.compile(r"(.*)\._extra_state(/shard_[\d._]+)")
 
 
 def flatten(state: Any, interpreter: Interpreter) -> Entries:
@@ -22,8 +27,11 @@ def flatten(state: Any, interpreter: Interpreter) -> Entries:
         if len(key) > MAX_KEY:
             raise over_limit(f"{MAX_KEY} characters in a key")
         interpreter.reading.budget.spend(size=len(key))
-        if extra_state.is_extra_state(key):
-            if (decoded := extra_state.decode(node, interpreter)) is not None:
+        if (shard := _MEGATRON_SHARD.fullmatch(key)) and isinstance(node, list) and len(node) == 1:
+            visit(f"{shard[1]}{shard[2]}.{extra_state.KEY}", node[0])
+        elif extra_state.is_extra_state(key):
+            # A plain None stays, since it may be another library's whole state.
+            if (decoded := extra_state.decode(node, interpreter)) is not None or node is None:
                 add(entries, key, decoded)
         elif isinstance(node, Members):
             for index, member in enumerate(node):
@@ -54,14 +62,28 @@ def is_tensor(entry: Any) -> bool:
     return isinstance(entry, Lazy | Quantized)
 
 
+def nested(entries: Mapping[str, Any]) -> Any:
+    """Undoes flattening. Numbered children are a list."""
+    children: defaultdict[str, Entries] = defaultdict(dict)
+    for key, entry in entries.items():
+        name, _, rest = key.partition(".")
+        children[name][rest] = entry
+    tree = {name: each[""] if "" in each else nested(each) for name, each in children.items()}
+    numbers = [str(index) for index in range(len(tree))]
+    return [tree[each] for each in numbers] if tree and tree.keys() == set(numbers) else tree
+
+
 def with_tensors_read(value: Any) -> Any:
-    if is_tensor(value):
-        return value.read()
-    if isinstance(value, dict):
-        return {key: with_tensors_read(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return (tuple if isinstance(value, tuple) else list)(map(with_tensors_read, value))
-    return value
+    read = cache(lambda tensor: tensor.read())  # one that is held twice stays one
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: visit(each) for key, each in node.items()}
+        if isinstance(node, list | tuple):
+            return (tuple if isinstance(node, tuple) else list)(map(visit, node))
+        return read(node) if is_tensor(node) else node
+
+    return visit(value)
 
 
 def _is_plain(node: Any) -> bool:

@@ -10,12 +10,12 @@ from compat._checkpoint.files.limits import Budget, refusing
 from compat._checkpoint.files.pickles import Named, Reading, Record, unpickle
 from compat._checkpoint.files.records import Interpreter
 from compat._checkpoint.files.regions import Region
-from compat._checkpoint.files.torch_files import PICKLE_START, ZIP_START, read_torch_file
+from compat._checkpoint.files.torch_files import PICKLE_STARTS, ZIP_START, read_torch_file
 from compat._checkpoint.fp8_state import TENSORS, Fp8State
 from compat._checkpoint.lazy import Lazy, bytes_of
 
 KEY = "_extra_state"
-_TE_KEYS = {"recipe", "extra_fp8_variables", *TENSORS}
+_TE_KEYS = {"extra_fp8_variables", *TENSORS}
 _MODES = {"forward", "backward"}  # of a fusible operation
 _OLD_MODES = {"input", "param", "grad_output"}  # in TE 1.x
 # By the largest values of the forward and the backward pass, in OCP.
@@ -43,11 +43,11 @@ def decode(value: Any, interpreter: Interpreter) -> Any:
         return None
     data, reading = value, interpreter.reading
     if isinstance(value, Lazy) and value.dtype == torch.uint8 and len(value.shape) == 1:
-        if embedded.is_embedded(value):
-            return embedded.unpack(value.read(), interpreter.name).state
         reading.budget.spend(size=value.nbytes)
-        data = bytes(bytes_of(value.read()))
-    if not (isinstance(data, bytes) and data.startswith((ZIP_START, PICKLE_START))):
+        if embedded.is_embedded(packed := value.read()):
+            return embedded.unpack(packed, interpreter.name)
+        data = bytes(bytes_of(packed))
+    if not (isinstance(data, bytes) and data.startswith((ZIP_START, *PICKLE_STARTS))):
         return value
     if isinstance(value, bytes):  # from a BytesIO, which TE 1.x filled with torch.save
         state = read_torch_file(Region.of_bytes(data, interpreter.name), reading)
@@ -57,22 +57,22 @@ def decode(value: Any, interpreter: Interpreter) -> Any:
         return None
     if not isinstance(state, dict):
         return value
-    if state.keys() <= _MODES:
-        state = {key: each for mode in state.values() for key, each in mode.items()}
-    elif state.keys() <= _OLD_MODES:
+    has_modes = all(isinstance(each, dict | None) for each in state.values())
+    if has_modes and state.keys() <= _MODES:
+        state = {key: each for mode in state.values() for key, each in (mode or {}).items()}
+    elif has_modes and state.keys() <= _OLD_MODES:
         state = _joined(state, interpreter)
-    return _fp8_state(state, interpreter) if state.keys() & _TE_KEYS else value
+    is_te = isinstance(state.get("recipe"), Record) or state.keys() & _TE_KEYS
+    return _fp8_state(state, interpreter) if is_te else value
 
 
 def decode_in_memory(value: Any, name: str) -> Any:
-    """From a state dict: ours or any of TE's as an `Embedded`, and another library's as it is."""
-    if embedded.is_embedded(value):
-        return embedded.unpack(value, name)
+    """As `decode`, for a value in a state dict."""
     data = value.getvalue() if isinstance(value, io.BytesIO) else value
     data = Lazy.of(data) if isinstance(data, torch.Tensor) else data
     with refusing(name):
         state = decode(data, Interpreter(Reading(Budget(0)), name))
-    return embedded.Embedded(state, {}) if isinstance(state, Fp8State | None) else value
+    return state if isinstance(state, Fp8State | None) else value
 
 
 def _joined(modes: dict[str, Any], interpreter: Interpreter) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def _read(node: Any, interpreter: Interpreter) -> torch.Tensor:
 
 
 def _fp8_state(state: dict[str, Any], interpreter: Interpreter) -> Fp8State:
-    tensors = {name: _read(state[name], interpreter) for name in TENSORS if name in state}
+    tensors: dict[str, Any] = {k: _read(state[k], interpreter) for k in TENSORS if k in state}
     variables = state.get("extra_fp8_variables", {})
     largest = [variables.get(f"fp8_max_{direction}") for direction in ("fwd", "bwd")]
     fnuz = {_FNUZ_MAX: True, _OCP_MAX: False}.get(largest[0])

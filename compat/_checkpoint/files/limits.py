@@ -48,7 +48,7 @@ class Budget:
         if self.steps < 0:
             raise over_limit(f"{self._steps:,} objects and pickle instructions")
         if self.bytes < 0:
-            raise over_limit(f"{self._bytes:,} bytes of pickles, keys and text")
+            raise over_limit(f"{self._bytes:,} bytes of pickles, keys, text and expanded tensors")
 
 
 def over_limit(limit: str) -> Refusal:

@@ -15,8 +15,8 @@ from compat._checkpoint.files.pickles import Reading
 from compat._checkpoint.files.records import Interpreter
 from compat._checkpoint.files.regions import Region, sibling
 from compat._checkpoint.files.safetensors_files import is_safetensors, read_header, read_json
-from compat._checkpoint.files.torch_files import PICKLE_START, ZIP_START, read_torch_file
-from compat._checkpoint.flavours import settled
+from compat._checkpoint.files.torch_files import PICKLE_STARTS, ZIP_START, read_torch_file
+from compat._checkpoint.flavours import has_flavours, is_fnuz, settled
 from compat._checkpoint.fp8_state import Fp8State
 from compat._checkpoint.quantized import Quantized
 from compat._errors import InvalidType, InvalidValue, MissingFile
@@ -37,6 +37,7 @@ _NAMES = (
 class Opened(NamedTuple):
     format: str
     entries: Entries
+    files: list[Path]
 
     @property
     def assumes_ocp(self) -> bool:
@@ -53,6 +54,8 @@ def lacks_flavour(entry: Any) -> bool:
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidType(f"A checkpoint is given by its path, not as a {type(path).__name__}.")
+    if "\0" in os.fspath(path):
+        raise InvalidValue(f"{path!r} has a NUL in it, which no path can.")
     return Path(path)
 
 
@@ -67,7 +70,8 @@ def open_checkpoint(path: PathLike, fnuz: bool | None, allow: str | Iterable[str
         reader = _Reader(_main_file(given), frozenset(names))
         kind, entries = reader.read()
         reader.fnuz = _flavour(entries, fnuz)
-        return Opened(kind, {key: reader.settled(entry, key) for key, entry in entries.items()})
+        entries = {key: reader.settled(entry, key) for key, entry in entries.items()}
+        return Opened(kind, entries, reader.files)
 
 
 def _main_file(path: Path) -> Path:
@@ -87,6 +91,8 @@ def _main_file(path: Path) -> Path:
 
 def _flavour(entries: Entries, given: bool | None) -> bool | None:
     stated = {each.fnuz for each in entries.values() if isinstance(each, Fp8State)} - {None}
+    weights = (each for each in entries.values() if isinstance(each, Quantized))
+    stated |= {is_fnuz(each) for each in weights if each.is_flavour_known and has_flavours(each)}
     if given is not None and stated == {not given}:
         raise Refusal(f"says that its FP8 is {'OCP' if given else 'FNUZ'}. Leave `fnuz` out.")
     return stated.pop() if len(stated) == 1 else given
@@ -95,6 +101,7 @@ def _flavour(entries: Entries, given: bool | None) -> bool | None:
 class _Reader:
     def __init__(self, path: Path, also_allowed: frozenset[str]) -> None:
         self._path, self._also_allowed = path, also_allowed
+        self.files = [path]
         self.fnuz: bool | None = None  # known once all the FP8 states have been read
 
     def read(self) -> tuple[str, Entries]:
@@ -121,7 +128,7 @@ class _Reader:
                     return "portable", portable.read(header)
                 tensors = {name: header.tensor(name) for name in header.table}
                 return "safetensors", flatten(tensors, interpreter)
-            if not region.head(4).startswith((ZIP_START, PICKLE_START)):
+            if not region.head(4).startswith((ZIP_START, *PICKLE_STARTS)):
                 raise ValueError("it starts neither as torch.save's files do nor as safetensors")
             state = interpreter.plain(read_torch_file(region, interpreter.reading))
             return "torch.save", flatten(state, interpreter)
@@ -131,6 +138,7 @@ class _Reader:
         kind = ""
         entries: Entries = {}
         for path in sorted({sibling(self._path.parent, name) for name in places.values()}):
+            self.files.append(path)
             kind, of_shard = self._file(path)
             for key, entry in of_shard.items():
                 add(entries, key, entry)
@@ -145,7 +153,8 @@ class _Reader:
             return tensor
 
         folder = self._path.parent
-        size = sum(shard.stat().st_size for shard in folder.glob("*.distcp"))
+        self.files += folder.glob("*.distcp")
+        size = sum(each.stat().st_size for each in self.files)
         interpreter = self._interpreter(folder, size)
         state = distributed.read_distributed(folder, interpreter.reading, values)
         return flatten(state, interpreter)

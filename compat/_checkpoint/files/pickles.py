@@ -67,10 +67,11 @@ class Reading:
             raise over_limit(f"{MAX_KEY} characters in a name")
         self.budget.spend(size=len(module) + len(name))
         full = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        if not (is_allowed(full) or {module, full} & {*self.also_allowed}):
+        if not (is_allowed(full) or any(f"{full}.".startswith(f"{n}.") for n in self.also_allowed)):
             raise Refusal(
                 f"names {full!r}, which is not on the allow-list. Nothing was run. To read such "
-                "an object as plain data, still without running it, pass its name in `allow`."
+                "objects as plain data, still running nothing, pass the name or its package in "
+                "`allow`."
             )
         return Named(full)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compat._checkpoint.files import safetensors_files
 from compat._checkpoint.files.allowed import TORCH_DTYPES
-from compat._checkpoint.files.limits import check_depth, shape_of
+from compat._checkpoint.files.limits import MAX_DEPTH, MAX_KEY, check_depth, over_limit, shape_of
 from compat._checkpoint.files.safetensors_files import Header, Progress
 from compat._checkpoint.fp8_state import Fp8State
 from compat._checkpoint.lazy import Lazy
@@ -30,6 +30,9 @@ def is_portable(header: Header) -> bool:
 
 
 def write(file: BinaryIO, entries: Mapping[str, Any], progress: Progress | None = None) -> None:
+    for key, entry in entries.items():
+        if len(key) > MAX_KEY or _is_deeper(entry, MAX_DEPTH):
+            raise Unsupported(f"{key[:80]!r} is too long or too deeply nested to be read back.")
     encoder = _Encoder(entries)
     described = {key: encoder.encode(entry, key) for key, entry in entries.items()}
 
@@ -50,8 +53,16 @@ def read(header: Header) -> dict[str, Any]:
         raise ValueError("its header's checksum does not match")
     contents = json.loads(text)
     tensors = {name: header.tensor(name, int(contents["crc32"][name], 16)) for name in header.table}
+    if any(len(key) > MAX_KEY for key in contents["entries"]):
+        raise over_limit(f"{MAX_KEY} characters in a key")
     decoder = _Decoder(tensors)
     return {key: decoder.decode(node, 0) for key, node in contents["entries"].items()}
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    is_nested = isinstance(value, dict | list | tuple)
+    return is_nested and (not levels or any(_is_deeper(each, levels - 1) for each in items))
 
 
 def _checksum(table: dict[str, Any], text: str) -> str:
@@ -97,7 +108,8 @@ class _Encoder:
             case Fp8State(recipe=recipe, fnuz=fnuz):
                 tensors = {k: self._store(Lazy.of(v), name, k) for k, v in value.tensors.items()}
                 fields = {key: self.encode(each, f"{name}:{key}") for key, each in recipe.items()}
-                return {"fp8": {"recipe": fields, "fnuz": fnuz, "tensors": tensors}}
+                scales = {"weight_scales": value.weight_scales} if value.weight_scales else {}
+                return {"fp8": {"recipe": fields, "fnuz": fnuz, "tensors": tensors, **scales}}
         raise InvalidType(
             f"{name.partition(':')[0]!r} holds a {type(value).__name__}, which only a pickle could "
             "store. Have get_extra_state return tensors, numbers, text, lists and dicts."
@@ -105,6 +117,8 @@ class _Encoder:
 
     def _quantized(self, tensor: Quantized, name: str) -> dict[str, Any]:
         described = {"shape": tensor.shape, "dtype": str(tensor.dtype), **tensor.encoding._asdict()}
+        if not tensor.is_flavour_known:
+            described["assumes_ocp"] = True
         for way in _WAYS:
             if layout := getattr(tensor, way):
                 parts = {part: each for part, each in layout._asdict().items() if each}
@@ -143,7 +157,9 @@ class _Decoder:
                 return self._quantized(described)
             case {"fp8": {"recipe": dict(fields), "fnuz": None | bool() as fnuz, "tensors": names}}:
                 recipe = {key: self.decode(each, depth + 1) for key, each in fields.items()}
-                return Fp8State(recipe, **{k: self._read(v) for k, v in names.items()}, fnuz=fnuz)
+                tensors = {k: self._read(v) for k, v in names.items()}
+                scales = {k: float(v) for k, v in node["fp8"].get("weight_scales", {}).items()}
+                return Fp8State(recipe, **tensors, fnuz=fnuz, weight_scales=scales)
             case dict():
                 raise ValueError("an entry is of an unknown kind")
         return node
@@ -163,4 +179,7 @@ class _Decoder:
         )
         shape, dtype = shape_of(described["shape"]), TORCH_DTYPES[described["dtype"]]
         tensor = Quantized(shape, dtype, encoding, rowwise, columnwise)
-        return replace(tensor, identity=(shape, dtype, encoding, *tensor.parts))
+        is_assumed = described.get("assumes_ocp") and encoding.element in ("e4m3", "e5m2")
+        is_known = not (is_assumed and encoding.scale == "float32")
+        identity = (shape, dtype, encoding, *tensor.parts)
+        return replace(tensor, identity=identity, is_flavour_known=is_known)

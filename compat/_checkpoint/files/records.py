@@ -82,11 +82,14 @@ class Interpreter:
                 data, dtype, shape, order = node.args
                 return self._array(data, dtype, shape, order == "F")
             case "scalar":
-                return self._array(node.args[1], node.args[0], (), False).read().item()
+                scalar = self._array(node.args[1], node.args[0], (), False)
+                return scalar.read().item() if isinstance(scalar, Lazy) else scalar
         return node
 
     def _key(self, key: Any) -> Any:
-        return str(self.plain(key)) if isinstance(key, Record | Named | tuple) else self.plain(key)
+        if isinstance(key, tuple):
+            return tuple(map(self._key, key))
+        return str(self.plain(key)) if isinstance(key, Record) else self.plain(key)
 
     def _contents(self, record: Record) -> Any:
         if record.name == "_io.BytesIO":
@@ -107,7 +110,9 @@ class Interpreter:
         if not isinstance(typed, TypedStorage):
             raise TypeError("a tensor has no storage")
         dtype = TORCH_DTYPES[dtype.name] if dtype else typed.dtype
-        return typed.storage.tensor(dtype, shape_of(shape), sizes([offset])[0], sizes(strides))
+        tensor = typed.storage.tensor(dtype, shape_of(shape), sizes([offset])[0], sizes(strides))
+        self.reading.budget.spend(size=max(tensor.nbytes - typed.storage.size, 0))  # if expanded
+        return tensor
 
     def _subclass(self, rebuild: Named, kind: Named, args: tuple[Any, ...], state: Any) -> Any:
         if not rebuild.name.endswith("_rebuild_wrapper_subclass"):
@@ -130,13 +135,14 @@ class Interpreter:
             self.reading.storages[record] = read_torch_file(region, self.reading)
         return self.reading.storages[record]
 
-    def _array(self, data: Any, dtype: Record, shape: Any, is_fortran: bool) -> Lazy:
+    def _array(self, data: Any, dtype: Record, shape: Any, is_fortran: bool) -> Any:
+        """One that torch has no dtype for is its objects, or its bytes."""
         code, order = dtype.args[0], dtype.state[1]
         is_number = code[0] in _NUMPY_KINDS and code[1:].isdigit()
         name = _NUMPY_KINDS[code[0]] + str(8 * int(code[1:])) if is_number else None
         found = torch.bool if code == "b1" else TORCH_DTYPES.get(f"torch.{name}")
         if found is None or order == ">" or not isinstance(data, bytes):
-            raise Refusal("holds a NumPy array of a type that torch lacks. Save it as a list.")
+            return data
         storage, shape = Storage.of(Region.of_bytes(data, self.name)), shape_of(shape)
         if not is_fortran:
             return storage.tensor(found, shape)

@@ -14,7 +14,8 @@ from compat._checkpoint.files.pickles import Reading, unpickle
 from compat._checkpoint.files.regions import Region, RegionFile, Storage
 from compat._checkpoint.lazy import bytes_of
 
-ZIP_START, PICKLE_START = b"PK\x03\x04", b"\x80"
+ZIP_START = b"PK\x03\x04"
+PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _OLD_HEAD = 2**26  # in which the old container's pickles must end
 

@@ -34,6 +34,18 @@ def install_state_dict_hooks(
         for module in modules:
             is_te = has_extra_state(module)
             hooks = te_modules.hooks(module, room) if is_te else torch_modules.hooks(module)
-            for name, hook in (hooks | {_MARK: True}).items():
+            for name, hook in (hooks | {_MARK: is_te}).items():
                 stack.callback(set_attribute(module, name, hook))
+        stack.enter_context(modules[0].register_state_dict_pre_hook(_check_modules))
+        stack.enter_context(modules[0].register_load_state_dict_pre_hook(_check_modules))
         return Handle(stack.pop_all().close)
+
+
+def _check_modules(model: nn.Module, *_: object) -> None:
+    """A TE module that came later would pickle its state again, with nothing to show for it."""
+    for name, module in model.named_modules():
+        if has_extra_state(module) != vars(module).get(_MARK, False):
+            raise InvalidValue(
+                f"{name!r} was added or converted after install_state_dict_hooks. Undo the hooks, "
+                "and install them again."
+            )

@@ -1,6 +1,7 @@
 """Has a TE module save plain tensors of fixed sizes, and load any form without unpickling."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 
 from compat._checkpoint import module_state, weights
 from compat._checkpoint.files import embedded
-from compat._checkpoint.files.embedded import Embedded
 from compat._checkpoint.files.extra_state import KEY, decode_in_memory
 from compat._checkpoint.fp8_state import Fp8State
 from compat._checkpoint.hooks.torch_modules import dequantize_parameters
@@ -18,6 +18,7 @@ from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized
 from compat._errors import InvalidValue
 from compat._modules import is_sharded, local_part
 from compat._registry.te_scaling import slot_counts
+from compat._registry.te_weights import note_kind_of_weights
 
 
 def hooks(module: nn.Module, history_len: int | None) -> dict[str, Any]:
@@ -41,18 +42,21 @@ def _get_extra_state(module: nn.Module, size: int) -> Tensor:
     own = {name: local_part(each) for name, each in _te_weights(module).items()}
     found = {k: weights.scale_of(as_quantized(v)) for k, v in own.items() if not v.is_meta}
     scales = {name: scale for name, scale in found.items() if scale}
-    packed = embedded.pack(Embedded(module_state.state_of(module), scales), size)
+    state = module_state.state_of(module)
+    packed = embedded.pack(state and replace(state, weight_scales=scales), size)
     if len(packed) > size:
         raise InvalidValue(
             f"The amax history of a {type(module).__name__} is longer than the hooks have room "
             "for. Install them with the recipe's amax_history_len."
         )
-    return packed
+    # Beside the weights, since torch's `set_model_state_dict` wants all on one device.
+    weight = next(module.parameters(), None)
+    return packed.to("cuda" if weight is None else "cpu" if weight.is_meta else weight.device)
 
 
 def _set_extra_state(module: nn.Module, value: Any) -> None:
     name = f"A {type(module).__name__}'s {KEY}"
-    _restore(module, _contents(value, name).state, name)
+    _restore(module, _decoded(value, name), name)
 
 
 def _register_parameter(module: nn.Module, name: str, param: Any) -> None:
@@ -75,8 +79,8 @@ def _save(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool
 
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, options: Any, *rest: Any) -> None:
     key = prefix + KEY
-    contents = _contents(state.get(key), repr(key))
-    has_new_state = _restore(module, contents.state, key)
+    saved = _decoded(state.get(key), repr(key))
+    has_new_state = _restore(module, saved, key)
     has_new_weights = any(prefix + name in state for name in module._parameters)
     written: dict[str, Any] = {
         name: weight
@@ -84,7 +88,7 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, options: Any, *
         if not weight.is_meta and getattr(state.get(prefix + name), "shape", None) == weight.shape
     }
     for name, weight in written.items():
-        _write(weight, state.pop(prefix + name), contents.weight_scales.get(name))
+        _write(weight, state.pop(prefix + name), saved.weight_scales.get(name) if saved else None)
     dequantize_parameters(module, state, prefix)
     state[key] = None
     # Hidden from torch, which would miss their keys, or quantise them by the delayed scale.
@@ -96,6 +100,8 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, options: Any, *
     if has_new_weights:
         # transformers 4 assigns one key at a time, so the state may have come just before.
         is_assigned = options.get("assign_to_params_buffers", False)
+        if is_assigned and getattr(module, "primary_weights_in_fp8", False):
+            note_kind_of_weights(module)
         module_state.follow_new_weights(module, has_new_state or is_assigned)
 
 
@@ -104,10 +110,10 @@ def _te_weights(module: nn.Module) -> dict[str, Tensor]:
     return {k: each for k, each in named if is_quantized(each) or members_of(each) is not None}
 
 
-def _contents(value: Any, name: str) -> Embedded:
-    if not isinstance(contents := decode_in_memory(value, name), Embedded):
+def _decoded(value: Any, name: str) -> Fp8State | None:
+    if not isinstance(state := decode_in_memory(value, name), Fp8State | None):
         raise InvalidValue(f"{name} is not a TE module's state. Take it out of the state dict.")
-    return contents
+    return state
 
 
 def _restore(module: nn.Module, state: Fp8State | None, name: str) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from compat._checkpoint.files.embedded import Embedded, is_embedded
+from compat._checkpoint.files.embedded import is_embedded
 from compat._checkpoint.files.extra_state import KEY, decode_in_memory
+from compat._checkpoint.fp8_state import Fp8State
 from compat._checkpoint.te_tensors import dequantize, is_quantized
 from compat._handle import set_attribute
 
@@ -27,7 +28,7 @@ def dequantize_parameters(module: nn.Module, state: dict[str, Any], prefix: str)
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     key = prefix + KEY
     if _takes_no_state(module) and isinstance(
-        decode_in_memory(state.get(key), repr(key)), Embedded
+        decode_in_memory(state.get(key), repr(key)), Fp8State | None
     ):
         state.pop(key, None)
     dequantize_parameters(module, state, prefix)

@@ -1,6 +1,7 @@
 """torch's and transformers' own saving and loading, on TE models with our hooks."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_model_state_dict,
     get_state_dict,
     set_model_state_dict,
@@ -95,6 +97,39 @@ def test_a_recorded_state_dict_has_today_s_sizes_and_loads(file):
         model.load_state_dict(state)
     assert sizes == {key: each.shape for key, each in state.items()}
     assert_same(held_by(model), expected_for(file))
+    compat.load_checkpoint(model := CASES["delayed-fp8weights"].build(seed=1), file)
+    assert_same(held_by(model), expected_for(file))
+
+
+def test_te_with_no_hooks_takes_a_state_only_if_no_scales_would_be_lost():
+    fresh, used, model = linear(), Case(linear, "delayed").used(seed=0), linear()
+    with compat.install_state_dict_hooks(fresh), compat.install_state_dict_hooks(used):
+        model.load_state_dict(fresh.state_dict())
+        assert_same(held_by(model), held_by(fresh))
+        with pytest.raises((RuntimeError, pickle.UnpicklingError)):
+            model.load_state_dict(used.state_dict())
+
+
+def test_layers_that_change_after_the_hooks_are_noticed():
+    model = nn.Sequential(plain_linear())
+    state = model.state_dict()
+    with compat.install_state_dict_hooks(model):
+        conversion = compat.use_te(model)
+        with pytest.raises(ValueError, match="'0' was added or converted"):
+            model.state_dict()
+    with compat.install_state_dict_hooks(model):
+        model.load_state_dict(state)
+        conversion.undo()
+        with pytest.raises(ValueError, match="'0' was added or converted"):
+            model.load_state_dict(state)
+
+
+def test_a_whole_state_dict_can_be_set_through_torch_s_own_call():
+    saved, model = CASES["layer-unusual"].used(seed=0), CASES["layer-unusual"].build(seed=1)
+    with compat.install_state_dict_hooks(saved), compat.install_state_dict_hooks(model):
+        state = {key: each.cpu() for key, each in saved.state_dict().items()}
+        set_model_state_dict(model, state, options=StateDictOptions(full_state_dict=True))
+    assert_same(held_by(model), held_by(saved))
 
 
 def test_the_state_can_be_left_out_or_given_more_room():
@@ -220,9 +255,7 @@ def test_a_distributed_checkpoint_moves_between_world_sizes(name, tmp_path):
     expected = held_by(saved)
     assert_same(held_by(model), expected)
     assert_same(read_as_held(tmp_path / "two"), expected)
-    if not CASES[name].has_fp8_weights:
-        assert_same(read_as_held(tmp_path / "portable"), expected)
-    torch.testing.assert_close(read_as_held(tmp_path / "portable"), expected, rtol=0.13, atol=1e-4)
+    assert_same(read_as_held(tmp_path / "portable"), expected)
 
 
 @pytest.mark.parametrize("has_fp8_weights", [False, True])

@@ -44,7 +44,7 @@ def seeded_passes(case, model, count=2):
 def test_every_release_loads_what_every_release_wrote(file):
     case, expected = case_of(file), expected_for(file)
     model = case.build(seed=1)
-    assert str(compat.load_checkpoint(model, file)) == "Loaded as it was saved."
+    assert not compat.load_checkpoint(model, file).converted
     assert_same(held_by(model), expected)
     assert all(each.isfinite().all() for each in case.passes(model))
     forget_other_models()
