@@ -88,7 +88,10 @@ def _te_obstacle(site: Site) -> str | None:
 def _has_megatron_expert_shards(site: Site) -> bool:
     """Megatron splits its experts' weights itself, and tells TE that they are whole."""
     layer: Any = site.module
-    if layer.tp_size > 1 or not getattr(site.weights[0], "tensor_model_parallel", False):
+    # Releases differ in how they mark a grouped layer's weights, and a layer that is duplicated.
+    is_duplicated = getattr(layer, "rng_tracker_name", None) == "data-parallel-rng"
+    is_marked = getattr(site.weights[0], "tensor_model_parallel", False) and not is_duplicated
+    if layer.tp_size > 1 or not (is_marked or getattr(layer, "explicit_expert_comm", False)):
         return False
     if (group := getattr(layer, "_tp_group", None)) is not None:
         return bool(group.size() > 1)

@@ -49,9 +49,7 @@ def _get_extra_state(module: nn.Module, size: int) -> Tensor:
             f"The amax history of a {type(module).__name__} is longer than the hooks have room "
             "for. Install them with the recipe's amax_history_len."
         )
-    # Beside the weights, since torch's `set_model_state_dict` wants all on one device.
-    weight = next(module.parameters(), None)
-    return packed.to("cuda" if weight is None else "cpu" if weight.is_meta else weight.device)
+    return packed
 
 
 def _set_extra_state(module: nn.Module, value: Any) -> None:
@@ -111,6 +109,8 @@ def _te_weights(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _decoded(value: Any, name: str) -> Fp8State | None:
+    if type(value).__name__ == "_EXTRA_STATE":  # torch's `set_model_state_dict` fills a gap with it
+        return None
     if not isinstance(state := decode_in_memory(value, name), Fp8State | None):
         raise InvalidValue(f"{name} is not a TE module's state. Take it out of the state dict.")
     return state

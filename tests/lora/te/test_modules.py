@@ -301,6 +301,7 @@ def test_training_never_forms_the_updated_weight(kind, recipe):
         module = trained(compat.resolve(kind)(*sizes, params_dtype=torch.bfloat16))
     x = torch.randn(sum(SPLITS), width, **BF16, requires_grad=True)
     results(under(recipe), module, x)  # workspaces are allocated once
+    gc.collect()  # or earlier tests' tensors may be freed while this one measures
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results(under(recipe), module, x)

@@ -201,10 +201,17 @@ def megatron(folder):
     compat.merge_lora(model)
     assert error(run(), adapted) < 0.02 < 0.5 < error(base, adapted)
 
+    whole = {"parallel_mode": "duplicated", "skip_weight_param_allocation": False}
+    assert compat.apply_lora(
+        layers.TELinear(HIDDEN, INNER, **whole, **options), "all-linear"
+    ).layers
     options["is_expert"] = True
-    experts = layers.TEColumnParallelGroupedLinear(2, HIDDEN, INNER, **options)
-    with pytest.raises(NotImplementedError, match="expert tensor parallelism"):
-        compat.apply_lora(experts, "all-linear")
+    for experts in (
+        layers.TEColumnParallelGroupedLinear(2, HIDDEN, INNER, **options),
+        layers.TEColumnParallelLinear(HIDDEN, INNER, gather_output=False, **options),
+    ):
+        with pytest.raises(NotImplementedError, match="expert tensor parallelism"):
+            compat.apply_lora(experts, "all-linear")
 
 
 def test_megatron_s_own_layers(tmp_path):
