@@ -122,6 +122,14 @@ def test_a_checkpoint_of_the_model_alone_is_refused(path):
         compat.low_memory_resume(model, optimizer, path)
 
 
+def step(model, optimizer):
+    """With made-up gradients, since torch 2.8 sums real ones over gloo, where it should average."""
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach() + 1
+    optimizer.step()
+    return dict(model.state_dict())
+
+
 def sharded(folder):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -132,7 +140,7 @@ def sharded(folder):
     with torch.no_grad():
         model(torch.ones(2, 5))  # which leaves whole copies in the parameters' places
     compat.low_memory_resume(model, optimizer, folder / "two")
-    train(model, optimizer)
+    step(model, optimizer)
     compat.save_checkpoint(model, folder / "end")
     assert (folder / "end").exists()  # on every rank, once the call returns
     with pytest.raises(OSError, match="Cannot save"):
@@ -145,6 +153,6 @@ def test_two_ranks_resume_from_one_and_one_from_two(tmp_path):
     save_file(*saved, tmp_path / "one")
     on_two_ranks(sharded, tmp_path)
     compat.low_memory_resume(*(resumed := start(2)), tmp_path / "two")
-    assert_same(train(*resumed), expected := train(*saved))
+    assert_same(step(*resumed), expected := step(*saved))
     end = dict(compat.read_checkpoint(tmp_path / "end").tensors)
-    torch.testing.assert_close(end, expected, rtol=0, atol=1e-3)
+    torch.testing.assert_close(end, expected, rtol=0, atol=1e-7)
