@@ -6,12 +6,13 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from compat._errors import Error, FileFailure
 
 
 @contextmanager
-def replacing(directory: Path, *names: str) -> Iterator[Path]:
+def _replacing(directory: Path, *names: str) -> Iterator[Path]:
     """A folder to write the files in. Once all are on the disk, each replaces the old one."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
@@ -36,8 +37,14 @@ def replacing(directory: Path, *names: str) -> Iterator[Path]:
         _sync(directory)
 
 
+@contextmanager
+def replacing_file(path: Path) -> Iterator[BinaryIO]:
+    with _replacing(path.parent, path.name) as staging, (staging / path.name).open("wb") as file:
+        yield file
+
+
 def replace_files(directory: Path, contents: Mapping[str, bytes]) -> None:
-    with replacing(directory, *contents) as staging:
+    with _replacing(directory, *contents) as staging:
         for name, content in contents.items():
             (staging / name).write_bytes(content)
 

@@ -27,7 +27,8 @@ def test_the_api_page_and_the_type_checker_see_exactly_the_public_names():
     documented = set(
         re.findall(r"^\| `(\w+)", API_PAGE.read_text().partition("## Errors")[0], re.MULTILINE)
     )
-    typed = set(re.findall(r"(\w+) as \1,?$", Path(compat.__file__).read_text(), re.MULTILINE))
+    source = Path(compat.__file__).read_text()
+    typed = set(re.findall(r"import (?:\(\s+)?(\w+) as \1,?$", source, re.MULTILINE))
     public = {name for name in dir(compat) if not name.startswith("_")}
     assert documented == typed == public == set(compat.__all__)
 

@@ -57,10 +57,11 @@ def in_flavour(tensor: Quantized, fnuz: bool) -> Quantized:
 
 def count_rounded(tensor: Quantized) -> int:
     """How many elements have another value in the other flavour."""
-    layout = tensor.rowwise or tensor.columnwise
-    assert layout
     _, is_rounded = _conversion(tensor.encoding.element)
-    return int(torch.bincount(layout.codes.read().flatten(), minlength=256).cpu()[is_rounded].sum())
+    if not is_rounded.any():
+        return 0
+    counts = torch.bincount(tensor.layout.codes.read().flatten(), minlength=256)
+    return int(counts.cpu()[is_rounded].sum())
 
 
 def _conversion(element: str) -> tuple[Tensor, Tensor]:

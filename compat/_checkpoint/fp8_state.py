@@ -50,6 +50,10 @@ class Fp8State:
         return getattr(self, f"scale_{direction}"), getattr(self, f"amax_history_{direction}")
 
 
+def history_len(state: Fp8State) -> int:
+    return next((len(each) for name, each in state.tensors.items() if name.startswith("amax")), 0)
+
+
 def rescaled(state: Fp8State, fnuz: bool) -> Fp8State:
     """With the scales that TE computes from this history on a GPU of that flavour.
 

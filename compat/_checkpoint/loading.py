@@ -49,6 +49,9 @@ class ModelLoad:
         tensors = {key: id(own) for key, own in self._own.items() if not is_extra_state(key)}
         prefix = find_prefix(tensors, entries, prefix, "prefix")
         self._entries = self._regrouped(under(entries, prefix))
+        self._pairs: dict[str, tuple[Tensor, Any]] = {
+            key: (self._own[key], self._entries[key]) for key in tensors if key in self._entries
+        }
         self._is_raw = opened.format != "portable"
         unsure = [key for key, each in self._entries.items() if lacks_flavour(each)]
         self.report = LoadReport(prefix, _beside(prefix, entries), bool(unsure))
@@ -72,16 +75,9 @@ class ModelLoad:
                 entries[key] = nested(parts)
         return entries
 
-    def _pairs(self) -> dict[str, tuple[Tensor, Any]]:
-        return {
-            key: (own, self._entries[key])
-            for key, own in self._own.items()
-            if key in self._entries and not is_extra_state(key)
-        }
-
     def _match(self, strict: bool) -> None:
         """TE's extra states, its empty biases and the second of a tied pair need no match."""
-        report, loaded = self.report, {id(own) for own, _ in self._pairs().values()}
+        report, loaded = self.report, {id(own) for own, _ in self._pairs.values()}
         for key, own in self._own.items():
             is_real = not (own is None or isinstance(own, TeModule) or _is_empty(own))
             if key not in self._entries and is_real and id(own) not in loaded:
@@ -107,7 +103,7 @@ class ModelLoad:
         held = [*self._model.parameters(), *self._model.buffers()]
         identities = set(map(id, held))
         has_groups = any(members_of(each) is not None for each in held)
-        for key, (own, entry) in self._pairs().items():
+        for key, (own, entry) in self._pairs.items():
             if id(own) not in identities and not (has_groups and key[-1].isdigit()):
                 raise Unsupported(
                     f"A state-dict hook computes {key!r}, so it cannot be written in place. Pass "
@@ -126,7 +122,7 @@ class ModelLoad:
 
     def _plan_tensors(self) -> None:
         first_keys: dict[int, str] = {}
-        for key, (own, entry) in self._pairs().items():
+        for key, (own, entry) in self._pairs.items():
             if (first := first_keys.setdefault(id(own), key)) != key:
                 _check_tied(first, self._entries[first], key, entry)
                 continue
@@ -148,7 +144,7 @@ class ModelLoad:
     def _plan_extra_states(self) -> None:
         named = unwrapped(self._model).named_modules(remove_duplicate=False)
         modules = {without_wrappers(name): module for name, module in named}
-        written = {key.rpartition(".")[0] for key in self._pairs()}
+        written = {key.rpartition(".")[0] for key in self._pairs}
         for key, own in self._own.items():
             entry, name = self._entries.get(key), module_of(key)
             if isinstance(own, TeModule):

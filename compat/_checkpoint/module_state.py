@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compat._checkpoint.fp8_state import DIRECTIONS, Fp8State, rescaled
+from compat._checkpoint.fp8_state import DIRECTIONS, Fp8State, history_len, rescaled
 from compat._checkpoint.te_tensors import dequantize, gpu_uses_fnuz, is_quantized
 from compat._errors import InvalidValue
 from compat._modules import local_part
@@ -85,8 +85,7 @@ def follow_new_weights(module: Any, has_new_state: bool) -> None:
 
 
 def _recipe(state: Fp8State) -> Any:
-    history = next(each for name, each in state.tensors.items() if name.startswith("amax"))
-    return te_scaling.delayed_recipe(state.recipe, len(history))
+    return te_scaling.delayed_recipe(state.recipe, history_len(state))
 
 
 def _has_shapes(own: dict[str, Any], state: Fp8State) -> bool:

@@ -100,6 +100,13 @@ class Quantized:
         return self.encoding.scheme in ("per_tensor", "block_2d")
 
     @property
+    def layout(self) -> Layout:
+        """The one that gives its values."""
+        layout = self.rowwise or self.columnwise
+        assert layout
+        return layout
+
+    @property
     def parts(self) -> list[Lazy]:
         return [part for each in (self.rowwise, self.columnwise) for part in each or () if part]
 
@@ -115,9 +122,7 @@ class Quantized:
 
     def read(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, computed in FP32 as TE's kernels do."""
-        layout = self.rowwise or self.columnwise
-        assert layout
-        values = _dequantized(layout, self.encoding, dtype or self.dtype)
+        values = _dequantized(self.layout, self.encoding, dtype or self.dtype)
         return (values if self.rowwise else values.T).reshape(self.shape).contiguous()
 
 

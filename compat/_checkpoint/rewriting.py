@@ -3,16 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from compat._atomic import replacing
+from compat._atomic import replacing_file
 from compat._checkpoint import flavours
-from compat._checkpoint.files import safetensors_files
+from compat._checkpoint.files import portable, safetensors_files
 from compat._checkpoint.files.entries import Entries, is_tensor
 from compat._checkpoint.files.extra_state import is_extra_state
 from compat._checkpoint.files.safetensors_files import Progress
 from compat._checkpoint.fp8_state import Fp8State, rescaled
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import Quantized
-from compat._checkpoint.saving import write_portable
 
 
 def convert(entries: Entries, path: Path, fnuz: bool | None, progress: Progress) -> dict[str, Any]:
@@ -21,7 +20,8 @@ def convert(entries: Entries, path: Path, fnuz: bool | None, progress: Progress)
     changed = [key for key, entry in entries.items() if converted[key] is not entry]
     quantized = [key for key in changed if isinstance(entries[key], Quantized)]
     rounded = {key: count for key in quantized if (count := flavours.count_rounded(entries[key]))}
-    write_portable(path, converted, progress)
+    with replacing_file(path) as file:
+        portable.write(file, converted, progress)
     return {"changed_flavour": changed, "rounded": rounded}
 
 
@@ -29,7 +29,7 @@ def strip(entries: Entries, path: Path, progress: Progress) -> dict[str, Any]:
     """To a safetensors file of plain tensors."""
     kept = {k: each for k, each in entries.items() if is_tensor(each) and not is_extra_state(k)}
     tensors = {key: Lazy(each.shape, each.dtype, each.read) for key, each in kept.items()}
-    with replacing(path.parent, path.name) as staging, (staging / path.name).open("wb") as file:
+    with replacing_file(path) as file:
         safetensors_files.write(file, tensors, progress=progress)
     return {
         "dequantized": [key for key, each in kept.items() if isinstance(each, Quantized)],

@@ -1,17 +1,14 @@
 """`save_checkpoint`."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from compat._atomic import replacing
+from compat._atomic import replacing_file
 from compat._checkpoint import weights
 from compat._checkpoint.files import portable
-from compat._checkpoint.files.entries import Entries
 from compat._checkpoint.files.opening import PathLike, as_path
-from compat._checkpoint.files.safetensors_files import Progress
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.model_entries import TeModule, model_entries
 from compat._checkpoint.module_state import state_of
@@ -36,14 +33,10 @@ def save_checkpoint(model: nn.Module, path: PathLike) -> None:
     def write() -> None:
         entries = {key: gathered.get(id(each)) or _entry(each) for key, each in state.items()}
         kept = {k: v for k, v in entries.items() if v is not None or state[k] is None}
-        write_portable(destination, kept)
+        with replacing_file(destination) as file:
+            portable.write(file, kept)
 
     on_first_rank(groups, write)
-
-
-def write_portable(path: Path, entries: Entries, progress: Progress | None = None) -> None:
-    with replacing(path.parent, path.name) as staging, (staging / path.name).open("wb") as file:
-        portable.write(file, entries, progress)
 
 
 def _entry(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from compat._checkpoint.quantized import FP8_DTYPES, Encoding, Layout, Quantized
 from compat._checkpoint.te_layouts import SWIZZLED
 from compat._checkpoint.te_tensors import as_quantized, is_quantized, members_of
 from compat._modules import copy_into, is_sharded, local_part, share_of
-from compat._registry.te_weights import refresh_initial_values
+from compat._registry.te_weights import quantized_like, refresh_initial_values
 
 Source = Lazy | Quantized
 
@@ -38,8 +39,7 @@ def conversion(source: Source, target: Tensor) -> str | None:
 def scale_of(source: Source | None) -> float | None:
     """The one scale of a per-tensor FP8 tensor."""
     if isinstance(source, Quantized) and source.encoding.scheme == "per_tensor":
-        layout = source.rowwise or source.columnwise
-        return float(layout.scales.read()) if layout else None
+        return float(source.layout.scales.read())
     return None
 
 
@@ -103,27 +103,25 @@ def _fits(layout: Layout | None, own: Layout) -> bool:
 def _layouts(source: Source | None, encoding: Encoding) -> dict[str, Layout | None]:
     if not (isinstance(source, Quantized) and source.encoding == encoding):
         return {"rowwise": None, "columnwise": None}
-    source = source.essential()
-    is_derived = source.is_transposable and source.rowwise
-    columnwise = source.rowwise.transposed() if source.rowwise and is_derived else source.columnwise
-    return {"rowwise": source.rowwise, "columnwise": columnwise}
+    if not source.is_transposable:
+        return {"rowwise": source.rowwise, "columnwise": source.columnwise}
+    codes, scales, _ = source.essential().layout
+    rowwise = Layout(replace(codes, read=cache(codes.read)), scales)  # read once for both
+    return {"rowwise": rowwise, "columnwise": rowwise.transposed()}
 
 
 def _quantized(
     values: Tensor, target: Any, own: Quantized, scale: float | None
 ) -> Quantized | None:
     if own.encoding.scheme != "per_tensor":
-        quantizer = target._get_quantizer().copy()
-        quantizer.set_usage(rowwise=True, columnwise=bool(own.columnwise))
-        quantizer.internal = False
-        return as_quantized(quantizer.quantize(values.to(target.device, target.dtype)))
+        values = values.to(target.device, target.dtype)
+        return as_quantized(quantized_like(target, values, bool(own.columnwise)))
     # Not by TE's quantizer: a delayed scale, fitted to other values, could clip these.
     if exact := recovered(values, own.encoding, scale):
         return exact
     amax = values.abs().nan_to_num_(0, 0).max().float()
     fitting = amax / torch.finfo(FP8_DTYPES[own.encoding.element]).max
-    tensor = _per_tensor(values, own.encoding, torch.where(fitting > 0, fitting, 1))
-    return replace(tensor, dtype=own.dtype)
+    return _per_tensor(values, own.encoding, torch.where(fitting > 0, fitting, 1))
 
 
 def _per_tensor(values: Tensor, encoding: Encoding, scale: Tensor) -> Quantized:

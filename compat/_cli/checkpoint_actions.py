@@ -8,7 +8,7 @@ from compat._checkpoint.files.entries import is_tensor, under
 from compat._checkpoint.files.extra_state import module_of
 from compat._checkpoint.files.opening import Opened, open_checkpoint
 from compat._checkpoint.files.safetensors_files import Progress
-from compat._checkpoint.fp8_state import Fp8State
+from compat._checkpoint.fp8_state import Fp8State, history_len
 from compat._checkpoint.matching import some
 from compat._checkpoint.quantized import Quantized
 from compat._errors import InvalidValue
@@ -133,9 +133,8 @@ def _of_tensor(entry: Any) -> dict[str, Any]:
 
 
 def _of_state(state: Fp8State) -> dict[str, Any]:
-    lengths = (len(each) for name, each in state.tensors.items() if name.startswith("amax"))
     return {
         "recipe": state.recipe["name"],
-        "amax_history_len": next(lengths, None),
+        "amax_history_len": history_len(state) or None,
         "fnuz": state.fnuz,
     }

@@ -49,7 +49,9 @@ def can_start_delayed(module: Any) -> bool:
 
 
 def delayed_recipe(fields: Mapping[str, Any], history_len: int) -> Any:
-    options = {k: fields[k] for k in _DELAYED_FIELDS if k in fields and _is_recipe_field(k)}
+    options = {
+        k: fields[k] for k in _DELAYED_FIELDS if k in fields and accepts("DelayedScaling", k)
+    }
     if fields.get("amax_compute_algo") == "most_recent":
         options["amax_compute_algo"] = "most_recent"
     fp8_format = resolve("transformer_engine.common.recipe.Format")[fields["fp8_format"]]
@@ -76,10 +78,6 @@ def forget_recomputation(module: Any) -> None:
     """Scales that were set aside for a recomputed pass belong to the state that has gone."""
     for meta in _metas(module).values():
         meta.pop("global_fp8_buffer_pos_fwd_recompute", None)
-
-
-def _is_recipe_field(name: str) -> bool:
-    return accepts("DelayedScaling", name)
 
 
 def _products(module: Any) -> int:

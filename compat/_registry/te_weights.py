@@ -34,17 +34,22 @@ def write_weight(layer: Any, name: str, values: Tensor, requantize: bool) -> Non
     if not is_quantized(weight):
         weight.copy_(values)
     elif requantize:
-        quantizer = weight._get_quantizer().copy()
         has_columns = any(vars(weight).get(field) is not None for field in _COLUMNWISE_FIELDS)
-        quantizer.set_usage(rowwise=True, columnwise=has_columns)
-        quantizer.internal = False
-        weight.data = quantizer.quantize(values)  # all layouts anew, in the same parameter
+        # All layouts anew, in the same parameter.
+        weight.data = quantized_like(weight, values, has_columns)
         refresh_initial_values(weight, lambda: values)
     else:
         plain = nn.Parameter(values, weight.requires_grad)
         vars(plain).update(_marks(weight))
         _set_parameter(layer, name, plain)
     forget_cached_weights(layer)
+
+
+def quantized_like(weight: Any, values: Tensor, columnwise: bool) -> Any:
+    quantizer = weight._get_quantizer().copy()
+    quantizer.set_usage(rowwise=True, columnwise=columnwise)
+    quantizer.internal = False
+    return quantizer.quantize(values)
 
 
 def refresh_initial_values(weight: Tensor, values: Callable[[], Tensor]) -> None:

@@ -47,7 +47,8 @@ def test_each_vendor_and_generation_is_read(form, path):
 def test_every_form_of_no_state_is_read_as_none(empty, path):
     torch.save({"a._extra_state": empty}, path)
     checkpoint = compat.read_checkpoint(path)
-    assert [*checkpoint.tensors, *checkpoint.fp8, *filter(None, checkpoint.values.values())] == []
+    assert [*checkpoint.tensors, *checkpoint.fp8] == []
+    assert dict(checkpoint.values) == ({"a._extra_state": None} if empty is None else {})
 
 
 def test_the_first_fusible_operations_kept_a_state_for_each_tensor(path):

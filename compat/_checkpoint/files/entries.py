@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from compat._checkpoint.files import extra_state
-from compat._checkpoint.files.limits import MAX_KEY, Refusal, over_limit
+from compat._checkpoint.files.limits import Refusal, check_key
 from compat._checkpoint.files.records import Interpreter
 from compat._checkpoint.files.te_records import Members
 from compat._checkpoint.lazy import Lazy
@@ -24,8 +24,7 @@ def flatten(state: Any, interpreter: Interpreter) -> Entries:
     entries: Entries = {}
 
     def visit(key: str, node: Any) -> None:
-        if len(key) > MAX_KEY:
-            raise over_limit(f"{MAX_KEY} characters in a key")
+        check_key(key)
         interpreter.reading.budget.spend(size=len(key))
         if (shard := _MEGATRON_SHARD.fullmatch(key)) and isinstance(node, list) and len(node) == 1:
             visit(f"{shard[1]}{shard[2]}.{extra_state.KEY}", node[0])

@@ -63,6 +63,11 @@ def check_depth(depth: int) -> None:
         raise over_limit(f"{MAX_DEPTH} levels of nesting")
 
 
+def check_key(key: str) -> None:
+    if len(key) > MAX_KEY:
+        raise over_limit(f"{MAX_KEY} characters in a key")
+
+
 def sizes(value: Any) -> tuple[int, ...]:
     """A shape, strides or offsets."""
     if not isinstance(value, list | tuple):

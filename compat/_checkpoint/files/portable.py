@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compat._checkpoint.files import safetensors_files
 from compat._checkpoint.files.allowed import TORCH_DTYPES
-from compat._checkpoint.files.limits import MAX_DEPTH, MAX_KEY, check_depth, over_limit, shape_of
+from compat._checkpoint.files.limits import MAX_DEPTH, MAX_KEY, check_depth, check_key, shape_of
 from compat._checkpoint.files.safetensors_files import Header, Progress
 from compat._checkpoint.fp8_state import Fp8State
 from compat._checkpoint.lazy import Lazy
@@ -53,8 +53,8 @@ def read(header: Header) -> dict[str, Any]:
         raise ValueError("its header's checksum does not match")
     contents = json.loads(text)
     tensors = {name: header.tensor(name, int(contents["crc32"][name], 16)) for name in header.table}
-    if any(len(key) > MAX_KEY for key in contents["entries"]):
-        raise over_limit(f"{MAX_KEY} characters in a key")
+    for key in contents["entries"]:
+        check_key(key)
     decoder = _Decoder(tensors)
     return {key: decoder.decode(node, 0) for key, node in contents["entries"].items()}
 

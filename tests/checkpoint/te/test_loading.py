@@ -22,13 +22,10 @@ from tests.checkpoint.cases import (
     read_as_held,
     te,
 )
+from tests.lora.te.modules import error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 QUANTIZED = [name for name, case in CASES.items() if case.has_fp8_weights]
-
-
-def error(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def weights_of(held):
