@@ -40,6 +40,8 @@ _HOMES = {
     "install_state_dict_hooks": "_checkpoint.hooks.installing",
     "is_quantized": "_checkpoint.te_tensors",
     "dequantize": "_checkpoint.te_tensors",
+    "quantize": "_backends.quantized.quantizing",
+    "scale_offsets": "_registry.scale_layouts",
     "grouped_mm": "_backends.grouped_gemm.api",
     "explain_grouped_mm": "_backends.grouped_gemm.api",
     "register_backend": "_backends.grouped_gemm.third_party",
@@ -70,6 +72,7 @@ if _TYPE_CHECKING:
     from compat._backends.lora.peft_hook import register_peft_layers as register_peft_layers
     from compat._backends.lora.switching import disable_adapters as disable_adapters
     from compat._backends.lora.switching import set_adapter as set_adapter
+    from compat._backends.quantized.quantizing import quantize as quantize
     from compat._backends.te_linear import use_te as use_te
     from compat._checkpoint.hooks.installing import (
         install_state_dict_hooks as install_state_dict_hooks,
@@ -103,6 +106,7 @@ if _TYPE_CHECKING:
     from compat._registry.keywords import accepts as accepts
     from compat._registry.overrides import override as override
     from compat._registry.ranks import compare_ranks as compare_ranks
+    from compat._registry.scale_layouts import scale_offsets as scale_offsets
     from compat._registry.symbols import resolve as resolve
 else:
     __all__ = list(_HOMES)

@@ -61,6 +61,11 @@ def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")  # a DTensor, without importing torch.distributed
 
 
+def is_packed(tensor: object) -> bool:
+    """Whether `quantize` made it. Its class is in a layer above."""
+    return hasattr(type(tensor), "_packed")
+
+
 def local_part(tensor: Any) -> Any:
     return tensor._local_tensor if is_sharded(tensor) else tensor
 

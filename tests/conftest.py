@@ -17,7 +17,14 @@ if find_spec("torch"):
     HAS_GPU = torch.cuda.is_available()
 else:
     HAS_GPU = False
-    collect_ignore += ["checkpoint", "experts", "grouped_gemm", "lora", "test_example.py"]
+    collect_ignore += [
+        "checkpoint",
+        "experts",
+        "grouped_gemm",
+        "lora",
+        "quantized",
+        "test_example.py",
+    ]
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported

@@ -16,12 +16,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import compat
 from compat._backends.experts import passes
 from compat._backends.experts.gates import Gate
+from compat._backends.experts.kernels.gate_pass import gate_pass
 from compat._backends.grouped_gemm.backend import Problem
 from compat._backends.grouped_gemm.kernels import hopper, portable, tiles
 from compat._backends.grouped_gemm.kernels.launching import Launcher
 from compat._backends.lora import products
+from compat._backends.quantized import multiplying, packed
 from compat._environment.report import Gpu
 
 
@@ -29,20 +32,27 @@ class Target(NamedTuple):
     triton: GPUTarget
     shared_kib: int
     matrix_instruction: str
+    scaled_instruction: str = "none"
 
 
 TARGETS = {
     "gfx942": Target(GPUTarget("hip", "gfx942", 64), 64, "v_mfma"),
-    "gfx950": Target(GPUTarget("hip", "gfx950", 64), 160, "v_mfma"),
+    "gfx950": Target(GPUTarget("hip", "gfx950", 64), 160, "v_mfma", "v_mfma_scale"),
     "sm_80": Target(GPUTarget("cuda", 80, 32), 163, "mma.sync"),
     "sm_90": Target(GPUTarget("cuda", 90, 32), 227, "wgmma"),
-    "sm_100": Target(GPUTarget("cuda", 100, 32), 227, "tcgen05.mma"),
+    "sm_100": Target(GPUTarget("cuda", 100, 32), 227, "tcgen05.mma", "block_scale"),
 }
 PRODUCTS = ("forward", "forward, few rows", "input gradient", "weight gradient")
 # The gate, whether the weights are transposed, and the rank.
 BLOCKS = {
     "SwiGLU block": (Gate("silu", "halves"), False, 16),
     "gpt-oss block": (Gate("silu", "interleaved", 7.0, 1.702, 1.0), True, 64),
+}
+# The format, whether the sum runs along its blocks, and the rank of a low-rank term.
+QUANTIZED = {
+    f"{format} {name}": (format, *settings)
+    for format in ("fp8", "mxfp8", "nvfp4")
+    for name, settings in {"forward": (True, 16), "gradient": (False, 16), "few": (True, 0)}.items()
 }
 ADAPTERS = {f"adapter, rank {rank}": rank for rank in (3, 16, 32, 64)}  # which only Hopper runs
 
@@ -116,6 +126,19 @@ def launch_adapter(problem, _, name):
     products.gradients(plan, x, low, b, 2.0)
 
 
+def launch_quantized(problem, access, name):
+    (format, along_blocks, rank), gpu, size = QUANTIZED[name], problem.gpu, problem.k
+    with patch.object(packed, "own_fp8", lambda _: compat.fp8_format(arch=gpu.arch).dtype):
+        weight = compat.quantize(empty(4, size, size).zero_(), format)
+    x, terms = empty(problem.rows, size), {"bias": empty(4, size)}
+    if rank:
+        terms |= {"low": empty(len(x), rank), "factor": empty(4, rank, size)}
+    with patch.object(multiplying, "has_ragged_tma", lambda _: access == "tma"):
+        weight, offs = weight if along_blocks else weight.mT, empty(4, dtype=torch.int32)
+        multiplying.multiply(Launcher().sequence([x]), gpu, x, weight, offs, **terms)
+    gate_pass(x, x, x, BLOCKS["SwiGLU block" if along_blocks else "gpt-oss block"][0])
+
+
 def compile_case(arch, access, dtype, name):
     """Each kernel that the case launches, once."""
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[arch].triton))
@@ -130,6 +153,7 @@ def compile_case(arch, access, dtype, name):
     with patch.object(triton.JITFunction, "run", compile_only):
         launch = launch_block if name in BLOCKS else launch_product
         launch = launch_adapter if name in ADAPTERS else launch
+        launch = launch_quantized if name in QUANTIZED else launch
         launch(Problem(gpu, dtype, rows, 4, size, size), access, name)
     return compiled.values()
 
@@ -159,10 +183,12 @@ def check_kernel(kernel, arch, access, dtype, name):
     # With a bias and a gate, the block's largest tile is a few registers short.
     may_spill = 64 if (arch, kernel.name) == ("sm_90", "_product") else 0
     fits = shared <= target.shared_kib and spilled <= may_spill
+    if "tt.dot_scaled" in kernel.asm["ttir"]:
+        fits &= target.scaled_instruction in code
     fits &= on_matrix_units or not needs_matrix_units
     print(
         f"{'ok' if fits else 'FAILED':6} {arch:6} {access:6} {dtype!s:14} {name:17} "
-        f"{kernel.name:14} {shared:3.0f} KiB shared, {spilled} B spilled, "
+        f"{kernel.name:17} {shared:3.0f} KiB shared, {spilled} B spilled, "
         f"matrix units: {on_matrix_units}",
         flush=True,
     )
@@ -175,6 +201,8 @@ def main():
         *product(TARGETS, ["narrow"], [torch.bfloat16], PRODUCTS),
         *product(["sm_90"], ["tma"], [torch.bfloat16], [*PRODUCTS, *BLOCKS, *ADAPTERS]),
         *product(TARGETS, ["wide"], [torch.bfloat16], BLOCKS),
+        *product(["sm_90"], ["tma"], [torch.bfloat16], QUANTIZED),
+        *product(TARGETS, ["wide"], [torch.bfloat16], [q for q in QUANTIZED if "few" not in q]),
     ]
     with ProcessPoolExecutor() as pool:
         return 0 if all(list(pool.map(check, cases))) else 1

@@ -7,9 +7,10 @@ from compat._backends.experts.composed import composed
 from compat._backends.experts.fused import fused
 from compat._backends.experts.gates import Gate
 from compat._backends.experts.operands import MULTIPLE, Experts, Projection, cast, with_padded_rank
-from compat._backends.grouped_gemm.arguments import requested_backend
+from compat._backends.grouped_gemm.arguments import requested_backend, require_frozen
 from compat._backends.grouped_gemm.backend import Problem
 from compat._backends.grouped_gemm.dispatch import choose
+from compat._backends.quantized.weight import QuantizedWeight
 from compat._environment.gpus import torch_gpu
 from compat._errors import InvalidType, InvalidValue
 from compat._registry.compiling import constant_when_compiled
@@ -34,8 +35,9 @@ def run_block(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backe
         down = Projection(down.weight, None, down.a, down.b, down.scale)
     experts = Experts(up, experts.gate, down, experts.is_transposed, experts.post_norm)
 
-    if isinstance(experts.gate, Gate) and index.numel() and not why_unfused(experts, backend):
-        out = fused(x, index, weights, experts, experts.gate)
+    gate = experts.gate
+    if isinstance(gate, Gate) and index.numel() and not why_unfused(experts, dtype, backend):
+        out = fused(x, index, weights, experts, gate)
     else:
         out = composed(x, index, weights, experts, backend)
     if bias is not None:
@@ -45,35 +47,48 @@ def run_block(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backe
     return cast(out, given)
 
 
-def why_unfused(experts: Experts, backend: str) -> str | None:
+def why_unfused(experts: Experts, dtype: torch.dtype, backend: str) -> str | None:
     weight = experts.down.weight
     if not isinstance(experts.gate, Gate):
         return "its activation is none that the kernels have"
     if experts.post_norm:
         return "it normalises each expert's output"
-    if weight.dtype not in (torch.bfloat16, torch.float16):
-        return f"it computes in {weight.dtype}, and the kernels in 16 bits"
+    if dtype not in (torch.bfloat16, torch.float16):
+        return f"it computes in {dtype}, and the kernels in 16 bits"
     count, *sizes = weight.shape
     if any(size % MULTIPLE for size in (*sizes, *experts.up.weight.shape[1:])):
         return f"its sizes are not multiples of {MULTIPLE}"
     if weight.is_meta:
         return "it is on the meta device"
-    name = _chosen(weight.device, weight.dtype, backend, count, *sizes)
+    format = weight.format if isinstance(weight, QuantizedWeight) else None
+    name = _chosen(weight.device, dtype, backend, format, count, *sizes)
     return None if name == "triton" else f"its grouped GEMM is {name}"
 
 
 @constant_when_compiled
-def _chosen(device: torch.device, dtype: torch.dtype, backend: str, *sizes: int) -> str:
+def _chosen(
+    device: torch.device,
+    dtype: torch.dtype,
+    backend: str,
+    format: str | None,
+    count: int,
+    k: int,
+    n: int,
+) -> str:
     """Asked about one row: where a library's bare product leads, fusing gains more than that."""
     gpu = torch_gpu(device.index) if device.type == "cuda" else None
-    return choose(Problem(gpu, dtype, 1, *sizes), backend).name
+    return choose(Problem(gpu, dtype, 1, count, k, n, format), backend).name
 
 
 def _prepared(projection: Projection, dtype: torch.dtype, is_transposed: bool) -> Projection:
     weight, bias, a, b, scale = projection
     if a is not None and b is not None:
         a, b = with_padded_rank(cast(a, dtype), cast(b, dtype), is_transposed)
-    return Projection(cast(weight, dtype), None if bias is None else cast(bias, dtype), a, b, scale)
+    if isinstance(weight, QuantizedWeight):
+        require_frozen(weight)
+    else:
+        weight = cast(weight, dtype)
+    return Projection(weight, None if bias is None else cast(bias, dtype), a, b, scale)
 
 
 def _check(x: Tensor, index: Tensor, weights: Tensor, experts: Experts) -> None:

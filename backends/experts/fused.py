@@ -12,7 +12,10 @@ from compat._backends.experts.gates import Gate
 from compat._backends.experts.operands import Experts
 from compat._backends.grouped_gemm.eager import is_plain
 from compat._backends.grouped_gemm.kernels.launching import TMA_ALIGNMENT
+from compat._backends.grouped_gemm.layout import aligned
 from compat._backends.grouped_gemm.products import Product, on_device_of
+from compat._backends.quantized.operators import take_quantized
+from compat._backends.quantized.weight import QuantizedWeight
 
 Tensors = Sequence[Tensor | None]
 _HELD = 7  # as in `passes.Parameters`
@@ -67,9 +70,9 @@ def _passes() -> ModuleType:
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % TMA_ALIGNMENT == 0):
+    if tensor is None or isinstance(tensor, QuantizedWeight):
         return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return aligned(tensor, TMA_ALIGNMENT)
 
 
 def _unpacked(
@@ -135,8 +138,13 @@ _library = torch.library.Library("compat", "FRAGMENT")
 def _define(name: str, operands: str, last: str, real: Any, fake: Any) -> None:
     settings = "str function, str pairing, float[] numbers, bool is_transposed"
     _library.define(f"{name}({operands}, {settings}, {last}) -> Tensor[]")
-    _library.impl(name, lambda x, *rest: _or_empty(real(x, *rest), x), "CompositeExplicitAutograd")
+
+    def run(x: Tensor, *rest: Any) -> list[Tensor]:
+        return _or_empty(real(x, *rest), x)
+
+    _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compat::{name}", fake, lib=_library)
+    take_quantized(getattr(torch.ops.compat, name).default, run, fake)
 
 
 _define(

@@ -7,7 +7,9 @@ from torch import nn
 
 from compat._backends.experts.block import why_unfused
 from compat._backends.experts.modules import BACKEND, experts_of, is_experts, run_module
+from compat._backends.experts.quantizing import quantize_experts
 from compat._backends.grouped_gemm.arguments import requested_backend
+from compat._backends.quantized.quantizing import require_format
 from compat._errors import InvalidValue, Unsupported
 from compat._handle import Handle, set_attribute
 from compat._modules import base_modules, is_sharded
@@ -39,22 +41,31 @@ class ExpertsHandle(Handle):
         self.converted, self.unfused = converted, unfused
 
 
-def use_experts(model: nn.Module | None = None, *, backend: str = "auto") -> ExpertsHandle:
+def use_experts(
+    model: nn.Module | None = None, *, backend: str = "auto", quantize: str | None = None
+) -> ExpertsHandle:
     """Run a transformers model's experts on the fused block. `backend` is as in `grouped_mm`.
 
     With or without a model, it makes `experts_implementation="compat"` known to transformers.
+    `quantize` names a format in which the experts' weights are then held, frozen.
     """
     # The name stays after `undo`, since copies of the model and other models may use it.
     registration, chosen = _Registration(), requested_backend(backend)
     modules = {} if model is None else _experts_modules(model)
     if model is None and backend != "auto":
         raise InvalidValue("`backend` is kept on a model. Pass one, or set COMPAT_GROUPED_GEMM.")
-    reasons = {
-        name: why_unfused(experts_of(module), chosen)
-        for name, module in modules.items()
-        if not is_sharded(module.get_parameter("down_proj"))
-    }
+    if quantize is not None:
+        require_format(quantize)
     with ExitStack() as restore:
+        if quantize is not None:
+            if model is None:
+                raise InvalidValue("`quantize` changes a model's weights. Pass the model.")
+            quantize_experts(model, modules, quantize, restore)
+        reasons = {
+            name: why_unfused(experts_of(module), weight.dtype, chosen)
+            for name, module in modules.items()
+            if not is_sharded(weight := module.get_parameter("down_proj"))
+        }
         for module in modules.values():
             restore.callback(set_attribute(module.config, _CHOICE, _NAME))
             restore.callback(set_attribute(module, BACKEND, backend))

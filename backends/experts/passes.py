@@ -4,6 +4,7 @@ Every operand is contiguous and aligned.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +13,14 @@ from torch import Tensor
 from compat._backends.experts.gates import Gate
 from compat._backends.experts.kernels import routing, thin
 from compat._backends.experts.kernels.gate_gradient import gate_gradient
+from compat._backends.experts.kernels.gate_pass import gate_pass
 from compat._backends.experts.kernels.product import product
 from compat._backends.grouped_gemm.backend import Problem
 from compat._backends.grouped_gemm.kernels import tiles
 from compat._backends.grouped_gemm.kernels.launching import Launcher
 from compat._backends.grouped_gemm.triton_backend import launch_outer
+from compat._backends.quantized.multiplying import multiply
+from compat._backends.quantized.weight import QuantizedWeight
 from compat._registry.kernel_support import has_ragged_tma
 
 _launcher = Launcher()
@@ -134,7 +138,9 @@ class _Steps:
         has_tma = has_ragged_tma(problem.gpu)
         # The same tiles for any number of tokens, so that a new number compiles nothing.
         self._launch = (tiles.usual(problem, "tma" if has_tma else "wide"), has_tma)
-        self.run = _launcher.sequence(inputs, self._launch, *settings)
+        formats = (each.format for each in inputs if isinstance(each, QuantizedWeight))
+        self.run = _launcher.sequence(inputs, self._launch, *settings, *formats)
+        self._quantized = partial(multiply, self.run, problem.gpu, offs=route.ends)
 
     def gather(
         self, x: Tensor, factor: Tensor | None = None, k_last: bool = True, scale: float = 1.0
@@ -168,6 +174,8 @@ class _Steps:
     def product(
         self, x: Tensor, weight: Tensor, low: Tensor | None, factor: Tensor | None, k_last: bool
     ) -> Tensor:
+        if isinstance(weight, QuantizedWeight):
+            return self._quantized(x, weight, k_last=k_last, low=low, factor=factor)
         out = self._new(self._count, weight.shape[1 if k_last else 2])
         operands = (x, weight, low, factor, None, self._route.ends, None, out, None, None)
         self.run(product, operands, k_last, None, *self._launch)
@@ -178,6 +186,11 @@ class _Steps:
     ) -> tuple[Tensor, Tensor | None]:
         width = held.up.shape[1 if k_last else 2]
         out = self._new(self._count, width if gate.pairing == "none" else width // 2)
+        if isinstance(held.up, QuantizedWeight):
+            terms: dict[str, Any] = {"bias": held.up_bias, "low": low, "factor": held.up_b}
+            gate_input = self._quantized(x, held.up, k_last=k_last, **terms)
+            self.run(gate_pass, (gate_input, self._route.weights, out), gate)
+            return out, gate_input if keeps else None
         kept = self._new(self._count, width) if keeps else None
         parts = kept.chunk(2, 1) if kept is not None and gate.pairing == "halves" else (kept, None)
         inputs = (x, held.up, low, held.up_b, held.up_bias, self._route.ends, self._route.weights)

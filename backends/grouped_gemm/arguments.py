@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from compat._backends.grouped_gemm.dispatch import BACKENDS
-from compat._errors import InvalidType, InvalidValue
+from compat._backends.quantized.weight import QuantizedWeight
+from compat._errors import InvalidType, InvalidValue, Unsupported
 
 _VARIABLE = "COMPAT_GROUPED_GEMM"
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -25,7 +26,7 @@ def requested_backend(argument: str) -> str:
 
 
 def checked_operands(
-    x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None
+    x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, recipe: object
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """x, weight and bias as they will be multiplied."""
     _check_rank("x", x, 2, "[M, K]")
@@ -34,6 +35,13 @@ def checked_operands(
     if bias is not None:
         _check_rank("bias", bias, 2, "[E, N]")
     _check_sizes(x, weight, offs, bias)
+    if isinstance(weight, QuantizedWeight):
+        require_frozen(weight)
+        if recipe is not None:
+            raise InvalidValue(
+                "grouped_mm: a recipe quantises the weight itself, and this one is quantised "
+                "already. Leave out the recipe, or pass the weight's values."
+            )
 
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
@@ -54,6 +62,14 @@ def checked_operands(
             "Move offs to x's device or to the CPU."
         )
     return x, weight, bias
+
+
+def require_frozen(weight: QuantizedWeight) -> None:
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise Unsupported(
+            "A quantised weight gets no gradient. Call its requires_grad_(False); or to train in "
+            "low precision, give grouped_mm the values and a `recipe`."
+        )
 
 
 def _check_rank(name: str, tensor: object, rank: int, shape: str) -> None:
@@ -85,7 +101,7 @@ def _check_sizes(x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -
 
 
 def _check_like_x(name: str, tensor: Tensor, x: Tensor) -> None:
-    if tensor.dtype != x.dtype:
+    if tensor.dtype != x.dtype and not isinstance(tensor, QuantizedWeight):
         raise InvalidType(
             f"grouped_mm: {name} is {tensor.dtype} and x is {x.dtype}. "
             "Cast them to one dtype, or call under torch.autocast."
@@ -98,4 +114,5 @@ def _check_like_x(name: str, tensor: Tensor, x: Tensor) -> None:
 
 
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.dtype in _AUTOCAST_DTYPES else tensor
+    is_cast = tensor.dtype in _AUTOCAST_DTYPES and not isinstance(tensor, QuantizedWeight)
+    return tensor.to(dtype) if is_cast else tensor

@@ -1,13 +1,17 @@
 """What a backend is, and what it is told about a product."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from compat._backends.quantized.weight import QuantizedWeight
 from compat._environment.gpus import torch_gpu
 from compat._environment.report import Gpu
+from compat._registry import capabilities
+from compat._registry.te_recipes import stateless_recipe_name
 
 
 class Problem(NamedTuple):
@@ -19,11 +23,21 @@ class Problem(NamedTuple):
     groups: int
     k: int
     n: int
+    format: str | None = None  # of a quantised weight
+    recipe: str | None = None  # the capability that TE's recipe needs
 
     @classmethod
     def of(cls, x: Tensor, groups: int, n: int) -> "Problem":
         gpu = torch_gpu(x.get_device()) if x.is_cuda else None
         return cls(gpu, x.dtype, x.shape[0], groups, x.shape[1], n)
+
+    @classmethod
+    def of_call(cls, x: Tensor, weight: Tensor, recipe: object = None) -> "Problem":
+        groups, k, n = weight.shape
+        gpu = torch_gpu(x.get_device()) if x.is_cuda else None
+        format = weight.format if isinstance(weight, QuantizedWeight) else None
+        name = None if recipe is None else stateless_recipe_name(recipe)
+        return cls(gpu, x.dtype, x.shape[0], groups, k, n, format, name)
 
     @property
     def dtype_name(self) -> str:
@@ -58,6 +72,35 @@ class Backend(ABC):
     @abstractmethod
     def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
         """`left[group].T @ right[group]` for each group: `[M,K]` and `[M,N]` give `[E,K,N]`."""
+
+
+class TakesQuantized(Backend):
+    @abstractmethod
+    def matmul_quantized(
+        self, x: Tensor, weight: QuantizedWeight, offs: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """As `matmul`. For the input's gradient, the weight is blocked along N."""
+
+
+class TakesRecipes(Backend):
+    @abstractmethod
+    def multiply_quantized(
+        self,
+        a: Sequence[Any],
+        b: Sequence[Any],
+        results: Sequence[Tensor],
+        sizes: list[int],
+        layout: str,
+        splits_accumulator: bool,
+    ) -> None:
+        """Each result is `b @ a` of TE's tensors; a "T" in `layout` transposes a, then b."""
+
+
+def recipe_obstacles(problem: Problem) -> list[str]:
+    if problem.recipe is None:
+        return []
+    dtypes = dtype_obstacles(problem, torch.bfloat16, torch.float16, torch.float32)
+    return capabilities.obstacles(problem.recipe, problem.gpu) + dtypes
 
 
 def dtype_obstacles(problem: Problem, *dtypes: torch.dtype) -> list[str]:

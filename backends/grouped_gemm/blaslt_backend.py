@@ -1,20 +1,32 @@
 """cuBLASLt or hipBLASLt through Transformer Engine: one call a group, over several streams."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm.backend import Backend, Problem, dtype_obstacles
+from compat._backends.grouped_gemm.backend import (
+    Problem,
+    TakesQuantized,
+    TakesRecipes,
+    dtype_obstacles,
+)
+from compat._backends.grouped_gemm.blaslt_quantized import fp8_product, microscaled_product
 from compat._backends.grouped_gemm.layout import dense, dense_weight, padded_size, unpadded
-from compat._backends.grouped_gemm.offsets import group_sizes
+from compat._backends.grouped_gemm.offsets import finish_rows, group_sizes, safe_ends
+from compat._backends.grouped_gemm.padding import PaddedGroups
+from compat._backends.grouped_gemm.torch_backend import dequantizing_matmul
+from compat._backends.quantized.weight import QuantizedWeight
 from compat._registry import capabilities
 from compat._registry.adapting import adapt
+from compat._registry.formats import multiple_on
 from compat._registry.kernel_support import GEMM_LIBRARIES, library_obstacles, tf32_is_allowed
 
 
-class BlasLtBackend(Backend):
+class BlasLtBackend(TakesQuantized, TakesRecipes):
     def __init__(self, name: str) -> None:
         self.name = name
         self._library = GEMM_LIBRARIES[name]
@@ -22,9 +34,12 @@ class BlasLtBackend(Backend):
     def obstacles(self, problem: Problem) -> list[str]:
         if obstacles := library_obstacles(self._library, problem.gpu):
             return obstacles
-        shape = (problem.k, problem.n)
-        obstacles += capabilities.obstacles("grouped_gemm", problem.gpu, problem.dtype_name, shape)
+        precision, shape = problem.format or problem.recipe, (problem.k, problem.n)
+        dtype = precision or problem.dtype_name
+        obstacles += capabilities.obstacles("grouped_gemm", problem.gpu, dtype, shape)
         obstacles += dtype_obstacles(problem, torch.bfloat16, torch.float16, torch.float32)
+        if precision:
+            return obstacles or capabilities.obstacles(precision, problem.gpu)
         if problem.dtype == torch.float32 and self._library.always_tf32 and not tf32_is_allowed():
             obstacles.append(
                 "Transformer Engine rounds float32 operands to TF32; "
@@ -52,6 +67,34 @@ class BlasLtBackend(Backend):
         unused.zero_()
         return unpadded(out, rows, n)
 
+    def matmul_quantized(
+        self, x: Tensor, weight: QuantizedWeight, offs: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        if weight._k_last:  # BLAS sums only along the blocks
+            return dequantizing_matmul(x, weight, offs, bias)
+        packed, gpu = weight._packed, Problem.of_call(x, weight).gpu
+        multiple = multiple_on(gpu.arch if gpu else "", packed.format)
+        groups = PaddedGroups(offs, len(x), multiple, x.device)
+        multiply = partial(_multiply, sizes=groups.sizes, layout="TN", splits_accumulator=True)
+        if not groups.sizes:
+            return x.new_zeros(len(x), weight.shape[2])
+        if packed.format == "fp8":
+            out = fp8_product(x, packed, groups, multiply)
+        else:
+            out = microscaled_product(x, packed, groups, multiply, self._library.swizzles_scales)
+        return (out if bias is None else finish_rows(out, safe_ends(x, offs), bias)).to(x.dtype)
+
+    def multiply_quantized(
+        self,
+        a: Sequence[Any],
+        b: Sequence[Any],
+        results: Sequence[Tensor],
+        sizes: list[int],
+        layout: str,
+        splits_accumulator: bool,
+    ) -> None:
+        _multiply(a, b, results, sizes, layout=layout, splits_accumulator=splits_accumulator)
+
     def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
         shape = (len(offs), left.shape[1], right.shape[1])
         left, right = (dense(each, self._library.row_alignment) for each in (left, right))
@@ -65,13 +108,14 @@ class BlasLtBackend(Backend):
 
 
 def _multiply(
-    a: Sequence[Tensor],
-    b: Sequence[Tensor],
+    a: Sequence[Any],
+    b: Sequence[Any],
     results: Sequence[Tensor],
     sizes: list[int],
     *,
     layout: str,
     bias: Sequence[Tensor] | None = None,
+    splits_accumulator: bool = False,
 ) -> None:
     """BLAS is column-major, so each result is `b @ a`; a "T" in `layout` transposes a, then b."""
     # Empty groups are left out: TE's releases differ on them, and some hang if all are empty.
@@ -88,4 +132,5 @@ def _multiply(
         m_splits=splits,
         bias=None if bias is None else list(compress(bias, sizes)),
         use_bias=bias is not None,
+        use_split_accumulator=splits_accumulator,
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from compat._backends.grouped_gemm.backend import Backend, Problem
+from compat._backends.grouped_gemm.backend import Backend, Problem, TakesQuantized, TakesRecipes
 from compat._backends.grouped_gemm.blaslt_backend import BlasLtBackend
 from compat._backends.grouped_gemm.cublaslt_grouped_backend import CublasLtGroupedBackend
 from compat._backends.grouped_gemm.preference import preference
@@ -74,10 +74,11 @@ def _choose(problem: Problem, requested: str, *settings_that_obstacles_read: boo
     name = _first_able(problem, requested)
     if name is None:
         gpu = f"{problem.gpu.name} ({problem.gpu.arch})" if problem.gpu else "a device with no GPU"
+        precision = f" in {low}" if (low := problem.format or problem.recipe) else ""
         raise Unsupported(
             f"grouped_mm cannot multiply {problem.dtype_name} [{problem.rows}, {problem.k}] by "
-            f"[{problem.groups}, {problem.k}, {problem.n}] on {gpu} with backend={requested!r}.\n"
-            f"{explain(problem, requested)}\n"
+            f"[{problem.groups}, {problem.k}, {problem.n}]{precision} on {gpu} with "
+            f"backend={requested!r}.\n{explain(problem, requested)}\n"
             "Remove the obstacle, or pass a backend that could run."
         )
     return BACKENDS[name]
@@ -111,6 +112,10 @@ def _obstacles(name: str, problem: Problem) -> list[str]:
     backend = BACKENDS.get(name)
     if backend is None:  # removed between a forward pass and its backward
         return ["it is no longer registered"]
+    if problem.format and not isinstance(backend, TakesQuantized):
+        return ["it takes no quantised weight"]
+    if problem.recipe and not isinstance(backend, TakesRecipes):
+        return ["it follows no recipe"]
     obstacles = backend.obstacles(problem)
     if problem.gpu and backend.syncs(problem) and _is_capturing():
         obstacles.append("it reads the offsets on the host, and a CUDA graph is being captured")

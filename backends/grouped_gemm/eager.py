@@ -11,8 +11,9 @@ from torch import Tensor
 from compat._backends.grouped_gemm import ops, products
 from compat._backends.grouped_gemm.backend import Problem
 from compat._backends.grouped_gemm.dispatch import BUILT_IN, choose
+from compat._backends.quantized.weight import QuantizedWeight
 
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, QuantizedWeight, type(None)}
 
 
 def is_plain(first: Tensor, *others: Tensor | None) -> bool:
@@ -32,8 +33,7 @@ class Matmul(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, requested: str
     ) -> Tensor:
         with products.on_device_of(x):
-            groups, _, n = weight.shape
-            problem = Problem.of(x, groups, n)
+            problem = Problem.of_call(x, weight)
             chosen = choose(problem, requested)
             if chosen.syncs(problem):
                 offs = offs.cpu()

@@ -1,5 +1,6 @@
 """Gives libraries the dense, aligned operands that they need, copying only those that are not."""
 
+import torch
 from torch import Tensor
 
 
@@ -11,6 +12,13 @@ def is_transposed(weight: Tensor) -> bool:
 def padded_size(size: int, like: Tensor, alignment: int) -> int:
     step = alignment // like.itemsize
     return -(-size // step) * step
+
+
+def aligned(tensor: Tensor, alignment: int) -> Tensor:
+    """Contiguous, from an address that is a multiple of `alignment`."""
+    if tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def dense(tensor: Tensor, alignment: int) -> Tensor:

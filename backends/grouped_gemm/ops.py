@@ -11,11 +11,12 @@ from torch import Tensor
 from compat._backends.grouped_gemm import products
 from compat._backends.grouped_gemm.backend import Problem
 from compat._backends.grouped_gemm.dispatch import BUILT_IN, choose
+from compat._backends.quantized.operators import take_quantized
 
 
 def _matmul(x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     with products.on_device_of(x):
-        chosen = choose(Problem.of(x, offs.shape[0], weight.shape[2]), backend)
+        chosen = choose(Problem.of_call(x, weight), backend)
         return products.matmul(x, weight, offs, bias, chosen)
 
 
@@ -75,6 +76,7 @@ matmul = _define(
     _fake_matmul,
     matmul_backward,
 )
+take_quantized(matmul, _matmul, _fake_matmul)
 outer = _define(
     "grouped_outer", "Tensor left, Tensor right, Tensor offs", _outer, _fake_outer, _outer_backward
 )

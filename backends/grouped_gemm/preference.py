@@ -37,6 +37,16 @@ def _is_large_and_unaligned(problem: Problem) -> bool:
 _PREFERENCES = (
     Preference(lambda p: p.gpu is None, ("torch",), "there is no GPU to choose a kernel for"),
     Preference(
+        lambda p: p.recipe is not None,
+        ("cublaslt", "hipblaslt", "torch"),
+        "BLAS multiplies in a recipe's formats, and torch only their values",
+    ),
+    Preference(
+        lambda p: p.format is not None,
+        ("triton", "cublaslt", "hipblaslt", "torch"),
+        "our kernels read a quantised weight as it is stored, both ways",
+    ),
+    Preference(
         lambda p: p.dtype == torch.float32 and _gflop_per_group(p) >= 0.8,
         ("cublaslt", "hipblaslt", "torch", "triton"),
         "BLAS multiplies float32 fastest once a group is worth a launch of its own",

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm.backend import Backend
+from compat._backends.grouped_gemm.backend import Backend, TakesQuantized
 from compat._backends.grouped_gemm.layout import is_transposed
 from compat._backends.grouped_gemm.offsets import finish_rows, safe_ends
+from compat._backends.quantized.weight import QuantizedWeight
 
 Product = Callable[..., Tensor]
 _ALIGNED_WIDTH = 8
@@ -19,6 +20,9 @@ def matmul(
     x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, backend: Backend
 ) -> Tensor:
     if x.numel() and weight.numel():
+        if isinstance(weight, QuantizedWeight):
+            assert isinstance(backend, TakesQuantized)
+            return backend.matmul_quantized(x, weight, offs, bias)
         return backend.matmul(x, weight, offs, bias)
     out = x.new_zeros(x.shape[0], weight.shape[2])
     return finish_rows(out, safe_ends(x, offs), bias) if offs.numel() else out
@@ -56,7 +60,11 @@ def matmul_gradients(
         weight_grad = outer(grad, x, offs, backend).mT
     elif needs[1]:
         weight_grad = outer(x, grad, offs, backend)
-    if needs[3]:  # each group's sum of rows; as a product it is deterministic, and summed in FP32
-        ones = grad.new_ones(grad.shape[0], _ALIGNED_WIDTH)
-        bias_grad = outer(ones, grad, offs, backend_for_bias)[:, 0]
+    if needs[3]:
+        bias_grad = bias_gradient(grad, offs, outer, backend_for_bias)
     return x_grad, weight_grad, None, bias_grad, None
+
+
+def bias_gradient(grad: Tensor, offs: Tensor, outer: Product, backend: Any) -> Tensor:
+    """Each group's sum of rows. As a product it is deterministic, and summed in FP32."""
+    return outer(grad.new_ones(grad.shape[0], _ALIGNED_WIDTH), grad, offs, backend)[:, 0]

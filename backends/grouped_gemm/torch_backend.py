@@ -1,9 +1,18 @@
 """torch's own grouped kernel where it has one, and a loop that runs anywhere."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm.backend import Backend, Problem
+from compat._backends.grouped_gemm.backend import (
+    Problem,
+    TakesQuantized,
+    TakesRecipes,
+    recipe_obstacles,
+)
 from compat._backends.grouped_gemm.layout import dense, dense_weight
 from compat._backends.grouped_gemm.offsets import (
     finish_rows,
@@ -11,6 +20,8 @@ from compat._backends.grouped_gemm.offsets import (
     safe_ends,
     zero_empty_groups,
 )
+from compat._backends.quantized.weight import QuantizedWeight
+from compat._checkpoint.te_tensors import as_quantized
 from compat._registry.kernel_support import has_torch_grouped_kernel
 
 _ALIGNMENT = 16
@@ -28,14 +39,14 @@ def uses_grouped_kernel(problem: Problem) -> bool:
     )
 
 
-class TorchBackend(Backend):
+class TorchBackend(TakesQuantized, TakesRecipes):
     name = "torch"
 
     def obstacles(self, problem: Problem) -> list[str]:
-        return []
+        return recipe_obstacles(problem)
 
     def syncs(self, problem: Problem) -> bool:
-        return not uses_grouped_kernel(problem)
+        return bool(problem.format or problem.recipe) or not uses_grouped_kernel(problem)
 
     def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
         if uses_grouped_kernel(Problem.of(x, len(offs), weight.shape[2])):
@@ -43,16 +54,26 @@ class TorchBackend(Backend):
             stored, transposed = dense_weight(weight, _ALIGNMENT)
             out = torch._grouped_mm(dense(x, _ALIGNMENT), stored.mT if transposed else stored, ends)
             return finish_rows(out, ends, bias)
-        sizes = group_sizes(offs, len(x))
-        out = x.new_empty(len(x), weight.shape[2])
-        *results, unused = out.split(sizes)
-        for group, (rows, result) in enumerate(zip(x.split(sizes), results, strict=False)):
-            if bias is None:
-                torch.mm(rows, weight[group], out=result)
-            else:
-                torch.addmm(bias[group], rows, weight[group], out=result)
-        unused.zero_()
-        return out
+        return _group_by_group(x, weight.__getitem__, weight.shape[2], offs, bias)
+
+    def matmul_quantized(
+        self, x: Tensor, weight: QuantizedWeight, offs: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return dequantizing_matmul(x, weight, offs, bias)
+
+    def multiply_quantized(
+        self,
+        a: Sequence[Any],
+        b: Sequence[Any],
+        results: Sequence[Tensor],
+        sizes: list[int],
+        layout: str,
+        splits_accumulator: bool,
+    ) -> None:
+        """The recipe's rounding, at the speed of 16 bits. Blocks run along the summed side."""
+        for each_a, each_b, result in zip(a, b, results, strict=True):
+            right = _values(each_a, layout[0] == "N", result.dtype).T
+            torch.mm(_values(each_b, layout[1] == "T", result.dtype), right, out=result)
 
     def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
         if uses_grouped_kernel(Problem.of(left, len(offs), right.shape[1])):
@@ -64,3 +85,38 @@ class TorchBackend(Backend):
         for result, a, b in zip(out, left.split(sizes), right.split(sizes), strict=False):
             torch.mm(a.T, b, out=result)
         return out
+
+
+def dequantizing_matmul(
+    x: Tensor, weight: QuantizedWeight, offs: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Holds the values of one expert at a time."""
+
+    def matrix(group: int) -> Tensor:
+        values = weight._packed.values(group, x.dtype)
+        return values if weight._k_last else values.T
+
+    return _group_by_group(x, matrix, weight.shape[2], offs, bias)
+
+
+def _group_by_group(
+    x: Tensor, matrix: Callable[[int], Tensor], n: int, offs: Tensor, bias: Tensor | None
+) -> Tensor:
+    sizes, out = group_sizes(offs, len(x)), x.new_empty(len(x), n)
+    *results, unused = out.split(sizes)
+    for group, (rows, result) in enumerate(zip(x.split(sizes), results, strict=False)):
+        if len(rows) and bias is None:
+            torch.mm(rows, matrix(group), out=result)
+        elif len(rows) and bias is not None:
+            torch.addmm(bias[group], rows, matrix(group), out=result)
+    unused.zero_()
+    return out
+
+
+def _values(tensor: Any, by_columns: bool, dtype: torch.dtype) -> Tensor:
+    """Of one of TE's tensors; of its transpose, if they come from its copy by columns."""
+    own = as_quantized(tensor)
+    assert own
+    if not by_columns:
+        return own.read(dtype)
+    return (replace(own, rowwise=None) if own.columnwise else own).read(dtype).T

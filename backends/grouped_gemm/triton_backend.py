@@ -1,5 +1,6 @@
 """Our own persistent kernels: with TMA on Hopper, and portable everywhere else."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm.backend import Backend, Problem, dtype_obstacles
+from compat._backends.grouped_gemm.backend import Problem, TakesQuantized, dtype_obstacles
 from compat._backends.grouped_gemm.kernels import tiles
 from compat._backends.grouped_gemm.kernels.launching import TMA_ALIGNMENT, Launcher, Repeat
-from compat._backends.grouped_gemm.layout import is_transposed
+from compat._backends.grouped_gemm.layout import aligned, is_transposed
 from compat._backends.grouped_gemm.offsets import beside
+from compat._backends.quantized.weight import QuantizedWeight
 from compat._registry.kernel_support import has_ragged_tma, tf32_is_allowed, triton_obstacles
 
 _WIDE_LOAD_MULTIPLE = 16  # elements; Triton vectorises only for sizes and strides that have it
@@ -19,7 +21,7 @@ _MOST_ROWS = 2**30  # a ragged descriptor's limit; it also keeps row arithmetic 
 _MOST_GROUPS = 2**14  # each program holds a tile count for every group in registers
 
 
-class TritonBackend(Backend):
+class TritonBackend(TakesQuantized):
     name = "triton"
 
     def __init__(self) -> None:
@@ -27,7 +29,8 @@ class TritonBackend(Backend):
 
     def obstacles(self, problem: Problem) -> list[str]:
         obstacles = triton_obstacles(problem.gpu)
-        obstacles += dtype_obstacles(problem, torch.bfloat16, torch.float16, torch.float32)
+        wide = () if problem.format else (torch.float32,)
+        obstacles += dtype_obstacles(problem, torch.bfloat16, torch.float16, *wide)
         if problem.rows > _MOST_ROWS or problem.groups > _MOST_GROUPS:
             obstacles.append(f"it takes at most {_MOST_ROWS} rows and {_MOST_GROUPS} groups")
         return obstacles
@@ -40,6 +43,17 @@ class TritonBackend(Backend):
         bias = None if bias is None else bias.contiguous()
         operands = (_dense_rows(x), weight, beside(x, offs), bias, out)
         self._run(_launch_matmul, operands)
+        return out
+
+    def matmul_quantized(
+        self, x: Tensor, weight: QuantizedWeight, offs: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        x, offs = aligned(x, TMA_ALIGNMENT), beside(x, offs)
+        bias = None if bias is None else bias.contiguous()
+        run = self._launcher.sequence((x, offs, bias, weight, *weight._packed[:3]), weight._k_last)
+        out: Tensor = _quantized().multiply(
+            run, Problem.of(x, 0, 0).gpu, x, weight, offs, bias=bias
+        )
         return out
 
     def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
@@ -82,6 +96,13 @@ def _kernels(access: tiles.Access) -> ModuleType:
     from compat._backends.grouped_gemm.kernels import portable
 
     return portable
+
+
+@functools.cache
+def _quantized() -> ModuleType:
+    from compat._backends.quantized import multiplying
+
+    return multiplying
 
 
 def _dense_rows(activations: Tensor) -> Tensor:

@@ -8,12 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from compat._backends.lora.arithmetic import Update
+from compat._backends.lora.packed_weights import (
+    KeptPacked,
+    expert_values,
+    replace_weight,
+    successor,
+)
 from compat._backends.lora.sites import Site
+from compat._backends.quantized.weight import QuantizedWeight
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import is_sharded
 from compat._registry.te_weights import KeptWeight, values_of, write_weight
 
 KEEP_UNMERGED = "Keep the adapter unmerged"
+Kept = KeptWeight | KeptPacked
 
 
 class Rounding(NamedTuple):
@@ -36,8 +44,8 @@ def require_foldable(path: str, site: Site, updates: Sequence[Update]) -> None:
     if why := _obstacle(site):
         raise Unsupported(f"An adapter cannot be merged into {path!r}: {why}.")
     for name, expert, delta in _deltas(site, updates):
-        weight = _matrix(site, name, expert)
-        if not (values_of(weight, delta.dtype) + delta).to(weight.dtype).isfinite().all():
+        weight = getattr(site.module, name)
+        if not (_values(weight, expert, delta.dtype) + delta).to(weight.dtype).isfinite().all():
             raise InvalidValue(
                 f"The merged weight of {path!r} would hold NaN or infinity. "
                 "Load an adapter from before the training diverged."
@@ -45,28 +53,34 @@ def require_foldable(path: str, site: Site, updates: Sequence[Update]) -> None:
 
 
 @torch.no_grad()
-def keep_weights(site: Site) -> list[KeptWeight]:
-    return [KeptWeight(site.module, name) for name in site.weight_names]
+def keep_weights(site: Site) -> list[Kept]:
+    keep = KeptPacked if isinstance(site.weights[0], QuantizedWeight) else KeptWeight
+    return [keep(site.module, name) for name in site.weight_names]
 
 
 @torch.no_grad()
 def fold(site: Site, updates: Sequence[Update], requantize: bool) -> Rounding:
-    roundings = []
+    roundings, first = [], site.weights[0]
+    merged = successor(first, requantize) if isinstance(first, QuantizedWeight) else first
     for name, expert, delta in _deltas(site, updates):
-        weight = _matrix(site, name, expert)
-        exact = values_of(weight, delta.dtype).add_(delta)
+        weight = getattr(site.module, name)
+        exact = _values(weight, expert, delta.dtype).add_(delta)
         if expert is None:
             write_weight(site.module, name, exact.to(weight.dtype), requantize)
+            merged = getattr(site.module, name)
         else:
-            weight.copy_(exact)
-        error = values_of(_matrix(site, name, expert), delta.dtype).sub_(exact)
+            merged[expert : expert + 1].copy_(exact[None])
+        error = _values(merged, expert, delta.dtype).sub_(exact)
         roundings.append(Rounding(*(float(each.norm()) ** 2 for each in (error, delta))))
+    if isinstance(first, QuantizedWeight):
+        replace_weight(site.module, site.part, merged)
     return total(roundings)
 
 
-def _matrix(site: Site, name: str, expert: int | None) -> Tensor:
-    weight: Tensor = getattr(site.module, name)
-    return weight if expert is None else weight[expert]
+def _values(weight: Tensor, expert: int | None, dtype: torch.dtype) -> Tensor:
+    if expert is not None and isinstance(weight, QuantizedWeight):
+        return expert_values(weight, expert, dtype)
+    return values_of(weight if expert is None else weight[expert], dtype)
 
 
 def _deltas(site: Site, updates: Sequence[Update]) -> Iterator[tuple[str, int | None, Tensor]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from compat._modules import base_modules
+from compat._modules import base_modules, is_packed
 
 _FROZEN = "_compat_frozen"
 _RESET = "reset_parameters"
@@ -25,7 +25,7 @@ def unfreeze_base(model: nn.Module) -> None:
     for module in base_modules(model).values():
         frozen = vars(module).pop(_FROZEN, ())
         for name, parameter in module.named_parameters(recurse=False):
-            if name in frozen:
+            if name in frozen and not is_packed(parameter):
                 parameter.requires_grad_(True)
         if getattr(vars(module).get(_RESET), "func", None) is _reset_and_keep_frozen:
             del vars(module)[_RESET]

@@ -17,13 +17,19 @@ from compat._backends.lora.adapter import (
     require_adapters,
 )
 from compat._backends.lora.arithmetic import Update
-from compat._backends.lora.folding import KEEP_UNMERGED, fold, keep_weights, require_foldable, total
+from compat._backends.lora.folding import (
+    KEEP_UNMERGED,
+    Kept,
+    fold,
+    keep_weights,
+    require_foldable,
+    total,
+)
 from compat._backends.lora.freezing import unfreeze_base
 from compat._backends.lora.sites import Site
 from compat._backends.lora.switching import activate
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import base_modules, is_sharded, reshard
-from compat._registry.te_weights import KeptWeight
 
 _ORIGINAL = "_compat_unmerged"
 _Updates = dict[str, tuple[Site, list[Update]]]  # by the name of their site
@@ -48,7 +54,7 @@ class MergeReport:
 class _Original:
     """A layer before a reversible merge."""
 
-    weights: list[KeptWeight]
+    weights: list[Kept]
     adapters: dict[str, dict[str, Adapter]] = field(default_factory=dict)
 
 

@@ -16,7 +16,7 @@ from compat._backends.lora.arithmetic import Update
 from compat._backends.lora.factors import Factors, new_factors
 from compat._backends.lora.files import peft_config
 from compat._backends.lora.files.loading import STOCK_MEANINGS, stock_adapter_error
-from compat._backends.lora.folding import fold, keep_weights, require_foldable
+from compat._backends.lora.folding import Kept, fold, keep_weights, require_foldable
 from compat._backends.lora.forwards import FORWARDS
 from compat._backends.lora.obstacles import obstacle
 from compat._backends.lora.settings import Settings
@@ -24,7 +24,6 @@ from compat._backends.lora.sites import PLAIN_KEY, Site, kind_of, parts_of, site
 from compat._backends.lora.tensor_parallel import parallel_mode
 from compat._errors import InvalidValue, Unsupported
 from compat._registry.symbols import resolve
-from compat._registry.te_weights import KeptWeight
 from compat._wrapping import wrap_forward
 
 _LoraLayer: Any = resolve("peft.tuners.lora.LoraLayer")
@@ -42,7 +41,7 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
         self._path = options.get("target_name") or type(base_layer).__name__
         self._kind = kind_of(base_layer)
         self._keys = {part: Site(base_layer, part).key for part in parts_of(base_layer) or ("",)}
-        self._originals: list[list[KeptWeight]] = []
+        self._originals: list[list[Kept]] = []
         for site in self._sites():
             if why := obstacle(site) or _parallel_obstacle(site):
                 raise Unsupported(f"LoRA cannot adapt {self._path!r}: {why}.")

@@ -1,6 +1,7 @@
 """Quantised tensors as codes and scales, free of any release's padding, and their values."""
 
 import math
+import sys
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from compat._checkpoint.lazy import Lazy
+from compat._registry.scale_layouts import BLOCK_LENGTHS
 
 FP8_DTYPES = {
     "e4m3": torch.float8_e4m3fn,
@@ -19,12 +21,14 @@ FP8_DTYPES = {
 # The rows and columns that share a scale.
 BLOCKS = {
     "per_tensor": None,
+    "per_row": (1, sys.maxsize),
     "block_1d": (1, 128),
     "block_2d": (128, 128),
-    "mxfp8": (1, 32),
+    "mxfp8": (1, BLOCK_LENGTHS["mxfp8"]),
     "mxfp4": (1, 32),
-    "nvfp4": (1, 16),
+    "nvfp4": (1, BLOCK_LENGTHS["nvfp4"]),
 }
+PICKLE_VERSION = 1  # of a weight from `quantize`
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # What the bytes of a scale stand for. The last is NaN in both.
 _SCALE_TABLES = {
@@ -83,9 +87,10 @@ class Quantized:
     columnwise: Layout | None = None  # of the transpose
     identity: Hashable = None
     is_flavour_known: bool = True  # TE's pickles give OCP and FNUZ codes one name
+    is_swapped: bool = False  # the layouts are those of the tensor's `mT`
 
     def __post_init__(self) -> None:
-        encoding, (rows, columns) = self.encoding, matrix_shape(self.shape)
+        encoding, (rows, columns) = self.encoding, matrix_shape(self.stored_shape)
         if not encoding.is_known:
             raise ValueError("a quantised tensor has an unknown encoding")
         if not (self.rowwise or self.columnwise) or not self.dtype.is_floating_point:
@@ -93,6 +98,13 @@ class Quantized:
         for layout, sizes in ((self.rowwise, (rows, columns)), (self.columnwise, (columns, rows))):
             if layout and not _fits(layout, encoding, *sizes):
                 raise ValueError(f"a quantised tensor's parts do not fit its shape {self.shape}")
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        if not self.is_swapped:
+            return self.shape
+        *batch, rows, columns = self.shape
+        return (*batch, columns, rows)
 
     @property
     def is_transposable(self) -> bool:
@@ -122,8 +134,10 @@ class Quantized:
 
     def read(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, computed in FP32 as TE's kernels do."""
-        values = _dequantized(self.layout, self.encoding, dtype or self.dtype)
-        return (values if self.rowwise else values.T).reshape(self.shape).contiguous()
+        length = matrix_shape(self.stored_shape)[1 if self.rowwise else 0]
+        values = _dequantized(self.layout, self.encoding, dtype or self.dtype, length)
+        values = (values if self.rowwise else values.T).reshape(self.stored_shape)
+        return (values.mT if self.is_swapped else values).contiguous()
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -135,15 +149,15 @@ def _fits(layout: Layout, encoding: Encoding, rows: int, columns: int) -> bool:
     scale_dtype = torch.float32 if encoding.scale == "float32" else torch.uint8
     amaxes = [(torch.float32, (count, 1)) for count in (1, rows)]
     return (
-        codes == (torch.uint8, (rows, columns / encoding.codes_per_byte))
+        codes == (torch.uint8, (rows, -(-columns // encoding.codes_per_byte)))
         and scales == (scale_dtype, encoding.grid(rows, columns))
         and (amax in amaxes if encoding.scheme == "nvfp4" else amax is None)
     )
 
 
-def _dequantized(layout: Layout, encoding: Encoding, dtype: torch.dtype) -> Tensor:
+def _dequantized(layout: Layout, encoding: Encoding, dtype: torch.dtype, columns: int) -> Tensor:
     codes, scales = layout.codes.read(), layout.scales.read()
-    rows, columns = len(codes), codes.shape[1] * encoding.codes_per_byte
+    rows = len(codes)
     values = codes.new_empty((rows, columns), dtype=dtype)
     if not values.numel():
         return values
@@ -153,13 +167,14 @@ def _dequantized(layout: Layout, encoding: Encoding, dtype: torch.dtype) -> Tens
     step = max(_SLAB // columns // height, 1) * height
     for start in range(0, rows, step):
         slab = slice(start, start + step)
-        elements, factors = _decoded(codes[slab], encoding.element), scales
+        elements, factors = _decoded(codes[slab], encoding.element)[:, :columns], scales
         if block:
             factors = _decoded(scales[start // height : (start + step) // height], encoding.scale)
             if amax is not None and encoding.scale_max:
                 factors = factors * amax[slab] * (1 / (_E2M1[-1] * encoding.scale_max))
             factors = factors.repeat_interleave(height, 0)[: len(elements)]
-            factors = factors.repeat_interleave(block[1], 1)[:, :columns]
+            if block[1] < columns:
+                factors = factors.repeat_interleave(block[1], 1)[:, :columns]
         values[slab] = elements.mul_(factors)
     return values
 

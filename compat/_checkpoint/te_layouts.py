@@ -12,6 +12,7 @@ from torch import Tensor
 
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import Encoding, Layout, Quantized, matrix_shape
+from compat._registry.scale_layouts import unswizzled
 
 Fields = Mapping[str, Any]
 SWIZZLED = "with_gemm_swizzled_scales"
@@ -65,7 +66,7 @@ def _layout(encoding: Encoding, fields: Fields, way: str, rows: int, columns: in
             return grid.reshape(1, 1)
         grid = grid if encoding.scale == "float32" else grid.view(torch.uint8)
         if fields.get(SWIZZLED):
-            grid = _unswizzled(grid, height)
+            grid = unswizzled(grid, height)
         elif grid.dim() == 1:  # a member's share of a GroupedTensor's scales
             grid = grid.view(-1, -(-(height if has_transposed_scales else width) // 4) * 4)
             grid = grid.T if has_transposed_scales else grid
@@ -77,9 +78,3 @@ def _layout(encoding: Encoding, fields: Fields, way: str, rows: int, columns: in
     if not isinstance(scales, Lazy):
         raise TypeError("a quantised tensor has no scales")
     return Layout(codes.viewed(unpacked), scales.viewed(unpadded), amax)
-
-
-def _unswizzled(scales: Tensor, rows: int) -> Tensor:
-    """cuBLASLt reads tiles of 128 by 4 scales, each with rows r, r+32, r+64 and r+96 adjacent."""
-    tiles = -(-rows // 128)
-    return scales.reshape(tiles, -1, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(tiles * 128, -1)

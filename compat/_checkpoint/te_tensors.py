@@ -1,4 +1,4 @@
-"""TE's quantised tensors in memory: `is_quantized`, `dequantize`, and their codes and scales."""
+"""Quantised tensors in memory: `is_quantized`, `dequantize`, and their codes and scales."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import Quantized
 from compat._checkpoint.te_layouts import from_fields
 from compat._errors import InvalidType
-from compat._modules import is_sharded, local_part, sharded_like
+from compat._modules import is_packed, is_sharded, local_part, sharded_like
 from compat._registry.formats import fp8_format
 from compat._registry.te_objects import is_te
 
@@ -24,8 +24,10 @@ _KINDS = {
 
 
 def is_quantized(t: object) -> bool:
-    """Whether it is one of TE's quantised tensors, whole, sharded or grouped, on any release."""
+    """Whether it is from `quantize`, or one of any TE's, whole, sharded or grouped."""
     local = local_part(t)
+    if is_packed(local):
+        return True
     if is_te(local, "GroupedTensor"):
         return local.quantizer is not None
     return is_te(local, "QuantizedTensor") or is_te(local, "QuantizedTensorStorage")
@@ -44,8 +46,10 @@ def dequantize(t: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
         return torch.stack([dequantize(each, dtype=dtype) for each in members]).view(t.shape)
     if not is_quantized(t):
         return t if dtype is None else t.to(dtype)
+    if is_packed(t) and t.is_meta:
+        return torch.empty(t.shape, dtype=dtype or t.dtype, device="meta")
     # TE's kernels need a GPU, and most of them the row-wise layout.
-    if (own := as_quantized(t)) and not (own.rowwise and t.is_cuda):
+    if (own := as_quantized(t)) and (is_packed(t) or not (own.rowwise and t.is_cuda)):
         return own.read(dtype)
     values: Tensor = tensor.dequantize() if dtype is None else tensor.dequantize(dtype=dtype)
     return values
@@ -62,6 +66,9 @@ def gpu_uses_fnuz() -> bool:
 
 def as_quantized(tensor: Any) -> Quantized | None:
     """Views of every layout that it holds. None for a plain tensor, or a class unknown here."""
+    if is_packed(tensor):
+        own: Quantized = tensor._as_quantized()
+        return own
     names = (cls.__name__ for cls in type(tensor).__mro__)
     kind = next((_KINDS[name] for name in names if name in _KINDS), None)
     if kind is None or not is_quantized(tensor):

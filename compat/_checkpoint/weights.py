@@ -13,7 +13,7 @@ from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import FP8_DTYPES, Encoding, Layout, Quantized, matrix_shape
 from compat._checkpoint.te_layouts import SWIZZLED
 from compat._checkpoint.te_tensors import as_quantized, is_quantized, members_of
-from compat._modules import copy_into, is_sharded, local_part, share_of
+from compat._modules import copy_into, is_packed, is_sharded, local_part, share_of
 from compat._registry.te_weights import quantized_like, refresh_initial_values
 
 Source = Lazy | Quantized
@@ -58,6 +58,8 @@ def write(target: Any, source: Source, scale: float | None = None) -> None:
     if (members := members_of(target)) is not None:
         for member, values in zip(members, source.read(), strict=True):
             write(member, Lazy.of(values))
+    elif is_packed(target):
+        target._write(source)
     elif not is_quantized(target):
         with torch.inference_mode() if target.is_inference() else nullcontext():
             copy_into(target, source.read())

@@ -79,8 +79,7 @@ def obstacles(
     faults = (
         fault.summary
         for fault in faults_on(gpu)
-        if fault.capability == capability
-        and (fault.is_total or (fault.dtype, fault.weight) == (dtype, frozenset(weight)))
+        if fault.capability == capability and fault.hits(dtype, weight)
     )
     found = [*_build_obstacles(row), *gpu_obstacles(row, gpu), *_setup_obstacles(row, gpu), *faults]
     # TE remembers its verdict, so it is asked only once all else, such as a switch, is in place.

@@ -17,6 +17,15 @@ class Fault(NamedTuple):
     is_total: bool = True  # if not, it spares most uses, and is only a caveat
     dtype: str | None = None
     weight: frozenset[int] | None = None  # both sizes, in either order
+    sizes_off: int | None = None  # it hits weights with a size that is no multiple of this
+
+    def hits(self, dtype: str, weight: tuple[int, ...]) -> bool:
+        """Whether it is certain to spoil a product in this dtype with a weight of these sizes."""
+        if self.is_total or self.dtype != dtype:
+            return self.is_total
+        if self.sizes_off:
+            return any(size % self.sizes_off for size in weight)
+        return self.weight == frozenset(weight)
 
     def affects(self, version: Version | None, gpu: Gpu) -> bool:
         # By release alone: AMD ships ".dev0" builds, which would sort below their own release.
@@ -42,13 +51,19 @@ FAULTS = (
         archs=("sm_90",),
         te=">=2.14,<2.16",
     ),
-    Fault(
-        "native_grouped_gemm",
-        "in MXFP8, every expert after the first is wrong unless its sizes are multiples of 128",
-        source=f"{_NVIDIA}, pull request 2954",
-        archs=("sm_10", "sm_11"),
-        te=">=2.14,<2.16",
-        is_total=False,
+    *(
+        Fault(
+            capability,
+            "before 2.16, Transformer Engine's native grouped GEMM misplaces the MXFP8 scales of "
+            "every expert after the first, unless its sizes are multiples of 128",
+            source=f"{_NVIDIA}, pull request 2954",
+            archs=("sm_10", "sm_11"),
+            te=">=2.14,<2.16",
+            is_total=False,
+            dtype="mxfp8",
+            sizes_off=128,
+        )
+        for capability in ("grouped_gemm", "native_grouped_gemm")
     ),
     Fault(
         "mxfp8",

@@ -53,11 +53,8 @@ def fp8_format(kind: str = "e4m3", *, arch: str | None = None) -> Fp8Format:
 def alignment(recipe: object, *, arch: str | None = None) -> int:
     """What each size of a GEMM, and each group's rows, must be a multiple of under the recipe."""
     gpu = _arch(arch)
-    classes = (recipe if isinstance(recipe, type) else type(recipe)).__mro__
-    names = [recipe] if isinstance(recipe, str) else [cls.__name__ for cls in classes]
-    for name, rule in SIZE_RULES.items():
-        if name in names or rule.recipe_class in names:
-            return dict(rule.exceptions).get(gpu, rule.multiple)
+    if name := recipe_name(recipe):
+        return multiple_on(gpu, name)
     declared = getattr(recipe, "quantization_alignment", None)  # a custom recipe's
     if isinstance(declared, int):
         return declared
@@ -65,6 +62,17 @@ def alignment(recipe: object, *, arch: str | None = None) -> int:
         f"No size rule is known for {recipe!r}.{did_you_mean(str(recipe), SIZE_RULES)} "
         f"Pass one of TE's recipes, or one of {', '.join(SIZE_RULES)}."
     )
+
+
+def recipe_name(recipe: object) -> str | None:
+    """The capability that a recipe, its class or its name stands for."""
+    classes = (recipe if isinstance(recipe, type) else type(recipe)).__mro__
+    names = [recipe] if isinstance(recipe, str) else [cls.__name__ for cls in classes]
+    return next((k for k, rule in SIZE_RULES.items() if {k, rule.recipe_class} & {*names}), None)
+
+
+def multiple_on(arch: str, name: str) -> int:
+    return dict(SIZE_RULES[name].exceptions).get(arch, SIZE_RULES[name].multiple)
 
 
 @constant_when_compiled

@@ -17,16 +17,28 @@ class GemmLibrary(NamedTuple):
     gpus: str
     row_alignment: int  # in bytes; rows and pointers off it miss the fast kernels, or fail
     always_tf32: bool  # FP32 operands are rounded to TF32 whatever torch's setting
+    swizzles_scales: bool
 
 
 GEMM_LIBRARIES = {
-    "cublaslt": GemmLibrary("cuda", "NVIDIA", row_alignment=16, always_tf32=True),
-    "hipblaslt": GemmLibrary("rocm", "AMD", row_alignment=16, always_tf32=False),
+    "cublaslt": GemmLibrary(
+        "cuda", "NVIDIA", row_alignment=16, always_tf32=True, swizzles_scales=True
+    ),
+    "hipblaslt": GemmLibrary(
+        "rocm", "AMD", row_alignment=16, always_tf32=False, swizzles_scales=False
+    ),
 }
 
 # Elsewhere torch's function is a loop that reads the offsets on the host.
 _TORCH_GROUPED_KERNEL_SINCE = {"sm_90": (2, 8), "sm_100": (2, 9), "sm_103": (2, 9)}
 _WITHOUT_BF16_MATRIX_UNITS = ("sm_6", "sm_7", "gfx900", "gfx906", "gfx10")
+_BLACKWELL = ("sm_100", "sm_103")
+# Where Triton multiplies two operands in the format, and applies any block scales as it does.
+_MATRIX_UNITS = {
+    "fp8": ("sm_89", "sm_90", *_BLACKWELL, "sm_12", "gfx94", "gfx95"),
+    "mxfp8": (*_BLACKWELL, "gfx95"),
+    "nvfp4": _BLACKWELL,
+}
 
 
 def library_obstacles(library: GemmLibrary, gpu: Gpu | None) -> list[str]:
@@ -52,6 +64,15 @@ def triton_obstacles(gpu: Gpu | None) -> list[str]:
 def has_ragged_tma(gpu: Gpu | None) -> bool:
     """Whether Triton can bound each group's loads and stores in the copy engine."""
     return gpu is not None and gpu.arch == "sm_90" and _triton_has_ragged_descriptors()
+
+
+def has_matrix_units_for(format: str, gpu: Gpu | None) -> bool:
+    return gpu is not None and gpu.arch.startswith(_MATRIX_UNITS[format])
+
+
+def converts_ocp_fp8(gpu: Gpu | None) -> bool:
+    """Whether it has instructions that widen OCP's E4M3. The MI300's are for FNUZ."""
+    return gpu is not None and has_matrix_units_for("fp8", gpu) and not gpu.arch.startswith("gfx94")
 
 
 def has_torch_grouped_kernel(gpu: Gpu | None) -> bool:

@@ -12,6 +12,12 @@ from torch import Tensor
 
 from compat._backends.experts.gates import Gate
 from compat._backends.experts.kernels.activation import curve, gated
+from compat._backends.grouped_gemm.kernels.blocks import (
+    read_in_blocks,
+    store_tile,
+    weight_block,
+    written_in_blocks,
+)
 from compat._backends.grouped_gemm.kernels.launching import Repeat, launch, programs
 from compat._backends.grouped_gemm.kernels.schedule import (
     count_tiles,
@@ -24,32 +30,9 @@ from compat._backends.grouped_gemm.kernels.schedule import (
 )
 from compat._backends.grouped_gemm.kernels.tiles import Tiles
 
-try:
-    from triton.tools.ragged_tma import create_ragged_descriptor, store_ragged
-    from triton.tools.tensor_descriptor import TensorDescriptor
-except ImportError:  # an older Triton, which then is never asked for TMA
-    store_ragged = None
-
 # Programs share their operands in L2 only while they keep in step. Over a long launch they drift
 # apart, and read three times as much from memory; a new launch lines them up again.
 _TERMS_PER_LAUNCH = 60_000  # that one program sums, which takes an H100 under a millisecond
-
-
-@triton.jit
-def weight_block(
-    weight: tl.tensor,
-    group: tl.tensor,
-    terms: tl.tensor,
-    columns: tl.tensor,
-    in_width: tl.tensor,
-    k: tl.tensor,
-    n: tl.tensor,
-    K_LAST: tl.constexpr,
-) -> tl.tensor:
-    """A `[terms, columns]` block of a weight that is stored `[E,N,K]` or `[E,K,N]`."""
-    weight += group.to(tl.int64) * k * n
-    at = columns[None, :] * k + terms[:, None] if K_LAST else terms[:, None] * n + columns[None, :]
-    return tl.load(weight + at, (terms[:, None] < k) & in_width[None, :], 0)
 
 
 @triton.jit
@@ -111,27 +94,6 @@ def _block_by_tma(
     else:
         block = weight.load([group, term, column]).reshape(DEPTH, WIDTH)
     return block
-
-
-@triton.jit
-def _store(
-    out: tl.tensor,
-    tile: tl.tensor,
-    corner: tl.tuple,
-    column: tl.tensor,
-    width: tl.tensor,
-    stride: tl.tensor,
-    TMA: tl.constexpr,
-) -> None:
-    start, size, row = corner
-    if out is not None:
-        if TMA:
-            store_ragged(out, start, size, [row, column], tile.to(out.dtype))
-        else:
-            down = span(start + row, tile.shape[0])[:, None]
-            across = span(tl.multiple_of(column, 16), tile.shape[1])[None, :]
-            exists = (down < start + size) & (across < width)
-            tl.store(out + down * stride + across, tile, exists)
 
 
 @triton.jit(do_not_specialize=["rows", "groups", "begin", "end"])
@@ -197,11 +159,11 @@ def _product(
         corner, half = (start, size, row), tl.multiple_of(n // 2, 16)
         first, second = halves(total)
         if PAIRING == "halves":
-            _store(kept, first, corner, column // 2, half, n, TMA)
-            _store(kept_up, second, corner, column // 2, half, n, TMA)
+            store_tile(kept, first, corner, column // 2, half, n, TMA)
+            store_tile(kept_up, second, corner, column // 2, half, n, TMA)
         else:
-            _store(kept, first, corner, column, n, n, TMA)
-            _store(kept, second, corner, column + WIDTH // 2, n, n, TMA)
+            store_tile(kept, first, corner, column, n, n, TMA)
+            store_tile(kept, second, corner, column + WIDTH // 2, n, n, TMA)
         if FUNCTION is not None:
             own = row + tl.arange(0, HEIGHT)
             share = tl.load(row_weights + start + own, own < size, 0).to(tl.float32)[:, None]
@@ -209,13 +171,13 @@ def _product(
             if FUNCTION is not None:
                 first = curve(first, FUNCTION, SHARPNESS)[0] * share
                 second = curve(second, FUNCTION, SHARPNESS)[0] * share
-            _store(out, first, corner, column, n, n, TMA)
-            _store(out, second, corner, column + WIDTH // 2, n, n, TMA)
+            store_tile(out, first, corner, column, n, n, TMA)
+            store_tile(out, second, corner, column + WIDTH // 2, n, n, TMA)
         else:
             if PAIRING == "interleaved":
                 first, second = tl.split(total.reshape(HEIGHT, WIDTH // 2, 2))
             value = gated(first, second, FUNCTION, LIMIT, SHARPNESS, OFFSET)[0] * share
-            _store(out, value, corner, column // 2, half, half, TMA)
+            store_tile(out, value, corner, column // 2, half, half, TMA)
 
 
 def product(
@@ -242,9 +204,9 @@ def product(
     results: list[Any] = [out, kept, kept_up]
     if has_tma:
         in_halves = gate is not None and gate.pairing == "halves"
-        left = partial(TensorDescriptor.from_tensor, block_shape=[tiles.height, tiles.depth])
+        left = partial(read_in_blocks, block=[tiles.height, tiles.depth])
         right = partial(_weight_descriptor, k_last=k_last, in_halves=in_halves, tiles=tiles)
-        result = partial(create_ragged_descriptor, block_shape=[tiles.height, tiles.width // 2])
+        result = partial(written_in_blocks, block=[tiles.height, tiles.width // 2])
         makers: list[Any] = [left, right, left, right]
         factors = [None if t is None else make(t) for make, t in zip(makers, factors, strict=True)]
         results = [None if t is None else result(t) for t in results]
@@ -280,4 +242,4 @@ def _weight_descriptor(weight: Tensor, k_last: bool, in_halves: bool, tiles: Til
     if in_halves:
         weight = weight.unflatten(1 if k_last else 2, (2, -1))
     block = [1, *width, tiles.depth] if k_last else [1, tiles.depth, *width]
-    return TensorDescriptor.from_tensor(weight, block)
+    return read_in_blocks(weight, block)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from compat._backends.experts.kernels.product import weight_block
+from compat._backends.grouped_gemm.kernels.blocks import weight_block
 from compat._backends.grouped_gemm.kernels.launching import Repeat, launch
 from compat._backends.grouped_gemm.kernels.schedule import (
     count_tiles,

@@ -43,8 +43,12 @@ _FLOAT32 = Tiles(64, 64, 16, warps=4, stages=3, programs_per_unit=3)
 _SMALLEST_SIDE = 64  # of Hopper's matrix instruction
 
 
+def has_few_rows(rows: int, groups: int) -> bool:
+    return rows <= _FEW_ROWS * groups
+
+
 def for_matmul(problem: Problem, access: Access) -> Tiles:
-    few_rows = problem.rows <= _FEW_ROWS * problem.groups
+    few_rows = has_few_rows(problem.rows, problem.groups)
     tiles = _TMA_FEW_ROWS if access == "tma" and few_rows else usual(problem, access)
     return _cut(tiles, _SMALLEST_SIDE if few_rows else tiles.height, problem.n)
 

@@ -22,6 +22,7 @@ STORAGE_DTYPES = {
         "storage.Untyped": "U8",
     }.items()
 }
+OWN_WEIGHT = "compat._backends.quantized.weight.unpickle"
 _TE = r"transformer_engine\.pytorch\.(\w+\.)+"
 _PATTERNS = (
     # Python's own data
@@ -36,6 +37,7 @@ _PATTERNS = (
     r"torch\._utils\._rebuild_(tensor(_v[23])?|parameter(_with_state)?|wrapper_subclass)",
     r"torch\.(_tensor\._rebuild_from_type_v2|storage\._load_from_bytes|serialization\._get_layout)",
     r"torch\.distributed\.checkpoint\.((metadata|planner)\.\w+|filesystem\._StorageInfo)",
+    re.escape(OWN_WEIGHT),
     # Transformer Engine, from both vendors
     r"transformer_engine\.common\.recipe\.[\w.]+",
     rf"(transformer_engine_(torch|extensions)\.|{_TE})(DType|Float8BlockScaleTensorFormat)(\.\w+)?",

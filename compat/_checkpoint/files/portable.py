@@ -119,6 +119,8 @@ class _Encoder:
         described = {"shape": tensor.shape, "dtype": str(tensor.dtype), **tensor.encoding._asdict()}
         if not tensor.is_flavour_known:
             described["assumes_ocp"] = True
+        if tensor.is_swapped:
+            described["swapped"] = True
         for way in _WAYS:
             if layout := getattr(tensor, way):
                 parts = {part: each for part, each in layout._asdict().items() if each}
@@ -178,8 +180,9 @@ class _Decoder:
             for way in _WAYS
         )
         shape, dtype = shape_of(described["shape"]), TORCH_DTYPES[described["dtype"]]
-        tensor = Quantized(shape, dtype, encoding, rowwise, columnwise)
+        is_swapped = bool(described.get("swapped"))
+        tensor = Quantized(shape, dtype, encoding, rowwise, columnwise, is_swapped=is_swapped)
         is_assumed = described.get("assumes_ocp") and encoding.element in ("e4m3", "e5m2")
         is_known = not (is_assumed and encoding.scale == "float32")
-        identity = (shape, dtype, encoding, *tensor.parts)
+        identity = (shape, dtype, encoding, is_swapped, *tensor.parts)
         return replace(tensor, identity=identity, is_flavour_known=is_known)

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from compat._checkpoint.files.allowed import TORCH_DTYPES
+from compat._checkpoint.files.allowed import OWN_WEIGHT, TORCH_DTYPES
 from compat._checkpoint.files.limits import Refusal, check_depth, shape_of, sizes
 from compat._checkpoint.files.pickles import Named, Reading, Record
 from compat._checkpoint.files.regions import Region, Storage
 from compat._checkpoint.files.te_records import Members, grouped_members, is_te_tensor, te_tensor
 from compat._checkpoint.files.torch_files import TypedStorage, read_torch_file
 from compat._checkpoint.lazy import Lazy
+from compat._checkpoint.quantized import PICKLE_VERSION, Encoding, Layout, Quantized
 
 _NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 _COST_OF_A_TENSOR = 10  # in a budget's steps
@@ -62,6 +63,8 @@ class Interpreter:
         self.reading.budget.spend(_COST_OF_A_TENSOR)
         if is_te_tensor(node):
             return te_tensor(node, self.tensor)
+        if node.name == OWN_WEIGHT:
+            return self._own_weight(*node.args)
         match node.name.rpartition(".")[2] if node.name.startswith(("torch.", "numpy.")) else "":
             case "_rebuild_tensor" | "_rebuild_tensor_v2":
                 return self._strided(node.args[:4], None, *node.args[6:])
@@ -85,6 +88,14 @@ class Interpreter:
                 scalar = self._array(node.args[1], node.args[0], (), False)
                 return scalar.read().item() if isinstance(scalar, Lazy) else scalar
         return node
+
+    def _own_weight(self, version: Any, *fields: Any) -> Quantized:
+        if version != PICKLE_VERSION:
+            raise Refusal("holds a quantised weight from a newer te-compat. Upgrade it.")
+        shape, dtype, encoding, is_swapped, parts, _is_parameter = fields
+        layout = Layout(*map(self.tensor, parts))
+        described = (shape_of(shape), TORCH_DTYPES[dtype.name], Encoding(*encoding))
+        return Quantized(*described, layout, is_swapped=bool(is_swapped))
 
     def _key(self, key: Any) -> Any:
         if isinstance(key, tuple):

@@ -1,4 +1,4 @@
-"""Lets torch's modules load what TE's have saved."""
+"""Lets torch's modules load what TE's have saved, and save quantised experts as values."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,18 +11,31 @@ from compat._checkpoint.files.extra_state import KEY, decode_in_memory
 from compat._checkpoint.fp8_state import Fp8State
 from compat._checkpoint.te_tensors import dequantize, is_quantized
 from compat._handle import set_attribute
+from compat._modules import is_packed
 
 _LOAD = "_load_from_state_dict"
 
 
 def hooks(module: nn.Module) -> dict[str, Any]:
-    return {_LOAD: partial(_load, module)}
+    own = {_LOAD: partial(_load, module)}
+    # Also where there is no such weight yet, since `use_experts` may come later.
+    has_experts = any(each.ndim == 3 for each in module.parameters(recurse=False))
+    return own | ({"_save_to_state_dict": partial(_save, module)} if has_experts else {})
 
 
 def dequantize_parameters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
     for key in (prefix + name for name in module._parameters):
-        if is_quantized(state.get(key)):
+        if is_quantized(state.get(key)) and not is_packed(getattr(module, key[len(prefix) :])):
             state[key] = dequantize(state[key])
+
+
+def _save(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    type(module)._save_to_state_dict(module, state, prefix, keep_vars)
+    for key in (prefix + name for name in module._parameters if not keep_vars):
+        if is_packed(state.get(key)):
+            weight = state[key]
+            # The GPU may have no room for all the values, or why would they be quantised?
+            state[key] = dequantize(weight).to("meta" if weight.is_meta else "cpu")
 
 
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -12,7 +12,7 @@ from compat._errors import InvalidValue, Unsupported
 from compat._hf.fsdp.plan import Incurable, Plan, Unit
 from compat._hf.fsdp.tracing import Trace, trace
 from compat._hf.fsdp.units import as_argument, as_names, as_units, listed, require_unsharded
-from compat._modules import repeated_blocks
+from compat._modules import is_packed, repeated_blocks
 
 
 def apply_fsdp(
@@ -27,6 +27,8 @@ def apply_fsdp(
 
     require_unsharded(model)
     ignored = set(options.get("ignored_params") or ())
+    if packed := set(filter(is_packed, model.parameters())):  # frozen, and whole on every rank
+        ignored = options["ignored_params"] = ignored | packed
     _require_shardable(model, ignored)
     planned = None if units is None else as_units(model, listed(units))
     traced = _trace_on_tokens(model) if sample is None else trace(model, sample)

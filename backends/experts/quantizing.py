@@ -1,0 +1,92 @@
+"""Swaps experts' weights for frozen, quantised ones, and back."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from compat._backends.experts.modules import expert_weight_names
+from compat._backends.quantized.quantizing import quantize
+from compat._backends.quantized.weight import QuantizedWeight
+from compat._checkpoint.te_tensors import dequantize
+from compat._errors import Unsupported
+from compat._handle import set_attribute
+from compat._modules import is_sharded, unwrapped
+
+_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
+
+
+def quantize_experts(
+    model: nn.Module, modules: Mapping[str, nn.Module], format: str, restore: ExitStack
+) -> None:
+    """The originals wait on the CPU, and only `restore` holds them."""
+    for path, module in modules.items():
+        for name in expert_weight_names(module):
+            _require_quantizable(f"{path}.{name}".lstrip("."), getattr(module, name), format)
+    _require_undistributed(model)
+    made: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
+    for module in modules.values():
+        for name in expert_weight_names(module):
+            original = module.get_parameter(name)
+            if isinstance(original, QuantizedWeight):
+                continue
+            if original not in made:
+                made[original] = _quantized(original, bool(module.is_transposed), format)
+            restore.callback(partial(_put_back, module, name, original))
+            module._parameters[name] = made[original]
+            if not original.is_meta:
+                original.data = original.data.cpu()
+    inner = unwrapped(model)
+    ignored = [*getattr(inner, _DDP_IGNORES, ()), *_quantized_names(inner)]
+    restore.callback(set_attribute(inner, _DDP_IGNORES, ignored))
+
+
+def _quantized(weight: Tensor, is_transposed: bool, format: str) -> nn.Parameter:
+    made = quantize(weight, format) if is_transposed else quantize(weight.mT, format).mT
+    return nn.Parameter(made, requires_grad=False)
+
+
+@torch.no_grad()
+def _put_back(module: nn.Module, name: str, original: nn.Parameter) -> None:
+    """Whatever has been merged or loaded since is kept, as values."""
+    now = module.get_parameter(name)
+    if not isinstance(now, QuantizedWeight):
+        return
+    if original.is_meta == now.is_meta:
+        original.data = original.data.to(now.device)
+    if original.is_meta != now.is_meta or not (now.is_meta or _is_made_from(now, original)):
+        original = nn.Parameter(dequantize(now), original.requires_grad)
+    original.data = original.data.to(now.dtype)
+    module._parameters[name] = original
+
+
+def _is_made_from(weight: QuantizedWeight, values: Tensor) -> bool:
+    again = quantize(values.mT if weight._k_last else values, weight.format)
+    pairs = zip(weight._packed.tensors, again._packed.tensors, strict=True)
+    return all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)
+
+
+def _quantized_names(model: nn.Module) -> Iterable[str]:
+    """DDP cannot broadcast them, and has no gradient to reduce."""
+    named = model.named_parameters(remove_duplicate=False)
+    return (name for name, each in named if isinstance(each, QuantizedWeight))
+
+
+def _require_quantizable(path: str, weight: Tensor, format: str) -> None:
+    if isinstance(weight, QuantizedWeight) and weight.format != format:
+        raise Unsupported(
+            f"{path!r} is in {weight.format} already, and would be rounded twice. Undo the call "
+            "that quantised it, or load the model again."
+        )
+    if is_sharded(weight) or not isinstance(weight, nn.Parameter):
+        raise Unsupported(
+            f"{path!r} is sharded, or computed from other parameters. Quantise before that."
+        )
+
+
+def _require_undistributed(model: nn.Module) -> None:
+    is_fsdp = any(hasattr(type(each), "_get_fsdp_state") for each in model.modules())
+    if is_fsdp or isinstance(model, nn.parallel.DistributedDataParallel):
+        raise Unsupported("FSDP2 or DDP holds the model's weights already. Quantise before that.")

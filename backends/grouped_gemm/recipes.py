@@ -1,0 +1,111 @@
+"""The three products in one of TE's recipes: each group is padded, quantised and multiplied.
+
+Each expert has scales of its own, as in TE's `GroupedLinear`. The backward pass quantises its
+operands again, so that only plain tensors are kept, which recomputation and offloading can see.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from compat._backends.grouped_gemm import ops, products
+from compat._backends.grouped_gemm.backend import Problem, TakesRecipes
+from compat._backends.grouped_gemm.dispatch import choose
+from compat._backends.grouped_gemm.offsets import finish_rows, safe_ends
+from compat._backends.grouped_gemm.padding import PaddedGroups
+from compat._registry.formats import multiple_on
+from compat._registry.te_recipes import quantizers_of, splits_accumulator
+
+
+def matmul_in_recipe(
+    x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, recipe: Any, requested: str
+) -> Tensor:
+    if torch.compiler.is_compiling():  # not as a decorator, which would import Dynamo for everyone
+        eager: products.Product = torch.compiler.disable(matmul_in_recipe)
+        return eager(x, weight, offs, bias, recipe, requested)
+    problem = Problem.of_call(x, weight, recipe)
+    with products.on_device_of(x):
+        backend = choose(problem, requested)
+        assert isinstance(backend, TakesRecipes)
+        assert problem.gpu
+        assert problem.recipe
+        offs = offs.cpu()
+        groups = PaddedGroups(offs, len(x), multiple_on(problem.gpu.arch, problem.recipe), x.device)
+        multiply: products.Product = _Matmul.apply
+        return multiply(x, weight, offs, bias, _Products(recipe, backend, groups))
+
+
+class _Products:
+    """In TE's terms: a weight is `[N,K]`, and a layout names its operand's transposition first."""
+
+    def __init__(self, recipe: Any, backend: TakesRecipes, groups: PaddedGroups) -> None:
+        self._recipe, self._backend, self.groups = recipe, backend, groups
+        self.quantizers = quantizers_of(recipe)
+
+    def rows(self, x: Tensor, quantizer: Any, by_columns: bool) -> list[Any]:
+        return _quantized(self.groups.spread(x).split(self.groups.sizes), quantizer, by_columns)
+
+    def by_weight(self, rows: list[Any], weight: Tensor, like: Tensor, product: str) -> Tensor:
+        groups, is_forward = self.groups, product == "fprop"
+        n = weight.shape[2 if is_forward else 1]
+        matrices = (groups.matrix(weight[expert].T) for expert in groups.experts)
+        weights = _quantized(matrices, self.quantizers.weight, not is_forward)
+        out = like.new_empty(sum(groups.sizes), groups.rounded(n))
+        self._multiply(
+            weights, rows, out.split(groups.sizes), "TN" if is_forward else "NN", product
+        )
+        return groups.gathered(out, n)
+
+    def weight_gradient(self, x: Tensor, grads: list[Any], shape: torch.Size) -> Tensor:
+        groups, (count, k, n) = self.groups, shape
+        out = x.new_empty(count, groups.rounded(n), groups.rounded(k))
+        for empty in set(range(count)).difference(groups.experts):
+            out[empty].zero_()
+        results = [out[expert] for expert in groups.experts]
+        self._multiply(self.rows(x, self.quantizers.x, True), grads, results, "NT", "wgrad")
+        return out[:, :n, :k].mT
+
+    def _multiply(
+        self, a: list[Any], b: list[Any], results: Sequence[Tensor], layout: str, product: str
+    ) -> None:
+        splits = splits_accumulator(self._recipe, product)
+        self._backend.multiply_quantized(a, b, results, self.groups.sizes, layout, splits)
+
+
+def _quantized(matrices: Any, quantizer: Any, by_columns: bool) -> list[Any]:
+    # Always by rows too: not every release can quantise by columns alone.
+    quantizer.set_usage(rowwise=True, columnwise=by_columns)
+    return [quantizer.quantize(each) for each in matrices]
+
+
+class _Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, steps: _Products
+    ) -> Tensor:
+        ctx.steps, ctx.shape = steps, weight.shape
+        ctx.is_empty = not (steps.groups.sizes and weight.numel())
+        products.save_operands(ctx, x, weight, offs)
+        if ctx.is_empty:
+            out = x.new_zeros(len(x), weight.shape[2])
+        else:
+            out = steps.by_weight(steps.rows(x, steps.quantizers.x, False), weight, x, "fprop")
+        return out if bias is None or not len(offs) else finish_rows(out, safe_ends(x, offs), bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, offs), steps, needs = ctx.saved_tensors, ctx.steps, ctx.needs_input_grad
+        x_grad = weight_grad = bias_grad = None
+        if ctx.is_empty:
+            x_grad, weight_grad = grad.new_zeros(len(grad), ctx.shape[1]), grad.new_zeros(ctx.shape)
+        elif needs[0] or needs[1]:
+            grads = steps.rows(grad, steps.quantizers.grad, needs[1])
+            x_grad = steps.by_weight(grads, weight, grad, "dgrad") if needs[0] else None
+            weight_grad = steps.weight_gradient(x, grads, ctx.shape) if needs[1] else None
+        if needs[3]:
+            bias_grad = products.bias_gradient(grad, offs, ops.outer, "auto")
+        return x_grad, weight_grad, None, bias_grad, None

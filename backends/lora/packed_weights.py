@@ -1,0 +1,38 @@
+"""Rewrites experts that `use_experts` has quantised, and puts them back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compat._backends.quantized.weight import QuantizedWeight
+from compat._checkpoint.te_tensors import dequantize
+
+
+def expert_values(weight: QuantizedWeight, expert: int, dtype: torch.dtype) -> Tensor:
+    return dequantize(weight[expert : expert + 1], dtype=dtype)[0]
+
+
+def successor(weight: QuantizedWeight, requantize: bool) -> Tensor:
+    """Empty, to be filled an expert at a time."""
+    if requantize:
+        return torch.empty_like(weight)
+    return torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
+
+
+def replace_weight(layer: Any, name: str, weight: Tensor) -> None:
+    layer._parameters[name] = nn.Parameter(weight, requires_grad=False)
+
+
+class KeptPacked:
+    """A weight's codes and scales, on the CPU. As `KeptWeight` is for TE's."""
+
+    def __init__(self, layer: Any, name: str) -> None:
+        self._name, self._weight = name, getattr(layer, name).to("cpu")
+
+    def release(self, layer: Any) -> None:
+        """The layer alone held the one on the GPU."""
+
+    def restore(self, layer: Any) -> None:
+        now = getattr(layer, self._name)
+        replace_weight(layer, self._name, self._weight.to(now.device, now.dtype))

@@ -1,0 +1,54 @@
+"""Quantised experts as TE's tensors, with their scales laid out for the installed build."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compat._backends.quantized.packed import Packed
+from compat._checkpoint.te_layouts import SWIZZLED
+from compat._errors import Unsupported
+from compat._registry import scale_layouts
+from compat._registry.te_recipes import rowwise_quantizer
+
+# What TE's tensors need both sizes to be multiples of.
+_MULTIPLES = {"fp8": 1, "mxfp8": 32, "nvfp4": 16}
+_SWIZZLED = f"_{SWIZZLED}"
+
+
+def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Tensor]:
+    """TE has no scale a row, so FP8 gets its blocks of 128, each with the row's scale.
+
+    With `swizzles`, a release that can be told so gets scales that its GEMM reads as they are.
+    """
+    format, (groups, n, _), k = packed.format, packed.codes.shape, packed.k
+    if not packed.codes.is_cuda:
+        raise Unsupported("TE's quantised tensors are made on a GPU. Move the weight to one.")
+    if n % (multiple := _MULTIPLES[format]) or k % multiple:
+        raise Unsupported(
+            f"TE holds {format} in multiples of {multiple}, and these experts are {n} x {k}. "
+            "Pad them before quantising, or leave them to grouped_mm, which takes any size."
+        )
+    quantizer, device = rowwise_quantizer(format), packed.codes.device
+    tensors: list[Any] = [
+        quantizer.make_empty((n, k), dtype=dtype, device=device) for _ in range(groups)
+    ]
+    if not tensors:
+        return tensors
+    # Builds differ in their padding, even on one GPU, so TE's own buffer says what it is.
+    shape = tensors[0]._rowwise_scale_inv.shape
+    swizzles = swizzles and format != "fp8" and _SWIZZLED in vars(tensors[0])
+    if format == "fp8":
+        scales = scale_layouts.padded(packed.scales.expand(-1, shape[0], -1), *shape)
+    else:
+        grids = packed.scales[:, : k // scale_layouts.BLOCK_LENGTHS[format]].mT
+        scales = scale_layouts.swizzled(grids) if swizzles else scale_layouts.padded(grids, *shape)
+    for expert, tensor in enumerate(tensors):
+        codes = packed.codes[expert].view(torch.uint8)
+        tensor._rowwise_data.copy_(codes[:, : tensor._rowwise_data.shape[1]])
+        tensor._rowwise_scale_inv.view(scales.dtype).copy_(scales[expert])
+        if swizzles:
+            setattr(tensor, _SWIZZLED, True)
+        if packed.amax is not None:
+            tensor._amax_rowwise.copy_(packed.amax[expert])
+    return tensors

@@ -1,0 +1,211 @@
+"""The tensor that `quantize` returns. It moves, copies and saves like any other."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from compat._backends.quantized.packed import Packed, own_fp8
+from compat._backends.quantized.te_exchange import to_te
+from compat._checkpoint.lazy import Lazy
+from compat._checkpoint.quantized import PICKLE_VERSION, Encoding, Layout, Quantized
+from compat._checkpoint.te_tensors import as_quantized, dequantize
+from compat._errors import InvalidValue, Unsupported
+
+aten = torch.ops.aten
+OPERATIONS: dict[Any, Callable[..., Any]] = {}
+
+
+class QuantizedWeight(Tensor):
+    """Frozen experts' matrices of `[E,K,N]`, or, as their `mT`, of `[E,N,K]`."""
+
+    _codes: Tensor
+    _scales: Tensor
+    _amax: Tensor | None
+    _k: int
+    _k_last: bool
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, packed: Packed, dtype: torch.dtype, k_last: bool) -> "QuantizedWeight":
+        (groups, n, _), k = packed.codes.shape, packed.k
+        shape = (groups, n, k) if k_last else (groups, k, n)
+        strides = (n * k, k, 1) if k_last else (n * k, 1, k)
+        self: QuantizedWeight = Tensor._make_wrapper_subclass(
+            cls, shape, strides=strides, dtype=dtype, device=packed.codes.device
+        )
+        vars(self).update(_codes=packed.codes, _scales=packed.scales, _amax=packed.amax)
+        vars(self).update(_k=k, _k_last=k_last)
+        return self
+
+    @property
+    def format(self) -> str:
+        return self._packed.format
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """Of its codes and scales."""
+        return sum(each.nbytes for each in self._packed.tensors)
+
+    def to_te(self) -> list[Tensor]:
+        """One of TE's `[N,K]` tensors for each expert, with the same codes and scales."""
+        return to_te(self._packed, self.dtype)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"QuantizedWeight({self.format}, {list(self.shape)}, {self.dtype}, {self.device})"
+
+    @property
+    def _packed(self) -> Packed:
+        return Packed(self._codes, self._scales, self._amax, self._k)
+
+    def _as_quantized(self) -> Quantized:
+        stored = self._packed.as_quantized(self.dtype)
+        shape, is_swapped = tuple(self.shape), not self._k_last
+        return replace(stored, shape=shape, is_swapped=is_swapped, identity=id(self))
+
+    def _write(self, source: Lazy | Quantized) -> None:
+        """Takes the source's codes if they are blocked alike, and else rounds its values."""
+        packed = self._packed
+        with torch.inference_mode(packed.codes.is_inference()), torch.no_grad():
+            is_alike = isinstance(source, Quantized) and source.is_swapped != self._k_last
+            if not (is_alike and isinstance(source, Quantized) and packed.copy_codes(source)):
+                values = source.read()
+                packed.round_from(values if self._k_last else values.mT)
+
+    def _changed(self, change: Callable[[Tensor], Tensor], dtype: Any = None) -> "QuantizedWeight":
+        amax = None if self._amax is None else change(self._amax)
+        packed = Packed(change(self._codes), change(self._scales), amax, self._k)
+        return QuantizedWeight(packed, dtype or self.dtype, self._k_last)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = ["_codes", "_scales"] if self._amax is None else ["_codes", "_scales", "_amax"]
+        return names, (self._k, self.dtype, self._k_last)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *_: Any) -> "QuantizedWeight":
+        k, dtype, k_last = context
+        packed = Packed(inner["_codes"], inner["_scales"], inner.get("_amax"), k)
+        return QuantizedWeight(packed, dtype, k_last)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        own = self._as_quantized()
+        described = (own.shape, own.dtype, tuple(own.encoding), own.is_swapped)
+        parts = [part.read() for part in own.parts]
+        return unpickle, (PICKLE_VERSION, *described, parts, isinstance(self, nn.Parameter))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        result = OPERATIONS[func](*args, **kwargs or {}) if func in OPERATIONS else None
+        if result is None:
+            raise Unsupported(
+                f"A quantised weight takes part in grouped_mm and use_experts, and not in {func}. "
+                "Call compat.dequantize for its values. Under FSDP2, use compat.apply_fsdp."
+            )
+        return (
+            return_and_correct_aliasing(func, args, kwargs or {}, result)
+            if func.is_view
+            else result
+        )
+
+
+def unpickle(version: int, *fields: Any) -> Tensor:
+    """Pickles name this function, so it stays here."""
+    if version != PICKLE_VERSION:
+        raise Unsupported("This quantised weight is from a newer te-compat. Upgrade it.")
+    shape, dtype, encoding, is_swapped, parts, is_parameter = fields
+    layout = Layout(*map(Lazy.of, parts))
+    source = Quantized(tuple(shape), dtype, Encoding(*encoding), layout, is_swapped=is_swapped)
+    weight = _holding(source, parts[0].device)
+    return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
+
+
+torch.serialization.add_safe_globals([unpickle])
+
+
+def _holding(source: Quantized, device: torch.device) -> QuantizedWeight:
+    scheme, (groups, n, k) = source.encoding.scheme, source.stored_shape
+    packed = Packed.zeros("fp8" if scheme == "per_row" else scheme, groups, n, k, device)
+    weight = QuantizedWeight(packed, source.dtype, not source.is_swapped)
+    if device.type != "meta":
+        weight._write(source)
+    return weight
+
+
+def _implements(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A function that returns None refuses its arguments."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        OPERATIONS.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+@_implements(aten.detach.default, aten.alias.default)
+def _alias(weight: QuantizedWeight) -> Tensor:
+    return weight._changed(Tensor.detach)
+
+
+@_implements(aten.clone.default)
+def _clone(weight: QuantizedWeight, **_: Any) -> Tensor:
+    return weight._changed(Tensor.clone)
+
+
+@_implements(aten.empty_like.default)
+def _empty_like(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    groups, n, _length = weight._codes.shape
+    packed = Packed.zeros(weight.format, groups, n, weight._k, device or weight.device)
+    return QuantizedWeight(packed, dtype or weight.dtype, weight._k_last)
+
+
+@_implements(aten._to_copy.default)
+def _to(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    """Another dtype changes only what `dequantize` returns."""
+    if dtype is not None and not (dtype.is_floating_point and dtype.itemsize > 1):
+        return None
+    moved = weight._changed(lambda part: part.to(device or weight.device, copy=True), dtype)
+    if moved.is_cuda and moved.format == "fp8" and moved._codes.dtype != own_fp8(moved.device):
+        return _holding(moved._as_quantized(), moved.device)
+    return moved
+
+
+@_implements(aten.transpose.int)
+def _transpose(weight: QuantizedWeight, first: int, second: int) -> Tensor | None:
+    if {first % 3, second % 3} != {1, 2}:
+        return None
+    return QuantizedWeight(_alias(weight)._packed, weight.dtype, not weight._k_last)
+
+
+@_implements(aten.permute.default)
+def _permute(weight: QuantizedWeight, order: list[int]) -> Any:
+    return _transpose(weight, 1, 2) if [each % 3 for each in order] == [0, 2, 1] else None
+
+
+@_implements(aten.slice.Tensor)
+def _slice(
+    weight: QuantizedWeight, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor | None:
+    return weight._changed(lambda part: part[start:end]) if (dim % 3, step) == (0, 1) else None
+
+
+@_implements(aten.copy_.default)
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(target, QuantizedWeight):
+        return target.copy_(dequantize(source, dtype=target.dtype))
+    if source.shape != target.shape:
+        raise InvalidValue(
+            f"A quantised weight of {list(target.shape)} cannot take a tensor of "
+            f"{list(source.shape)}. Give it one of its own shape."
+        )
+    if not target.is_meta:
+        target._write(as_quantized(source) or Lazy.of(source))
+    return target
+
+
+@_implements(aten._has_compatible_shallow_copy_type.default)
+def _can_share_data(first: Tensor, second: Tensor) -> bool:
+    """Assigning `.data` would leave the old codes in place."""
+    return False

@@ -1,0 +1,75 @@
+"""TE's quantizers, set up as its own modules set them up for a recipe."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from compat._errors import InvalidType, Unsupported
+from compat._registry.formats import recipe_name
+from compat._registry.symbols import resolve
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_QUANTIZERS = {"fp8": "Float8BlockQuantizer", "mxfp8": "MXFP8Quantizer", "nvfp4": "NVFP4Quantizer"}
+_PARAMETERS = ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad")
+
+
+class Quantizers(NamedTuple):
+    x: Any
+    weight: Any
+    grad: Any
+
+
+def stateless_recipe_name(recipe: object) -> str:
+    """The capability that the recipe needs, if a function with no state can follow it."""
+    name = None if isinstance(recipe, str | type) else recipe_name(recipe)
+    if name is None:
+        raise InvalidType(
+            "`recipe` takes an instance of one of TE's built-in recipes, such as "
+            f"compat.resolve('Float8CurrentScaling')(); got {recipe!r:.80}."
+        )
+    if name == "fp8":
+        raise Unsupported(
+            "DelayedScaling needs a history of earlier steps, which only a module keeps. "
+            "Pass Float8CurrentScaling, or use TE's GroupedLinear."
+        )
+    if getattr(recipe, "backward_override", None):
+        raise Unsupported(
+            "A recipe's backward_override is followed only by TE's modules. Set it to None."
+        )
+    return name
+
+
+def quantizers_of(recipe: Any) -> Quantizers:
+    create = resolve("RecipeState").create
+    x, weight, _ = create(recipe, mode="forward", num_quantizers=3).make_quantizers()
+    grad, _ = create(recipe, mode="backward", num_quantizers=2).make_quantizers()
+    if recipe_name(recipe) == "fp8_current_scaling":  # which TE leaves to each module
+        for quantizer, field in zip((x, weight, grad), _PARAMETERS, strict=True):
+            quantizer.force_pow_2_scales = getattr(recipe, field).power_2_scale
+            quantizer.amax_epsilon = getattr(recipe, field).amax_epsilon
+    return Quantizers(x, weight, grad)
+
+
+def splits_accumulator(recipe: Any, product: str) -> bool:
+    """Whether "fprop", "dgrad" or "wgrad" moves its FP8 sums into FP32 as it goes."""
+    own = getattr(recipe, f"fp8_gemm_{product}", None)
+    return product != "fprop" if own is None else bool(own.use_split_accumulator)
+
+
+def rowwise_quantizer(format: str) -> Any:
+    options = {"block_scaling_dim": 1, "force_pow_2_scales": False} if format == "fp8" else {}
+    element = () if format == "nvfp4" else (_e4m3(),)
+    return resolve(_QUANTIZERS[format])(*element, rowwise=True, columnwise=False, **options)
+
+
+def unscaled_fp8(matrices: "list[Tensor]") -> list[Any]:
+    """TE's tensors over these E4M3 codes, with a scale of one."""
+    import torch
+
+    one = torch.ones(1, dtype=torch.float32, device=matrices[0].device)
+    quantizer = resolve("Float8Quantizer")(one, one.clone(), _e4m3(), columnwise=False)
+    return [quantizer.create_tensor_from_data(each.view(torch.uint8)) for each in matrices]
+
+
+def _e4m3() -> Any:
+    return resolve("transformer_engine_torch.DType").kFloat8E4M3

@@ -1,0 +1,202 @@
+"""`use_experts(quantize=...)`: a model with frozen, quantised experts trains, saves and merges."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import compat
+from compat._backends.experts import quantizing
+from tests.hf import zoo
+from tests.hf.test_experts import IDS, assert_close, experts_in, step
+from tests.hf.test_experts_lora import base, logits
+from tests.hf.test_fsdp_ranks import mesh
+from tests.lora.models import as_if_trained
+from tests.quantized.cases import FORMATS, same_bytes
+from tests.ranks import on_two_ranks
+
+each_kind = pytest.mark.parametrize(
+    ("model_type", "format"), [("qwen3_moe", "nvfp4"), ("gpt_oss", "mxfp8"), ("gpt_oss", "fp8")]
+)
+
+
+def quantized(model_type="qwen3_moe", format="nvfp4", *, lora=False):
+    model = base(model_type)
+    compat.use_experts(model, quantize=format)
+    if lora:
+        compat.apply_lora(model, ["experts"], r=4)
+        as_if_trained(model)
+    return model
+
+
+def packed(model):
+    return {name: each for name, each in model.named_parameters() if compat.is_quantized(each)}
+
+
+def blank(model):
+    model = copy.deepcopy(model)
+    for each in packed(model).values():
+        each.copy_(torch.zeros(each.shape))
+    return model
+
+
+@each_kind
+def test_it_is_the_model_of_its_values_and_learns_as_that_does(model_type, format):
+    model, plain = quantized(model_type, format, lora=True), base(model_type)
+    assert len(packed(model)) == 2 * len(experts_in(model))
+    assert not any(each.requires_grad for each in packed(model).values())
+    compat.apply_lora(plain, ["experts"], r=4)
+    plain.load_state_dict(model.state_dict())
+    assert_close(step(model), step(plain))
+    assert (logits(model) - logits(base(model_type))).abs().max() > 1e-2
+
+
+@each_kind
+def test_every_way_to_save_and_load(model_type, format, tmp_path):
+    model = quantized(model_type, format)
+    compat.save_checkpoint(model, tmp_path / "portable")
+    torch.save(model.state_dict(), tmp_path / "raw")
+    for load in (
+        lambda into: compat.load_checkpoint(into, tmp_path / "portable"),
+        lambda into: compat.load_checkpoint(into, tmp_path / "raw"),
+        lambda into: into.load_state_dict(torch.load(tmp_path / "raw")),
+    ):
+        load(same := blank(model))
+        assert all(same_bytes(each, packed(model)[name]) for name, each in packed(same).items())
+        load(plain := base(model_type))
+        assert_close(logits(plain), logits(model))
+    with compat.install_state_dict_hooks(model):
+        model.save_pretrained(tmp_path / "values")
+    reloaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "values")
+    assert_close(logits(reloaded), logits(model))
+
+
+def test_a_model_on_the_meta_device_loads_without_ever_holding_the_values(tmp_path):
+    compat.save_checkpoint(source := base(), tmp_path / "plain")
+    model = base().to("meta")
+    compat.use_experts(model, quantize="nvfp4")
+    compat.load_checkpoint(model.to_empty(device="cpu"), tmp_path / "plain")
+    compat.use_experts(source, quantize="nvfp4")
+    assert all(same_bytes(packed(model)[name], each) for name, each in packed(source).items())
+
+
+@each_kind
+def test_the_adapter_saves_loads_and_merges(model_type, format, tmp_path):
+    model = quantized(model_type, format, lora=True)
+    expected, before = logits(model), copy.deepcopy(packed(model))
+    compat.save_adapter(model, tmp_path)
+    compat.load_adapter(reloaded := quantized(model_type, format), tmp_path)
+    assert torch.equal(logits(reloaded), expected)
+
+    assert compat.merge_lora(model, reversible=True).lost < 1e-4
+    assert not packed(model)
+    assert_close(logits(model), expected)
+    compat.unmerge_lora(model)
+    assert all(same_bytes(packed(model)[name], each) for name, each in before.items())
+    assert torch.equal(logits(model), expected)
+
+    assert compat.merge_lora(model, requantize=True).lost > 1e-2
+    compat.merge_lora(reloaded)
+    compat.use_experts(reloaded, quantize=format)
+    assert torch.equal(logits(model), logits(reloaded))
+
+
+def test_lora_may_come_first_and_its_removal_leaves_them_frozen():
+    model = base()
+    compat.apply_lora(model, ["experts"], r=4)
+    compat.use_experts(model, quantize="fp8")
+    compat.remove_lora(model)
+    assert torch.equal(step(model)[0], logits(quantized(format="fp8")))
+
+
+def test_undo_gives_back_the_same_parameters_unless_they_have_been_written():
+    model = base()
+    before, expected = list(model.parameters()), logits(model)
+    compat.use_experts(model, quantize="mxfp8").undo()
+    assert list(map(id, model.parameters())) == list(map(id, before))
+    assert torch.equal(logits(model), expected)
+    with compat.use_experts(model, quantize="mxfp8"):
+        model.load_state_dict(blank(model).state_dict())
+    assert not any(each.down_proj.any() for each in experts_in(model))
+
+
+def test_a_failure_halfway_leaves_the_model_as_it_was(monkeypatch):
+    model, calls, real = base(), iter(range(9)), quantizing._quantized
+    before, expected = list(model.parameters()), logits(model)
+
+    def runs_out(*arguments):
+        if next(calls) == 2:
+            raise torch.OutOfMemoryError
+        return real(*arguments)
+
+    monkeypatch.setattr(quantizing, "_quantized", runs_out)
+    with pytest.raises(torch.OutOfMemoryError):
+        compat.use_experts(model, quantize="fp8")
+    assert list(map(id, model.parameters())) == list(map(id, before))
+    assert torch.equal(logits(model), expected)
+
+
+def test_refusals():
+    for call, message in [
+        (lambda: compat.use_experts(base(), quantize="int4"), "got 'int4'"),
+        (lambda: compat.use_experts(quantize="fp8"), "Pass the model"),
+        (lambda: compat.use_experts(quantized(), quantize="fp8"), "rounded twice"),
+        (lambda: step(quantized().requires_grad_()), "gets no gradient"),
+    ]:
+        with pytest.raises(compat.Error, match=message):
+            call()
+
+
+def test_it_compiles_as_one_graph():
+    model = quantized(lora=True)
+    expected = step(model)
+    experts_in(model)[0].compile(backend="aot_eager", fullgraph=True)
+    assert_close(step(model), expected)
+
+
+def trains_on_ranks():
+    expected = step(quantized(lora=True))
+    sharded, replicated = quantized(lora=True), quantized(lora=True)
+    compat.apply_fsdp(sharded, mesh=mesh())
+    out, grads = step(sharded)
+    assert_close((out, {name: each.full_tensor() for name, each in grads.items()}), expected)
+    assert_close(step(replicated, nn.parallel.DistributedDataParallel(replicated)), expected)
+
+
+def test_fsdp2_and_ddp():
+    on_two_ranks(trains_on_ranks)
+
+
+def losses(format):
+    """Of LoRA on the experts alone, as it learns a table of which token follows which."""
+    model = zoo.small_model(
+        "qwen3_moe", attention="sdpa", num_hidden_layers=2, initializer_range=0.1
+    )
+    assert not compat.use_experts(model.to("cuda", torch.bfloat16), quantize=format).unfused
+    torch.manual_seed(0)
+    compat.apply_lora(model, ["experts"], r=16, dtype=torch.float32)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-3)
+    following, curve = torch.randint(IDS.max() + 1, (IDS.max() + 1, 2)), []
+    for _ in range(300):
+        ids = [torch.randint(len(following), (32,))]
+        while len(ids) < 32:
+            ids.append(following[ids[-1], torch.randint(2, (32,))])
+        ids = torch.stack(ids, 1).cuda()
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        curve.append(loss.detach())
+    return torch.stack(curve).view(-1, 20).mean(1)
+
+
+@pytest.mark.gpu
+def test_lora_follows_the_bf16_loss_curve():
+    expected = losses(None)
+    assert expected[-1] < 0.7 * expected[0]
+    for format in FORMATS:
+        curve = losses(format)
+        print(format, curve.tolist(), expected.tolist())
+        torch.testing.assert_close(curve, expected, rtol=0.03, atol=0)

@@ -1,0 +1,50 @@
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import compat
+from compat._backends.grouped_gemm import backend, dispatch, triton_backend
+from compat._environment.report import Gpu
+from tests.quantized.cases import FORMATS, Runner
+
+ON_CPU = ("torch", "triton")
+# `triton/ARCH` runs that GPU's kernels and tiles on the GPU at hand. Where this one lacks their
+# scaled instructions, Triton puts its own arithmetic in their place.
+ON_GPU = (
+    *("triton", "torch", "cublaslt", "hipblaslt"),
+    *("triton/sm_80", "triton/sm_100", "triton/gfx942", "triton/gfx950"),
+)
+
+
+@pytest.fixture(params=FORMATS)
+def format(request):
+    return request.param
+
+
+@pytest.fixture
+def few_slots(monkeypatch):
+    """The interpreter sums a kernel's slots one by one."""
+    if find_spec("triton") and not torch.cuda.is_available():
+        monkeypatch.setattr("compat._backends.grouped_gemm.kernels.schedule._LEAST_SLOTS", 4)
+
+
+@pytest.fixture(
+    params=[
+        *(f"cpu-{name}" for name in ON_CPU),
+        *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
+    ]
+)
+def run(request, format, monkeypatch, dirty_memory, few_slots):
+    device, _, variant = request.param.partition("-")
+    name, _, arch = variant.partition("/")
+    if arch:
+        gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
+        monkeypatch.setattr(backend, "torch_gpu", lambda index: gpu)
+        monkeypatch.setitem(dispatch.BACKENDS, "triton", triton_backend.TritonBackend())
+    # Triton's interpreter has no BF16 arithmetic.
+    runner = Runner(name, device, torch.bfloat16 if device == "cuda" else torch.float16, format)
+    explanation = compat.explain_grouped_mm(*runner.operands([1])[:3], backend=name)
+    if explanation.backend is None:
+        pytest.skip("; ".join(explanation.obstacles[name]))
+    return runner

@@ -1,0 +1,166 @@
+"""Real TE: training in its recipes, and its tensors to and from ours."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import compat
+from compat._backends.quantized.te_exchange import to_te
+from compat._registry.formats import recipe_name
+from tests.checkpoint import microscaled
+from tests.grouped_gemm.cases import Runner, assert_close, reference
+from tests.quantized.cases import GROUPS, same_bytes, uneven, values
+
+pytestmark = [pytest.mark.gpu, pytest.mark.te]
+RECIPES = ["Float8CurrentScaling", "Float8BlockScaling", "MXFP8BlockScaling", "NVFP4BlockScaling"]
+SIZES = pytest.mark.parametrize(("k", "n"), [(2880, 2880), (2688, 1856), (160, 416), (37, 21)])
+BF16 = Runner("auto", "cuda", torch.bfloat16)
+
+
+@pytest.fixture(params=RECIPES)
+def recipe(request, dirty_memory):
+    if not (answer := compat.supports(recipe_name(request.param))):
+        pytest.skip(answer.reason)
+    is_fp4 = "NVFP4" in request.param  # whose gradients are otherwise rounded at random
+    return compat.resolve(request.param)(**{"disable_stochastic_rounding": True} if is_fp4 else {})
+
+
+def step(operands, **options):
+    """The result, the gradients of x and the weight, and the gradient that gave them."""
+    x, weight, offs, _ = operands
+    out = compat.grouped_mm(x, weight, offs, **options)
+    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    grad[offs[-1] :] = torch.nan
+    return out, *torch.autograd.grad(out, [x, weight], grad), grad
+
+
+@SIZES
+def test_all_three_products_are_those_of_tes_own_module(recipe, k, n):
+    """Which has to be given padded groups and sizes."""
+    operands = x, weight, offs, _ = BF16.operands(GROUPS, k, n, unused=3, transposed=True)
+    assert "blaslt" in compat.explain_grouped_mm(x, weight, offs, recipe=recipe).backend
+    *actual, grad = step(operands, recipe=recipe)
+
+    def padded(matrix):
+        rows, columns = (-size % compat.alignment(recipe) for size in matrix.shape)
+        return F.pad(matrix, (0, columns, 0, rows))
+
+    spans = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    wide_n, wide_k = padded(weight[0].T).shape
+    layer = compat.resolve("GroupedLinear")(5, wide_k, wide_n, bias=False, params_dtype=x.dtype)
+    for expert, matrix in enumerate(weight.detach()):
+        getattr(layer, f"weight{expert}").data.copy_(padded(matrix.T))
+    pieces = [padded(x[span]) for span in spans]
+    with compat.adapt("autocast")(recipe=recipe):
+        out = layer(torch.cat(pieces), sizes := [len(each) for each in pieces])
+    out.backward(torch.cat([padded(grad[span]) for span in spans]))
+    rows = [each[:size, :n] for each, size in zip(out.split(sizes), GROUPS, strict=True)]
+    grads = [getattr(layer, f"weight{expert}").grad[:n, :k].T for expert in range(5)]
+    assert torch.equal(actual[0], torch.cat([*rows, out.new_zeros(3, n)]))
+    assert torch.equal(actual[1], x.grad)
+    assert torch.equal(actual[2], torch.stack(grads))
+
+
+@SIZES
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_current_scaling_against_float64_on_the_dequantised_operands(backend, k, n):
+    def rounded(matrix, kind):
+        dtype, limit = compat.fp8_format(kind)
+        multiplier = limit / matrix.abs().max().double() if matrix.numel() else 1
+        return (matrix.float() * float(multiplier)).to(dtype).double() / multiplier
+
+    operands = x, weight, offs, _ = BF16.operands(GROUPS, k, n)
+    recipe = compat.resolve("Float8CurrentScaling")()
+    *actual, grad = step(operands, recipe=recipe, backend=backend)
+    exact = [
+        torch.cat([rounded(each, "e4m3") for each in x.detach().split(GROUPS)]).requires_grad_(),
+        torch.stack([rounded(each, "e4m3") for each in weight.detach()]).requires_grad_(),
+    ]
+    out = reference(*exact, offs)
+    grad = torch.cat([rounded(each, "e5m2") for each in grad.split(GROUPS)])
+    for ours, theirs in zip(actual, [out, *torch.autograd.grad(out, exact, grad)], strict=True):
+        assert (ours.double() - theirs).norm() < 5e-3 * theirs.norm()
+
+
+@SIZES
+def test_torch_computes_the_same_from_the_recipes_values(recipe, k, n):
+    operands = BF16.operands(GROUPS, k, n)
+    results = (step(operands, recipe=recipe, backend=name)[:3] for name in ("auto", "torch"))
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).float().norm() < 6e-3 * theirs.float().norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("sizes", [[0, 0], [128, 256], [1, 0]], ids=str)
+def test_a_bias_a_frozen_operand_and_groups_that_need_no_padding(recipe, sizes, dtype):
+    x, weight, offs, bias = BF16.operands(sizes, 128, 128, dtype=dtype)
+    for trained, frozen in ((x, weight), (weight, x)):
+        trained.requires_grad_(), frozen.requires_grad_(False)
+        out, exact = (
+            compat.grouped_mm(x, weight, offs, bias=bias, recipe=each) for each in (recipe, None)
+        )
+        grad = torch.randn_like(out)
+        ours, theirs = (torch.autograd.grad(each, [trained, bias], grad) for each in (out, exact))
+        assert_close(ours[1], theirs[1].double())
+        for low, high in ((out, exact), (ours[0], theirs[0])):
+            assert (low - high).float().norm() <= 0.2 * high.float().norm()
+
+
+def test_a_compiled_function_leaves_a_recipe_to_python(recipe):
+    x, weight, offs, _ = BF16.operands(GROUPS, 160, 416)
+
+    def doubled(x):
+        return 2 * compat.grouped_mm(x, weight, offs, recipe=recipe)
+
+    assert torch.equal(torch.compile(doubled, backend="aot_eager")(x), doubled(x))
+
+
+def test_to_te_and_back_keeps_every_byte(format):
+    weight = compat.quantize(uneven(3, 416, 160, device="cuda"), format)
+    tensors = weight.to_te()
+    assert all(isinstance(each, compat.resolve("QuantizedTensor")) for each in tensors)
+    assert same_bytes(compat.quantize(tensors, format), weight)
+    if format == "fp8" or compat.supports(format):  # else TE has no kernel for the values
+        theirs = torch.stack([each.dequantize() for each in tensors])
+        torch.testing.assert_close(theirs.mT, compat.dequantize(weight))
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+def test_scales_reach_tes_gemm_as_cublaslt_reads_them(format):
+    weight = compat.quantize(uneven(2, 2880, 2880, device="cuda"), format)
+    tensors = to_te(weight._packed, weight.dtype, swizzles=True)
+    offsets = compat.scale_offsets([(2880, 2880)] * 2, format)
+    for tensor, grid in zip(tensors, weight._scales.mT, strict=True):
+        scales = tensor._rowwise_scale_inv.view(torch.uint8)
+        assert scales.numel() == offsets[1]
+        if getattr(tensor, "_with_gemm_swizzled_scales", False):
+            assert torch.equal(scales.flatten(), microscaled.to_blocked(grid.contiguous()))
+        else:
+            assert torch.equal(scales[:2880, : grid.shape[1]], grid)
+            assert scales.sum() == grid.sum()
+    assert same_bytes(compat.quantize(tensors, format), weight)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+def test_tes_microscaled_tensors_keep_their_values(format):
+    tensors, exact, _ = zip(*map(getattr(microscaled, format), range(2)), strict=True)
+    torch.testing.assert_close(
+        values(compat.quantize(tensors, format)).mT.float(), torch.stack(exact)
+    )
+
+
+@pytest.mark.parametrize("name", ["DelayedScaling", "Float8BlockScaling"])
+def test_a_grouped_linears_fp8_weights(name):
+    with compat.adapt("quantized_model_init")(recipe=compat.resolve(name)()):
+        layer = compat.resolve("GroupedLinear")(2, 512, 128, bias=False)
+    weight = compat.quantize([layer.weight0, layer.weight1], "fp8")
+    exact = torch.stack([values(each.detach().dequantize()) for each in layer.parameters()]).mT
+    # One scale a tensor is one a row too. Blocks have to be rounded again.
+    assert (values(weight) - exact).norm() <= (0.04 if "Block" in name else 0) * exact.norm()
+
+
+def test_sizes_that_te_cannot_hold():
+    with pytest.raises(compat.Error, match="multiples of 32, and these experts are 48 x 64"):
+        compat.quantize(torch.ones(1, 64, 48, device="cuda"), "mxfp8").to_te()
