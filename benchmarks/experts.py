@@ -1,8 +1,8 @@
 """The expert block beside its peers, forward and backward.
 
 `experts.py` times five shapes; `extremes` adds few and many tokens and one busy expert; `scaling`
-takes ten times the tokens; `cold` times a first step; `liger` needs liger-kernel, whose tuning
-takes minutes.
+takes ten times the tokens; `cold` times a first step; `quantized` compares formats; `liger`
+needs liger-kernel, whose tuning takes minutes.
 """
 
 import os
@@ -65,15 +65,26 @@ def with_parameters(module):
     return module, [each for each in module.parameters() if each.requires_grad]
 
 
+def weights_of(shape):
+    sizes = ((shape.n, shape.k), (shape.k, shape.n // 2))
+    return [random(shape.experts, *size, scale=0.02) for size in sizes]
+
+
+def adapted(weights, format=None):
+    module = experts_over(weights, False)
+    if format:
+        compat.use_experts(module, quantize=format)
+    compat.apply_lora(module, ["gate_up_proj", "down_proj"], r=RANK)
+    for parameter in with_parameters(module)[1]:
+        torch.nn.init.normal_(parameter, std=0.02)
+    return module
+
+
 def contenders(shape):
     """Each one's forward, and the parameters that it trains."""
-    sizes = ((shape.n, shape.k), (shape.k, shape.n // 2))
-    weights = [random(shape.experts, *size, scale=0.02) for size in sizes]
-    full, lora = experts_over(weights, True), experts_over(weights, False)
+    weights = weights_of(shape)
+    full, lora = experts_over(weights, True), adapted(weights)
     compat.use_experts(full)
-    compat.apply_lora(lora, ["gate_up_proj", "down_proj"], r=RANK)
-    for parameter in with_parameters(lora)[1]:
-        torch.nn.init.normal_(parameter, std=0.02)
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     wrapped = peft.get_peft_model(
         torch.nn.ModuleDict({"experts": experts_over(weights, False)}),
@@ -125,6 +136,15 @@ def headline():
     for peer, own in (("transformers", "ours"), ("six calls", "our LoRA"), ("PEFT", "our LoRA")):
         mean = geometric_mean(row[peer] / row[own] for row in rows)
         print(f"\n{own} against {peer}: {mean:.2f}x")
+
+
+def quantized():
+    """LoRA, with the frozen weights in each format."""
+    formats = (None, "fp8", "mxfp8", "nvfp4")
+    print_header("Shape", *(each or "BF16" for each in formats))
+    for name, shape in HEADLINE.items():
+        entrants = {each: with_parameters(adapted(weights_of(shape), each)) for each in formats}
+        measure([name], steps_of(entrants, shape), rounds=4)
 
 
 def extremes():
@@ -194,5 +214,5 @@ if __name__ == "__main__":
     command, *arguments = sys.argv[1:] or ["headline"]
     if not arguments:
         print_machine()
-    commands = (headline, extremes, scaling, cold, first_step, liger)
+    commands = (headline, quantized, extremes, scaling, cold, first_step, liger)
     {each.__name__: each for each in commands}[command](*arguments)

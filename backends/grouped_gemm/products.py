@@ -55,7 +55,8 @@ def matmul_gradients(
     needs = ctx.needs_input_grad
     x_grad = weight_grad = bias_grad = None
     if needs[0]:
-        x_grad = matmul(grad, weight.mT, offs, None, backend)
+        flipped = weight._flipped() if isinstance(weight, QuantizedWeight) else weight.mT
+        x_grad = matmul(grad, flipped, offs, None, backend)
     if needs[1] and ctx.transposed:  # in the weight's own layout, or autograd would copy it
         weight_grad = outer(grad, x, offs, backend).mT
     elif needs[1]:

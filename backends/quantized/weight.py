@@ -75,6 +75,10 @@ class QuantizedWeight(Tensor):
                 values = source.read()
                 packed.round_from(values if self._k_last else values.mT)
 
+    def _flipped(self) -> "QuantizedWeight":
+        """As `mT`, which takes the host longer than a small product takes the GPU."""
+        return QuantizedWeight(self._packed, self.dtype, not self._k_last)
+
     def _changed(self, change: Callable[[Tensor], Tensor], dtype: Any = None) -> "QuantizedWeight":
         amax = None if self._amax is None else change(self._amax)
         packed = Packed(change(self._codes), change(self._scales), amax, self._k)
@@ -176,7 +180,7 @@ def _to(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: 
 def _transpose(weight: QuantizedWeight, first: int, second: int) -> Tensor | None:
     if {first % 3, second % 3} != {1, 2}:
         return None
-    return QuantizedWeight(_alias(weight)._packed, weight.dtype, not weight._k_last)
+    return weight._changed(Tensor.detach)._flipped()
 
 
 @_implements(aten.permute.default)

@@ -76,5 +76,7 @@ class Runner(NamedTuple):
         tolerance = max(TOLERANCES[x.dtype], 4e-3 if x.is_cuda and self.format == "fp8" else 0)
         assert_close(out, expected, tolerance)
         grads = torch.autograd.grad(out, given, grad)
-        for pair in zip(grads, torch.autograd.grad(expected, exact, grad.double()), strict=True):
-            assert_close(*pair)
+        rounded = self.as_multiplied(grad, weight.mT, offs)
+        for ours, wrt, exact_grad in zip(grads, exact, (rounded, grad.double()), strict=False):
+            (theirs,) = torch.autograd.grad(expected, wrt, exact_grad, retain_graph=True)
+            assert_close(ours, theirs, tolerance)

@@ -5,12 +5,14 @@ import torch
 
 import compat
 from compat._backends.grouped_gemm import backend, dispatch, triton_backend
+from compat._environment.gpus import torch_gpu
 from compat._environment.report import Gpu
+from compat._registry.kernel_support import has_matrix_units_for
 from tests.quantized.cases import FORMATS, Runner
 
 ON_CPU = ("torch", "triton")
 # `triton/ARCH` runs that GPU's kernels and tiles on the GPU at hand. Where this one lacks their
-# scaled instructions, Triton puts its own arithmetic in their place.
+# scaled instructions, other arithmetic stands in for that one instruction.
 ON_GPU = (
     *("triton", "torch", "cublaslt", "hipblaslt"),
     *("triton/sm_80", "triton/sm_100", "triton/gfx942", "triton/gfx950"),
@@ -42,6 +44,11 @@ def run(request, format, monkeypatch, dirty_memory, few_slots):
         gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
         monkeypatch.setattr(backend, "torch_gpu", lambda index: gpu)
         monkeypatch.setitem(dispatch.BACKENDS, "triton", triton_backend.TritonBackend())
+    if arch == "sm_100" and not has_matrix_units_for("nvfp4", torch_gpu(0)):
+        from compat._backends.quantized.kernels import scaled
+        from tests.quantized.emulation import dot_nvfp4
+
+        monkeypatch.setattr(scaled, "_dot_nvfp4", dot_nvfp4)
     # Triton's interpreter has no BF16 arithmetic.
     runner = Runner(name, device, torch.bfloat16 if device == "cuda" else torch.float16, format)
     explanation = compat.explain_grouped_mm(*runner.operands([1])[:3], backend=name)

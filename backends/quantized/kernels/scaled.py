@@ -29,6 +29,14 @@ from compat._registry.scale_layouts import BLOCK_LENGTHS
 _NVFP4_MAX = tl.constexpr(rounding.NVFP4_MAX)
 
 
+@triton.jit
+def _dot_nvfp4(
+    a: tl.tensor, of_a: tl.tensor, b: tl.tensor, of_b: tl.tensor, total: tl.tensor
+) -> tl.tensor:
+    of_a, of_b = of_a.to(tl.float8e4nv, bitcast=True), of_b.to(tl.float8e4nv, bitcast=True)
+    return tl.dot_scaled(a, of_a, "e2m1", b, of_b, "e2m1", total)
+
+
 @triton.jit(do_not_specialize=["rows", "groups"])
 def _scaled_product(
     x: tl.tensor,
@@ -92,9 +100,7 @@ def _scaled_product(
                 if FORMAT == "mxfp8":
                     total = tl.dot_scaled(a, of_a, "e4m3", b, of_b, "e4m3", total)
                 else:
-                    of_a = of_a.to(tl.float8e4nv, bitcast=True)
-                    of_b = of_b.to(tl.float8e4nv, bitcast=True)
-                    total = tl.dot_scaled(a, of_a, "e2m1", b, of_b, "e2m1", total)
+                    total = _dot_nvfp4(a, of_a, b, of_b, total)
 
         if FORMAT == "fp8":
             total *= tl.load(x_rows + down, in_group, 0)[:, None]
