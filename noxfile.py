@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 from tools import te_installs
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["lint", "types", "tests", "kernels", "te_spread", "hf_spread"]
+nox.options.sessions = ["lint", "types", "tests", "references", "kernels", "te_spread", "hf_spread"]
 
 # One release for each layout and each signature of `general_grouped_gemm`, and AMD's oldest and
 # newest packaging.
@@ -29,6 +29,7 @@ HF = {
 OLDEST, *_, NEWEST = HF
 HF_SPREAD = (OLDEST, "5.14.1", NEWEST)
 TE_NEEDS = ("einops", "importlib-metadata", "onnx", "onnxscript", "pydantic")
+REFERENCES = "tests/quantized/test_references.py"
 TOOLS = ("import-linter", "mypy", "ruff")
 
 shared = {}
@@ -43,12 +44,16 @@ def environment(session):
     shared["bin"] = Path(session.bin)
 
 
-def install_hf(session, release):
-    """Into the session's own environment, which finds torch and the rest in the shared one."""
+def see_shared_packages(session):
+    """The session's own environment then finds torch and the rest in the shared one."""
     own, common = (
         next(Path(each).parent.glob("lib/*/site-packages")) for each in (session.bin, shared["bin"])
     )
     (own / "shared.pth").write_text(f"import site; site.addsitedir({str(common)!r})\n")
+
+
+def install_hf(session, release):
+    see_shared_packages(session)
     session.install(f"transformers=={release}", f"peft=={HF[release]}")
 
 
@@ -86,6 +91,14 @@ def tests(session):
 
 
 @beside_shared_environment
+def references(session):
+    """Our quantised bytes against torchao's. It stays apart, since transformers would import it."""
+    see_shared_packages(session)
+    session.install("-c", "ci/constraints.txt", "torchao")
+    session.run("python", "-m", "pytest", "-q", "-k", "torchao", REFERENCES)
+
+
+@beside_shared_environment
 def large(session):
     """Fine-tunes the experts of a real 1B model on the CPU, and has PEFT merge the result."""
     install_hf(session, NEWEST)
@@ -114,6 +127,7 @@ def te(session, install):
             "(te or install) and not gpu",
             "tests/registry",
             "tests/grouped_gemm/test_te_wiring.py",
+            REFERENCES,
         ),
         *session.posargs,
         PYTHONPATH=str(root / "site"),

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from compat._errors import InvalidType, InvalidValue, did_you_mean
 
 ADAPTER_CHILDREN = ("lora_A", "lora_B")
+# On a module, the names of its parameters that would train but for LoRA, or for being quantised.
+FROZEN_BY_LORA, FROZEN_BY_QUANTIZING = "_compat_frozen", "_compat_frozen_by_quantizing"
 # What torch.compile and activation checkpointing put into the names of the modules that they wrap.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -63,7 +65,7 @@ def is_sharded(tensor: object) -> bool:
 
 def is_packed(tensor: object) -> bool:
     """Whether `quantize` made it. Its class is in a layer above."""
-    return hasattr(type(tensor), "_packed")
+    return hasattr(type(tensor), "_as_quantized")
 
 
 def local_part(tensor: Any) -> Any:

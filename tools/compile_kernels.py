@@ -1,6 +1,7 @@
 """Compiles the Triton kernels for each GPU, with no GPU, in the tiles that dispatch would use.
 
 Fails unless 16-bit kernels use matrix instructions, and all fit their registers and shared memory.
+It also fails on a Hopper product that Triton would leave in a race.
 """
 
 import re
@@ -170,6 +171,12 @@ def spilled_bytes(kernel):
     return int(re.search(rb"STACK:(\d+)", usage)[1])
 
 
+def leaves_registers_in_flight(ttgir):
+    """Whether a Hopper product of registers may outlast its step, which Triton gets wrong."""
+    of_registers = re.findall(r"(%[\w#]+) = ttng\.warp_group_dot .*\} : tensor<", ttgir)
+    return any(not re.search(rf"dot_wait {each}\b.*pendings = 0", ttgir) for each in of_registers)
+
+
 def check(case):
     return all([check_kernel(kernel, *case) for kernel in compile_case(*case)])  # noqa: C419
 
@@ -185,6 +192,7 @@ def check_kernel(kernel, arch, access, dtype, name):
     fits = shared <= target.shared_kib and spilled <= may_spill
     if "tt.dot_scaled" in kernel.asm["ttir"]:
         fits &= target.scaled_instruction in code
+    fits &= not leaves_registers_in_flight(kernel.asm["ttgir"])
     fits &= on_matrix_units or not needs_matrix_units
     print(
         f"{'ok' if fits else 'FAILED':6} {arch:6} {access:6} {dtype!s:14} {name:17} "

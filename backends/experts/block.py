@@ -23,6 +23,8 @@ def run_block(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backe
     """
     _check(x, index, weights, experts)
     given, dtype = x.dtype, experts.up.weight.dtype  # transformers' own cast their input too
+    if isinstance(experts.up.weight, QuantizedWeight) and x.itemsize == 2:
+        dtype = given  # mixed precision casts the input, and leaves such a weight alone
     if not x.is_meta and dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
     x, backend = cast(x, dtype), requested_backend(backend)

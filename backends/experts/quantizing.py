@@ -1,8 +1,9 @@
 """Swaps experts' weights for frozen, quantised ones, and back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from compat._backends.quantized.weight import QuantizedWeight
 from compat._checkpoint.te_tensors import dequantize
 from compat._errors import Unsupported
 from compat._handle import set_attribute
-from compat._modules import is_sharded, unwrapped
+from compat._modules import FROZEN_BY_LORA, FROZEN_BY_QUANTIZING, is_packed, is_sharded, unwrapped
 
 _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 
@@ -28,19 +29,45 @@ def quantize_experts(
     _require_undistributed(model)
     made: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
     for module in modules.values():
-        for name in expert_weight_names(module):
-            original = module.get_parameter(name)
+        weights = {name: module.get_parameter(name) for name in expert_weight_names(module)}
+        frozen = vars(module).get(FROZEN_BY_LORA, ())
+        would_train = {k for k, each in weights.items() if each.requires_grad or k in frozen}
+        earlier = vars(module).get(FROZEN_BY_QUANTIZING, set())
+        restore.callback(set_attribute(module, FROZEN_BY_QUANTIZING, earlier | would_train))
+        for name, original in weights.items():
             if isinstance(original, QuantizedWeight):
                 continue
             if original not in made:
                 made[original] = _quantized(original, bool(module.is_transposed), format)
-            restore.callback(partial(_put_back, module, name, original))
+            restore.callback(partial(_put_back, module, name, original, name in would_train))
             module._parameters[name] = made[original]
             if not original.is_meta:
                 original.data = original.data.cpu()
     inner = unwrapped(model)
-    ignored = [*getattr(inner, _DDP_IGNORES, ()), *_quantized_names(inner)]
+    ignored = _IgnoredByDdp(inner, getattr(inner, _DDP_IGNORES, ()))
     restore.callback(set_attribute(inner, _DDP_IGNORES, ignored))
+    for each in inner.modules():
+        if hasattr(type(each), "save_pretrained"):
+            restore.callback(set_attribute(each, "save_pretrained", partial(_save_values, each)))
+
+
+class _IgnoredByDdp:
+    """DDP cannot broadcast a quantised weight. One that a merge has made plain counts again."""
+
+    def __init__(self, model: nn.Module, others: Iterable[str]) -> None:
+        self._model, self._others = model, others
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._others
+        named = self._model.named_parameters(remove_duplicate=False)
+        yield from (name for name, each in named if isinstance(each, QuantizedWeight))
+
+
+def _save_values(model: Any, /, *args: Any, state_dict: Any = None, **options: Any) -> Any:
+    """transformers' files hold plain tensors alone."""
+    state = model.state_dict() if state_dict is None else state_dict
+    plain = {key: dequantize(v).cpu() if is_packed(v) else v for key, v in state.items()}
+    return type(model).save_pretrained(model, *args, state_dict=plain, **options)
 
 
 def _quantized(weight: Tensor, is_transposed: bool, format: str) -> nn.Parameter:
@@ -49,7 +76,7 @@ def _quantized(weight: Tensor, is_transposed: bool, format: str) -> nn.Parameter
 
 
 @torch.no_grad()
-def _put_back(module: nn.Module, name: str, original: nn.Parameter) -> None:
+def _put_back(module: nn.Module, name: str, original: nn.Parameter, would_train: bool) -> None:
     """Whatever has been merged or loaded since is kept, as values."""
     now = module.get_parameter(name)
     if not isinstance(now, QuantizedWeight):
@@ -57,8 +84,9 @@ def _put_back(module: nn.Module, name: str, original: nn.Parameter) -> None:
     if original.is_meta == now.is_meta:
         original.data = original.data.to(now.device)
     if original.is_meta != now.is_meta or not (now.is_meta or _is_made_from(now, original)):
-        original = nn.Parameter(dequantize(now), original.requires_grad)
+        original = nn.Parameter(dequantize(now))
     original.data = original.data.to(now.dtype)
+    original.requires_grad_(would_train and name not in vars(module).get(FROZEN_BY_LORA, ()))
     module._parameters[name] = original
 
 
@@ -66,12 +94,6 @@ def _is_made_from(weight: QuantizedWeight, values: Tensor) -> bool:
     again = quantize(values.mT if weight._k_last else values, weight.format)
     pairs = zip(weight._packed.tensors, again._packed.tensors, strict=True)
     return all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)
-
-
-def _quantized_names(model: nn.Module) -> Iterable[str]:
-    """DDP cannot broadcast them, and has no gradient to reduce."""
-    named = model.named_parameters(remove_duplicate=False)
-    return (name for name, each in named if isinstance(each, QuantizedWeight))
 
 
 def _require_quantizable(path: str, weight: Tensor, format: str) -> None:

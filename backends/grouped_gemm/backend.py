@@ -99,8 +99,10 @@ class TakesRecipes(Backend):
 def recipe_obstacles(problem: Problem) -> list[str]:
     if problem.recipe is None:
         return []
-    dtypes = dtype_obstacles(problem, torch.bfloat16, torch.float16, torch.float32)
-    return capabilities.obstacles(problem.recipe, problem.gpu) + dtypes
+    # NVFP4's Hadamard transform takes BF16 alone.
+    others = () if problem.recipe == "nvfp4" else (torch.float16, torch.float32)
+    dtypes = dtype_obstacles(problem, torch.bfloat16, *others)
+    return dtypes or capabilities.obstacles(problem.recipe, problem.gpu)
 
 
 def dtype_obstacles(problem: Problem, *dtypes: torch.dtype) -> list[str]:

@@ -13,6 +13,7 @@ from compat._backends.grouped_gemm.backend import (
     TakesQuantized,
     TakesRecipes,
     dtype_obstacles,
+    recipe_obstacles,
 )
 from compat._backends.grouped_gemm.blaslt_quantized import fp8_product, microscaled_product
 from compat._backends.grouped_gemm.layout import dense, dense_weight, padded_size, unpadded
@@ -34,12 +35,16 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
     def obstacles(self, problem: Problem) -> list[str]:
         if obstacles := library_obstacles(self._library, problem.gpu):
             return obstacles
-        precision, shape = problem.format or problem.recipe, (problem.k, problem.n)
-        dtype = precision or problem.dtype_name
+        dtype, shape = (
+            problem.format or problem.recipe or problem.dtype_name,
+            (problem.k, problem.n),
+        )
         obstacles += capabilities.obstacles("grouped_gemm", problem.gpu, dtype, shape)
         obstacles += dtype_obstacles(problem, torch.bfloat16, torch.float16, torch.float32)
-        if precision:
-            return obstacles or capabilities.obstacles(precision, problem.gpu)
+        if problem.format:  # each is named as TE's capability is
+            return obstacles or capabilities.obstacles(problem.format, problem.gpu)
+        if problem.recipe:
+            return obstacles or recipe_obstacles(problem)
         if problem.dtype == torch.float32 and self._library.always_tf32 and not tf32_is_allowed():
             obstacles.append(
                 "Transformer Engine rounds float32 operands to TF32; "

@@ -34,18 +34,20 @@ def microscaled_product(
     x: Tensor, packed: Packed, groups: PaddedGroups, multiply: Multiply, swizzles: bool
 ) -> Tensor:
     n, quantizer = packed.codes.shape[1], rowwise_quantizer(packed.format)
-    weights = to_te(_padded(packed, groups.rounded(n), groups.rounded(packed.k)), x.dtype, swizzles)
+    used = _padded(packed, groups.experts, groups.rounded(n), groups.rounded(packed.k))
+    weights = to_te(used, x.dtype, swizzles)
     rows = [quantizer.quantize(each) for each in groups.spread(x).split(groups.sizes)]
     out = x.new_empty(sum(groups.sizes), groups.rounded(n))
-    multiply([weights[each] for each in groups.experts], rows, list(out.split(groups.sizes)))
+    multiply(weights, rows, list(out.split(groups.sizes)))
     return groups.gathered(out, n)
 
 
-def _padded(packed: Packed, n: int, k: int) -> Packed:
+def _padded(packed: Packed, experts: list[int], n: int, k: int) -> Packed:
     count, lines, length = packed.codes.shape
-    if (n, k) == (lines, packed.k):
+    if (len(experts), n, k) == (count, lines, packed.k):
         return packed
-    larger = Packed.zeros(packed.format, count, n, k, packed.codes.device)
-    larger.codes[:, :lines, :length] = packed.codes
-    larger.scales[:, : packed.scales.shape[1], :lines] = packed.scales
-    return larger._replace(amax=packed.amax)
+    larger = Packed.zeros(packed.format, len(experts), n, k, packed.codes.device)
+    for place, expert in enumerate(experts):
+        larger.codes[place, :lines, :length] = packed.codes[expert]
+    larger.scales[:, : packed.scales.shape[1], :lines] = packed.scales[experts]
+    return larger._replace(amax=None if packed.amax is None else packed.amax[experts])

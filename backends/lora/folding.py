@@ -41,7 +41,7 @@ def total(roundings: Sequence[Rounding]) -> Rounding:
 
 @torch.no_grad()
 def require_foldable(path: str, site: Site, updates: Sequence[Update]) -> None:
-    if why := _obstacle(site):
+    if why := _obstacle(site, updates):
         raise Unsupported(f"An adapter cannot be merged into {path!r}: {why}.")
     for name, expert, delta in _deltas(site, updates):
         weight = getattr(site.module, name)
@@ -109,13 +109,13 @@ def _delta(
     return delta
 
 
-def _obstacle(site: Site) -> str | None:
+def _obstacle(site: Site, updates: Sequence[Update]) -> str | None:
     if site.kind == "te.GroupedLinear" and site.weight_names == ["weight"]:
         return f"it has single_grouped_weight. {KEEP_UNMERGED}, or merge in a model built without"
     for name, weight in zip(site.weight_names, site.weights, strict=True):
         if not isinstance(weight, nn.Parameter):
             return f"its {name} is computed from other parameters. {KEEP_UNMERGED}"
-        if is_sharded(weight) or weight.is_meta:
+        if is_sharded(weight) or is_sharded(updates[0].a) or weight.is_meta:
             return f"its weight is sharded or empty. {KEEP_UNMERGED}, or merge in a whole model"
         if weight.is_inference() and not torch.is_inference_mode_enabled():
             return "its weight was made under torch.inference_mode(). Merge under it too"

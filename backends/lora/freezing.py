@@ -5,25 +5,25 @@ from typing import Any
 
 from torch import nn
 
-from compat._modules import base_modules, is_packed
+from compat._modules import FROZEN_BY_LORA, FROZEN_BY_QUANTIZING, base_modules, is_packed
 
-_FROZEN = "_compat_frozen"
 _RESET = "reset_parameters"
 
 
 def freeze_base(model: nn.Module) -> None:
     for module in base_modules(model).values():
         for name, parameter in module.named_parameters(recurse=False):
-            if parameter.requires_grad:
+            waits = is_packed(parameter) and name in vars(module).get(FROZEN_BY_QUANTIZING, ())
+            if parameter.requires_grad or waits:
                 parameter.requires_grad_(False)
-                vars(module).setdefault(_FROZEN, set()).add(name)
+                vars(module).setdefault(FROZEN_BY_LORA, set()).add(name)
             if parameter.is_meta and _has_a_reset_of_its_own(module):
                 vars(module).setdefault(_RESET, partial(_reset_and_keep_frozen, module))
 
 
 def unfreeze_base(model: nn.Module) -> None:
     for module in base_modules(model).values():
-        frozen = vars(module).pop(_FROZEN, ())
+        frozen = vars(module).pop(FROZEN_BY_LORA, ())
         for name, parameter in module.named_parameters(recurse=False):
             if name in frozen and not is_packed(parameter):
                 parameter.requires_grad_(True)

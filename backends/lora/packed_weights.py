@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._checkpoint.te_tensors import dequantize
+from compat._modules import FROZEN_BY_QUANTIZING
 
 
 def expert_values(weight: QuantizedWeight, expert: int, dtype: torch.dtype) -> Tensor:
@@ -35,4 +36,6 @@ class KeptPacked:
 
     def restore(self, layer: Any) -> None:
         now = getattr(layer, self._name)
-        replace_weight(layer, self._name, self._weight.to(now.device, now.dtype))
+        weight = self._weight.to(now.device, now.dtype, copy=True)
+        is_undone = FROZEN_BY_QUANTIZING not in vars(layer)  # and nothing would run it any more
+        replace_weight(layer, self._name, dequantize(weight) if is_undone else weight)

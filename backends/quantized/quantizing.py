@@ -8,24 +8,22 @@ from torch import Tensor
 
 from compat._backends.quantized.packed import MULTIPLES, Packed
 from compat._backends.quantized.weight import QuantizedWeight
-from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized, members_of
+from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized
 from compat._errors import InvalidType, InvalidValue, Unsupported, did_you_mean
 from compat._modules import is_sharded
 
-_EXPECTED = "a tensor of [E, K, N], or a list with each expert's [N, K] tensor as TE holds it"
+_EXPECTED = "a tensor of [E, K, N], or a list with TE's quantised [N, K] tensor of each expert"
 
 
 @torch.no_grad()
 def quantize(weight: Tensor | Sequence[Tensor], format: str) -> QuantizedWeight:
     """Frozen `[E,K,N]` weights for `grouped_mm` in "fp8", "mxfp8" or "nvfp4", blocked along K.
 
-    It also takes TE's weights: a list of `[N,K]` tensors, or a GroupedTensor. What is quantised
-    alike already keeps its codes.
+    It also takes a list of TE's quantised `[N,K]` tensors. Those in that format keep their codes.
     """
     require_format(format)
-    members = list(weight) if isinstance(weight, list | tuple) else members_of(weight)
-    if members is not None:
-        return _from_members(members, format)
+    if isinstance(weight, list | tuple):
+        return _from_members(list(weight), format)
     source = _checked(weight, 3)
     groups, k, n = source.shape
     result = QuantizedWeight(Packed.zeros(format, groups, n, k, source.device), source.dtype, False)
@@ -46,6 +44,8 @@ def require_format(format: object) -> None:
 
 
 def _from_members(members: list[Any], format: str) -> QuantizedWeight:
+    if not (members and all(map(is_quantized, members))):
+        raise InvalidType(f"quantize takes {_EXPECTED}. Stack plain matrices into one tensor.")
     if len(shapes := {Tensor.size(_checked(each, 2)) for each in members}) != 1:
         raise InvalidValue(
             f"quantize takes experts of one shape, and got {sorted(map(list, shapes))}. "

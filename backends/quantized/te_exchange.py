@@ -38,17 +38,24 @@ def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Te
     # Builds differ in their padding, even on one GPU, so TE's own buffer says what it is.
     shape = tensors[0]._rowwise_scale_inv.shape
     swizzles = swizzles and format != "fp8" and _SWIZZLED in vars(tensors[0])
-    if format == "fp8":
-        scales = scale_layouts.padded(packed.scales.expand(-1, shape[0], -1), *shape)
-    else:
-        grids = packed.scales[:, : k // scale_layouts.BLOCK_LENGTHS[format]].mT
-        scales = scale_layouts.swizzled(grids) if swizzles else scale_layouts.padded(grids, *shape)
+    scales = _laid_out(packed, shape, swizzles)
     for expert, tensor in enumerate(tensors):
         codes = packed.codes[expert].view(torch.uint8)
         tensor._rowwise_data.copy_(codes[:, : tensor._rowwise_data.shape[1]])
-        tensor._rowwise_scale_inv.view(scales.dtype).copy_(scales[expert])
+        tensor._rowwise_scale_inv.view(packed.scales.dtype).copy_(scales[expert].view(shape))
         if swizzles:
             setattr(tensor, _SWIZZLED, True)
         if packed.amax is not None:
             tensor._amax_rowwise.copy_(packed.amax[expert])
     return tensors
+
+
+def _laid_out(packed: Packed, shape: torch.Size, swizzles: bool) -> list[Tensor]:
+    (groups, n, _), format = packed.codes.shape, packed.format
+    if format == "fp8":
+        return list(scale_layouts.padded(packed.scales.expand(-1, shape[0], -1), *shape))
+    grids = packed.scales[:, : packed.k // scale_layouts.BLOCK_LENGTHS[format]].mT
+    if not swizzles:
+        return list(scale_layouts.padded(grids, *shape))
+    offsets = scale_layouts.scale_offsets([(n, packed.k)] * groups, format)
+    return list(scale_layouts.swizzled(grids).flatten().tensor_split(offsets[1:-1]))

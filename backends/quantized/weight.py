@@ -16,7 +16,15 @@ from compat._checkpoint.te_tensors import as_quantized, dequantize
 from compat._errors import InvalidValue, Unsupported
 
 aten = torch.ops.aten
+_FIELDS = ("_codes", "_scales", "_amax", "_k", "_k_last")
 OPERATIONS: dict[Any, Callable[..., Any]] = {}
+# For those who never called the operator themselves.
+_HINTS = {
+    aten.view: " DDP needs init_sync=False, unless it wraps the very model that was quantised.",
+    aten.split: " For FSDP2, use compat.apply_fsdp.",
+    aten.is_pinned: " For a distributed checkpoint, call compat.install_state_dict_hooks first.",
+    **dict.fromkeys((aten.add, aten.baddbmm), " For LoRA on it, use compat.apply_lora."),
+}
 
 
 class QuantizedWeight(Tensor):
@@ -50,6 +58,25 @@ class QuantizedWeight(Tensor):
         """Of its codes and scales."""
         return sum(each.nbytes for each in self._packed.tensors)
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if not isinstance(other, QuantizedWeight):
+            raise Unsupported(
+                "A quantised weight's data cannot become plain. Call its copy_, which rounds the "
+                "values, or replace the parameter."
+            )
+        vars(torch._C.TensorBase)["data"].__set__(self, other)
+        vars(self).update({name: vars(other)[name] for name in _FIELDS})
+
+    def share_memory_(self) -> "QuantizedWeight":
+        for part in self._packed.tensors:
+            part.share_memory_()
+        return self
+
     def to_te(self) -> list[Tensor]:
         """One of TE's `[N,K]` tensors for each expert, with the same codes and scales."""
         return to_te(self._packed, self.dtype)
@@ -70,13 +97,13 @@ class QuantizedWeight(Tensor):
         """Takes the source's codes if they are blocked alike, and else rounds its values."""
         packed = self._packed
         with torch.inference_mode(packed.codes.is_inference()), torch.no_grad():
-            is_alike = isinstance(source, Quantized) and source.is_swapped != self._k_last
-            if not (is_alike and isinstance(source, Quantized) and packed.copy_codes(source)):
+            codes = source if isinstance(source, Quantized) else None
+            if not (codes and codes.is_swapped != self._k_last and packed.copy_codes(codes)):
                 values = source.read()
                 packed.round_from(values if self._k_last else values.mT)
 
     def _flipped(self) -> "QuantizedWeight":
-        """As `mT`, which takes the host longer than a small product takes the GPU."""
+        """As `mT`, without its trip through the dispatcher."""
         return QuantizedWeight(self._packed, self.dtype, not self._k_last)
 
     def _changed(self, change: Callable[[Tensor], Tensor], dtype: Any = None) -> "QuantizedWeight":
@@ -102,17 +129,23 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        result = OPERATIONS[func](*args, **kwargs or {}) if func in OPERATIONS else None
-        if result is None:
+        kwargs = kwargs or {}
+        if func not in OPERATIONS:  # under inference mode, `to` and `mT` arrive as they are
+            result = func.decompose(*args, **kwargs)
+        elif func.is_view:
+            with torch.inference_mode(args[0].is_inference()):  # a view is of its base's kind
+                result = OPERATIONS[func](*args, **kwargs)
+        else:
+            result = OPERATIONS[func](*args, **kwargs)
+        if result is NotImplemented:
             raise Unsupported(
                 f"A quantised weight takes part in grouped_mm and use_experts, and not in {func}. "
-                "Call compat.dequantize for its values. Under FSDP2, use compat.apply_fsdp."
+                f"Call compat.dequantize for its values.{_HINTS.get(func.overloadpacket, '')}"
             )
-        return (
-            return_and_correct_aliasing(func, args, kwargs or {}, result)
-            if func.is_view
-            else result
-        )
+        # Only a trace asks which storage a view has, and saying so is slow.
+        if func in OPERATIONS and func.is_view and type(result._codes) is not Tensor:
+            return return_and_correct_aliasing(func, args, kwargs, result)
+        return result
 
 
 def unpickle(version: int, *fields: Any) -> Tensor:
@@ -139,7 +172,7 @@ def _holding(source: Quantized, device: torch.device) -> QuantizedWeight:
 
 
 def _implements(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A function that returns None refuses its arguments."""
+    """A function that returns NotImplemented refuses its arguments."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         OPERATIONS.update(dict.fromkeys(operators, function))
@@ -169,7 +202,7 @@ def _empty_like(weight: QuantizedWeight, *, dtype: Any = None, device: Any = Non
 def _to(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     """Another dtype changes only what `dequantize` returns."""
     if dtype is not None and not (dtype.is_floating_point and dtype.itemsize > 1):
-        return None
+        return NotImplemented
     moved = weight._changed(lambda part: part.to(device or weight.device, copy=True), dtype)
     if moved.is_cuda and moved.format == "fp8" and moved._codes.dtype != own_fp8(moved.device):
         return _holding(moved._as_quantized(), moved.device)
@@ -177,22 +210,24 @@ def _to(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: 
 
 
 @_implements(aten.transpose.int)
-def _transpose(weight: QuantizedWeight, first: int, second: int) -> Tensor | None:
+def _transpose(weight: QuantizedWeight, first: int, second: int) -> Any:
     if {first % 3, second % 3} != {1, 2}:
-        return None
+        return NotImplemented
     return weight._changed(Tensor.detach)._flipped()
 
 
 @_implements(aten.permute.default)
 def _permute(weight: QuantizedWeight, order: list[int]) -> Any:
-    return _transpose(weight, 1, 2) if [each % 3 for each in order] == [0, 2, 1] else None
+    return _transpose(weight, 1, 2) if [each % 3 for each in order] == [0, 2, 1] else NotImplemented
 
 
 @_implements(aten.slice.Tensor)
 def _slice(
     weight: QuantizedWeight, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Tensor | None:
-    return weight._changed(lambda part: part[start:end]) if (dim % 3, step) == (0, 1) else None
+) -> Any:
+    if (dim % 3, step) != (0, 1):
+        return NotImplemented
+    return weight._changed(lambda part: part[start:end])
 
 
 @_implements(aten.copy_.default)
@@ -207,9 +242,3 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not target.is_meta:
         target._write(as_quantized(source) or Lazy.of(source))
     return target
-
-
-@_implements(aten._has_compatible_shallow_copy_type.default)
-def _can_share_data(first: Tensor, second: Tensor) -> bool:
-    """Assigning `.data` would leave the old codes in place."""
-    return False

@@ -25,7 +25,7 @@ class Fault(NamedTuple):
             return self.is_total
         if self.sizes_off:
             return any(size % self.sizes_off for size in weight)
-        return self.weight == frozenset(weight)
+        return self.weight in (None, frozenset(weight))
 
     def affects(self, version: Version | None, gpu: Gpu) -> bool:
         # By release alone: AMD ships ".dev0" builds, which would sort below their own release.
@@ -64,6 +64,15 @@ FAULTS = (
             sizes_off=128,
         )
         for capability in ("grouped_gemm", "native_grouped_gemm")
+    ),
+    Fault(
+        "grouped_gemm",
+        "before 2.10, Transformer Engine gives cuBLASLt each group's NVFP4 scales unswizzled",
+        source=f"{_NVIDIA}, pull request 2215",
+        archs=("sm_10", "sm_11", "sm_12"),
+        te=">=2.8,<2.10",
+        is_total=False,
+        dtype="nvfp4",
     ),
     Fault(
         "mxfp8",

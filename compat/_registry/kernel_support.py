@@ -75,6 +75,16 @@ def converts_ocp_fp8(gpu: Gpu | None) -> bool:
     return gpu is not None and has_matrix_units_for("fp8", gpu) and not gpu.arch.startswith("gfx94")
 
 
+def triton_overwrites_running_operands() -> bool:
+    """Whether a loop's next step can overwrite registers that its last product is still reading.
+
+    On Hopper, if the left operand is computed in the loop (triton-lang/triton, issue 9433).
+    """
+    import triton
+
+    return not _triton_interprets() and triton.runtime.driver.active.get_current_target().arch == 90
+
+
 def has_torch_grouped_kernel(gpu: Gpu | None) -> bool:
     since = _TORCH_GROUPED_KERNEL_SINCE.get(gpu.arch) if gpu else None
     torch = load_package("torch").version

@@ -40,9 +40,8 @@ def stateless_recipe_name(recipe: object) -> str:
 
 
 def quantizers_of(recipe: Any) -> Quantizers:
-    create = resolve("RecipeState").create
-    x, weight, _ = create(recipe, mode="forward", num_quantizers=3).make_quantizers()
-    grad, _ = create(recipe, mode="backward", num_quantizers=2).make_quantizers()
+    x, weight, _ = _made(recipe, "forward", ("input", "weight", None))
+    grad, _ = _made(recipe, "backward", ("grad_output", None))
     if recipe_name(recipe) == "fp8_current_scaling":  # which TE leaves to each module
         for quantizer, field in zip((x, weight, grad), _PARAMETERS, strict=True):
             quantizer.force_pow_2_scales = getattr(recipe, field).power_2_scale
@@ -69,6 +68,14 @@ def unscaled_fp8(matrices: "list[Tensor]") -> list[Any]:
     one = torch.ones(1, dtype=torch.float32, device=matrices[0].device)
     quantizer = resolve("Float8Quantizer")(one, one.clone(), _e4m3(), columnwise=False)
     return [quantizer.create_tensor_from_data(each.view(torch.uint8)) for each in matrices]
+
+
+def _made(recipe: Any, mode: str, kinds: tuple[str | None, ...]) -> list[Any]:
+    options = {}
+    if role := resolve("QuantizerRole", None):  # on which some of a recipe's options depend
+        options["roles"] = [k and role(module_type="grouped_linear", tensor_type=k) for k in kinds]
+    state = resolve("RecipeState").create(recipe, mode=mode, num_quantizers=len(kinds), **options)
+    return list(state.make_quantizers())
 
 
 def _e4m3() -> Any:

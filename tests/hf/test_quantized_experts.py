@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.nn.parallel import DistributedDataParallel
 
 import compat
 from compat._backends.experts import quantizing
@@ -15,6 +17,7 @@ from tests.hf.test_experts_lora import base, logits
 from tests.hf.test_fsdp_ranks import mesh
 from tests.lora.models import as_if_trained
 from tests.quantized.cases import FORMATS, same_bytes
+from tests.quantized.conftest import pose_as
 from tests.ranks import on_two_ranks
 
 each_kind = pytest.mark.parametrize(
@@ -68,7 +71,8 @@ def test_every_way_to_save_and_load(model_type, format, tmp_path):
         load(plain := base(model_type))
         assert_close(logits(plain), logits(model))
     with compat.install_state_dict_hooks(model):
-        model.save_pretrained(tmp_path / "values")
+        assert not any(map(compat.is_quantized, model.state_dict().values()))
+    model.save_pretrained(tmp_path / "values")
     reloaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "values")
     assert_close(logits(reloaded), logits(model))
 
@@ -103,12 +107,44 @@ def test_the_adapter_saves_loads_and_merges(model_type, format, tmp_path):
     assert torch.equal(logits(model), logits(reloaded))
 
 
-def test_lora_may_come_first_and_its_removal_leaves_them_frozen():
-    model = base()
-    compat.apply_lora(model, ["experts"], r=4)
-    compat.use_experts(model, quantize="fp8")
-    compat.remove_lora(model)
-    assert torch.equal(step(model)[0], logits(quantized(format="fp8")))
+@pytest.mark.parametrize(
+    ("steps", "trains"),
+    [
+        ("quantize apply undo", False),
+        ("quantize apply undo remove", True),
+        ("apply quantize remove", False),
+        ("apply quantize remove undo", True),
+        ("quantize apply merge", True),
+        ("quantize apply keep undo unmerge", False),
+        ("quantize apply keep unmerge remove undo", True),
+    ],
+)
+def test_in_any_order_the_experts_train_once_nothing_freezes_them(steps, trains):
+    model, handles = base(), []
+    actions = {
+        "quantize": lambda: handles.append(compat.use_experts(model, quantize="fp8")),
+        "undo": lambda: handles.pop().undo(),
+        "apply": lambda: compat.apply_lora(model, ["experts"], r=4),
+        "remove": lambda: compat.remove_lora(model),
+        "merge": lambda: compat.merge_lora(model),
+        "keep": lambda: compat.merge_lora(model, reversible=True),
+        "unmerge": lambda: compat.unmerge_lora(model),
+    }
+    for name in steps.split():
+        actions[name]()
+    assert {each.down_proj.requires_grad for each in experts_in(model)} == {trains}
+    assert handles or not packed(model)
+    assert (step(model)[0] - logits(base())).norm() < 0.2 * logits(base()).norm()
+
+
+def test_under_inference_mode():
+    model = quantized(lora=True)
+    expected = logits(model)
+    with torch.inference_mode():
+        assert torch.equal(logits(model), expected)
+        assert packed(quantized()).keys() <= quantized().state_dict().keys()
+        compat.merge_lora(model)
+        assert_close(logits(model), expected)
 
 
 def test_undo_gives_back_the_same_parameters_unless_they_have_been_written():
@@ -162,7 +198,13 @@ def trains_on_ranks():
     compat.apply_fsdp(sharded, mesh=mesh())
     out, grads = step(sharded)
     assert_close((out, {name: each.full_tensor() for name, each in grads.items()}), expected)
-    assert_close(step(replicated, nn.parallel.DistributedDataParallel(replicated)), expected)
+    with pytest.raises(compat.Error, match="sharded"):
+        compat.merge_lora(sharded)
+    assert_close(step(replicated, DistributedDataParallel(replicated)), expected)
+    with pytest.raises(compat.Error, match="init_sync=False"):
+        DistributedDataParallel(nn.Sequential(replicated))
+    compat.merge_lora(merged := quantized(lora=True))
+    assert not DistributedDataParallel(merged).parameters_to_ignore
 
 
 def test_fsdp2_and_ddp():
@@ -193,10 +235,33 @@ def losses(format):
 
 
 @pytest.mark.gpu
-def test_lora_follows_the_bf16_loss_curve():
+@pytest.mark.parametrize(
+    ("format", "arch"), [*((each, None) for each in FORMATS), ("nvfp4", "sm_100")]
+)
+def test_lora_follows_the_bf16_loss_curve(format, arch, monkeypatch):
+    """On Blackwell, NVFP4 rounds the activations to four bits too."""
     expected = losses(None)
-    assert expected[-1] < 0.7 * expected[0]
-    for format in FORMATS:
-        curve = losses(format)
-        print(format, curve.tolist(), expected.tolist())
-        torch.testing.assert_close(curve, expected, rtol=0.03, atol=0)
+    assert expected[-1] < 0.5 * expected[0]
+    if arch:
+        pose_as(arch, monkeypatch)
+    curve = losses(format)
+    print(f"{format}, {arch}: at most {(curve / expected - 1).abs().max():.2%} from {expected}")
+    torch.testing.assert_close(curve, expected, rtol=0.05 if arch else 0.02, atol=0)
+
+
+@pytest.mark.gpu
+def test_quantised_on_the_cpu_it_is_moved_sharded_and_fused(tmp_path):
+    model, moved = quantized(lora=True), quantized(lora=True).to("cuda", torch.bfloat16)
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/s", rank=0, world_size=1)
+    try:
+        compat.apply_fsdp(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        ours, theirs = (each(IDS.cuda(), use_cache=False).logits for each in (model, moved))
+        assert (ours - theirs).norm() < 0.05 * theirs.norm()
+    finally:
+        torch.distributed.destroy_process_group()
+    compat.save_checkpoint(moved, tmp_path / "file")
+    compat.load_checkpoint(same := blank(moved), tmp_path / "file")
+    assert all(same_bytes(each, packed(model)[name]) for name, each in packed(same).items())
+    compat.merge_lora(moved, reversible=True, requantize=True)
+    compat.unmerge_lora(moved)
+    assert torch.equal(moved(IDS.cuda(), use_cache=False).logits, theirs)

@@ -1,3 +1,4 @@
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -5,18 +6,29 @@ import torch
 
 import compat
 from compat._backends.grouped_gemm import backend, dispatch, triton_backend
+from compat._backends.grouped_gemm.kernels.launching import Launcher
 from compat._environment.gpus import torch_gpu
 from compat._environment.report import Gpu
-from compat._registry.kernel_support import has_matrix_units_for
 from tests.quantized.cases import FORMATS, Runner
 
 ON_CPU = ("torch", "triton")
-# `triton/ARCH` runs that GPU's kernels and tiles on the GPU at hand. Where this one lacks their
-# scaled instructions, other arithmetic stands in for that one instruction.
+# `triton/ARCH` runs that GPU's kernels and tiles on an H100, with its scaled instruction emulated.
 ON_GPU = (
     *("triton", "torch", "cublaslt", "hipblaslt"),
     *("triton/sm_80", "triton/sm_100", "triton/gfx942", "triton/gfx950"),
 )
+
+
+def pose_as(arch, monkeypatch):
+    if torch_gpu(0).arch != "sm_90":
+        pytest.skip("other GPUs' kernels are tried on Hopper")
+    gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
+    monkeypatch.setattr(backend, "torch_gpu", lambda index: gpu)
+    # Of their own, which repeat no launch that was chosen for the real GPU.
+    monkeypatch.setitem(dispatch.BACKENDS, "triton", triton_backend.TritonBackend())
+    monkeypatch.setattr("compat._backends.experts.passes._launcher", Launcher())
+    stand_in = import_module("tests.quantized.emulation").dot_scaled  # which needs Triton
+    monkeypatch.setattr("compat._backends.quantized.kernels.scaled._dot_scaled", stand_in)
 
 
 @pytest.fixture(params=FORMATS)
@@ -41,14 +53,7 @@ def run(request, format, monkeypatch, dirty_memory, few_slots):
     device, _, variant = request.param.partition("-")
     name, _, arch = variant.partition("/")
     if arch:
-        gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
-        monkeypatch.setattr(backend, "torch_gpu", lambda index: gpu)
-        monkeypatch.setitem(dispatch.BACKENDS, "triton", triton_backend.TritonBackend())
-    if arch == "sm_100" and not has_matrix_units_for("nvfp4", torch_gpu(0)):
-        from compat._backends.quantized.kernels import scaled
-        from tests.quantized.emulation import dot_nvfp4
-
-        monkeypatch.setattr(scaled, "_dot_nvfp4", dot_nvfp4)
+        pose_as(arch, monkeypatch)
     # Triton's interpreter has no BF16 arithmetic.
     runner = Runner(name, device, torch.bfloat16 if device == "cuda" else torch.float16, format)
     explanation = compat.explain_grouped_mm(*runner.operands([1])[:3], backend=name)

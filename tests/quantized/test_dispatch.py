@@ -54,6 +54,13 @@ def test_the_offset_fault_stops_nothing_else(explain, shape, te, recipe):
     assert explain(B200, shape, te, recipe=recipe).backend == "cublaslt"
 
 
+def test_nvfp4_stays_away_from_releases_that_leave_its_scales_unswizzled(explain):
+    assert explain(B200, QWEN, "2.9.0", recipe="nvfp4").backend == "torch"
+    assert "unswizzled" in explain(B200, QWEN, "2.9.0", format="nvfp4").obstacles["cublaslt"][0]
+    assert explain(B200, QWEN, "2.10.0", recipe="nvfp4").backend == "cublaslt"
+    assert explain(B200, QWEN, dtype=torch.float16, recipe="nvfp4").backend is None
+
+
 def test_a_recipe_needs_its_hardware_and_amds_switch(explain, monkeypatch):
     assert "sm_100 or later" in str(explain(H100, QWEN, recipe="mxfp8"))
     assert explain(MI355X, QWEN, "2.17.0", recipe="mxfp8").backend is None

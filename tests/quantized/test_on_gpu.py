@@ -52,6 +52,15 @@ def test_the_weight_is_never_expanded_whole(auto, backend):
     )
 
 
+@pytest.mark.parametrize("rows", [24, 500])
+def test_a_full_gpu_gives_the_same_bits_every_time(auto, rows):
+    """A race between a step's decoding and the last one's product shows only under load."""
+    x, weight, offs, _ = operands = auto.operands([rows] * 32, 2048, 1536, bias=False)
+    auto.check(*operands)
+    steps = [(out := auto(x, weight, offs), *torch.autograd.grad(out, x, out)) for _ in range(20)]
+    assert all(all(map(torch.equal, each, steps[0])) for each in steps)
+
+
 def test_float16_and_a_long_sum(auto):
     half = auto._replace(dtype=torch.float16)
     half.check(*half.operands(GROUPS, 416, 160))

@@ -66,7 +66,6 @@ def test_neither_strides_nor_slabs_change_the_bytes(format, monkeypatch):
     whole = compat.quantize(weight, format)
     monkeypatch.setattr(packed, "_SLAB", 500)
     assert same_bytes(compat.quantize(weight.mT.contiguous().mT, format), whole)
-    assert same_bytes(compat.quantize(list(weight.mT), format), whole)
     assert same_bytes(compat.quantize(whole, format), whole)
 
 
@@ -107,6 +106,27 @@ def test_a_module_casts_and_pickles_it(format):
     assert same_bytes(loaded, before)
 
 
+def test_its_data_can_be_assigned_and_shared():
+    weight = nn.Parameter(compat.quantize(uneven(3, 40, 8), "fp8"), requires_grad=False)
+    weight.data = other = compat.quantize(uneven(2, 32, 8), "nvfp4")
+    assert (weight.shape, weight.format) == (other.shape, "nvfp4")
+    assert torch.equal(values(weight.share_memory_().data), values(other))
+    assert weight._codes.is_shared()
+    with pytest.raises(compat.Error, match="copy_"):
+        weight.data = torch.zeros(weight.shape)
+
+
+@pytest.mark.parametrize("is_made_inside", [False, True])
+def test_under_inference_mode(is_made_inside):
+    plain = uneven(3, 40, 8)
+    weight = compat.quantize(plain, "mxfp8")
+    expected = values(weight).mT[1:]
+    with torch.inference_mode():
+        weight = compat.quantize(plain, "mxfp8") if is_made_inside else weight
+        assert torch.equal(values(weight.detach().mT[1:].half().to("cpu")), expected)
+    assert torch.equal(values(weight.mT[1:]), expected)
+
+
 def test_fp8_takes_the_flavour_of_the_gpu(monkeypatch):
     weight = uneven(2, 64, 8)
     ocp = compat.quantize(weight, "fp8")
@@ -132,8 +152,8 @@ def test_it_compiles_as_one_graph(format):
         (None, "fp8", "NoneType"),
         (torch.ones(2, 4, 4).int(), "fp8", "torch.int32"),
         (torch.ones(2, 4, 4).to(torch.float8_e4m3fn), "fp8", "16 bits"),
-        ([torch.ones(4, 4), torch.ones(4, 8)], "fp8", "one shape"),
-        ([], "fp8", "one shape"),
+        ([torch.ones(4, 4), torch.ones(4, 4)], "fp8", "Stack plain matrices"),
+        ([], "fp8", "Stack plain matrices"),
     ],
 )
 def test_bad_arguments(weight, format, message):

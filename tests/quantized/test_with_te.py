@@ -1,14 +1,19 @@
 """Real TE: training in its recipes, and its tensors to and from ours."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import compat
+from compat._backends.grouped_gemm import blaslt_quantized
+from compat._backends.grouped_gemm.padding import PaddedGroups
 from compat._backends.quantized.te_exchange import to_te
+from compat._checkpoint.te_tensors import as_quantized
 from compat._registry.formats import recipe_name
+from compat._registry.te_recipes import quantizers_of
 from tests.checkpoint import microscaled
 from tests.grouped_gemm.cases import Runner, assert_close, reference
 from tests.quantized.cases import GROUPS, same_bytes, uneven, values
@@ -95,6 +100,8 @@ def test_torch_computes_the_same_from_the_recipes_values(recipe, k, n):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("sizes", [[0, 0], [128, 256], [1, 0]], ids=str)
 def test_a_bias_a_frozen_operand_and_groups_that_need_no_padding(recipe, sizes, dtype):
+    if recipe_name(recipe) == "nvfp4" and dtype != torch.bfloat16:
+        pytest.skip("takes BF16 alone")
     x, weight, offs, bias = BF16.operands(sizes, 128, 128, dtype=dtype)
     for trained, frozen in ((x, weight), (weight, x)):
         trained.requires_grad_(), frozen.requires_grad_(False)
@@ -159,6 +166,31 @@ def test_a_grouped_linears_fp8_weights(name):
     exact = torch.stack([values(each.detach().dequantize()) for each in layer.parameters()]).mT
     # One scale a tensor is one a row too. Blocks have to be rounded again.
     assert (values(weight) - exact).norm() <= (0.04 if "Block" in name else 0) * exact.norm()
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("multiple", [32, 128])
+def test_what_tes_microscaled_gemm_is_handed_holds_the_right_product(format, multiple, monkeypatch):
+    """Only that GEMM and its quantiser need Blackwell. The weights are TE's own, read back."""
+
+    def multiply(weights, rows, results):
+        for weight, each, result in zip(weights, rows, results, strict=True):
+            assert not any(size % multiple for size in (*weight.shape, *each.shape))
+            result.copy_(each.double() @ as_quantized(weight).read(torch.float64).T)
+
+    unchanged = SimpleNamespace(quantize=torch.clone)
+    monkeypatch.setattr(blaslt_quantized, "rowwise_quantizer", lambda _: unchanged)
+    x, plain, offs, _ = BF16.operands(GROUPS, 150, 410, unused=3)
+    weight, groups = compat.quantize(plain, format), PaddedGroups(offs, len(x), multiple, x.device)
+    out = blaslt_quantized.microscaled_product(x.detach(), weight._packed, groups, multiply, True)
+    assert_close(out, reference(x.double(), values(weight), offs))
+
+
+def test_a_recipes_option_for_weights_alone_reaches_their_quantizer():
+    if not compat.accepts("MXFP8BlockScaling", "enable_2d_quantization"):
+        pytest.skip("needs a later TE")
+    made = quantizers_of(compat.resolve("MXFP8BlockScaling")(enable_2d_quantization=True))
+    assert [each.with_2d_quantization for each in made] == [False, True, False]
 
 
 def test_sizes_that_te_cannot_hold():

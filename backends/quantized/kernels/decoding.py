@@ -27,6 +27,7 @@ from compat._backends.grouped_gemm.kernels.schedule import (
 from compat._backends.grouped_gemm.kernels.tiles import Tiles
 from compat._backends.quantized import rounding
 from compat._backends.quantized.kernels.epilogue import add_low_rank
+from compat._registry.kernel_support import triton_overwrites_running_operands
 from compat._registry.scale_layouts import BLOCK_LENGTHS
 
 # An E2M1 code's bits, moved to an FP32's places, give its value over 2^126. Its block's scale has
@@ -104,6 +105,7 @@ def _decoding_product(
     ALONG_BLOCKS: tl.constexpr,
     RANK_LAST: tl.constexpr,
     TMA: tl.constexpr,
+    MUST_WAIT: tl.constexpr,
     SLOTS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -145,6 +147,8 @@ def _decoding_product(
                 factors = tl.load(own_scales + (which * all_lines + lines), exist, 0)
             values = _decoded(block, factors, a.dtype, FORMAT, CONVERTS)
             total = tl.dot(values if ALONG_BLOCKS else values.T, a.T, total)
+            if MUST_WAIT:  # an empty use of the sum, so that the product has ended before it
+                total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
 
         if amax is not None:
             total *= tl.load(amax + group) * _NVFP4_AT_THE_END
@@ -186,9 +190,8 @@ def decoding_product(
     rank = 0 if low is None else low.shape[1]
     sizes = (len(x), len(codes), x.shape[1], out.shape[1], rank, codes.shape[2], scales.shape[1])
     constants = (kind, BLOCK_LENGTHS.get(format), converts, along_blocks, rank_last, has_tma)
-    repeat = launch(
-        _decoding_product, tiles, x.device, operands, *sizes, *constants, slots(len(codes))
-    )
+    last = (triton_overwrites_running_operands(), slots(len(codes)))
+    repeat = launch(_decoding_product, tiles, x.device, operands, *sizes, *constants, *last)
     if codes.is_cpu:  # the interpreter reads each operand's dtype again, and a GPU only its address
         return lambda x, codes, *rest: repeat(x, codes.view(torch.uint8), *rest, rest[-1])
     return lambda *tensors: repeat(*tensors, tensors[-1])

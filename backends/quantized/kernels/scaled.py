@@ -30,11 +30,20 @@ _NVFP4_MAX = tl.constexpr(rounding.NVFP4_MAX)
 
 
 @triton.jit
-def _dot_nvfp4(
-    a: tl.tensor, of_a: tl.tensor, b: tl.tensor, of_b: tl.tensor, total: tl.tensor
+def _dot_scaled(
+    a: tl.tensor,
+    of_a: tl.tensor,
+    b: tl.tensor,
+    of_b: tl.tensor,
+    total: tl.tensor,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    of_a, of_b = of_a.to(tl.float8e4nv, bitcast=True), of_b.to(tl.float8e4nv, bitcast=True)
-    return tl.dot_scaled(a, of_a, "e2m1", b, of_b, "e2m1", total)
+    if FORMAT == "mxfp8":
+        total = tl.dot_scaled(a, of_a, "e4m3", b, of_b, "e4m3", total)
+    else:
+        of_a, of_b = of_a.to(tl.float8e4nv, bitcast=True), of_b.to(tl.float8e4nv, bitcast=True)
+        total = tl.dot_scaled(a, of_a, "e2m1", b, of_b, "e2m1", total)
+    return total
 
 
 @triton.jit(do_not_specialize=["rows", "groups"])
@@ -97,10 +106,7 @@ def _scaled_product(
                 of_a = tl.load(x_blocks + at, in_group[:, None] & (which < blocks), 0)
                 at = which * n + columns[:, None]
                 of_b = tl.load(own_scales + at, in_width[:, None] & (which < blocks), 0)
-                if FORMAT == "mxfp8":
-                    total = tl.dot_scaled(a, of_a, "e4m3", b, of_b, "e4m3", total)
-                else:
-                    total = _dot_nvfp4(a, of_a, b, of_b, total)
+                total = _dot_scaled(a, of_a, b, of_b, total, FORMAT)
 
         if FORMAT == "fp8":
             total *= tl.load(x_rows + down, in_group, 0)[:, None]

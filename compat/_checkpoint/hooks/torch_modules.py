@@ -34,7 +34,7 @@ def _save(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool
     for key in (prefix + name for name in module._parameters if not keep_vars):
         if is_packed(state.get(key)):
             weight = state[key]
-            # The GPU may have no room for all the values, or why would they be quantised?
+            # The GPU may have no room for all the values, so each goes to the CPU.
             state[key] = dequantize(weight).to("meta" if weight.is_meta else "cpu")
 
 

@@ -40,7 +40,16 @@ def apply_fsdp(
     inner = [unit for unit in plan.units() if unit != (model,)]
     for unit in (*inner, (model,)):
         fully_shard(as_argument(unit), **options)
+    _move_to_mesh(packed, options.get("mesh"))
     return as_names(model, inner)
+
+
+def _move_to_mesh(parameters: Iterable[Tensor], mesh: Any) -> None:
+    """FSDP2 moves only those that it shards."""
+    device = mesh.device_type if mesh else "cuda" if torch.cuda.is_available() else "cpu"
+    for parameter in parameters:
+        if parameter.device.type not in (device, "meta"):
+            parameter.data = parameter.to(device)
 
 
 def _require_shardable(model: nn.Module, ignored: Collection[Tensor]) -> None:
