@@ -103,6 +103,13 @@ def peers():
         print_row(name, *(f"{each:.3f}" for each in times.values()), *ratios)
 
 
+def graphed(step):
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return graph.replay
+
+
 def formats():
     print_header("Shape", "Pass", "BF16, ms", *FORMATS)
     for name, shape in HEADLINE.items():
@@ -113,7 +120,10 @@ def formats():
             k: training_step(partial(compat.grouped_mm, x, w, offs), [x], grad)
             for k, w in weights.items()
         }
-        for title, steps in {"forward": forward, "with input gradient": both}.items():
+        passes = {"forward": forward, "with input gradient": both}
+        if shape.tokens < 1024:  # where the host is the limit
+            passes["the same, in a CUDA graph"] = {k: graphed(each) for k, each in both.items()}
+        for title, steps in passes.items():
             times = race(steps, rounds=4)
             ratios = (f"{times['BF16'] / times[each]:.2f}x" for each in FORMATS)
             print_row(name, title, f"{times['BF16']:.3f}", *ratios)

@@ -9,7 +9,9 @@ pytest.importorskip("torch")
 ROOT = Path(__file__).parents[1]
 ON_TE = [pytest.mark.gpu, pytest.mark.te]
 SNIPPETS = [
-    pytest.param(code, id=page.name, marks=ON_TE if re.search(r'Layer\w*"\)\(', code) else [])
+    pytest.param(
+        code, id=page.name, marks=ON_TE if re.search(r'(Layer\w*|Scaling)"\)\(', code) else []
+    )
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 ]
