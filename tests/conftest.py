@@ -43,6 +43,13 @@ def machine(tmp_path):
 
 
 @pytest.fixture
+def few_slots(monkeypatch):
+    """Triton's interpreter sums a kernel's slots one by one."""
+    if find_spec("triton") and not HAS_GPU:
+        monkeypatch.setattr("compat._backends.grouped_gemm.kernels.schedule._LEAST_SLOTS", 4)
+
+
+@pytest.fixture
 def dirty_memory():
     """torch fills every new buffer with NaN, so that an element left unwritten shows."""
     torch.use_deterministic_algorithms(True, warn_only=True)

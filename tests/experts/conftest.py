@@ -1,5 +1,3 @@
-from importlib.util import find_spec
-
 import pytest
 import torch
 
@@ -19,13 +17,11 @@ ON_GPU = ("auto", "torch", "cublaslt", "hipblaslt", "triton/gfx950")
         *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
     ]
 )
-def run(request, monkeypatch, dirty_memory):
+def run(request, monkeypatch, dirty_memory, few_slots):
     device, _, variant = request.param.partition("-")
     name, _, arch = variant.partition("/")
     if arch:
         monkeypatch.setattr(backend, "torch_gpu", lambda index: Gpu(arch, arch, "rocm"))
-    if request.param == "cpu-triton" and find_spec("triton"):  # it sums slots one by one
-        monkeypatch.setattr("compat._backends.grouped_gemm.kernels.schedule._LEAST_SLOTS", 4)
     # Triton's interpreter has no BF16 arithmetic.
     dtype = torch.bfloat16 if device == "cuda" else torch.float16
     x, offs = torch.zeros(1, 16, 16, device=device, dtype=dtype), torch.tensor([16])

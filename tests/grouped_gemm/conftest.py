@@ -36,7 +36,7 @@ def careless_outer(left, right, offs):
         *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
     ]
 )
-def run(request, monkeypatch, dirty_memory):
+def run(request, monkeypatch, dirty_memory, few_slots):
     """Each backend in turn; one that lists an obstacle is skipped for that reason."""
     device, _, variant = request.param.partition("-")
     name, _, arch = variant.partition("/")

@@ -1,5 +1,4 @@
 from importlib import import_module
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -34,13 +33,6 @@ def pose_as(arch, monkeypatch):
 @pytest.fixture(params=FORMATS)
 def format(request):
     return request.param
-
-
-@pytest.fixture
-def few_slots(monkeypatch):
-    """The interpreter sums a kernel's slots one by one."""
-    if find_spec("triton") and not torch.cuda.is_available():
-        monkeypatch.setattr("compat._backends.grouped_gemm.kernels.schedule._LEAST_SLOTS", 4)
 
 
 @pytest.fixture(
