@@ -92,10 +92,14 @@ def copy_into(tensor: Tensor, whole: Tensor) -> None:
     tensor.copy_(sharded_like(tensor, share_of(tensor, whole)) if is_sharded(tensor) else whole)
 
 
+def is_fsdp_unit(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")  # without importing torch.distributed
+
+
 def reshard(model: nn.Module) -> None:
     """After a forward pass FSDP2 can leave copies of parameters in place, only to discard them."""
     for module in unwrapped(model).modules():
-        if hasattr(type(module), "_get_fsdp_state"):
+        if is_fsdp_unit(module):
             module.reshard()  # type: ignore[operator]
 
 

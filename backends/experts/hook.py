@@ -54,10 +54,9 @@ def use_experts(
     modules = {} if model is None else _experts_modules(model)
     if model is None and backend != "auto":
         raise InvalidValue("`backend` is kept on a model. Pass one, or set COMPAT_GROUPED_GEMM.")
-    if quantize is not None:
-        require_format(quantize)
     with ExitStack() as restore:
         if quantize is not None:
+            require_format(quantize)
             if model is None:
                 raise InvalidValue("`quantize` changes a model's weights. Pass the model.")
             quantize_experts(model, modules, quantize, restore)

@@ -14,7 +14,14 @@ from compat._backends.quantized.weight import QuantizedWeight
 from compat._checkpoint.te_tensors import dequantize
 from compat._errors import Unsupported
 from compat._handle import set_attribute
-from compat._modules import FROZEN_BY_LORA, FROZEN_BY_QUANTIZING, is_packed, is_sharded, unwrapped
+from compat._modules import (
+    FROZEN_BY_LORA,
+    FROZEN_BY_QUANTIZING,
+    is_fsdp_unit,
+    is_packed,
+    is_sharded,
+    unwrapped,
+)
 
 _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 
@@ -109,6 +116,6 @@ def _require_quantizable(path: str, weight: Tensor, format: str) -> None:
 
 
 def _require_undistributed(model: nn.Module) -> None:
-    is_fsdp = any(hasattr(type(each), "_get_fsdp_state") for each in model.modules())
+    is_fsdp = any(map(is_fsdp_unit, model.modules()))
     if is_fsdp or isinstance(model, nn.parallel.DistributedDataParallel):
         raise Unsupported("FSDP2 or DDP holds the model's weights already. Quantise before that.")
