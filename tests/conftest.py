@@ -51,8 +51,8 @@ def few_slots(monkeypatch):
 
 @pytest.fixture
 def dirty_memory():
-    """torch fills every new buffer with NaN, so that an element left unwritten shows."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    assert torch.empty(1).isnan()
-    yield
-    torch.use_deterministic_algorithms(False)
+    from compat._selftest.fixtures import surroundings  # which needs torch
+
+    with surroundings.dirty_memory():
+        assert torch.empty(1).isnan()
+        yield

@@ -4,10 +4,16 @@ import argparse
 from collections.abc import Sequence
 
 from compat import __version__
-from compat._cli import check, checkpoint, doctor, where
+from compat._cli import check, checkpoint, doctor, selftest, where
 from compat._errors import InvalidValue, MissingFile
 
-_COMMANDS = {"doctor": doctor, "where": where, "check": check, "checkpoint": checkpoint}
+_COMMANDS = {
+    "doctor": doctor,
+    "where": where,
+    "check": check,
+    "checkpoint": checkpoint,
+    "selftest": selftest,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,19 +8,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from compat._cli.arguments import seconds
 from compat._cli.examination import Examination, examine
 from compat._environment.report import Package
 
 _TITLES = {"te": "Transformer Engine", "triton": "Triton", "peft": "PEFT"}
 _STYLES = {"ready": "green", "broken": "bold red", "absent": "dim"}
 _JSON_VERSION = 1
-_A_DAY = 86400
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
-        type=_seconds,
+        type=seconds,
         default=120,
         metavar="SECONDS",
         help="how long one import or query may take before it counts as a hang (default: 120)",
@@ -35,17 +35,6 @@ def run(options: argparse.Namespace) -> int:
     else:
         _show(examination, Console(highlight=False, markup=False, emoji=False))
     return 1 if examination.findings else 0
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) <= _A_DAY:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(
-        f"{text!r} is not a number of seconds from above 0 to {_A_DAY}"
-    )
 
 
 def _as_json(examination: Examination) -> str:

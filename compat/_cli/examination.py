@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from compat._cli.isolation import Accident, Steps, run_steps
 from compat._environment.blas import find_blas
 from compat._environment.diagnosis import INSTALL_GPU_TORCH
 from compat._environment.gpus import CHECK_THE_DRIVER, find_gpus
@@ -14,6 +13,7 @@ from compat._environment.packages import load_package
 from compat._environment.report import Package, Report, TransformerEngine
 from compat._environment.survey import PYTHON
 from compat._environment.te_build import TE_MODULE, load_te
+from compat._isolation import Accident, Steps, run_steps
 from compat._registry.capabilities import Answer, faults_on, supports
 from compat._registry.capability_table import CAPABILITIES
 from compat._registry.faults import Fault

@@ -11,8 +11,10 @@ import torch
 from safetensors.torch import save_file
 
 import compat
+from compat._selftest.fixtures.surroundings import forget_other_models
+from compat._selftest.fixtures.te_models import held_by
 from tests.checkpoint import microscaled
-from tests.checkpoint.cases import CASES, Grouped, forget_other_models, has_grouped_weights, held_by
+from tests.checkpoint.cases import CASES, Grouped, has_grouped_weights
 
 
 def record_hooked(file):

@@ -5,7 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from compat._cli import checkpoint, main
-from tests.checkpoint.cases import DATA, assert_same, expected_for
+from compat._selftest.judging import assert_same
+from tests.checkpoint.cases import DATA, expected_for
 
 FILE = DATA / "te2.9.0-delayed-fp8weights.pt"
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import compat
-from tests.checkpoint.cases import assert_same
+from compat._selftest.judging import assert_same
 from tests.checkpoint.older_forms import (
     STATES,
     Call,

@@ -10,7 +10,9 @@ from torch import nn
 
 import compat
 from compat._cli import main
-from tests.checkpoint.cases import DATA, HOOKED, RECORDED, assert_same, expected_for, read_as_held
+from compat._selftest.fixtures.te_models import read_as_held
+from compat._selftest.judging import assert_same
+from tests.checkpoint.cases import DATA, HOOKED, RECORDED, expected_for
 
 FILES = [*RECORDED, *sorted(DATA.glob("microscaled*.pt")), *HOOKED]
 each_file = pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)

@@ -4,7 +4,7 @@ import torch
 import compat
 from compat._backends.grouped_gemm import backend
 from compat._environment.report import Gpu
-from tests.experts.cases import Runner
+from compat._selftest.fixtures.experts import Runner
 
 ON_CPU = ("triton", "torch")
 # `triton/ARCH` runs the kernels on pointers, in that GPU's tiles, on the GPU at hand.

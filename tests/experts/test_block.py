@@ -8,25 +8,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.experts.cases import GATES, Case, with_gradients
+from compat._selftest.cases.experts import EVERYTHING, EXPERTS
+from compat._selftest.fixtures.experts import Case, with_gradients
 
 LORA = {"up_rank": 16, "down_rank": 16}
-EVERYTHING = Case("gpt-oss", **LORA, has_bias=True, is_transposed=True)
 
 
-def identical(first, second):
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("gate", GATES)
-def test_each_gate(run, gate):
-    run.check(Case(gate))
-
-
-@pytest.mark.parametrize("is_transposed", [False, True], ids=["plain", "transposed"])
-@pytest.mark.parametrize("gate", ["swiglu", "gpt-oss", "relu2"])
-def test_lora_and_biases_in_each_layout(run, gate, is_transposed):
-    run.check(Case(gate, **LORA, has_bias=True, is_transposed=is_transposed))
+@pytest.mark.parametrize("case", EXPERTS)
+def test_the_selftests_cases(run, case):
+    EXPERTS[case](run)
 
 
 def test_a_product_in_several_launches(run, monkeypatch):
@@ -38,31 +28,6 @@ def test_a_product_in_several_launches(run, monkeypatch):
 @pytest.mark.parametrize(("up", "down"), [(1, 0), (0, 3), (24, 80)])
 def test_any_rank(run, up, down):
     run.check(Case(up_rank=up, down_rank=down))
-
-
-@pytest.mark.parametrize(
-    "sizes",
-    [
-        {"tokens": 1},
-        {"tokens": 0},
-        {"hidden": 272, "inner": 272, "tokens": 9},
-        {"hidden": 20, "inner": 13},
-    ],
-    ids=lambda sizes: "-".join(f"{key}{value}" for key, value in sizes.items()),
-)
-def test_sizes(run, sizes):
-    run.check(Case(**sizes, **LORA))
-
-
-@pytest.mark.parametrize("sizes", [{"tokens": 1400}, {"experts": 130, "tokens": 4}], ids=str)
-def test_many_choices_and_many_experts(run, sizes):
-    run.check(Case(**sizes, hidden=16, inner=16))
-
-
-@pytest.mark.parametrize("expert", [2, 4], ids=["one-expert", "all-elsewhere"])
-def test_every_choice_the_same(run, expert):
-    tensors, index = run.operands(EVERYTHING)
-    run.check(EVERYTHING, tensors, torch.full_like(index, expert))
 
 
 @settings(max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -110,26 +75,6 @@ def test_a_hook_that_hands_saved_tensors_back_in_another_layout(run):
 
     with torch.autograd.graph.saved_tensors_hooks(restrided, lambda saved: saved):
         run.check(Case(**LORA))
-
-
-def test_results_repeat_and_a_retained_graph_runs_again(run):
-    case = Case(**LORA)
-    tensors, index = run.operands(case)
-    expected = with_gradients(case.block(tensors, index, run.backend), tensors)
-    out = case.block(tensors, index, run.backend)
-    out.backward(out.detach(), retain_graph=True)
-    identical(with_gradients(out, tensors), expected)
-    with torch.no_grad():
-        identical(case.block(tensors, index, run.backend), expected["out"])
-
-
-def test_a_nan_stays_with_its_token(run):
-    tensors, index = run.operands(EVERYTHING)
-    with torch.no_grad():
-        tensors["x"][7, 0] = torch.nan
-    results = with_gradients(EVERYTHING.block(tensors, index, run.backend), tensors)
-    assert results["out"].isnan().any(1).nonzero().tolist() == [[7]]
-    assert not results["x"][torch.arange(70) != 7].isnan().any()
 
 
 @pytest.mark.parametrize("case", [Case(), EVERYTHING], ids=["plain", "everything"])

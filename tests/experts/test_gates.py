@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from compat._backends.experts.gates import recognise
-from tests.experts.cases import GATES, halves
+from compat._selftest.fixtures.experts import GATES, halves
 
 
 @pytest.mark.parametrize("name", [name for name in GATES if name != "unknown"])

@@ -7,7 +7,8 @@ import torch
 import triton
 
 import compat
-from tests.experts.cases import Case, Runner, error, with_gradients
+from compat._selftest.fixtures.experts import Case, Runner, with_gradients
+from compat._selftest.judging import error
 from tests.lora.models import as_if_trained
 
 transformers = pytest.importorskip("transformers", minversion="5.13")

@@ -4,7 +4,7 @@ import torch
 import compat
 from compat._backends.grouped_gemm import backend, dispatch, triton_backend
 from compat._environment.report import Gpu
-from tests.grouped_gemm.cases import Runner
+from compat._selftest.fixtures.products import Runner
 
 ON_CPU = ("auto", "torch", "triton", "registered")
 # `triton/ARCH` runs the portable kernels in that GPU's tiles, on the GPU at hand.

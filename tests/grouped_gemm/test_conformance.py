@@ -10,63 +10,16 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compat
-from tests.grouped_gemm.cases import TOLERANCES, assert_close, assert_conforms, reference
+from compat._selftest.cases.products import PRODUCTS
+from compat._selftest.fixtures.products import UNEVEN, assert_conforms, reference
+from compat._selftest.judging import TOLERANCES, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deterministic", "ignore::RuntimeWarning")
-UNEVEN = [13, 0, 200, 1, 51]
 
 
-def skip_if_declined(run, x, weight, offs):
-    explanation = compat.explain_grouped_mm(x, weight, offs, backend=run.backend)
-    if explanation.backend is None:
-        pytest.skip("; ".join(explanation.obstacles[run.backend]))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("transposed", [False, True], ids=["kn", "nk"])
-@pytest.mark.parametrize("bias", [False, True], ids=["plain", "bias"])
-def test_values_and_gradients(run, dtype, transposed, bias):
-    if (run.device, run.backend, dtype) == ("cpu", "triton", torch.bfloat16):
-        pytest.skip("Triton's interpreter has no BF16 arithmetic")
-    operands = run.operands(UNEVEN, 272, 304, dtype=dtype, transposed=transposed, bias=bias)
-    skip_if_declined(run, *operands[:3])
-    _, weight_grad, *_ = assert_conforms(run, *operands)
-    assert weight_grad.stride() == operands[1].stride()
-
-
-def test_float32_where_tf32_is_allowed(run):
-    operands = run.operands(UNEVEN, dtype=torch.float32)
-    torch.set_float32_matmul_precision("high")
-    try:
-        skip_if_declined(run, *operands[:3])
-        assert_conforms(run, *operands, tolerance=2e-3)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-
-
-@pytest.mark.parametrize(
-    ("sizes", "unused"),
-    [
-        pytest.param([0, 0, 70, 0], 0, id="empty first and last groups"),
-        pytest.param([0, 0, 0], 0, id="no rows"),
-        pytest.param([0, 0, 0], 9, id="no rows in any group"),
-        pytest.param([5, 130], 300, id="rows past the last offset"),
-        pytest.param([1], 0, id="one row"),
-        pytest.param([128, 64, 256], 0, id="whole tiles"),
-        pytest.param([2, 0, 1] * 43, 1, id="many groups"),
-        pytest.param([2100, 3], 0, id="more than one band"),
-    ],
-)
-def test_group_sizes(run, sizes, unused):
-    assert_conforms(run, *run.operands(sizes, unused=unused))
-
-
-@pytest.mark.parametrize(
-    ("k", "n"), [(1, 1), (7, 3), (8, 24), (65, 130), (160, 416), (0, 8), (8, 0)]
-)
-@pytest.mark.parametrize("transposed", [False, True], ids=["kn", "nk"])
-def test_any_size(run, k, n, transposed):
-    assert_conforms(run, *run.operands(UNEVEN, k, n, unused=2, transposed=transposed))
+@pytest.mark.parametrize("case", PRODUCTS)
+def test_the_selftests_cases(run, case):
+    PRODUCTS[case](run)
 
 
 def test_no_groups(run):
@@ -76,41 +29,6 @@ def test_no_groups(run):
     assert (out.shape, weight_grad.shape) == ((3, 48), weight.shape)
     assert not out.any()
     assert not x_grad.any()
-
-
-def spread(tensor, dim, step=1, margin=0):
-    """The same values, as a view into a larger buffer of NaN."""
-    shape = list(tensor.shape)
-    shape[dim] = shape[dim] * step + 2 * margin
-    window = [slice(None)] * tensor.ndim
-    window[dim] = slice(margin, shape[dim] - margin, step)
-    filler = torch.nan if tensor.is_floating_point() else -1
-    view = tensor.new_full(shape, filler)[tuple(window)].copy_(tensor.detach())
-    return view.requires_grad_(tensor.requires_grad)
-
-
-LAYOUTS = {
-    "aligned window": lambda tensor: spread(tensor, -1, margin=16),
-    "unaligned window": lambda tensor: spread(tensor, -1, margin=1),
-    "every other column": lambda tensor: spread(tensor, -1, step=2),
-    "every other row": lambda tensor: spread(tensor, 0, step=2),
-    "unaligned start": lambda tensor: spread(tensor.flatten(), 0, margin=1).view(tensor.shape),
-    "reversed axes": lambda tensor: tensor.transpose(0, -1).contiguous().transpose(0, -1),
-}
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_strides(run, layout):
-    assert_conforms(run, *map(LAYOUTS[layout], run.operands(UNEVEN)))
-
-
-@pytest.mark.parametrize("k", [64, 7])
-@pytest.mark.parametrize("transposed", [False, True], ids=["kn", "nk"])
-def test_a_second_call_of_the_same_layout_uses_its_own_operands(run, k, transposed):
-    first = run.operands(UNEVEN, k, transposed=transposed)
-    assert_conforms(run, *first)
-    x, weight, offs, bias = run.operands(UNEVEN[::-1], k, transposed=transposed)
-    assert_conforms(run, 2 * x, -weight, offs, 3 * bias)
 
 
 @pytest.mark.parametrize(("sizes", "n"), [([1], 3), (UNEVEN, 48)])
@@ -127,20 +45,6 @@ def test_no_operand_is_kept_alive(run):
     assert all(storage.expired() for storage in storages)
 
 
-def test_strides_of_zero(run):
-    x, weight, offs, _ = run.operands(UNEVEN)
-    shared = weight[:1].expand_as(weight)
-    assert_conforms(run, x, shared, offs, None)
-    (x_grad,) = torch.autograd.grad(run(x, shared, offs).sum(), x)
-    assert_close(x_grad, weight[0].double().sum(1).expand_as(x))
-
-
-@pytest.mark.parametrize("where", ["beside", "cpu"])
-def test_int64_offsets_on_either_device(run, where):
-    x, weight, offs, bias = run.operands(UNEVEN, unused=4)
-    assert_conforms(run, x, weight, offs.to("cpu" if where == "cpu" else x.device).long(), bias)
-
-
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     sizes=st.lists(st.sampled_from([0, 1, 31, 63, 64, 65, 127, 129, 257]), min_size=1, max_size=6),
@@ -150,16 +54,6 @@ def test_int64_offsets_on_either_device(run, where):
 )
 def test_random_groups(run, sizes, unused, k, n):
     assert_conforms(run, *run.operands(sizes, k, n, unused=unused, bias=False))
-
-
-def test_a_nan_stays_in_its_group(run):
-    x, weight, offs, bias = run.operands([13, 51, 20])
-    with torch.no_grad():
-        x[13:64] = weight[1] = torch.nan
-    out = run(x, weight, offs, bias)
-    x_grad, *per_group = torch.autograd.grad(out, [x, weight, bias], out)
-    for clean in (out[:13], out[64:], x_grad[:13], x_grad[64:], *(g[[0, 2]] for g in per_group)):
-        assert clean.isfinite().all()
 
 
 def test_autocast(run):

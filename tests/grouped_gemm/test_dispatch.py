@@ -9,7 +9,7 @@ from compat._backends.grouped_gemm import dispatch
 from compat._backends.grouped_gemm.backend import Problem
 from compat._environment.report import Blas, Gpu, TransformerEngine
 from compat._registry import capabilities
-from tests.grouped_gemm.cases import Runner, assert_conforms
+from compat._selftest.fixtures.products import Runner, assert_conforms
 from tests.grouped_gemm.conftest import careless_matmul, careless_outer
 
 H100, B200 = Gpu("H100", "sm_90", "cuda"), Gpu("B200", "sm_100", "cuda")

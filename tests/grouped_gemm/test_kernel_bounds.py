@@ -8,7 +8,7 @@ import torch
 
 import compat
 from compat._backends.grouped_gemm.kernels.tiles import Tiles
-from tests.grouped_gemm.test_conformance import spread
+from compat._selftest.fixtures.products import spread
 from tests.grouped_gemm.test_on_gpu import BAD_OFFSETS
 
 pytest.importorskip("triton")

@@ -11,8 +11,16 @@ import torch
 import compat
 from compat._backends.grouped_gemm.backend import Problem
 from compat._backends.grouped_gemm.dispatch import choose
-from tests.grouped_gemm.cases import Runner, assert_close, assert_conforms, reference
-from tests.grouped_gemm.test_conformance import UNEVEN, spread
+from compat._selftest.fixtures.products import (
+    UNEVEN,
+    Runner,
+    assert_conforms,
+    assert_graph_follows_new_offsets,
+    reference,
+    spread,
+    step,
+)
+from compat._selftest.judging import assert_close
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*deterministic")]
 BAD_OFFSETS = [[90, 40, 150], [-7, 40, 150], [50, 100, 2**31 - 1], [2**40, -(2**40), 3]]
@@ -30,44 +38,25 @@ def syncs(run, x, weight):
     return choose(problem, run.backend).syncs(problem)
 
 
-def step(run, x, weight, offs, bias, grad):
-    out = run(x, weight, offs, bias)
-    return out, *torch.autograd.grad(out, [x, weight, bias], grad)
-
-
 def test_a_step_syncs_at_most_once_and_only_if_the_backend_says_so(run, recwarn):
     x, weight, offs, bias = run.operands(UNEVEN)
     grad = torch.ones(len(x), 48).to(x)
-    step(run, x, weight, offs, bias, grad)
+    step(run, (x, weight, offs, bias), grad)
     torch.cuda.set_sync_debug_mode("warn")
     try:
-        step(run, x, weight, offs, bias, grad)
+        step(run, (x, weight, offs, bias), grad)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     count = sum("called a synchronizing" in str(warning.message) for warning in recwarn)
     assert count == syncs(run, x, weight)
 
 
-def assert_graph_follows_new_offsets(run, x, weight, offs, bias):
-    grad, graph = torch.randn(len(x), weight.shape[2]).to(x), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = step(run, x, weight, offs, bias, grad)
-    for _ in range(2):
-        offs.copy_(torch.randint(len(x), offs.shape).sort().values)
-        graph.replay()
-        exact = [each.detach().double().requires_grad_() for each in (x, weight, bias)]
-        expected = step(reference, *exact[:2], offs, exact[2], grad.double())
-        for actual, wanted in zip(results, expected, strict=True):
-            assert_close(actual, wanted)
-
-
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_cuda_graphs(run):
+def test_a_backend_that_syncs_cannot_be_captured(run):
     operands = run.operands(UNEVEN)
-    assert_conforms(run, *operands)
     if not syncs(run, *operands[:2]):
-        assert_graph_follows_new_offsets(run, *operands)
-        return
+        pytest.skip("it does not sync")
+    assert_conforms(run, *operands)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="captured"):
         run(*operands)
 
@@ -77,7 +66,7 @@ def test_auto_leaves_a_syncing_backend_during_a_capture():
     operands = run.operands([1024, 2048], 1024, 1024)
     assert syncs(run, *operands[:2])
     assert_conforms(run, *operands)
-    assert_graph_follows_new_offsets(run, *operands)
+    assert_graph_follows_new_offsets(run, operands)
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
@@ -108,11 +97,6 @@ def test_as_a_threads_first_cuda_call(run):
         assert torch.equal(pool.submit(run, x, weight, offs).result(), expected)
 
 
-def test_on_a_side_stream(run):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        assert_conforms(run, *run.operands([700, 900], 512, 512))
-
-
 @pytest.mark.parametrize("ends", BAD_OFFSETS, ids=str)
 def test_bad_offsets_on_the_gpu_read_nothing_out_of_bounds(run, ends):
     x, weight, _, bias = (spread(each, 0, margin=512) for each in run.operands([50, 50, 50]))
@@ -121,7 +105,7 @@ def test_bad_offsets_on_the_gpu_read_nothing_out_of_bounds(run, ends):
         with pytest.raises(ValueError, match="each group's end"):
             run(x, weight, offs)
         return
-    assert all(each.isfinite().all() for each in step(run, x, weight, offs, bias, grad))
+    assert all(each.isfinite().all() for each in step(run, (x, weight, offs, bias), grad))
 
 
 @pytest.mark.xdist_group("huge")
@@ -142,7 +126,7 @@ def test_more_than_2_31_elements(run, sizes, k, n):
     x, weight, bias = random(sum(sizes), k), random(len(sizes), n, k).mT, random(len(sizes), n)
     offs, grad = torch.tensor(sizes).cumsum(0).cuda(), random(len(x), n)
     assert max(x[:-300].numel(), weight[:-1].numel()) > 2**31
-    results = step(run, x, weight, offs, bias, grad)
+    results = step(run, (x, weight, offs, bias), grad)
 
     def last_group(tensor):
         return tensor[-300:] if len(tensor) == len(x) else tensor[-1:]
@@ -150,7 +134,7 @@ def test_more_than_2_31_elements(run, sizes, k, n):
     exact = [
         last_group(each).detach().double().requires_grad_() for each in (x, weight, bias, grad)
     ]
-    expected = step(reference, *exact[:2], torch.tensor([300]), *exact[2:])
+    expected = step(reference, (*exact[:2], torch.tensor([300]), exact[2]), exact[3])
     for actual, wanted in zip(results, expected, strict=True):
         assert_close(last_group(actual), wanted)
 

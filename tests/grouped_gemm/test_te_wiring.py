@@ -13,7 +13,7 @@ import compat
 from compat._backends.grouped_gemm import dispatch
 from compat._backends.grouped_gemm.backend import Problem
 from compat._environment.report import Gpu
-from tests.grouped_gemm.cases import Runner, assert_conforms
+from compat._selftest.fixtures.products import Runner, assert_conforms
 
 pytestmark = pytest.mark.te
 

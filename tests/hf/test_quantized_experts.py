@@ -11,12 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import compat
 from compat._backends.experts import quantizing
+from compat._selftest.fixtures.quantized import FORMATS
 from tests.hf import zoo
 from tests.hf.test_experts import IDS, assert_close, experts_in, step
 from tests.hf.test_experts_lora import base, logits
 from tests.hf.test_fsdp_ranks import mesh
 from tests.lora.models import as_if_trained
-from tests.quantized.cases import FORMATS, same_bytes
+from tests.quantized.comparing import same_bytes
 from tests.quantized.conftest import pose_as
 from tests.ranks import on_two_ranks
 

@@ -8,7 +8,7 @@ from compat._backends.grouped_gemm import backend, dispatch, triton_backend
 from compat._backends.grouped_gemm.kernels.launching import Launcher
 from compat._environment.gpus import torch_gpu
 from compat._environment.report import Gpu
-from tests.quantized.cases import FORMATS, Runner
+from compat._selftest.fixtures.quantized import FORMATS, Runner
 
 ON_CPU = ("torch", "triton")
 # `triton/ARCH` runs that GPU's kernels and tiles on an H100, with its scaled instruction emulated.

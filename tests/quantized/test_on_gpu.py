@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import compat
-from tests.quantized.cases import GROUPS, Runner, same_bytes, uneven
+from compat._selftest.fixtures.quantized import GROUPS, Runner, uneven
+from tests.quantized.comparing import same_bytes
 
 pytestmark = pytest.mark.gpu
 

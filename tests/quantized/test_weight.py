@@ -11,7 +11,8 @@ from torch import nn
 
 import compat
 from compat._backends.quantized import packed
-from tests.quantized.cases import FORMATS, Runner, same_bytes, uneven, values
+from compat._selftest.fixtures.quantized import FORMATS, Runner, uneven, values
+from tests.quantized.comparing import same_bytes
 
 BLOCKS = {"fp8": 96, "mxfp8": 32, "nvfp4": 16}
 

@@ -14,9 +14,11 @@ from compat._backends.quantized.te_exchange import to_te
 from compat._checkpoint.te_tensors import as_quantized
 from compat._registry.formats import recipe_name
 from compat._registry.te_recipes import quantizers_of
+from compat._selftest.fixtures.products import Runner, reference
+from compat._selftest.fixtures.quantized import GROUPS, uneven, values
+from compat._selftest.judging import assert_close
 from tests.checkpoint import microscaled
-from tests.grouped_gemm.cases import Runner, assert_close, reference
-from tests.quantized.cases import GROUPS, same_bytes, uneven, values
+from tests.quantized.comparing import same_bytes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 RECIPES = ["Float8CurrentScaling", "Float8BlockScaling", "MXFP8BlockScaling", "NVFP4BlockScaling"]

@@ -5,24 +5,21 @@ import torch
 from torch import nn
 
 import compat
-from tests.checkpoint import older_forms
-from tests.checkpoint.cases import (
+from compat._selftest.cases.checkpoints import MODELS, OF_TE, round_trip
+from compat._selftest.fixtures.surroundings import forget_other_models
+from compat._selftest.fixtures.te_models import (
     BF16,
-    CASES,
-    RECORDED,
     ROWS,
     Case,
     Modules,
-    assert_same,
-    case_of,
-    expected_for,
-    forget_other_models,
     held_by,
     linear,
     read_as_held,
     te,
 )
-from tests.lora.te.modules import error
+from compat._selftest.judging import assert_same, error
+from tests.checkpoint import older_forms
+from tests.checkpoint.cases import CASES, RECORDED, case_of, expected_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 QUANTIZED = [name for name, case in CASES.items() if case.has_fp8_weights]
@@ -30,11 +27,6 @@ QUANTIZED = [name for name, case in CASES.items() if case.has_fp8_weights]
 
 def weights_of(held):
     return {key: value for key, value in held.items() if not key.endswith(("_fwd", "_bwd"))}
-
-
-def seeded_passes(case, model, count=2):
-    torch.manual_seed(7)
-    return [case.passes(model) for _ in range(count)]
 
 
 @pytest.mark.parametrize("file", RECORDED, ids=lambda file: file.name)
@@ -50,21 +42,15 @@ def test_every_release_loads_what_every_release_wrote(file):
     assert_same(held_by(unquantized), expected)
 
 
+@pytest.mark.parametrize("case", OF_TE)
+def test_the_selftests_cases(case):
+    OF_TE[case](None)
+
+
 @pytest.mark.parametrize("has_run", [False, True], ids=["new", "used"])
-@pytest.mark.parametrize("name", CASES)
-def test_a_loaded_model_computes_what_the_saved_one_does(name, has_run, path):
-    """The input's gradient comes from the column-wise layout, so a stale one would show."""
-    case = CASES[name]
-    saved = case.used(seed=0)
-    compat.save_checkpoint(saved, path)
-    assert_same(read_as_held(path), held_by(saved))
-    expected = seeded_passes(case, saved)
-    forget_other_models()
-    model = case.used(seed=1) if has_run else case.build(seed=1)
-    parameters = list(model.parameters())
-    compat.load_checkpoint(model, path)
-    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
-    assert_same(seeded_passes(case, model), expected)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in MODELS])
+def test_other_kinds_of_module_round_trip(name, has_run):
+    round_trip(None, CASES[name], has_run)
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
@@ -188,12 +174,12 @@ def test_a_model_with_adapters_or_converted_layers_round_trips(path):
         return made
 
     case, saved = CASES["delayed"], model(0)
-    seeded_passes(case, saved)
+    case.seeded_passes(saved)
     compat.save_checkpoint(saved, path)
-    expected = seeded_passes(case, saved)
+    expected = case.seeded_passes(saved)
     forget_other_models()
     compat.load_checkpoint(loaded := model(1), path)
-    assert_same(seeded_passes(case, loaded), expected)
+    assert_same(case.seeded_passes(loaded), expected)
 
 
 @pytest.mark.parametrize("name", QUANTIZED)

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 import compat
+from compat._selftest.fixtures.te_models import read_as_held
+from compat._selftest.judging import assert_same
 from tests.checkpoint import microscaled
-from tests.checkpoint.cases import assert_same, read_as_held
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 

@@ -7,7 +7,10 @@ import torch
 from torch import nn
 
 import compat
-from tests.checkpoint.cases import BF16, CASES, Case, assert_same, forget_other_models, held_by, te
+from compat._selftest.fixtures.surroundings import forget_other_models
+from compat._selftest.fixtures.te_models import BF16, Case, held_by, te
+from compat._selftest.judging import assert_same
+from tests.checkpoint.cases import CASES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 OPTIONS = {

@@ -5,18 +5,17 @@ import torch
 from torch import nn
 
 import compat
-from tests.lora.te.modules import (
+from compat._selftest.fixtures.recipes import precision
+from compat._selftest.fixtures.te_modules import (
     LEAVES,
-    Reference,
     build,
     call,
-    error,
-    precision,
-    results,
     sample,
     trained,
     with_large_updates,
 )
+from compat._selftest.fixtures.te_reference import Reference, results
+from compat._selftest.judging import error
 
 peft = pytest.importorskip("peft")
 pytestmark = [pytest.mark.gpu, pytest.mark.te]

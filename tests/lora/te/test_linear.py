@@ -11,8 +11,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compat
+from compat._selftest.fixtures.recipes import precision
+from compat._selftest.fixtures.te_modules import BF16
+from compat._selftest.judging import error
 from tests.lora.models import as_if_trained, factors, snapshot, two_blocks
-from tests.lora.te.modules import BF16, error, precision
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 both_arithmetics = pytest.mark.parametrize("adapters", ["torch", "te"])

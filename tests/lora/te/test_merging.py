@@ -4,19 +4,10 @@ import pytest
 import torch
 
 import compat
-from tests.lora.te.modules import (
-    LEAVES,
-    RECIPES,
-    USUAL,
-    Reference,
-    build,
-    call,
-    error,
-    plain,
-    sample,
-    trained,
-    under,
-)
+from compat._selftest.fixtures.recipes import RECIPES
+from compat._selftest.fixtures.te_modules import LEAVES, USUAL, build, call, sample, trained, under
+from compat._selftest.fixtures.te_reference import Reference, plain
+from compat._selftest.judging import error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 

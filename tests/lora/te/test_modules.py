@@ -10,56 +10,44 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import compat
-from tests.lora.models import snapshot
-from tests.lora.te.modules import (
-    ACTIVATIONS,
+from compat._selftest.cases.lora import IN_BF16, ON_TE, limit_for
+from compat._selftest.fixtures.recipes import precision, weights_held_in
+from compat._selftest.fixtures.te_modules import (
     BF16,
     INNER,
     LEAVES,
-    RECIPES,
     SPLITS,
     USUAL,
-    Reference,
     adapter_parameters,
     build,
     call,
-    error,
-    errors_of,
-    precision,
-    results,
     sample,
     trained,
-    truth,
     under,
 )
+from compat._selftest.fixtures.te_reference import ACTIVATIONS, Reference, errors_of, results, truth
+from compat._selftest.judging import error
+from tests.lora.models import snapshot
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 NORMED = ["LayerNormLinear", "LayerNormMLP"]
-IN_BF16 = 0.03
 
 
-@pytest.mark.parametrize("r", [1, 8, 64])
-@pytest.mark.parametrize(
-    ("recipe", "has_fp8_weights"),
-    [(None, False), *((recipe, each) for recipe in RECIPES for each in (False, True))],
-)
+@pytest.mark.parametrize("case", ON_TE)
 @pytest.mark.parametrize("kind", USUAL)
-def test_contribution_and_gradients(kind, recipe, has_fp8_weights, r):
-    module, x = trained(build(kind, recipe if has_fp8_weights else None), r=r), sample(kind)
+def test_the_selftests_cases(kind, case):
+    ON_TE[case](kind)
+
+
+@pytest.mark.parametrize("recipe", [None, "Float8CurrentScaling"])
+@pytest.mark.parametrize("kind", USUAL)
+def test_their_limits_would_catch_any_one_adapter_being_dropped(kind, recipe):
+    module, x = trained(build(kind)), sample(kind)
     run, expected = under(recipe), truth(module, x)
-    for _ in range(2):  # for delayed scaling to find its scales
-        results(run, module, x)
-    errors = errors_of(module, x, run, expected)
-    # Behind a second product, an adapter's effect and gradients pass through FP8 themselves.
-    bound = (
-        0.12 if recipe and kind not in ("Linear", "LayerNormLinear", "GroupedLinear") else IN_BF16
-    )
-    assert max(errors.values()) < bound, errors
-    assert all(each.fp8 == bool(recipe) for each in module.modules() if hasattr(each, "lora_A"))
     for name, b in adapter_parameters(module).items():
-        if "lora_B" in name:  # with any one adapter dropped, the output's check fails
+        if "lora_B" in name:
             values, b.data = b.data, torch.zeros_like(b)
-            assert errors_of(module, x, run, expected)["out"] > bound, name
+            assert errors_of(module, x, run, expected)["out"] > limit_for(kind, recipe), name
             b.data = values
 
 
@@ -297,7 +285,7 @@ def test_training_never_forms_the_updated_weight(kind, recipe):
     """With wide weights and few tokens, one such matrix would outweigh all else in a step."""
     width = 8192
     sizes = (len(SPLITS), width, width) if kind == "GroupedLinear" else (width, width)
-    with compat.adapt("quantized_model_init")(bool(recipe), recipe=compat.resolve(RECIPES[1])()):
+    with weights_held_in(recipe):
         module = trained(compat.resolve(kind)(*sizes, params_dtype=torch.bfloat16))
     x = torch.randn(sum(SPLITS), width, **BF16, requires_grad=True)
     results(under(recipe), module, x)  # workspaces are allocated once

@@ -10,18 +10,18 @@ from safetensors.torch import load_file
 from torch import nn
 
 import compat
-from tests.lora.te.modules import (
+from compat._selftest.fixtures.recipes import precision
+from compat._selftest.fixtures.te_modules import (
     BF16,
     HIDDEN,
     INNER,
     adapter_parameters,
     build,
-    error,
-    precision,
     sample,
     trained,
     with_large_updates,
 )
+from compat._selftest.judging import error
 from tests.ranks import on_two_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import compat
-from tests.lora.te.modules import (
+from compat._selftest.fixtures.te_modules import (
     BF16,
     GROUPS,
     HEADS,
@@ -17,11 +17,11 @@ from tests.lora.te.modules import (
     SPLITS,
     build,
     call,
-    error,
     sample,
     trained,
     with_large_updates,
 )
+from compat._selftest.judging import error
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")

@@ -1,0 +1,128 @@
+"""Check every backend and format, LoRA and checkpoints on this GPU; or time the backends."""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import get_args
+
+from rich.console import Console
+
+from compat._atomic import replace_files
+from compat._cli.arguments import seconds
+from compat._environment.report import Vendor
+from compat._errors import FileFailure, InvalidValue, Unavailable
+from compat._selftest import display, documents, running
+from compat._selftest.racing import race
+from compat._selftest.records import Run, Shape
+
+_PRECISIONS = ("bfloat16", "float16", "float32", "fp8", "mxfp8", "nvfp4")
+# The up projections of Qwen3-30B at 8192 and 512 tokens, of gpt-oss-20b and of Mixtral.
+_USUAL_SHAPES = (
+    Shape(128, 2048, 1536, 65536),
+    Shape(128, 2048, 1536, 4096),
+    Shape(32, 2880, 5760, 32768),
+    Shape(8, 4096, 28672, 16384),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "groups",
+        nargs="*",
+        metavar="GROUP",
+        help="such as lora, triton or fp8/triton (default: all)",
+    )
+    add("--require", choices=get_args(Vendor), help="fail unless this vendor's paths really ran")
+    add("--report", type=Path, metavar="FOLDER", help="write the results as JSON and JUnit there")
+    add(
+        "--timeout",
+        type=seconds,
+        default=180,
+        metavar="SECONDS",
+        help="how long one case may take before it counts as a hang (default: 180)",
+    )
+    add("--jobs", type=_count, metavar="N", help="groups to run at once (default: up to 8)")
+    add(
+        "--bench",
+        type=_shape,
+        nargs="*",
+        metavar="E,K,N,ROWS[,PRECISION]",
+        help=f"time the backends on these shapes instead, in one of {', '.join(_PRECISIONS)}",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    is_bench = options.bench is not None
+    if is_bench and (options.groups or options.jobs):
+        raise InvalidValue("--bench times one backend at a time, and takes no GROUP or --jobs.")
+    if options.report:
+        _check_writable(options.report)
+    # With JSON on stdout, the table still shows how far a long run has got.
+    console = Console(stderr=options.json, highlight=False, markup=False, emoji=False)
+    start, found = time.perf_counter(), Run(is_bench)
+    try:
+        _fill(found, options, console)
+    except Unavailable as error:
+        found.problems.append(str(error))
+    found.seconds = time.perf_counter() - start
+    display.show_ending(found, console)
+    if options.json:
+        print(documents.as_json(found))
+    if options.report:
+        try:
+            replace_files(options.report, documents.files_of(found))
+        except FileFailure as error:
+            print(f"compat selftest: {error}", file=sys.stderr)
+            return 1
+    return 0 if found.passed else 1
+
+
+def _fill(found: Run, options: argparse.Namespace, console: Console) -> None:
+    report, plans = running.survey(options.timeout)
+    plans = running.chosen(plans, options.groups)
+    found.report, found.problems = report, running.machine_problems(report, options.require)
+    display.show_machine(report, console)
+    if options.require and found.problems:
+        return
+    if found.is_bench:
+        for shape in options.bench or _USUAL_SHAPES:
+            found.races.append(race(shape, options.timeout))
+            display.show_race(found.races[-1], console)
+        return
+    jobs = options.jobs or min(8, os.cpu_count() or 1)
+    display.show_header(console)
+    for result in running.run_groups(plans, options.timeout, jobs):
+        found.groups.append(result)
+        display.show_group(result, console)
+    found.groups.sort(key=lambda result: plans.index(result.plan))
+    found.problems += running.coverage_problems(found.groups, report, options.require)
+
+
+def _check_writable(folder: Path) -> None:
+    """Before the run, whose results would be lost."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InvalidValue(f"--report takes a folder that can be written: {error}") from error
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
+    return int(text)
+
+
+def _shape(text: str) -> Shape:
+    parts = [part.strip() for part in text.split(",")]
+    if len(parts) not in (4, 5) or not {*parts[4:]} <= {*_PRECISIONS}:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no shape. Give experts, K, N and the rows of all experts together, as in "
+            f"128,2048,1536,65536, and if you like one of {', '.join(_PRECISIONS)}"
+        )
+    experts, k, n, rows = map(_count, parts[:4])
+    return Shape(experts, k, n, rows, *parts[4:])

@@ -1,0 +1,1 @@
+"""What must hold on every GPU, one suite a file."""

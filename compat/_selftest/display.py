@@ -1,0 +1,75 @@
+"""The tables, printed a row at a time so that a log shows how far a run got."""
+
+from collections import Counter, defaultdict
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from compat._environment.report import Report
+from compat._selftest.records import GroupResult, Race, Run, Status
+
+_STYLES = {"passed": "green", "failed": "bold red", "skipped": "dim"}
+_COUNTED: tuple[Status, ...] = ("passed", "failed", "skipped")
+_MOST_FAILURES = 5  # of one group; after a fault on the GPU, all its later cases fail alike
+
+
+def show_machine(report: Report, console: Console) -> None:
+    facts = report.facts
+    for name in ("gpus", "torch", "triton", "te", "blas"):
+        console.print(f"{name:8}{facts[name]}")
+    console.print()
+
+
+def show_header(console: Console) -> None:
+    console.print(_row("Group", "Result", "Passed", "Failed", "Skipped", "Seconds"), style="bold")
+
+
+def show_group(result: GroupResult, console: Console) -> None:
+    counts = (len(result.having(status)) or "" for status in _COUNTED)
+    seconds = f"{result.seconds:.0f}" if result.seconds else ""
+    console.print(
+        _row(result.plan.name, result.status, *counts, seconds), style=_STYLES[result.status]
+    )
+
+
+def show_race(race: Race, console: Console) -> None:
+    console.print(f"{race.shape!s:34}{'Forward':>12}{'And backward':>14}", style="bold")
+    for name, timing in race.timings.items():
+        if timing.status == "passed":
+            marks = ["auto"] * (name == race.auto) + ["fastest"] * (name == race.fastest)
+            text = f"{timing.forward_ms:23.3f} ms{timing.training_ms:11.3f} ms  {', '.join(marks)}"
+        else:
+            text = f"{timing.status}: {timing.reason}"
+        console.print(f"  {name:18}{text}".rstrip(), style=_STYLES[timing.status], soft_wrap=True)
+    console.print()
+
+
+def show_ending(run: Run, console: Console) -> None:
+    skipped: dict[str, Counter[str]] = defaultdict(Counter)
+    for result in run.groups:
+        for outcome in result.having("skipped"):
+            skipped[outcome.reason][result.plan.name] += 1
+    for reason, groups in skipped.items():
+        console.print(Text.assemble("\n", (f"Skipped {groups.total()}", "yellow"), f": {reason}"))
+        console.print(Padding.indent(", ".join(groups), 2), style="dim")
+    for result in run.groups:
+        failures = result.having("failed")
+        for outcome in failures[:_MOST_FAILURES]:
+            _show_failure(f"{result.plan.name} {outcome.name}", outcome.reason, console)
+        if failures[_MOST_FAILURES:]:
+            console.print(f"\n{len(failures) - _MOST_FAILURES} more failed in {result.plan.name}.")
+    for problem in run.problems:
+        _show_failure("Failed", problem, console)
+    counts = (f"{sum(len(g.having(each)) for g in run.groups)} {each}" for each in _COUNTED)
+    tally = f": {', '.join(counts)}" if run.groups else ""
+    verdict = "Passed" if run.passed else "Failed"
+    console.print(f"\n{verdict} in {run.seconds:.0f} s{tally}.", style=_STYLES[verdict.lower()])
+
+
+def _show_failure(title: str, reason: str, console: Console) -> None:
+    console.print(Text.assemble("\n", (title, "bold red"), f": {reason}"))
+
+
+def _row(name: str, status: str, *numbers: object) -> str:
+    return (f"{name:30}{status:8}" + "".join(f"{each:>9}" for each in numbers)).rstrip()

@@ -1,0 +1,90 @@
+"""Gives each group a child process, and judges the whole. Only the children import torch."""
+
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from compat._environment.packages import require_torch
+from compat._environment.report import Report
+from compat._environment.survey import probe
+from compat._errors import InvalidValue, Unavailable, did_you_mean
+from compat._isolation import Accident, run_steps
+from compat._selftest.records import GroupResult, Outcome, Plan
+
+
+def in_child(module: str, function: str, *arguments: object) -> Any:
+    require_torch("compat selftest")
+    return getattr(import_module(f"compat._selftest.{module}"), function)(*arguments)
+
+
+def survey(timeout: float) -> tuple[Report, list[Plan]]:
+    found = run_steps({"report": probe, "plan": partial(in_child, "groups", "plan")}, timeout)
+    for each in found.values():
+        if isinstance(each, Accident):
+            raise Unavailable(
+                f"No case could start: {each.description.rstrip('.')}. `compat doctor` says more."
+            )
+    return found["report"], found["plan"]
+
+
+def chosen(plans: list[Plan], words: Sequence[str]) -> list[Plan]:
+    """A word is a group's name, or either half of one."""
+    known = {plan.name: {plan.name, *plan.name.split("/")} for plan in plans}
+    every = sorted({word for each in known.values() for word in each})
+    for word in words:
+        if word not in every:
+            halves = ", ".join(each for each in every if "/" not in each)
+            hint = did_you_mean(word, every)
+            raise InvalidValue(f"{word!r} names no group.{hint} The names are made of {halves}.")
+    return [plan for plan in plans if not words or known[plan.name].intersection(words)]
+
+
+def run_groups(plans: list[Plan], timeout: float, jobs: int) -> Iterator[GroupResult]:
+    """In the order in which they end."""
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        started = [pool.submit(_run_group, plan, timeout) for plan in plans]
+        yield from (each.result() for each in as_completed(started))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _run_group(plan: Plan, timeout: float) -> GroupResult:
+    if plan.obstacle:
+        return GroupResult(plan, [Outcome(case, "skipped", plan.obstacle) for case in plan.cases])
+    steps = {case: partial(in_child, "groups", "run_case", plan.name, case) for case in plan.cases}
+    start = time.perf_counter()
+    ended = run_steps(steps, timeout)
+    outcomes = [
+        Outcome(case, "failed", each.description) if isinstance(each, Accident) else each
+        for case, each in ended.items()
+    ]
+    # Not tried in a new child: a backend that hangs would cost the time limit for each.
+    left = plan.cases[len(ended) :]
+    outcomes += [Outcome(case, "skipped", "an earlier case ended the process") for case in left]
+    return GroupResult(plan, outcomes, time.perf_counter() - start)
+
+
+def machine_problems(report: Report, vendor: str | None) -> list[str]:
+    problems = []
+    if report.te.state == "broken":
+        problems.append(f"Transformer Engine is broken. {report.te.problem}")
+    if vendor and not (report.torch.vendor == vendor and report.gpus):
+        found = report.gpus[0].name if report.gpus and report.torch.vendor else "no GPU"
+        problems.append(f"--require {vendor} needs that vendor's GPU, and torch has {found}")
+    return problems
+
+
+def coverage_problems(results: list[GroupResult], report: Report, vendor: str | None) -> list[str]:
+    """What should have run, and did not."""
+    skipped = [result for result in results if result.status == "skipped"]
+    needs = ("always",) if report.te.state == "absent" else ("always", "with TE")
+    problems = [
+        f"--require {vendor} needs {result.plan.name}: {result.outcomes[0].reason}"
+        for result in skipped
+        if vendor and result.plan.needed in needs
+    ]
+    return problems or (["No case ran"] if len(skipped) == len(results) else [])
