@@ -21,9 +21,8 @@ from compat._backends.grouped_gemm.offsets import finish_rows, group_sizes, safe
 from compat._backends.grouped_gemm.padding import PaddedGroups
 from compat._backends.grouped_gemm.torch_backend import dequantizing_matmul
 from compat._backends.quantized.weight import QuantizedWeight
-from compat._registry import capabilities
+from compat._registry import capabilities, formats
 from compat._registry.adapting import adapt
-from compat._registry.formats import multiple_on
 from compat._registry.kernel_support import GEMM_LIBRARIES, library_obstacles, tf32_is_allowed
 
 
@@ -35,11 +34,9 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
     def obstacles(self, problem: Problem) -> list[str]:
         if obstacles := library_obstacles(self._library, problem.gpu):
             return obstacles
-        dtype, shape = (
-            problem.format or problem.recipe or problem.dtype_name,
-            (problem.k, problem.n),
-        )
-        obstacles += capabilities.obstacles("grouped_gemm", problem.gpu, dtype, shape)
+        precision = problem.format or problem.recipe or problem.dtype_name
+        weight = (problem.k, problem.n)
+        obstacles += capabilities.obstacles("grouped_gemm", problem.gpu, precision, weight)
         obstacles += dtype_obstacles(problem, torch.bfloat16, torch.float16, torch.float32)
         if problem.format:  # each is named as TE's capability is
             return obstacles or capabilities.obstacles(problem.format, problem.gpu)
@@ -78,7 +75,7 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         if weight._k_last:  # BLAS sums only along the blocks
             return dequantizing_matmul(x, weight, offs, bias)
         packed, gpu = weight._packed, Problem.of_call(x, weight).gpu
-        multiple = multiple_on(gpu.arch if gpu else "", packed.format)
+        multiple = formats.alignment(packed.format, arch=gpu.arch if gpu else None)
         groups = PaddedGroups(offs, len(x), multiple, x.device)
         multiply = partial(_multiply, sizes=groups.sizes, layout="TN", splits_accumulator=True)
         if not groups.sizes:

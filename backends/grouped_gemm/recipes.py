@@ -16,7 +16,7 @@ from compat._backends.grouped_gemm.backend import Problem, TakesRecipes
 from compat._backends.grouped_gemm.dispatch import choose
 from compat._backends.grouped_gemm.offsets import finish_rows, safe_ends
 from compat._backends.grouped_gemm.padding import PaddedGroups
-from compat._registry.formats import multiple_on
+from compat._registry.formats import alignment
 from compat._registry.te_recipes import quantizers_of, splits_accumulator
 
 
@@ -31,9 +31,8 @@ def matmul_in_recipe(
         backend = choose(problem, requested)
         assert isinstance(backend, TakesRecipes)
         assert problem.gpu
-        assert problem.recipe
         offs = offs.cpu()
-        groups = PaddedGroups(offs, len(x), multiple_on(problem.gpu.arch, problem.recipe), x.device)
+        groups = PaddedGroups(offs, len(x), alignment(recipe, arch=problem.gpu.arch), x.device)
         multiply: products.Product = _Matmul.apply
         return multiply(x, weight, offs, bias, _Products(recipe, backend, groups))
 

@@ -54,7 +54,7 @@ def alignment(recipe: object, *, arch: str | None = None) -> int:
     """What each size of a GEMM, and each group's rows, must be a multiple of under the recipe."""
     gpu = _arch(arch)
     if name := recipe_name(recipe):
-        return multiple_on(gpu, name)
+        return dict(SIZE_RULES[name].exceptions).get(gpu, SIZE_RULES[name].multiple)
     declared = getattr(recipe, "quantization_alignment", None)  # a custom recipe's
     if isinstance(declared, int):
         return declared
@@ -69,10 +69,6 @@ def recipe_name(recipe: object) -> str | None:
     classes = (recipe if isinstance(recipe, type) else type(recipe)).__mro__
     names = [recipe] if isinstance(recipe, str) else [cls.__name__ for cls in classes]
     return next((k for k, rule in SIZE_RULES.items() if {k, rule.recipe_class} & {*names}), None)
-
-
-def multiple_on(arch: str, name: str) -> int:
-    return dict(SIZE_RULES[name].exceptions).get(arch, SIZE_RULES[name].multiple)
 
 
 @constant_when_compiled
