@@ -24,6 +24,9 @@ from compat._backends.quantized.weight import QuantizedWeight
 from compat._registry import capabilities, formats
 from compat._registry.adapting import adapt
 from compat._registry.kernel_support import GEMM_LIBRARIES, library_obstacles, tf32_is_allowed
+from compat._registry.te_objects import is_te
+
+_FP4_TENSORS = {"nvfp4": "NVFP4Tensor", "mxfp4": "MXFP4Tensor"}
 
 
 class BlasLtBackend(TakesQuantized, TakesRecipes):
@@ -37,7 +40,9 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         precision = problem.format or problem.recipe or problem.dtype_name
         weight = (problem.k, problem.n)
         obstacles += capabilities.obstacles("grouped_gemm", problem.gpu, precision, weight)
-        obstacles += dtype_obstacles(problem, torch.bfloat16, torch.float16, torch.float32)
+        is_bf16_only = precision in _FP4_TENSORS and not self._library.groups_fp4
+        others = () if is_bf16_only else (torch.float16, torch.float32)
+        obstacles += dtype_obstacles(problem, torch.bfloat16, *others)
         if problem.format:  # each is named as TE's capability is
             return obstacles or capabilities.obstacles(problem.format, problem.gpu)
         if problem.recipe:
@@ -77,7 +82,9 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         packed, gpu = weight._packed, Problem.of_call(x, weight).gpu
         multiple = formats.alignment(packed.format, arch=gpu.arch if gpu else None)
         groups = PaddedGroups(offs, len(x), multiple, x.device)
-        multiply = partial(_multiply, sizes=groups.sizes, layout="TN", splits_accumulator=True)
+        multiply = partial(
+            self.multiply_quantized, sizes=groups.sizes, layout="TN", splits_accumulator=True
+        )
         if not groups.sizes:
             return x.new_zeros(len(x), weight.shape[2])
         if packed.format == "fp8":
@@ -95,7 +102,11 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         layout: str,
         splits_accumulator: bool,
     ) -> None:
-        _multiply(a, b, results, sizes, layout=layout, splits_accumulator=splits_accumulator)
+        if self._library.groups_fp4 or not any(is_te(a[0], name) for name in _FP4_TENSORS.values()):
+            _multiply(a, b, results, sizes, layout=layout, splits_accumulator=splits_accumulator)
+            return
+        for each_a, each_b, result in zip(a, b, results, strict=True):
+            adapt("general_gemm")(each_a, each_b, result.dtype, layout=layout, out=result)
 
     def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
         shape = (len(offs), left.shape[1], right.shape[1])

@@ -18,14 +18,17 @@ class GemmLibrary(NamedTuple):
     row_alignment: int  # in bytes; rows and pointers off it miss the fast kernels, or fail
     always_tf32: bool  # FP32 operands are rounded to TF32 whatever torch's setting
     swizzles_scales: bool
+    # AMD's grouped call has no MXFP4, and too small a workspace to widen NVFP4 in. Its single call
+    # has both, with results that can be trusted in BF16 alone.
+    groups_fp4: bool
 
 
 GEMM_LIBRARIES = {
     "cublaslt": GemmLibrary(
-        "cuda", "NVIDIA", row_alignment=16, always_tf32=True, swizzles_scales=True
+        "cuda", "NVIDIA", row_alignment=16, always_tf32=True, swizzles_scales=True, groups_fp4=True
     ),
     "hipblaslt": GemmLibrary(
-        "rocm", "AMD", row_alignment=16, always_tf32=False, swizzles_scales=False
+        "rocm", "AMD", row_alignment=16, always_tf32=False, swizzles_scales=False, groups_fp4=False
     ),
 }
 

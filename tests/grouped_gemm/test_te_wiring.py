@@ -3,6 +3,7 @@
 This checks signatures, argument order and layouts. Only the GPU tests check behaviour.
 """
 
+import inspect
 import sys
 from types import SimpleNamespace
 
@@ -74,6 +75,26 @@ def te_on_cpu(monkeypatch):
     monkeypatch.setattr(torch, "empty", lambda *a, **k: empty(*a, **k | {"device": "cpu"}))
 
 
+def fp4_tensor():
+    kind, base = compat.resolve("NVFP4Tensor", None), compat.resolve("QuantizedTensor")
+    if not kind or "device" not in inspect.signature(base.__new__).parameters:
+        pytest.skip("this release has no NVFP4 tensor on the CPU")
+    fields = dict.fromkeys(("columnwise_data", "columnwise_scale_inv", "amax_columnwise"))
+    if "with_gemm_swizzled_scales" in inspect.signature(kind.__new__).parameters:
+        fields["with_gemm_swizzled_scales"] = False
+    return kind(
+        shape=(128, 128),
+        dtype=torch.bfloat16,
+        device="cpu",
+        rowwise_data=torch.zeros(128, 64, dtype=torch.uint8),
+        rowwise_scale_inv=torch.zeros(128, 8, dtype=torch.uint8),
+        amax_rowwise=torch.ones(1),
+        fp4_dtype=compat.resolve("transformer_engine_torch.DType").kFloat4E2M1,
+        quantizer=None,
+        **fields,
+    )
+
+
 def in_te():
     return sys._getframe(2).f_globals["__name__"].startswith("transformer_engine")
 
@@ -88,6 +109,32 @@ def test_all_three_products_reach_the_extension_rightly(
     monkeypatch.setattr(dispatch.BACKENDS[name], "obstacles", lambda problem: [])
     run = Runner(name, "cpu", torch.float32)
     assert_conforms(run, *run.operands([0, 13, 0, 51], k, n, unused=3, transposed=transposed))
+
+
+@pytest.mark.parametrize(("name", "entry"), [("cublaslt", "grouped"), ("hipblaslt", "single")])
+@pytest.mark.parametrize("layout", ["TN", "NN", "NT"])
+def test_fp4_avoids_amds_grouped_call(te_on_cpu, monkeypatch, name, entry, layout):
+    calls = []
+
+    def single(a, transpose_a, b, transpose_b, out, *rest, **options):
+        calls.append(("single", id(a), transpose_a, id(b), transpose_b, id(out)))
+        return out, None, None, None
+
+    def grouped(a, transpose_a, b, transpose_b, out, *rest):
+        for each in zip(a, b, out, strict=True):
+            id_a, id_b, id_out = map(id, each)
+            calls.append(("grouped", id_a, transpose_a, id_b, transpose_b, id_out))
+
+    extension = compat.resolve("transformer_engine_torch")
+    monkeypatch.setattr(extension, "generic_gemm", single)
+    monkeypatch.setattr(extension, "te_general_grouped_gemm", grouped)
+    a, b = ([fp4_tensor(), fp4_tensor()] for _ in range(2))
+    results = torch.empty(2, 128, 128, dtype=torch.bfloat16).unbind()
+    dispatch.BACKENDS[name].multiply_quantized(a, b, results, [128, 128], layout, True)
+    assert calls == [
+        (entry, id(each_a), layout[0] == "T", id(each_b), layout[1] == "T", id(result))
+        for each_a, each_b, result in zip(a, b, results, strict=True)
+    ]
 
 
 def test_only_the_builds_own_vendor_is_served():
