@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compat._backends.quantized.packed import Packed
+from compat._backends.quantized.packed import Packed, own_fp8
+from compat._backends.quantized.rounding import E4M3_MAX, NAN_SCALES
 from compat._checkpoint.te_layouts import SWIZZLED
 from compat._errors import Unsupported
 from compat._registry import scale_layouts
@@ -14,6 +15,7 @@ from compat._registry.te_recipes import rowwise_quantizer
 # What TE's tensors need both sizes to be multiples of.
 _MULTIPLES = {"fp8": 1, "mxfp8": 32, "nvfp4": 16}
 _SWIZZLED = f"_{SWIZZLED}"
+_FNUZ_MAX, _FNUZ_NAN = 240, 0x80
 
 
 def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Tensor]:
@@ -29,6 +31,8 @@ def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Te
             f"TE holds {format} in multiples of {multiple}, and these experts are {n} x {k}. "
             "Pad them before quantising, or leave them to grouped_mm, which takes any size."
         )
+    if format != "fp8" and own_fp8(packed.codes.device) == torch.float8_e4m3fnuz:
+        packed = _for_fnuz(packed)
     quantizer, device = rowwise_quantizer(format), packed.codes.device
     tensors: list[Any] = [
         quantizer.make_empty((n, k), dtype=dtype, device=device) for _ in range(groups)
@@ -48,6 +52,16 @@ def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Te
         if packed.amax is not None:
             tensor._amax_rowwise.copy_(packed.amax[expert])
     return tensors
+
+
+def _for_fnuz(packed: Packed) -> Packed:
+    """There TE reads each scale's byte at half its worth, and takes 240 for the largest."""
+    if packed.amax is None:
+        raise Unsupported(
+            "On an MI300, TE would read MXFP8's codes as FNUZ. Leave the weight to grouped_mm."
+        )
+    scales = packed.scales.where(packed.scales != NAN_SCALES["nvfp4"], _FNUZ_NAN)
+    return packed._replace(scales=scales, amax=packed.amax * (2 * _FNUZ_MAX / E4M3_MAX))
 
 
 def _laid_out(packed: Packed, shape: torch.Size, swizzles: bool) -> list[Tensor]:

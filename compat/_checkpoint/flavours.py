@@ -17,7 +17,7 @@ def is_fnuz(tensor: Quantized) -> bool:
 
 
 def has_flavours(tensor: Quantized) -> bool:
-    """The formats with scales of one byte exist in OCP alone."""
+    """MX formats exist in OCP alone, and NVFP4's encoding says what its scales are worth."""
     return tensor.encoding.scale == "float32"
 
 

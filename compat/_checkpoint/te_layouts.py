@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compat._checkpoint.files.limits import Refusal
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import Encoding, Layout, Quantized, matrix_shape
 from compat._registry.scale_layouts import unswizzled
@@ -17,15 +18,34 @@ from compat._registry.scale_layouts import unswizzled
 Fields = Mapping[str, Any]
 SWIZZLED = "with_gemm_swizzled_scales"
 _NVFP4_SCALE_MAX = {"e4m3": 448, "ue5m3": 114688}
+# An MI300's scales are FNUZ's E4M3, up to 240. As UE5M3 each such byte is worth 128 times less.
+FNUZ_NVFP4 = {"scale_dtype": "ue5m3", "nvfp4_e4m3_max": 240 / 128}
 
 
 def from_fields(kind: str, fields: Fields, shape: tuple[int, ...], dtype: torch.dtype) -> Quantized:
     """The kind is Float8, Float8Blockwise, MXFP8, MXFP4 or NVFP4."""
+    if is_for_aiter(kind, fields):
+        raise Refusal(
+            "holds an MXFP4 tensor that is shuffled or rotated for AMD's kernels. "
+            "Save the weights in high precision."
+        )
     rows, columns = matrix_shape(shape)
     encoding = _encoding(kind, fields)
     rowwise = _layout(encoding, fields, "rowwise", rows, columns)
     columnwise = _layout(encoding, fields, "columnwise", columns, rows)
     return Quantized(shape, dtype, encoding, rowwise, columnwise)
+
+
+def is_for_aiter(kind: str, fields: Fields) -> bool:
+    """Whether AMD's MXFP4 is in an order, or a basis, that only its own kernels read."""
+    if kind != "MXFP4":
+        return False
+    quantizer = fields.get("quantizer")  # a pickle's record, or the object
+    options = getattr(quantizer, "fields", None) or getattr(quantizer, "__dict__", {})
+    return any(
+        value is True and str(name).startswith(("shuffle", "use_hadamard", SWIZZLED))
+        for name, value in (*options.items(), *fields.items())
+    )
 
 
 def _encoding(kind: str, fields: Fields) -> Encoding:
@@ -68,7 +88,8 @@ def _layout(encoding: Encoding, fields: Fields, way: str, rows: int, columns: in
         if fields.get(SWIZZLED):
             grid = unswizzled(grid, height)
         elif grid.dim() == 1:  # a member's share of a GroupedTensor's scales
-            grid = grid.view(-1, -(-(height if has_transposed_scales else width) // 4) * 4)
+            step = 1 if len(grid) == height * width else 4  # AMD's builds may not pad
+            grid = grid.view(-1, -(-(height if has_transposed_scales else width) // step) * step)
             grid = grid.T if has_transposed_scales else grid
         elif has_transposed_scales:
             grid = grid.T

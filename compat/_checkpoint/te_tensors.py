@@ -8,7 +8,7 @@ from torch import Tensor
 
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import Quantized
-from compat._checkpoint.te_layouts import from_fields
+from compat._checkpoint.te_layouts import FNUZ_NVFP4, from_fields, is_for_aiter
 from compat._errors import InvalidType
 from compat._modules import is_packed, is_sharded, local_part, sharded_like
 from compat._registry.formats import fp8_format
@@ -65,7 +65,7 @@ def gpu_uses_fnuz() -> bool:
 
 
 def as_quantized(tensor: Any) -> Quantized | None:
-    """Views of every layout that it holds. None for a plain tensor, or a class unknown here."""
+    """Views of every layout that it holds. None for a plain tensor, or a form unknown here."""
     if is_packed(tensor):
         own: Quantized = tensor._as_quantized()
         return own
@@ -74,8 +74,12 @@ def as_quantized(tensor: Any) -> Quantized | None:
     if kind is None or not is_quantized(tensor):
         return None
     fields = {name.removeprefix("_"): _field(value) for name, value in vars(tensor).items()}
+    if is_for_aiter(kind, fields):
+        return None
     if kind.startswith("Float8") and gpu_uses_fnuz():
         fields["fp8_dtype"] += "fnuz"
+    elif kind == "NVFP4" and gpu_uses_fnuz():
+        fields |= FNUZ_NVFP4
     shape = tuple(Tensor.size(tensor))  # some releases' own `shape` is that of the transpose
     return replace(from_fields(kind, fields, shape, tensor.dtype), identity=id(tensor))
 

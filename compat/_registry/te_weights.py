@@ -34,7 +34,9 @@ def write_weight(layer: Any, name: str, values: Tensor, requantize: bool) -> Non
     if not is_quantized(weight):
         weight.copy_(values)
     elif requantize:
-        has_columns = any(vars(weight).get(field) is not None for field in _COLUMNWISE_FIELDS)
+        # Without AMD's transpose cache, an empty tensor may stand for none, and TE asserts on more.
+        columns = map(vars(weight).get, _COLUMNWISE_FIELDS)
+        has_columns = any(each is not None and each.numel() for each in columns)
         # All layouts anew, in the same parameter.
         weight.data = quantized_like(weight, values, has_columns)
         refresh_initial_values(weight, lambda: values)

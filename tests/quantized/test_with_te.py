@@ -11,7 +11,7 @@ import compat
 from compat._backends.grouped_gemm import blaslt_quantized
 from compat._backends.grouped_gemm.padding import PaddedGroups
 from compat._backends.quantized.te_exchange import to_te
-from compat._checkpoint.te_tensors import as_quantized
+from compat._checkpoint.te_tensors import as_quantized, gpu_uses_fnuz
 from compat._registry.formats import recipe_name
 from compat._registry.te_recipes import quantizers_of
 from tests.checkpoint import microscaled
@@ -115,6 +115,15 @@ def test_a_bias_a_frozen_operand_and_groups_that_need_no_padding(recipe, sizes, 
             assert (low - high).float().norm() <= 0.2 * high.float().norm()
 
 
+def test_amds_mxfp4_is_near_the_exact_products(dirty_memory):
+    if not (answer := compat.supports("mxfp4")):
+        pytest.skip(answer.reason)
+    operands = BF16.operands(GROUPS, 160, 416, unused=3)
+    recipes = (compat.resolve("MXFP4BlockScaling")(), None)
+    for low, high in zip(*(step(operands, recipe=each)[:3] for each in recipes), strict=True):
+        assert (low - high).float().norm() < 0.25 * high.float().norm()
+
+
 def test_a_compiled_function_leaves_a_recipe_to_python(recipe):
     x, weight, offs, _ = BF16.operands(GROUPS, 160, 416)
 
@@ -124,7 +133,13 @@ def test_a_compiled_function_leaves_a_recipe_to_python(recipe):
     assert torch.equal(torch.compile(doubled, backend="aot_eager")(x), doubled(x))
 
 
+def skip_on_fnuz(format):
+    if format != "fp8" and gpu_uses_fnuz():
+        pytest.skip("TE's bytes mean other values there")
+
+
 def test_to_te_and_back_keeps_every_byte(format):
+    skip_on_fnuz(format)
     weight = compat.quantize(uneven(3, 416, 160, device="cuda"), format)
     tensors = weight.to_te()
     assert all(isinstance(each, compat.resolve("QuantizedTensor")) for each in tensors)
@@ -136,6 +151,7 @@ def test_to_te_and_back_keeps_every_byte(format):
 
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
 def test_scales_reach_tes_gemm_as_cublaslt_reads_them(format):
+    skip_on_fnuz(format)
     weight = compat.quantize(uneven(2, 2880, 2880, device="cuda"), format)
     tensors = to_te(weight._packed, weight.dtype, swizzles=True)
     offsets = compat.scale_offsets([(2880, 2880)] * 2, format)
@@ -152,6 +168,7 @@ def test_scales_reach_tes_gemm_as_cublaslt_reads_them(format):
 
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
 def test_tes_microscaled_tensors_keep_their_values(format):
+    skip_on_fnuz(format)
     tensors, exact, _ = zip(*map(getattr(microscaled, format), range(2)), strict=True)
     torch.testing.assert_close(
         values(compat.quantize(tensors, format)).mT.float(), torch.stack(exact)
@@ -172,6 +189,8 @@ def test_a_grouped_linears_fp8_weights(name):
 @pytest.mark.parametrize("multiple", [32, 128])
 def test_what_tes_microscaled_gemm_is_handed_holds_the_right_product(format, multiple, monkeypatch):
     """Only that GEMM and its quantiser need Blackwell. The weights are TE's own, read back."""
+    if format == "mxfp8":
+        skip_on_fnuz(format)
 
     def multiply(weights, rows, results):
         for weight, each, result in zip(weights, rows, results, strict=True):
