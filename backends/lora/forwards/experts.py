@@ -13,8 +13,8 @@ from compat._backends.lora.arithmetic import Update, operands, product_dtype
 from compat._backends.lora.forwards.subclasses import Forward, Updates, around_te
 from compat._errors import Unsupported
 
-# With these, the result goes elsewhere or has other rows than the input.
-_REFUSED_KEYWORDS = ("out", "dgrad_out", "unpad_output")
+# With these, the result goes elsewhere or it and the input have other rows than `m_splits` says.
+_REFUSED_KEYWORDS = ("out", "dgrad_out", "unpad_output", "actual_m_splits", "permute_free_metadata")
 
 
 @around_te("GroupedLinear")

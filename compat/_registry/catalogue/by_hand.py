@@ -88,7 +88,9 @@ ROWS = (
          "pytorch.tensor._internal.mxfp4_tensor_base:",
          "pytorch.tensor.storage.mxfp4_tensor_storage:",
          "pytorch.tensor.storage.mxfp4_tensor_storage:MXFP4TensorStorage"),
-    _row("rocm", "pytorch.module.grouped_linear:GroupedLinear.forward(m_splits_tensor)",
+    _row("rocm",
+         *(f"pytorch.module.grouped_linear:GroupedLinear.forward({keyword})"
+           for keyword in ("m_splits_tensor", "actual_m_splits", "unpad_output")),
          *(f"pytorch.module.{module}.__init__({keyword})"
            for module in ("linear:Linear", "layernorm_linear:LayerNormLinear",
                           "layernorm_mlp:LayerNormMLP")
