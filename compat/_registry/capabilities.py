@@ -81,7 +81,8 @@ def obstacles(
         for fault in faults_on(gpu)
         if fault.capability == capability and fault.hits(dtype, weight)
     )
-    found = [*_build_obstacles(row), *gpu_obstacles(row, gpu), *_setup_obstacles(row, gpu), *faults]
+    of_machine = gpu_obstacles(row, gpu) or _setup_obstacles(row, gpu)  # no setup mends a GPU
+    found = [*_build_obstacles(row), *of_machine, *faults]
     # TE remembers its verdict, so it is asked only once all else, such as a switch, is in place.
     return found or _verdict_of_te(row)
 

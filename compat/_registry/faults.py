@@ -45,6 +45,14 @@ FAULTS = (
         weight=frozenset({4096, 7168}),
     ),
     Fault(
+        "grouped_linear",
+        "AMD's grouped GEMM has no MXFP4, and refuses NVFP4 that outgrows its workspace in BF16",
+        source=f"{_AMD}, pytorch/cpp_extensions/gemm.py",
+        archs=("gfx94", "gfx95"),
+        te=">=2.12",
+        is_total=False,
+    ),
+    Fault(
         "native_grouped_gemm",
         "before 2.16, Transformer Engine refuses the native grouped GEMM on Hopper",
         source=f"{_NVIDIA}, common/gemm/cublaslt_grouped_gemm.cu",
@@ -80,6 +88,13 @@ FAULTS = (
         source=f"{_NVIDIA}, pull request 1939",
         archs=("sm_12",),
         te="<2.6",
+    ),
+    Fault(
+        "mxfp8",
+        "hipBLASLt's MXFP8 GEMM takes no bias, so TE's modules can raise if they add one",
+        source=f"{_AMD}, common/gemm/rocm_gemm.cu",
+        archs=("gfx95",),
+        is_total=False,
     ),
     Fault(
         "nvfp4",

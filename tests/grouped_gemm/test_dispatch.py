@@ -1,4 +1,4 @@
-"""What `auto` picks and why, on descriptions of machines."""
+"""What `auto` picks and why, at the edges of its rules. Real installs are in `test_installs`."""
 
 import pytest
 import torch
@@ -11,9 +11,8 @@ from compat._environment.report import Blas, Gpu, TransformerEngine
 from compat._registry import capabilities
 from tests.grouped_gemm.cases import Runner, assert_conforms
 from tests.grouped_gemm.conftest import careless_matmul, careless_outer
+from tests.real_installs import B200, H100, MI355X
 
-H100, B200 = Gpu("H100", "sm_90", "cuda"), Gpu("B200", "sm_100", "cuda")
-MI300X, MI355X = Gpu("MI300X", "gfx942", "rocm"), Gpu("MI355X", "gfx950", "rocm")
 QWEN, MIXTRAL = (65536, 128, 2048, 1536), (65536, 8, 4096, 28672)
 DEEPSEEK = (8192, 8, 7168, 4096)
 CPU = Runner("auto", "cpu", torch.float32)
@@ -37,14 +36,11 @@ def explain(monkeypatch):
 @pytest.mark.parametrize(
     ("gpu", "shape", "backend"),
     [
-        (H100, QWEN, "triton"),
         (H100, MIXTRAL, "cublaslt"),
         (H100, (64, *MIXTRAL[1:]), "triton"),
         (H100, (524288, 2, 1024, 1024), "cublaslt"),
-        (H100, (32768, 32, 2047, 1531), "cublaslt"),
         (Gpu("A100", "sm_80", "cuda"), QWEN, "triton"),
         (Gpu("V100", "sm_70", "cuda"), QWEN, "cublaslt"),
-        (MI300X, QWEN, "triton"),
         (MI355X, MIXTRAL, "triton"),
     ],
 )
@@ -67,7 +63,6 @@ def test_without_a_working_te_auto_goes_on_and_says_why(explain):
         (H100, "2.15.0", "13.4", "before 2.16"),
         (H100, "2.16.0.dev0+abc", "13.4", None),
         (B200, "2.14.1", "13.2", "needs cuBLAS 13.3"),
-        (B200, "2.14.1", "13.3", None),
         (Gpu("RTX 5090", "sm_120", "cuda"), "2.21.0", "13.6", "no grouped kernel for sm_120"),
         (MI355X, "2.17.0", "13.6", "needs an NVIDIA GPU"),
     ],
@@ -77,15 +72,6 @@ def test_the_native_grouped_call(explain, gpu, te, cublas, obstacle):
     obstacles = explanation.obstacles["cublaslt_grouped"]
     assert obstacle in obstacles[0] if obstacle else obstacles == ()
     assert explanation.backend != "cublaslt_grouped"
-
-
-def test_hipblaslt_declines_the_shape_that_hangs_gfx950(explain):
-    for shape in (DEEPSEEK, (8192, 8, 4096, 7168)):
-        assert "hang" in explain(MI355X, shape).obstacles["hipblaslt"][0]
-    assert explain(MI355X, DEEPSEEK, backend="hipblaslt").backend is None
-    assert explain(MI355X, DEEPSEEK, dtype=torch.float16).obstacles["hipblaslt"] == ()
-    assert explain(MI355X, QWEN).obstacles["hipblaslt"] == ()
-    assert explain(MI300X, DEEPSEEK).obstacles["hipblaslt"] == ()
 
 
 def test_overrides_reach_the_backends(explain):
@@ -110,7 +96,6 @@ def test_an_override_replaces_a_choice_already_made(explain, monkeypatch):
 def test_float32_is_not_rounded_unasked(explain):
     on_h100 = explain(H100, MIXTRAL, dtype=torch.float32)
     assert (on_h100.backend, "TF32" in on_h100.obstacles["cublaslt"][0]) == ("torch", True)
-    assert explain(MI355X, MIXTRAL, dtype=torch.float32).backend == "hipblaslt"
 
 
 def test_auto_never_syncs_during_a_capture(explain, monkeypatch):

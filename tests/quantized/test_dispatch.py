@@ -1,4 +1,4 @@
-"""Who takes a quantised weight or a recipe, on descriptions of machines."""
+"""Who takes a quantised weight or a recipe, beyond what `grouped_gemm/test_installs` shows."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from compat._backends.grouped_gemm.backend import Problem
 from compat._environment.report import Gpu, TransformerEngine
 from compat._registry import capabilities
 from tests.grouped_gemm.conftest import careless_matmul, careless_outer
-from tests.grouped_gemm.test_dispatch import B200, H100, MI300X, MI355X
+from tests.real_installs import B200, H100, MI355X
 
 GPT_OSS, QWEN = (8192, 32, 2880, 5760), (8192, 128, 2048, 1536)
 
@@ -28,9 +28,8 @@ def explain(monkeypatch):
     return on
 
 
-@pytest.mark.parametrize("gpu", [H100, B200, MI300X, MI355X, Gpu("A100", "sm_80", "cuda")])
-def test_our_kernels_take_every_format_on_every_gpu(explain, gpu, format):
-    assert explain(gpu, GPT_OSS, format=format).backend == "triton"
+def test_our_kernels_take_every_format_on_a_gpu_without_fp8(explain, format):
+    assert explain(Gpu("A100", "sm_80", "cuda"), GPT_OSS, format=format).backend == "triton"
 
 
 @pytest.mark.parametrize("te", ["2.14.0", "2.14.1", "2.15.0"])
@@ -55,22 +54,18 @@ def test_the_offset_fault_stops_nothing_else(explain, shape, te, recipe):
 
 
 def test_nvfp4_stays_away_from_releases_that_leave_its_scales_unswizzled(explain):
-    assert explain(B200, QWEN, "2.9.0", recipe="nvfp4").backend == "torch"
     assert "unswizzled" in explain(B200, QWEN, "2.9.0", format="nvfp4").obstacles["cublaslt"][0]
     assert explain(B200, QWEN, "2.10.0", recipe="nvfp4").backend == "cublaslt"
     assert explain(B200, QWEN, dtype=torch.float16, recipe="nvfp4").backend is None
 
 
-def test_a_recipe_needs_its_hardware_and_amds_switch(explain, monkeypatch):
+def test_a_recipe_needs_its_hardware(explain):
     assert "sm_100 or later" in str(explain(H100, QWEN, recipe="mxfp8"))
-    assert explain(MI355X, QWEN, "2.17.0", recipe="mxfp8").backend is None
+
+
+def test_the_offset_fault_is_nvidias_alone(explain, monkeypatch):
     monkeypatch.setenv("NVTE_ROCM_ENABLE_MXFP8", "1")
     assert explain(MI355X, GPT_OSS, "2.14.0", recipe="mxfp8").backend == "hipblaslt"
-
-
-def test_float32_rows_go_to_a_library(explain):
-    assert explain(H100, QWEN, dtype=torch.float32, format="fp8").backend == "cublaslt"
-    assert explain(H100, QWEN, dtype=torch.float32, format="nvfp4").backend == "torch"
 
 
 def test_a_registered_backend_is_never_given_one():

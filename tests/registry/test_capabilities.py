@@ -139,7 +139,12 @@ def test_doctor_shows_the_answers_and_the_faults_that_apply(rocm):
     document = json.loads(machine.python("-m", "compat", "doctor", "--json").stdout)
     assert document["capabilities"]["mxfp4"]["supported"] is True
     assert "not yet supported for ROCm" in document["capabilities"]["fp8_block_scaling"]["reason"]
-    assert [each["capability"] for each in document["faults"]] == ["grouped_gemm", "nvfp4"]
+    assert [each["capability"] for each in document["faults"]] == [
+        "grouped_gemm",
+        "grouped_linear",
+        "mxfp8",
+        "nvfp4",
+    ]
     assert (
         "Known fault in grouped_gemm: hipBLASLt" in machine.python("-m", "compat", "doctor").stdout
     )

@@ -1,0 +1,181 @@
+"""Every choice that depends on the machine, on descriptions of real installs."""
+
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+import torch
+from packaging.version import Version
+
+import compat
+from compat._backends.experts import block
+from compat._backends.experts.gates import Gate
+from compat._backends.experts.operands import Experts, Projection
+from compat._backends.grouped_gemm import dispatch
+from compat._backends.grouped_gemm.backend import Problem
+from compat._backends.grouped_gemm.kernels import launching
+from compat._backends.lora import products
+from compat._environment.packages import load_package
+from compat._environment.report import Blas, Gpu, Package, TransformerEngine
+from compat._registry import capabilities, formats, kernel_support
+from compat._registry.capability_table import CAPABILITIES
+from tests.real_installs import B200, H100, MI300X, MI355X, SOFTWARE
+
+pytest.importorskip("triton.tools.ragged_tma")
+
+QWEN, GPT_OSS = (65536, 128, 2048, 1536), (8192, 32, 2880, 5760)
+MIXTRAL, DEEPSEEK = (65536, 8, 4096, 28672), (8192, 8, 7168, 4096)
+UNALIGNED = (32768, 32, 2047, 1531)
+
+CURRENT, BLOCK = "fp8_current_scaling", "fp8_block_scaling"
+RECIPES = (CURRENT, BLOCK, "mxfp8", "nvfp4", "mxfp4")
+NATIVE, GRAPHED = "native_grouped_gemm", "delay_wgrad_cuda_graphs"
+EVERYWHERE = {
+    *("fp8", CURRENT, "quantized_weights", "grouped_linear", "grouped_gemm"),
+    *("delay_wgrad_compute", "delay_wgrad_hooks", "cuda_graphs"),
+}
+
+
+class Install(NamedTuple):
+    software: str
+    gpu: Gpu
+    also_supports: set[str]
+    plain: str = "triton"  # for BF16; torch has a grouped kernel for B200 from 2.9, and AMD none
+    faulty: str | None = None  # the format that BLAS gets wrong for gpt-oss's sizes
+
+    @property
+    def blas(self):
+        return {"cuda": "cublaslt", "rocm": "hipblaslt"}[self.gpu.vendor]
+
+
+INSTALLS = [
+    Install("v26.2", MI300X, set()),
+    Install("v26.2", MI355X, {"mxfp8"}),
+    Install("v26.3", MI300X, {GRAPHED}),
+    Install("v26.3", MI355X, {GRAPHED, "mxfp8"}),
+    Install("v26.7", MI300X, {GRAPHED, BLOCK, "nvfp4"}),
+    Install("v26.7", MI355X, {GRAPHED, BLOCK, "nvfp4", "mxfp8", "mxfp4"}),
+    Install("v26.8", MI300X, {GRAPHED, BLOCK, "nvfp4"}),
+    Install("v26.8", MI355X, {GRAPHED, BLOCK, "nvfp4", "mxfp8", "mxfp4"}),
+    Install("te2.9", B200, {BLOCK, "mxfp8", "nvfp4"}, faulty="nvfp4"),
+    Install("te2.14", B200, {GRAPHED, BLOCK, "mxfp8", "nvfp4", NATIVE}, "torch", "mxfp8"),
+    Install("te2.21-old-cublas", B200, {GRAPHED, BLOCK, "mxfp8", "nvfp4"}, "torch"),
+    Install("te2.21", B200, {GRAPHED, BLOCK, "mxfp8", "nvfp4", NATIVE}, "torch"),
+    Install("te2.21", H100, {GRAPHED, BLOCK, NATIVE}),
+]
+
+
+@pytest.fixture(params=INSTALLS, ids=lambda each: f"{each.software}-{each.gpu.name}")
+def install(request, monkeypatch):
+    """TE's checks say yes wherever the build can, so the GPU's limits have to come from us."""
+    software, gpu = SOFTWARE[request.param.software], request.param.gpu
+
+    def resolve(name, *default):
+        if name in software.lacks:
+            raise compat.Unavailable(f"{name} is absent.")
+        return lambda: (name not in software.refuses, "not on ROCm")
+
+    def package(name):
+        own = Package("ready", Version(software.torch), gpu.vendor)
+        return own if name == "torch" else load_package(name)
+
+    te = TransformerEngine("ready", Version(software.te), gpu.vendor)
+    blas = Blas("cuBLASLt", Version(software.cublas)) if software.cublas else Blas("hipBLASLt")
+    monkeypatch.setattr(capabilities, "load_te", lambda: te)
+    monkeypatch.setattr(capabilities, "resolve", resolve)
+    monkeypatch.setattr(capabilities, "accepts", lambda name, keyword: True)
+    monkeypatch.setattr(capabilities, "find_blas", lambda: blas)
+    monkeypatch.setattr(kernel_support, "load_package", package)
+    for module in (capabilities, formats):
+        monkeypatch.setattr(module, "current_gpu", lambda: gpu)
+    for module in (block, products):
+        monkeypatch.setattr(module, "torch_gpu", lambda index: gpu)
+    monkeypatch.setenv("NVTE_ROCM_ENABLE_MXFP8", "1")
+    with compat.override():  # which forgets the choices made, on the way in and out
+        yield request.param
+
+
+def explain(install, shape, dtype=torch.bfloat16, backend="auto", **precision):
+    return dispatch.explain(Problem(install.gpu, dtype, *shape, **precision), backend)
+
+
+def test_capabilities(install):
+    assert set(filter(compat.supports, CAPABILITIES)) == EVERYWHERE | install.also_supports
+
+
+def test_only_amds_mxfp8_needs_a_switch_and_takes_no_bias(install, monkeypatch):
+    is_mi355x = install.gpu == MI355X
+    assert any("no bias" in each for each in compat.supports("mxfp8").caveats) is is_mi355x
+    monkeypatch.delenv("NVTE_ROCM_ENABLE_MXFP8")
+    assert bool(compat.supports("mxfp8")) is (install.gpu == B200)
+    assert ("NVTE_ROCM_ENABLE_MXFP8=1" in str(explain(install, QWEN, recipe="mxfp8"))) is is_mi355x
+
+
+def test_the_flavour_of_fp8_and_the_multiples(install):
+    ocp = [(torch.float8_e4m3fn, 448), (torch.float8_e5m2, 57344)]
+    fnuz = [(torch.float8_e4m3fnuz, 240), (torch.float8_e5m2fnuz, 57344)]
+    assert list(map(compat.fp8_format, ("e4m3", "e5m2"))) == (
+        fnuz if install.gpu == MI300X else ocp
+    )
+    mxfp8 = 128 if install.gpu == MI355X else 32
+    assert list(map(compat.alignment, RECIPES)) == [16, 16, mxfp8, 128, 256]
+
+
+def test_plain_products(install):
+    assert explain(install, QWEN).backend == install.plain
+    assert explain(install, QWEN, torch.float16).backend == "triton"
+    assert explain(install, UNALIGNED).backend == install.blas
+    native = explain(install, QWEN, backend="cublaslt_grouped")
+    assert (native.backend is not None) is (NATIVE in install.also_supports)
+
+
+def test_float32_goes_to_blas_only_where_that_does_not_round_it(install):
+    expected = "hipblaslt" if install.gpu.vendor == "rocm" else "torch"
+    assert explain(install, MIXTRAL, torch.float32).backend == expected
+
+
+def test_blas_declines_only_the_shape_that_hangs_an_mi355x(install):
+    for shape in (DEEPSEEK, (8192, 8, 4096, 7168)):
+        forced = explain(install, shape, backend=install.blas)
+        assert (forced.backend is None) is ("hang" in str(forced)) is (install.gpu == MI355X)
+    assert explain(install, DEEPSEEK, torch.float16, install.blas).backend
+    assert explain(install, QWEN, backend=install.blas).backend
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4"])
+def test_quantised_weights(install, format):
+    assert explain(install, GPT_OSS, format=format).backend == "triton"
+    in_te = format in EVERYWHERE | install.also_supports and format != install.faulty
+    assert bool(explain(install, GPT_OSS, backend=install.blas, format=format).backend) is in_te
+    # AMD's own source warns of wrong FP32 results from NVFP4.
+    is_sound = in_te and (install.gpu.vendor, format) != ("rocm", "nvfp4")
+    wide = explain(install, GPT_OSS, torch.float32, format=format)
+    assert wide.backend == (install.blas if is_sound else "torch")
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_recipes(install, recipe):
+    expected = "torch" if recipe == install.faulty else install.blas
+    is_supported = recipe in EVERYWHERE | install.also_supports
+    assert explain(install, GPT_OSS, recipe=recipe).backend == (expected if is_supported else None)
+    in_fp16 = explain(install, GPT_OSS, torch.float16, install.blas, recipe=recipe).backend
+    assert bool(in_fp16) is (is_supported and expected != "torch" and "fp4" not in recipe)
+
+
+def test_the_expert_block_is_fused_unless_torch_has_a_kernel_for_the_gpu(install):
+    device = torch.device("cuda", 0)
+    up, down = (
+        Projection(SimpleNamespace(shape=(128, *sizes), device=device, is_meta=False))
+        for sizes in ((1536, 2048), (2048, 768))
+    )
+    experts = Experts(up, Gate("silu", "halves"), down)
+    expected = {"triton": None, "torch": "its grouped GEMM is torch"}[install.plain]
+    assert block.why_unfused(experts, torch.bfloat16, "auto") == expected
+    assert block.why_unfused(experts, torch.float16, "auto") is None
+    assert block._chosen(device, torch.bfloat16, "auto", "mxfp8", 128, 2048, 768) == "triton"
+
+
+def test_an_adapter_has_our_kernels_only_where_they_were_timed(install, monkeypatch):
+    monkeypatch.setattr(launching, "_compute_units", lambda device: 132)
+    plan = products._plan.__wrapped__(0, torch.bfloat16, 4096, 16)
+    assert (plan is not None) is (install.gpu == H100)
