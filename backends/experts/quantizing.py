@@ -12,6 +12,7 @@ from compat._backends.experts.modules import expert_weight_names
 from compat._backends.quantized.quantizing import quantize
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._checkpoint.te_tensors import dequantize
+from compat._checkpoint.weights import values_off_gpu
 from compat._errors import Unsupported
 from compat._handle import set_attribute
 from compat._modules import (
@@ -73,7 +74,7 @@ class _IgnoredByDdp:
 def _save_values(model: Any, /, *args: Any, state_dict: Any = None, **options: Any) -> Any:
     """transformers' files hold plain tensors alone."""
     state = model.state_dict() if state_dict is None else state_dict
-    plain = {key: dequantize(v).cpu() if is_packed(v) else v for key, v in state.items()}
+    plain = {key: values_off_gpu(v) if is_packed(v) else v for key, v in state.items()}
     return type(model).save_pretrained(model, *args, state_dict=plain, **options)
 
 

@@ -14,6 +14,10 @@ from compat._registry import capabilities
 from compat._registry.te_recipes import stateless_recipe_name
 
 
+def gpu_of(x: Tensor) -> Gpu | None:
+    return torch_gpu(x.get_device()) if x.is_cuda else None
+
+
 class Problem(NamedTuple):
     """`rows` rows in `groups` groups, each group with a `k` x `n` matrix."""
 
@@ -28,16 +32,15 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, groups: int, n: int) -> "Problem":
-        gpu = torch_gpu(x.get_device()) if x.is_cuda else None
-        return cls(gpu, x.dtype, x.shape[0], groups, x.shape[1], n)
+        rows, k = x.shape
+        return cls(gpu_of(x), x.dtype, rows, groups, k, n)
 
     @classmethod
     def of_call(cls, x: Tensor, weight: Tensor, recipe: object = None) -> "Problem":
         groups, k, n = weight.shape
-        gpu = torch_gpu(x.get_device()) if x.is_cuda else None
         format = weight.format if isinstance(weight, QuantizedWeight) else None
         name = None if recipe is None else stateless_recipe_name(recipe)
-        return cls(gpu, x.dtype, x.shape[0], groups, k, n, format, name)
+        return cls(gpu_of(x), x.dtype, x.shape[0], groups, k, n, format, name)
 
     @property
     def dtype_name(self) -> str:

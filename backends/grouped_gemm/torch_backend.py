@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -91,11 +92,7 @@ def dequantizing_matmul(
     x: Tensor, weight: QuantizedWeight, offs: Tensor, bias: Tensor | None
 ) -> Tensor:
     """Holds the values of one expert at a time."""
-
-    def matrix(group: int) -> Tensor:
-        values = weight._packed.values(group, x.dtype)
-        return values if weight._k_last else values.T
-
+    matrix = partial(weight._expert_values, dtype=x.dtype)
     return _group_by_group(x, matrix, weight.shape[2], offs, bias)
 
 
@@ -105,9 +102,11 @@ def _group_by_group(
     sizes, out = group_sizes(offs, len(x)), x.new_empty(len(x), n)
     *results, unused = out.split(sizes)
     for group, (rows, result) in enumerate(zip(x.split(sizes), results, strict=False)):
-        if len(rows) and bias is None:
+        if not len(rows):
+            continue
+        if bias is None:
             torch.mm(rows, matrix(group), out=result)
-        elif len(rows) and bias is not None:
+        else:
             torch.addmm(bias[group], rows, matrix(group), out=result)
     unused.zero_()
     return out

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm.backend import Problem, TakesQuantized, dtype_obstacles
+from compat._backends.grouped_gemm.backend import Problem, TakesQuantized, dtype_obstacles, gpu_of
 from compat._backends.grouped_gemm.kernels import tiles
 from compat._backends.grouped_gemm.kernels.launching import TMA_ALIGNMENT, Launcher, Repeat
 from compat._backends.grouped_gemm.layout import aligned, is_transposed
@@ -51,9 +51,7 @@ class TritonBackend(TakesQuantized):
         x, offs = aligned(x, TMA_ALIGNMENT), beside(x, offs)
         bias = None if bias is None else bias.contiguous()
         run = self._launcher.sequence((x, offs, bias, weight, *weight._packed[:3]), weight._k_last)
-        out: Tensor = _quantized().multiply(
-            run, Problem.of(x, 0, 0).gpu, x, weight, offs, bias=bias
-        )
+        out: Tensor = _quantized().multiply(run, gpu_of(x), x, weight, offs, bias=bias)
         return out
 
     def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:

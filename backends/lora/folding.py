@@ -8,12 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from compat._backends.lora.arithmetic import Update
-from compat._backends.lora.packed_weights import (
-    KeptPacked,
-    expert_values,
-    replace_weight,
-    successor,
-)
+from compat._backends.lora.packed_weights import KeptPacked, replace_weight, successor
 from compat._backends.lora.sites import Site
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._errors import InvalidValue, Unsupported
@@ -79,7 +74,7 @@ def fold(site: Site, updates: Sequence[Update], requantize: bool) -> Rounding:
 
 def _values(weight: Tensor, expert: int | None, dtype: torch.dtype) -> Tensor:
     if expert is not None and isinstance(weight, QuantizedWeight):
-        return expert_values(weight, expert, dtype)
+        return weight._expert_values(expert, dtype)
     return values_of(weight if expert is None else weight[expert], dtype)
 
 

@@ -10,10 +10,6 @@ from compat._checkpoint.te_tensors import dequantize
 from compat._modules import FROZEN_BY_QUANTIZING
 
 
-def expert_values(weight: QuantizedWeight, expert: int, dtype: torch.dtype) -> Tensor:
-    return dequantize(weight[expert : expert + 1], dtype=dtype)[0]
-
-
 def successor(weight: QuantizedWeight, requantize: bool) -> Tensor:
     """Empty, to be filled an expert at a time."""
     if requantize:

@@ -10,7 +10,7 @@ from torch import Tensor
 from compat._backends.quantized import rounding
 from compat._checkpoint import flavours
 from compat._checkpoint.lazy import Lazy
-from compat._checkpoint.quantized import FP8_DTYPES, Encoding, Layout, Quantized
+from compat._checkpoint.quantized import FP8_DTYPES, Encoding, Layout, Quantized, has_nan
 from compat._environment.gpus import torch_gpu
 from compat._registry.formats import fp8_format
 from compat._registry.scale_layouts import BLOCK_LENGTHS
@@ -79,10 +79,6 @@ class Packed(NamedTuple):
             amax = Lazy.of(self.amax).viewed(lambda t: t.repeat_interleave(n)[:, None])
         return Quantized((groups, n, self.k), dtype, encoding, Layout(codes, scales, amax))
 
-    def values(self, expert: int, dtype: torch.dtype) -> Tensor:
-        """One `[N,K]` matrix."""
-        return self.experts(slice(expert, expert + 1)).as_quantized(dtype).read()[0]
-
     def round_from(self, matrices: Tensor) -> None:
         """Overwrites it with `[E,N,K]` values, from any device."""
         groups, n, k = matrices.shape
@@ -96,13 +92,13 @@ class Packed(NamedTuple):
     def copy_codes(self, source: Quantized) -> bool:
         """Overwrites it with the source's own codes, if they mean the same here."""
         groups, n, _ = self.codes.shape
-        source = _with_a_scale_a_row(source)
-        source = flavours.in_flavour(source, self.encoding.element.endswith("fnuz"))
+        fnuz = self.encoding.element.endswith("fnuz")
+        source = flavours.in_flavour(_with_a_scale_a_row(source), fnuz)
         layout = source.rowwise
         if layout is None or source.encoding != self.encoding or not self.codes.numel():
             return False
         codes, scales = layout.codes.read(), layout.scales.read()
-        if self.format != "nvfp4" and _has_nan(codes, self.codes.dtype):
+        if self.format != "nvfp4" and has_nan(codes, fnuz):
             return False
         if layout.amax and self.amax is not None:
             amax = layout.amax.read().expand(groups * n, 1).reshape(groups, n)
@@ -146,10 +142,3 @@ def _with_a_scale_a_row(source: Quantized) -> Quantized:
     rowwise = Layout(layout.codes, Lazy.of(scales[:, :1]))
     by_row = encoding._replace(scheme="per_row")
     return replace(source, encoding=by_row, rowwise=rowwise, columnwise=None)
-
-
-def _has_nan(codes: Tensor, dtype: torch.dtype) -> bool:
-    signed = codes.view(torch.int8)
-    if dtype == torch.float8_e4m3fnuz:
-        return bool(signed.min() == -0x80)
-    return bool(codes.max() == 0xFF or signed.max() == 0x7F)

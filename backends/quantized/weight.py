@@ -93,6 +93,11 @@ class QuantizedWeight(Tensor):
         shape, is_swapped = tuple(self.shape), not self._k_last
         return replace(stored, shape=shape, is_swapped=is_swapped, identity=id(self))
 
+    def _expert_values(self, expert: int, dtype: torch.dtype) -> Tensor:
+        """As `dequantize(self)[expert]`, with no room taken for the others."""
+        values = self._packed.experts(slice(expert, expert + 1)).as_quantized(dtype).read()[0]
+        return values if self._k_last else values.T
+
     def _write(self, source: Lazy | Quantized) -> None:
         """Takes the source's codes if they are blocked alike, and else rounds its values."""
         packed = self._packed

@@ -1,1 +1,1 @@
-"""Recomputing activations."""
+"""Reading, writing and restoring a model's state, and recomputing its activations."""

@@ -144,6 +144,14 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1] if shape else 1
 
 
+def has_nan(codes: Tensor, fnuz: bool) -> bool:
+    """Whether any of these bytes is NaN as E4M3 of that flavour."""
+    if not codes.numel():
+        return False
+    signed = codes.view(torch.int8)
+    return bool(signed.min() == -0x80 if fnuz else codes.max() == 0xFF or signed.max() == 0x7F)
+
+
 def _fits(layout: Layout, encoding: Encoding, rows: int, columns: int) -> bool:
     codes, scales, amax = (part and (part.dtype, part.shape) for part in layout)
     scale_dtype = torch.float32 if encoding.scale == "float32" else torch.uint8

@@ -12,7 +12,7 @@ from compat._checkpoint import flavours
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import FP8_DTYPES, Encoding, Layout, Quantized, matrix_shape
 from compat._checkpoint.te_layouts import SWIZZLED
-from compat._checkpoint.te_tensors import as_quantized, is_quantized, members_of
+from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized, members_of
 from compat._modules import copy_into, is_packed, is_sharded, local_part, share_of
 from compat._registry.te_weights import quantized_like, refresh_initial_values
 
@@ -34,6 +34,11 @@ def conversion(source: Source, target: Tensor) -> str | None:
     before = source.encoding if isinstance(source, Quantized) else source.dtype
     after = own.encoding if own else type(target).__name__ if is_quantized(target) else target.dtype
     return None if before == after else f"{before} to {after}".replace("torch.", "")
+
+
+def values_off_gpu(weight: Tensor) -> Tensor:
+    """The GPU may have no room for the values of all quantised experts."""
+    return dequantize(weight).to("meta" if weight.is_meta else "cpu")
 
 
 def scale_of(source: Source | None) -> float | None:

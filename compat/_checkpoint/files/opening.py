@@ -10,6 +10,7 @@ from torch import Tensor
 
 from compat._checkpoint.files import distributed, portable
 from compat._checkpoint.files.entries import Entries, add, flatten
+from compat._checkpoint.files.extra_state import is_extra_state
 from compat._checkpoint.files.limits import Budget, Refusal, refusing
 from compat._checkpoint.files.pickles import Reading
 from compat._checkpoint.files.records import Interpreter
@@ -143,7 +144,7 @@ class _Reader:
             for key, entry in of_shard.items():
                 add(entries, key, entry)
         for key in places:
-            if key not in entries and not key.endswith("_extra_state"):
+            if key not in entries and not is_extra_state(key):
                 raise ValueError(f"no shard holds {key!r}")
         return f"sharded {kind}", entries
 

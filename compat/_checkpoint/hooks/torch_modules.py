@@ -10,6 +10,7 @@ from compat._checkpoint.files.embedded import is_embedded
 from compat._checkpoint.files.extra_state import KEY, decode_in_memory
 from compat._checkpoint.fp8_state import Fp8State
 from compat._checkpoint.te_tensors import dequantize, is_quantized
+from compat._checkpoint.weights import values_off_gpu
 from compat._handle import set_attribute
 from compat._modules import is_packed
 
@@ -33,9 +34,7 @@ def _save(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool
     type(module)._save_to_state_dict(module, state, prefix, keep_vars)
     for key in (prefix + name for name in module._parameters if not keep_vars):
         if is_packed(state.get(key)):
-            weight = state[key]
-            # The GPU may have no room for all the values, so each goes to the CPU.
-            state[key] = dequantize(weight).to("meta" if weight.is_meta else "cpu")
+            state[key] = values_off_gpu(state[key])
 
 
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:

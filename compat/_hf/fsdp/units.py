@@ -9,7 +9,7 @@ from torch import nn
 from compat._errors import InvalidType, InvalidValue, Unsupported, did_you_mean
 from compat._hf.fsdp.plan import Plan, Unit
 from compat._hf.fsdp.tracing import trace
-from compat._modules import has_forward, is_sharded, unwrapped
+from compat._modules import has_forward, is_fsdp_unit, is_sharded, unwrapped
 
 
 def fsdp_units(model: nn.Module, units: Iterable[Any], sample: Any) -> list[Any]:
@@ -27,9 +27,8 @@ def fsdp_units(model: nn.Module, units: Iterable[Any], sample: Any) -> list[Any]
 
 
 def require_unsharded(model: nn.Module) -> None:
-    if any(map(is_sharded, unwrapped(model).parameters())) and any(
-        hasattr(module, "unshard") for module in model.modules()
-    ):
+    has_shards = any(map(is_sharded, unwrapped(model).parameters()))
+    if has_shards and any(map(is_fsdp_unit, model.modules())):
         raise Unsupported("The model is under FSDP2 already. Plan its units before sharding it.")
 
 
