@@ -1,4 +1,4 @@
-"""An adapter of one weight, a layer's set of them, and finding them in a model."""
+"""An adapter of one weight, and a layer's set of them."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -13,11 +13,10 @@ from compat._backends.lora.factors import Factors, new_factors
 from compat._backends.lora.forwards import FORWARDS
 from compat._backends.lora.forwards.direct import direct, is_direct
 from compat._backends.lora.settings import Settings
-from compat._backends.lora.sites import PLAIN_KEY, Kind, Site, kind_of, site_name
+from compat._backends.lora.sites import PLAIN_KEY, Kind, Site, kind_of
 from compat._backends.lora.tensor_parallel import Split, split_of
 from compat._backends.te_linear import new_te_linear
-from compat._errors import InvalidValue, did_you_mean
-from compat._modules import ADAPTER_CHILDREN, base_modules
+from compat._modules import ADAPTER_CHILDREN
 from compat._registry.te_objects import ignore_dtypes_of_children
 from compat._wrapping import unwrap_forward, wrap_forward
 
@@ -107,44 +106,6 @@ def detach(layer: nn.Module, name: str) -> dict[str, Adapter]:
         for attribute in (*ADAPTER_CHILDREN, _ATTRIBUTE):
             delattr(layer, attribute)
     return parts
-
-
-def adapted_layers(model: nn.Module) -> dict[str, tuple[nn.Module, Adapters]]:
-    modules = base_modules(model).items()
-    return {path: (layer, found) for path, layer in modules if (found := adapters_of(layer))}
-
-
-def adapted_sites(model: nn.Module, name: str) -> dict[str, tuple[Site, Adapter]]:
-    return {
-        site_name(path, part): (Site(layer, part), adapter)
-        for path, (layer, adapters) in adapted_layers(model).items()
-        for part, adapter in adapters.by_name.get(name, {}).items()
-    }
-
-
-def adapter_names(model: nn.Module, *, only_active: bool = False) -> list[str]:
-    names = (
-        name
-        for _, adapters in adapted_layers(model).values()
-        for name in adapters.by_name
-        if name in adapters.active or not only_active
-    )
-    return list(dict.fromkeys(names))
-
-
-def require_adapters(model: nn.Module, caller: str, *names: str) -> None:
-    """That the model has adapters, and among them any that are named."""
-    if not (known := adapter_names(model)):
-        raise InvalidValue(
-            f"{caller}: the model has no adapters. apply_lora, load_adapter and unmerge_lora add "
-            "them; merge_lora and remove_lora take them away."
-        )
-    for name in names:
-        if name not in known:
-            raise InvalidValue(
-                f"{caller}: the model has no adapter {name!r}, only {known}."
-                f"{did_you_mean(str(name), known)}"
-            )
 
 
 def _holder(key: str, factor: nn.Parameter, start: Any) -> Factors:

@@ -7,16 +7,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from compat._backends.lora.adapter import (
-    Adapter,
+from compat._backends.lora.adapter import Adapter, attach, detach
+from compat._backends.lora.arithmetic import Update
+from compat._backends.lora.finding import (
     adapted_layers,
     adapted_sites,
     adapter_names,
-    attach,
-    detach,
     require_adapters,
 )
-from compat._backends.lora.arithmetic import Update
 from compat._backends.lora.folding import (
     KEEP_UNMERGED,
     Kept,

@@ -5,15 +5,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import nn
 
-from compat._backends.lora.adapter import (
-    DEFAULT_NAME,
-    Adapter,
-    Arithmetic,
-    adapted_layers,
-    attach,
-    detach,
-    require_adapters,
-)
+from compat._backends.lora.adapter import DEFAULT_NAME, Adapter, Arithmetic, attach, detach
+from compat._backends.lora.finding import adapted_layers, require_adapters
 from compat._backends.lora.freezing import freeze_base, unfreeze_base
 from compat._backends.lora.merging import forget_originals, has_originals
 from compat._backends.lora.obstacles import (

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from compat._backends.lora.files.peft_config import require_computable
+from compat._backends.lora.files.peft_options import require_computable
 from compat._backends.lora.sites import TE_KINDS
 from compat._errors import InvalidType, Unsupported
 from compat._handle import Handle, set_attribute

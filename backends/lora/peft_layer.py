@@ -14,8 +14,8 @@ from torch import nn
 
 from compat._backends.lora.arithmetic import Update
 from compat._backends.lora.factors import Factors, new_factors
-from compat._backends.lora.files import peft_config
 from compat._backends.lora.files.loading import STOCK_MEANINGS, stock_adapter_error
+from compat._backends.lora.files.peft_options import require_computable
 from compat._backends.lora.folding import Kept, fold, keep_weights, require_foldable
 from compat._backends.lora.forwards import FORWARDS
 from compat._backends.lora.obstacles import obstacle
@@ -54,7 +54,7 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
     ) -> None:
         """Before 0.19, PEFT passes the config's fields one by one."""
         options = older if config is None else vars(config)
-        peft_config.require_computable(options)
+        require_computable(options)
         settings = Settings(r, lora_alpha, options["lora_dropout"], options["use_rslora"])
         self._require_one_size(options)
         if adapter_name in self._keys.values():  # PEFT would take it out of our keys too

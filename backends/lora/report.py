@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from compat._backends.lora.adapter import Arithmetic, adapted_sites
+from compat._backends.lora.adapter import Arithmetic
+from compat._backends.lora.finding import adapted_sites
 from compat._backends.lora.sites import Site
 from compat._backends.lora.tensor_parallel import parallel_mode
 

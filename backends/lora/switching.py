@@ -7,12 +7,7 @@ from contextlib import ExitStack
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from compat._backends.lora.adapter import (
-    DEFAULT_NAME,
-    adapted_layers,
-    adapter_names,
-    require_adapters,
-)
+from compat._backends.lora.finding import adapted_layers, require_adapters
 from compat._errors import InvalidType, InvalidValue
 from compat._handle import Handle, set_attribute
 from compat._modules import one_or_many, reshard
@@ -34,16 +29,6 @@ def disable_adapters(model: nn.Module) -> Handle:
     for _, adapters in adapted_layers(model).values():
         restore.callback(set_attribute(adapters, "is_on", False))
     return Handle(restore.close)
-
-
-def meant_name(model: nn.Module, name: str | None, caller: str) -> str:
-    """Unless one is given, that of the model's only adapter, or of its only active one."""
-    if name is not None:
-        return name
-    candidates = adapter_names(model, only_active=True) or adapter_names(model) or [DEFAULT_NAME]
-    if len(candidates) > 1:
-        raise InvalidValue(f"{caller} takes one adapter, and could mean {candidates}. Pass `name`.")
-    return candidates[0]
 
 
 def require_valid_name(name: object) -> None:

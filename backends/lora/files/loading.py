@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from compat._backends.lora.adapter import Adapter, adapted_sites
+from compat._backends.lora.adapter import Adapter
 from compat._backends.lora.factors import factor_shapes
 from compat._backends.lora.files import peft_config, peft_experts, shards, storage
+from compat._backends.lora.files.peft_options import require_supported
 from compat._backends.lora.files.rows import rows_of
 from compat._backends.lora.files.saving import require_storable
 from compat._backends.lora.files.storage import Entry, Pair
 from compat._backends.lora.files.unfused import Layouts, Unfused
+from compat._backends.lora.finding import adapted_sites, meant_name
 from compat._backends.lora.obstacles import require_adaptable, require_no_dropout_on_experts
 from compat._backends.lora.patching import build_adapters, install
 from compat._backends.lora.report import LoraReport, report_on
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import MLP_PARTS, PLAIN_KEY, Site, possible_sites, site_name
-from compat._backends.lora.switching import meant_name
 from compat._backends.lora.tensor_parallel import whole_shape
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import reshard
@@ -82,7 +83,7 @@ def load_adapter(
 
 def _read(directory: Path, sites: Mapping[str, Site], unfused: Layouts | None) -> _Stored:
     config = storage.read_config(directory)
-    peft_config.require_supported(config)
+    require_supported(config)
     entries = storage.read_pairs(directory)
     other = Unfused({} if unfused is None else unfused, sites)
     plain = {layer: pair for (layer, key), pair in entries.items() if key == PLAIN_KEY}

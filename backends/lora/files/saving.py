@@ -7,14 +7,14 @@ from pathlib import Path
 
 from torch import nn
 
-from compat._backends.lora.adapter import Adapter, adapted_sites, require_adapters
+from compat._backends.lora.adapter import Adapter
 from compat._backends.lora.files import peft_config, peft_experts, shards, storage
 from compat._backends.lora.files.rows import rows_of
 from compat._backends.lora.files.storage import Entry, Pair
 from compat._backends.lora.files.unfused import Layouts, Unfused
+from compat._backends.lora.finding import adapted_sites, meant_name, require_adapters
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import PLAIN_KEY, Site, module_name, possible_sites
-from compat._backends.lora.switching import meant_name
 from compat._errors import InvalidValue, Unsupported
 from compat._first_rank import on_first_rank
 from compat._modules import base_modules, reshard
