@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 _Self = TypeVar("_Self", bound="Handle")
+_ABSENT = object()
 
 
 class Handle:
@@ -25,16 +27,35 @@ class Handle:
         self.undo()
 
 
+class _Change:
+    def __init__(self, before: object) -> None:
+        self.before = before
+
+
+class _History(list[_Change]):
+    """Of one attribute, latest last. Only its handles hold it, and they hold its owner too."""
+
+
+_histories: "WeakValueDictionary[tuple[int, str], _History]" = WeakValueDictionary()
+
+
 def set_attribute(owner: object, name: str, value: object) -> Callable[[], None]:
-    """Sets it on this instance or class, and returns what puts back its own value, or none."""
-    had, before = name in vars(owner), vars(owner).get(name)
-    if had and before is value:  # so that two handles can be undone in either order
-        return lambda: None
+    """Sets it on this instance or class, and returns what undoes that, to be called once.
+
+    Of several changes the latest counts, and they can be undone in any order.
+    """
+    before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
+    history, change = _histories.setdefault((id(owner), name), _History()), _Change(before)
+    history.append(change)
 
     def restore() -> None:
-        if had:
-            setattr(owner, name, before)
+        at = history.index(change)
+        del history[at]
+        if at < len(history):  # a later change stays, and will put back what this one found
+            history[at].before = change.before
+        elif change.before is not _ABSENT:
+            setattr(owner, name, change.before)
         elif name in vars(owner):
             delattr(owner, name)
 

@@ -1,12 +1,15 @@
 import re
 import subprocess
 import sys
+from itertools import permutations
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import compat
 from compat import _errors
+from compat._handle import set_attribute
 
 API_PAGE = Path(__file__).parents[1] / "docs/api.md"
 
@@ -31,6 +34,16 @@ def test_the_api_page_and_the_type_checker_see_exactly_the_public_names():
     typed = set(re.findall(r"import (?:\(\s+)?(\w+) as \1,?$", source, re.MULTILINE))
     public = {name for name in dir(compat) if not name.startswith("_")}
     assert documented == typed == public == set(compat.__all__)
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+@pytest.mark.parametrize("start", [{}, {"x": "own"}])
+def test_changes_to_one_attribute_can_be_undone_in_any_order(start, order):
+    owner = SimpleNamespace(**start)
+    undos = {value: set_attribute(owner, "x", value) for value in range(3)}
+    for value in order:
+        undos.pop(value)()
+        assert vars(owner) == ({"x": max(undos)} if undos else start)
 
 
 def test_an_unknown_attribute_is_an_attribute_error():

@@ -6,7 +6,13 @@ from contextlib import ExitStack
 from torch import nn
 
 from compat._backends.experts.block import why_unfused
-from compat._backends.experts.modules import BACKEND, experts_of, is_experts, run_module
+from compat._backends.experts.modules import (
+    BACKEND,
+    experts_of,
+    forget_unused_gate,
+    is_experts,
+    run_module,
+)
 from compat._backends.experts.quantizing import quantize_experts
 from compat._backends.grouped_gemm.arguments import requested_backend
 from compat._backends.quantized.quantizing import require_format
@@ -49,16 +55,20 @@ def use_experts(
     With or without a model, it makes `experts_implementation="compat"` known to transformers.
     `quantize` names a format in which the experts' weights are then held, frozen.
     """
-    # The name stays after `undo`, since copies of the model and other models may use it.
-    registration, chosen = _Registration(), requested_backend(backend)
-    modules = {} if model is None else _experts_modules(model)
+    chosen = requested_backend(backend)
+    if quantize is not None:
+        require_format(quantize)
     if model is None and backend != "auto":
         raise InvalidValue("`backend` is kept on a model. Pass one, or set COMPAT_GROUPED_GEMM.")
+    if model is None and quantize is not None:
+        raise InvalidValue("`quantize` changes a model's weights. Pass the model.")
+    # The name stays after `undo`, since copies of the model and other models may use it.
+    registration = _Registration()
+    modules = {} if model is None else _experts_modules(model)
     with ExitStack() as restore:
-        if quantize is not None:
-            require_format(quantize)
-            if model is None:
-                raise InvalidValue("`quantize` changes a model's weights. Pass the model.")
+        for module in modules.values():
+            restore.callback(forget_unused_gate, module)
+        if model is not None and quantize is not None:
             quantize_experts(model, modules, quantize, restore)
         reasons = {
             name: why_unfused(experts_of(module), weight.dtype, chosen)
@@ -68,8 +78,7 @@ def use_experts(
         for module in modules.values():
             restore.callback(set_attribute(module.config, _CHOICE, _NAME))
             restore.callback(set_attribute(module, BACKEND, backend))
-            kept = vars(module).get(_REGISTRATION, registration)
-            restore.callback(set_attribute(module, _REGISTRATION, kept))
+            restore.callback(set_attribute(module, _REGISTRATION, registration))
         unfused = {name: why for name, why in reasons.items() if why}
         return ExpertsHandle(restore.pop_all().close, tuple(modules), unfused)
 

@@ -63,8 +63,10 @@ def gate_of(module: Any) -> Any:
     return _own_gate(module) if known[1] is None else known[1]
 
 
-def forget_gate(module: nn.Module) -> None:
-    vars(module).pop(_RECOGNISED, None)
+def forget_unused_gate(module: nn.Module) -> None:
+    """While `use_experts` or an adapter runs the module, a whole-graph compile needs it known."""
+    if BACKEND not in vars(module) and module._modules.keys().isdisjoint(ADAPTER_CHILDREN):
+        vars(module).pop(_RECOGNISED, None)
 
 
 def _own_gate(module: Any) -> Any:

@@ -56,7 +56,8 @@ def quantize_experts(
     restore.callback(set_attribute(inner, _DDP_IGNORES, ignored))
     for each in inner.modules():
         if hasattr(type(each), "save_pretrained"):
-            restore.callback(set_attribute(each, "save_pretrained", partial(_save_values, each)))
+            save = partial(_save_values, each, each.save_pretrained)
+            restore.callback(set_attribute(each, "save_pretrained", save))
 
 
 class _IgnoredByDdp:
@@ -71,11 +72,13 @@ class _IgnoredByDdp:
         yield from (name for name, each in named if isinstance(each, QuantizedWeight))
 
 
-def _save_values(model: Any, /, *args: Any, state_dict: Any = None, **options: Any) -> Any:
+def _save_values(
+    model: Any, save: Any, /, *args: Any, state_dict: Any = None, **options: Any
+) -> Any:
     """transformers' files hold plain tensors alone."""
     state = model.state_dict() if state_dict is None else state_dict
     plain = {key: values_off_gpu(v) if is_packed(v) else v for key, v in state.items()}
-    return type(model).save_pretrained(model, *args, state_dict=plain, **options)
+    return save(*args, state_dict=plain, **options)
 
 
 def _quantized(weight: Tensor, is_transposed: bool, format: str) -> nn.Parameter:

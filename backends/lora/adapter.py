@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from compat._backends.experts.modules import forget_gate, gate_of
+from compat._backends.experts.modules import forget_unused_gate, gate_of
 from compat._backends.lora.arithmetic import Update
 from compat._backends.lora.factors import Factors, new_factors
 from compat._backends.lora.forwards import FORWARDS
@@ -102,9 +102,9 @@ def detach(layer: nn.Module, name: str) -> dict[str, Adapter]:
         del getattr(layer, child)[name]
     if not adapters.by_name:
         unwrap_forward(layer, _adapted_forward)
-        forget_gate(layer)
         for attribute in (*ADAPTER_CHILDREN, _ATTRIBUTE):
             delattr(layer, attribute)
+        forget_unused_gate(layer)
     return parts
 
 

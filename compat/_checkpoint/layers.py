@@ -111,8 +111,9 @@ def _switched_off(
     layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """A replaced `forward` may still call the original, which would checkpoint a second time."""
-    restore = set_attribute(layer, _SWITCH, False)
+    was_on = getattr(layer, _SWITCH)
+    setattr(layer, _SWITCH, False)
     try:
         return forward(*args, **kwargs)
     finally:
-        restore()
+        setattr(layer, _SWITCH, was_on)

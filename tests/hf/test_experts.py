@@ -161,6 +161,26 @@ def test_generation_recomputation_and_compiling(build):
     assert_close(torch.stack(generated.logits, 1), model(generated.sequences).logits[:, -4:-1])
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_two_handles_leave_no_trace_in_either_order(order):
+    model = moe()
+    before = [set(vars(module)) for module in model.modules()]
+    handles = [compat.use_experts(model, backend="torch"), compat.use_experts(model)]
+    handles[order[0]].undo()
+    assert model.config._experts_implementation == "compat"
+    handles[order[1]].undo()
+    assert model.config._experts_implementation == "eager"
+    assert [set(vars(module)) for module in model.modules()] == before
+
+
+def test_it_still_compiles_whole_once_its_adapters_are_merged():
+    model, inputs = plain(), (torch.randn(9, 64), *reversed(torch.rand(9, 4).topk(2)))
+    compat.apply_lora(model, ["experts"], r=4)
+    compat.merge_lora(model)
+    module = experts_in(model)[0]
+    assert_close(torch.compile(module, fullgraph=True, backend="eager")(*inputs), module(*inputs))
+
+
 def run_unpickled(model, expected):
     assert_close(model(IDS).logits, expected)
 

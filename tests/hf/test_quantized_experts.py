@@ -77,6 +77,21 @@ def test_every_way_to_save_and_load(model_type, format, tmp_path):
     assert_close(logits(reloaded), logits(model))
 
 
+def test_another_library_s_save_pretrained_still_runs_and_gets_the_values(tmp_path):
+    model = base()
+    model.save_pretrained = lambda folder, state_dict: state_dict
+    with compat.use_experts(model, quantize="fp8"):
+        assert not any(map(compat.is_quantized, model.save_pretrained(tmp_path).values()))
+
+
+def test_an_assigning_load_replaces_the_weights_with_what_it_is_given():
+    model = quantized()
+    model.load_state_dict(base().state_dict(), assign=True)
+    assert not packed(model)
+    assert not any(each.down_proj.requires_grad for each in experts_in(model))
+    assert_close(logits(model), logits(base()))
+
+
 def test_a_model_on_the_meta_device_loads_without_ever_holding_the_values(tmp_path):
     compat.save_checkpoint(source := base(), tmp_path / "plain")
     model = base().to("meta")
