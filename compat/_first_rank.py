@@ -19,7 +19,7 @@ def on_first_rank(groups: Iterable[Any], write: Callable[[], object]) -> None:
     try:
         if is_first_rank(groups):
             write()
-    except Exception as error:
+    except BaseException as error:
         messages = [str(error) or repr(error)]
         raise
     finally:

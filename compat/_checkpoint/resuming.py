@@ -36,10 +36,12 @@ def low_memory_resume(
         raise InvalidType(f"Pass a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
     reshard(model)
     opened = open_checkpoint(path, fnuz, allow)
-    saved = (open_checkpoint(optimizer_path, fnuz, allow) if optimizer_path else opened).entries
+    saved = (
+        opened if optimizer_path is None else open_checkpoint(optimizer_path, fnuz, allow)
+    ).entries
     found = find_prefix({FIRST_GROUP: 0}, saved, optimizer_prefix, "optimizer_prefix")
     of_optimizer = OptimizerLoad(model, optimizer, under(saved, found))
-    if not optimizer_path:
+    if optimizer_path is None:
         beside = {key: each for key, each in saved.items() if not key.startswith(f"{found}.")}
         opened = opened._replace(entries=beside)
     of_model = ModelLoad(model, opened, strict, prefix)

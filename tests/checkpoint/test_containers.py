@@ -172,7 +172,7 @@ def test_what_is_no_checkpoint(path, tmp_path):
         compat.read_checkpoint(path)
     with pytest.raises(FileNotFoundError, match="holds none of"):
         compat.read_checkpoint(tmp_path)
-    with pytest.raises(TypeError, match="by its path"):
+    with pytest.raises(TypeError, match="Give the path as"):
         compat.read_checkpoint({})
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(ValueError, match="no checkpoint"):

@@ -133,8 +133,27 @@ def test_adapters_that_the_file_would_not_replace_are_refused(tmp_path):
         compat.load_adapter(adapted("up", r=4), tmp_path)
     with pytest.raises(ValueError, match=r"not torch\.float64"):
         compat.load_adapter(adapted("up"), tmp_path, dtype=torch.float64)
+    with pytest.raises(ValueError, match="runs on torch, not te"):
+        compat.load_adapter(adapted("up"), tmp_path, adapters="te")
     with pytest.raises(ValueError, match="inference_mode"):
         compat.load_adapter(torch.inference_mode()(adapted)("up"), tmp_path)
+
+
+@pytest.mark.parametrize("call", ["save_adapter", "load_adapter"])
+@pytest.mark.parametrize("directory", [None, "a\0b"])
+def test_what_is_no_path_is_refused(call, directory):
+    with pytest.raises(compat.Error, match="path"):
+        getattr(compat, call)(adapted(), directory)
+
+
+@pytest.mark.parametrize("reader", ["Path.read_bytes", "safe_open"])
+def test_a_file_that_cannot_be_read_is_our_error(saved, reader, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(f"compat._backends.lora.files.storage.{reader}", refuse)
+    with pytest.raises(compat.Error, match=r"Cannot read .*Permission denied"):
+        compat.load_adapter(two_blocks(), saved)
 
 
 def test_a_full_disk_leaves_the_old_files(saved, monkeypatch):

@@ -24,6 +24,7 @@ from compat._backends.lora.report import LoraReport, report_on
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import MLP_PARTS, PLAIN_KEY, Site, possible_sites, site_name
 from compat._backends.lora.tensor_parallel import whole_shape
+from compat._checkpoint.files.opening import as_path
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import reshard
 
@@ -53,7 +54,7 @@ def load_adapter(
     name = meant_name(model, name, "load_adapter")
     reshard(model)
     sites, existing = possible_sites(model), adapted_sites(model, name)
-    stored = _read(Path(dir), sites, unfused)
+    stored = _read(as_path(dir), sites, unfused)
     if extra := [path for path in existing if path not in stored]:
         raise InvalidValue(
             f"The model has an adapter on {extra[0]!r}, and {dir} has none. Call remove_lora "
@@ -70,7 +71,7 @@ def load_adapter(
         _require_fit(dir, path, sites[path], pair, own)
         require_storable("load_adapter", path, sites[path], loaded.get(path))
     for path, adapter in loaded.items():
-        _require_writable(path, adapter, stored[path][1].r, dtype)
+        _require_writable(path, adapter, stored[path][1].r, dtype, adapters)
     settings = {path: own for path, (_, own) in stored.items()}
     new = build_adapters(unpatched, settings, dtype, name, adapters)
 
@@ -170,12 +171,16 @@ def _require_fit(dir: object, path: str, site: Site, pair: Pair, settings: Setti
         )
 
 
-def _require_writable(path: str, adapter: Adapter, r: int, dtype: torch.dtype | None) -> None:
+def _require_writable(
+    path: str, adapter: Adapter, r: int, dtype: torch.dtype | None, adapters: str
+) -> None:
     a = adapter.factors[0]
     if adapter.settings.r != r:
         why = f"has another rank than the file's {r}"
     elif dtype not in (None, a.dtype):
         why = f"is {a.dtype}, not {dtype}"
+    elif (adapter.arithmetic, adapters) in (("torch", "te"), ("te", "torch")):
+        why = f"runs on {adapter.arithmetic}, not {adapters}"
     elif a.is_inference() and not torch.is_inference_mode_enabled():
         why = "was made under torch.inference_mode()"
     else:

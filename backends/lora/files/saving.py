@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 
 from torch import nn
 
@@ -15,6 +14,7 @@ from compat._backends.lora.files.unfused import Layouts, Unfused
 from compat._backends.lora.finding import adapted_sites, meant_name, require_adapters
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import PLAIN_KEY, Site, module_name, possible_sites
+from compat._checkpoint.files.opening import as_path
 from compat._errors import InvalidValue, Unsupported
 from compat._first_rank import on_first_rank
 from compat._modules import base_modules, reshard
@@ -32,7 +32,7 @@ def save_adapter(
     With `unfused`, it is written for the model that has those layers in place of ours. If the
     adapter is sharded, every rank must call. A failed save changes no file.
     """
-    name = meant_name(model, name, "save_adapter")
+    directory, name = as_path(dir), meant_name(model, name, "save_adapter")
     require_adapters(model, "save_adapter", name)
     reshard(model)
     sites, adapted = possible_sites(model), adapted_sites(model, name)
@@ -70,7 +70,7 @@ def save_adapter(
     config = peft_config.to_config(model, settings, layout, list(weights))
     adapters = (adapter for _, adapter in adapted.values())
     groups = [group for adapter in adapters for group in shards.sharing_groups(adapter)]
-    on_first_rank(groups, lambda: storage.write(Path(dir), config, pairs))
+    on_first_rank(groups, lambda: storage.write(directory, config, pairs))
 
 
 def require_storable(caller: str, path: str, site: Site, adapter: Adapter | None) -> None:

@@ -3,7 +3,8 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from compat._atomic import replace_files
-from compat._errors import InvalidValue, MissingFile, Unsupported
+from compat._errors import FileFailure, InvalidValue, MissingFile, Unsupported
 
 _CONFIG = "adapter_config.json"
 _TENSORS = "adapter_model.safetensors"
@@ -49,9 +50,10 @@ def write(directory: Path, config: Mapping[str, Any], pairs: Mapping[Entry, Pair
 
 
 def read_config(directory: Path) -> dict[str, Any]:
-    path = _existing(directory / _CONFIG)
+    with _reading(directory / _CONFIG) as path:
+        text = path.read_bytes()
     try:
-        config = json.loads(path.read_bytes())
+        config = json.loads(text)
     except ValueError as error:
         raise InvalidValue(f"{path} is not JSON ({error}). Save the adapter again.") from error
     if not isinstance(config, dict):
@@ -60,10 +62,9 @@ def read_config(directory: Path) -> dict[str, Any]:
 
 
 def read_pairs(directory: Path) -> dict[Entry, Pair]:
-    path = _existing(directory / _TENSORS)
     factors: defaultdict[Entry, dict[str, Tensor]] = defaultdict(dict)
     try:
-        with safe_open(path, "pt") as file:
+        with _reading(directory / _TENSORS) as path, safe_open(path, "pt") as file:
             version = (file.metadata() or {}).get(_VERSION_KEY, _VERSION)
             if version != _VERSION:
                 raise Unsupported(f"{path} has format version {version}. Upgrade te-compat.")
@@ -84,10 +85,15 @@ def read_pairs(directory: Path) -> dict[Entry, Pair]:
     return {entry: (both["A"], both["B"]) for entry, both in factors.items()}
 
 
-def _existing(path: Path) -> Path:
-    if not path.is_file():
-        raise MissingFile(
-            f"{path} does not exist. Pass a local directory that holds {_CONFIG} and {_TENSORS}; "
-            "pickled adapters (.bin) are not read."
-        )
-    return path
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        if path.is_file():
+            yield path
+            return
+    except OSError as error:
+        raise FileFailure(f"Cannot read {path}: {error}. Check its path and rights.") from error
+    raise MissingFile(
+        f"{path} does not exist. Pass a local directory that holds {_CONFIG} and {_TENSORS}; "
+        "pickled adapters (.bin) are not read."
+    )

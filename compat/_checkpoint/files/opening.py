@@ -54,7 +54,7 @@ def lacks_flavour(entry: Any) -> bool:
 
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise InvalidType(f"A checkpoint is given by its path, not as a {type(path).__name__}.")
+        raise InvalidType(f"Give the path as a string or a Path, not as a {type(path).__name__}.")
     if "\0" in os.fspath(path):
         raise InvalidValue(f"{path!r} has a NUL in it, which no path can.")
     return Path(path)

@@ -27,7 +27,10 @@ def install_state_dict_hooks(
             f"amax_history_len must be a positive integer; got {amax_history_len!r}."
         )
     if any(_MARK in vars(module) for module in modules):
-        raise InvalidValue("The model has these hooks already. Undo them before installing others.")
+        raise InvalidValue(
+            "The model has these hooks already. Undo them before installing others. A copy keeps "
+            "its original's for good, so copy a model before it has any."
+        )
     room = amax_history_len if fp8_state else None
     with ExitStack() as stack:
         stack.enter_context(torch_modules.every_linear)
