@@ -1,3 +1,4 @@
+import inspect
 import re
 import subprocess
 import sys
@@ -11,7 +12,9 @@ import compat
 from compat import _errors
 from compat._handle import set_attribute
 
+DATA = Path(__file__).parent / "data"
 API_PAGE = Path(__file__).parents[1] / "docs/api.md"
+NAMES, _, OBJECTS = API_PAGE.read_text().partition("## Errors")[0].partition("## Returned objects")
 
 
 def test_importing_loads_nothing_heavy_and_changes_nothing():
@@ -27,13 +30,66 @@ print(sorted(heavy & set(sys.modules)), before == os.environ)
 
 
 def test_the_api_page_and_the_type_checker_see_exactly_the_public_names():
-    documented = set(
-        re.findall(r"^\| `(\w+)", API_PAGE.read_text().partition("## Errors")[0], re.MULTILINE)
-    )
+    documented = set(re.findall(r"^\| `(\w+)", NAMES, re.MULTILINE))
     source = Path(compat.__file__).read_text()
     typed = set(re.findall(r"import (?:\(\s+)?(\w+) as \1,?$", source, re.MULTILINE))
     public = {name for name in dir(compat) if not name.startswith("_")}
     assert documented == typed == public == set(compat.__all__)
+
+
+def test_the_api_page_has_each_signature():
+    pytest.importorskip("torch")
+    documented = dict(re.findall(r"^\| `(\w+)\((.*)\)` \|", NAMES, re.MULTILINE))
+    assert documented.keys() == set(compat.__all__) - {"Error", "Unavailable"}
+    for name, text in documented.items():
+        shown = inspect.signature(eval(f"lambda {text}: None")).parameters
+        actual = inspect.signature(getattr(compat, name)).parameters
+        assert list(shown) == list(actual), name
+        for key, each in shown.items():
+            default = actual[key].default
+            if each.default is ... and default is not each.empty:  # stands for a private sentinel
+                default = ...
+            assert (each.kind, each.default) == (actual[key].kind, default), f"{name}: {key}"
+
+
+def test_the_api_page_has_each_attribute_of_what_is_returned(tmp_path):
+    torch = pytest.importorskip("torch")
+    from compat._backends.experts.hook import ExpertsHandle
+    from compat._backends.te_linear import Conversion
+    from compat._registry.aliases import Aliases
+    from compat._registry.ranks import differences
+
+    model, problems = torch.nn.Linear(4, 4), []
+    compat.save_checkpoint(model, tmp_path / "file")
+    checkpoint = compat.read_checkpoint(DATA / "checkpoints/te2.9.0-delayed.portable")
+    with compat.register_backend("ours", print, print, obstacles=problems.append) as handle:
+        explanation = compat.explain_grouped_mm(model.weight, model.weight[None], torch.tensor([4]))
+    in_the_page_s_order = [
+        handle,
+        Aliases(print, (), {}),
+        Conversion({}, {}),
+        ExpertsHandle(print, (), {}),
+        compat.supports("fp8"),
+        compat.fp8_format(),
+        *differences([(0, "a", {"te": "1"}), (1, "b", {"te": "2"})]),
+        checkpoint,
+        checkpoint.fp8["mlp"],
+        compat.load_checkpoint(model, tmp_path / "file"),
+        compat.quantize(model.weight[None], "fp8"),
+        explanation,
+        problems[0],
+        report := compat.apply_lora(model, "all-linear"),
+        report.layers[0],
+        model.lora_A["default"],
+        compat.merge_lora(model),
+    ]
+    bases = (), torch.ones(1), torch.nn.Module()
+    rows = [line.split(" | ") for line in OBJECTS.splitlines() if line.startswith("| ")][2:]
+    for (title, cell), each in zip(rows, in_the_page_s_order, strict=True):
+        inherited = {name for base in bases if isinstance(each, type(base)) for name in dir(base)}
+        inherited.update(getattr(each, "_parameters", ()))
+        public = {name for name in dir(each) if not name.startswith("_")} - inherited
+        assert public == set(re.findall(r"`(\w+)`", cell)), title
 
 
 @pytest.mark.parametrize("order", list(permutations(range(3))))

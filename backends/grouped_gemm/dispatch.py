@@ -36,7 +36,7 @@ class Explanation:
     """`backend` would run, or is None if none can. `obstacles` is empty for each that could."""
 
     backend: str | None
-    why: str
+    reason: str
     obstacles: Mapping[str, tuple[str, ...]]
 
     def __str__(self) -> str:
@@ -45,7 +45,7 @@ class Explanation:
             for name, reasons in self.obstacles.items()
             if name != self.backend
         )
-        return "\n".join((f"{self.backend or 'No backend runs'}: {self.why}", *others))
+        return "\n".join((f"{self.backend or 'No backend runs'}: {self.reason}", *others))
 
 
 def add_backend(backend: Backend, *, prefer: bool) -> None:

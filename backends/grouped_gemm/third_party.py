@@ -1,7 +1,7 @@
 """`register_backend`: someone else's kernels, held to our contract."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
@@ -14,11 +14,25 @@ from compat._backends.grouped_gemm.offsets import (
     safe_ends,
     zero_empty_groups,
 )
+from compat._environment.report import Gpu
 from compat._errors import InvalidType, InvalidValue
 from compat._handle import Handle
 
+
+@dataclass(frozen=True)
+class PublicProblem:
+    """What a third party is told: `rows` rows in `groups` groups, each with a `k` x `n` matrix."""
+
+    gpu: Gpu | None
+    dtype: torch.dtype
+    rows: int
+    groups: int
+    k: int
+    n: int
+
+
 Product = Callable[[Tensor, Tensor, Tensor], Tensor]
-Obstacles = Callable[[Problem], Iterable[str]]
+Obstacles = Callable[[PublicProblem], Iterable[str]]
 
 
 def register_backend(
@@ -57,7 +71,8 @@ class _Registered(Backend):
     _syncs: bool
 
     def obstacles(self, problem: Problem) -> list[str]:
-        reasons = self._obstacles(problem) if self._obstacles else ()
+        told = PublicProblem(*(getattr(problem, each.name) for each in fields(PublicProblem)))
+        reasons = self._obstacles(told) if self._obstacles else ()
         return [reasons] if isinstance(reasons, str) else list(reasons or ())
 
     def syncs(self, problem: Problem) -> bool:

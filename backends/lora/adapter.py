@@ -86,7 +86,7 @@ def attach(site: Site, name: str, adapter: Adapter) -> None:
     if parts:  # the layer's other weight has this adapter already, and both share two holders
         shared = next(iter(parts.values())).holders
         for holder, own in zip(shared, adapter.holders, strict=True):
-            holder.add(adapter.key, *own.pop(adapter.key))
+            holder._add(adapter.key, *own._pop(adapter.key))
         adapter.holders = shared
     for child, holder in zip(ADAPTER_CHILDREN, adapter.holders, strict=True):
         getattr(layer, child)[name] = holder.train(layer.training)
@@ -110,7 +110,7 @@ def detach(layer: nn.Module, name: str) -> dict[str, Adapter]:
 
 def _holder(key: str, factor: nn.Parameter, start: Any) -> Factors:
     holder = Factors()
-    holder.add(key, factor, start)
+    holder._add(key, factor, start)
     return holder
 
 

@@ -28,28 +28,28 @@ class Factors(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.starts: dict[str, Start] = {}
+        self._starts: dict[str, Start] = {}
 
-    def add(self, key: str, parameter: nn.Parameter, start: Start) -> None:
-        self._parameters[key], self.starts[key] = parameter, start
+    def _add(self, key: str, parameter: nn.Parameter, start: Start) -> None:
+        self._parameters[key], self._starts[key] = parameter, start
 
-    def pop(self, key: str) -> tuple[Any, Start]:
-        return self._parameters.pop(key), self.starts.pop(key)
+    def _pop(self, key: str) -> tuple[Any, Start]:
+        return self._parameters.pop(key), self._starts.pop(key)
 
     def reset_parameters(self) -> None:
-        for key, start in self.starts.items():
+        for key, start in self._starts.items():
             fill(getattr(self, key), start)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         # No checkpoint of the base model will fill what `to_empty` allocates here.
-        waiting = [key for key in self.starts if getattr(self, key).is_meta]
+        waiting = [key for key in self._starts if getattr(self, key).is_meta]
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         for key in waiting:
-            fill(getattr(self, key), self.starts[key])
+            fill(getattr(self, key), self._starts[key])
         return self
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{key}={list(getattr(self, key).shape)}" for key in self.starts)
+        return ", ".join(f"{key}={list(getattr(self, key).shape)}" for key in self._starts)
 
 
 def factor_shapes(site: Site, shape: tuple[int, ...], r: int) -> list[list[int]]:

@@ -65,7 +65,7 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
         for site in self._sites():
             factors = new_factors(site, r, init=options["init_lora_weights"])
             for holder, (factor, start) in zip(holders, factors, strict=True):
-                holder.add(site.key, factor, start)
+                holder._add(site.key, factor, start)
         self.lora_A[adapter_name], self.lora_B[adapter_name] = holders
         self.lora_dropout[adapter_name] = nn.Dropout(settings.dropout).train(self.training)
         self.r[adapter_name], self.lora_alpha[adapter_name] = r, lora_alpha

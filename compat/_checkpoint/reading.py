@@ -1,7 +1,7 @@
 """`read_checkpoint`."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor
@@ -33,9 +33,21 @@ class _OnDemand(Mapping[str, Any]):
 
 
 @dataclass(frozen=True, eq=False)
+class SavedFp8:
+    """The public part of an `Fp8State`."""
+
+    recipe: dict[str, Any]
+    scale_fwd: Tensor | None
+    amax_history_fwd: Tensor | None
+    scale_bwd: Tensor | None
+    amax_history_bwd: Tensor | None
+    fnuz: bool | None
+
+
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     tensors: Mapping[str, Tensor]
-    fp8: Mapping[str, Fp8State]
+    fp8: Mapping[str, SavedFp8]
     values: Mapping[str, Any]
     assumes_ocp: bool  # whether it holds FP8 whose flavour neither it nor `fnuz` gives
 
@@ -55,7 +67,8 @@ def read_checkpoint(
     opened = open_checkpoint(path, fnuz, allow)
     for key, entry in opened.entries.items():
         if isinstance(entry, Fp8State):
-            states[module_of(key)] = entry
+            public = (getattr(entry, each.name) for each in fields(SavedFp8))
+            states[module_of(key)] = SavedFp8(*public)
         elif is_tensor(entry):
             tensors[key] = entry
         else:

@@ -62,7 +62,7 @@ def test_into_fp8_weights_and_back(kind, recipe, requantize):
         output_and_gradient(run, module, x)
     weights, before = matrices(module), stored(module)
     expected, old = output_and_gradient(Reference(), module, x), list(map(plain, weights))
-    updates = [Reference().update(module, key) for key in module.lora_A["default"].starts]
+    updates = [Reference().update(module, key) for key in module.lora_A["default"]._parameters]
     updates = list(updates[0]) if kind == "GroupedLinear" else updates
 
     report = compat.merge_lora(module, reversible=True, requantize=requantize)
