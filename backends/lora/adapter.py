@@ -1,4 +1,4 @@
-"""An adapter of one weight, a layer's set of them, and finding them in a model."""
+"""An adapter of one weight, and a layer's set of them."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -7,17 +7,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from compat._backends.experts.modules import forget_gate, gate_of
+from compat._backends.experts.modules import forget_unused_gate, gate_of
 from compat._backends.lora.arithmetic import Update
 from compat._backends.lora.factors import Factors, new_factors
 from compat._backends.lora.forwards import FORWARDS
 from compat._backends.lora.forwards.direct import direct, is_direct
 from compat._backends.lora.settings import Settings
-from compat._backends.lora.sites import PLAIN_KEY, Kind, Site, kind_of, site_name
+from compat._backends.lora.sites import PLAIN_KEY, Kind, Site, kind_of
 from compat._backends.lora.tensor_parallel import Split, split_of
 from compat._backends.te_linear import new_te_linear
-from compat._errors import InvalidValue, did_you_mean
-from compat._modules import ADAPTER_CHILDREN, base_modules
+from compat._modules import ADAPTER_CHILDREN
 from compat._registry.te_objects import ignore_dtypes_of_children
 from compat._wrapping import unwrap_forward, wrap_forward
 
@@ -87,7 +86,7 @@ def attach(site: Site, name: str, adapter: Adapter) -> None:
     if parts:  # the layer's other weight has this adapter already, and both share two holders
         shared = next(iter(parts.values())).holders
         for holder, own in zip(shared, adapter.holders, strict=True):
-            holder.add(adapter.key, *own.pop(adapter.key))
+            holder._add(adapter.key, *own._pop(adapter.key))
         adapter.holders = shared
     for child, holder in zip(ADAPTER_CHILDREN, adapter.holders, strict=True):
         getattr(layer, child)[name] = holder.train(layer.training)
@@ -103,53 +102,15 @@ def detach(layer: nn.Module, name: str) -> dict[str, Adapter]:
         del getattr(layer, child)[name]
     if not adapters.by_name:
         unwrap_forward(layer, _adapted_forward)
-        forget_gate(layer)
         for attribute in (*ADAPTER_CHILDREN, _ATTRIBUTE):
             delattr(layer, attribute)
+        forget_unused_gate(layer)
     return parts
-
-
-def adapted_layers(model: nn.Module) -> dict[str, tuple[nn.Module, Adapters]]:
-    modules = base_modules(model).items()
-    return {path: (layer, found) for path, layer in modules if (found := adapters_of(layer))}
-
-
-def adapted_sites(model: nn.Module, name: str) -> dict[str, tuple[Site, Adapter]]:
-    return {
-        site_name(path, part): (Site(layer, part), adapter)
-        for path, (layer, adapters) in adapted_layers(model).items()
-        for part, adapter in adapters.by_name.get(name, {}).items()
-    }
-
-
-def adapter_names(model: nn.Module, *, only_active: bool = False) -> list[str]:
-    names = (
-        name
-        for _, adapters in adapted_layers(model).values()
-        for name in adapters.by_name
-        if name in adapters.active or not only_active
-    )
-    return list(dict.fromkeys(names))
-
-
-def require_adapters(model: nn.Module, caller: str, *names: str) -> None:
-    """That the model has adapters, and among them any that are named."""
-    if not (known := adapter_names(model)):
-        raise InvalidValue(
-            f"{caller}: the model has no adapters. apply_lora, load_adapter and unmerge_lora add "
-            "them; merge_lora and remove_lora take them away."
-        )
-    for name in names:
-        if name not in known:
-            raise InvalidValue(
-                f"{caller}: the model has no adapter {name!r}, only {known}."
-                f"{did_you_mean(str(name), known)}"
-            )
 
 
 def _holder(key: str, factor: nn.Parameter, start: Any) -> Factors:
     holder = Factors()
-    holder.add(key, factor, start)
+    holder._add(key, factor, start)
     return holder
 
 

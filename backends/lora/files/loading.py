@@ -9,20 +9,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from compat._backends.lora.adapter import Adapter, adapted_sites
+from compat._backends.lora.adapter import Adapter
 from compat._backends.lora.factors import factor_shapes
 from compat._backends.lora.files import peft_config, peft_experts, shards, storage
+from compat._backends.lora.files.peft_options import require_supported
 from compat._backends.lora.files.rows import rows_of
 from compat._backends.lora.files.saving import require_storable
 from compat._backends.lora.files.storage import Entry, Pair
 from compat._backends.lora.files.unfused import Layouts, Unfused
+from compat._backends.lora.finding import adapted_sites, meant_name
 from compat._backends.lora.obstacles import require_adaptable, require_no_dropout_on_experts
 from compat._backends.lora.patching import build_adapters, install
 from compat._backends.lora.report import LoraReport, report_on
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import MLP_PARTS, PLAIN_KEY, Site, possible_sites, site_name
-from compat._backends.lora.switching import meant_name
 from compat._backends.lora.tensor_parallel import whole_shape
+from compat._checkpoint.files.opening import as_path
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import reshard
 
@@ -52,7 +54,7 @@ def load_adapter(
     name = meant_name(model, name, "load_adapter")
     reshard(model)
     sites, existing = possible_sites(model), adapted_sites(model, name)
-    stored = _read(Path(dir), sites, unfused)
+    stored = _read(as_path(dir), sites, unfused)
     if extra := [path for path in existing if path not in stored]:
         raise InvalidValue(
             f"The model has an adapter on {extra[0]!r}, and {dir} has none. Call remove_lora "
@@ -69,7 +71,7 @@ def load_adapter(
         _require_fit(dir, path, sites[path], pair, own)
         require_storable("load_adapter", path, sites[path], loaded.get(path))
     for path, adapter in loaded.items():
-        _require_writable(path, adapter, stored[path][1].r, dtype)
+        _require_writable(path, adapter, stored[path][1].r, dtype, adapters)
     settings = {path: own for path, (_, own) in stored.items()}
     new = build_adapters(unpatched, settings, dtype, name, adapters)
 
@@ -82,7 +84,7 @@ def load_adapter(
 
 def _read(directory: Path, sites: Mapping[str, Site], unfused: Layouts | None) -> _Stored:
     config = storage.read_config(directory)
-    peft_config.require_supported(config)
+    require_supported(config)
     entries = storage.read_pairs(directory)
     other = Unfused({} if unfused is None else unfused, sites)
     plain = {layer: pair for (layer, key), pair in entries.items() if key == PLAIN_KEY}
@@ -169,12 +171,16 @@ def _require_fit(dir: object, path: str, site: Site, pair: Pair, settings: Setti
         )
 
 
-def _require_writable(path: str, adapter: Adapter, r: int, dtype: torch.dtype | None) -> None:
+def _require_writable(
+    path: str, adapter: Adapter, r: int, dtype: torch.dtype | None, adapters: str
+) -> None:
     a = adapter.factors[0]
     if adapter.settings.r != r:
         why = f"has another rank than the file's {r}"
     elif dtype not in (None, a.dtype):
         why = f"is {a.dtype}, not {dtype}"
+    elif (adapter.arithmetic, adapters) in (("torch", "te"), ("te", "torch")):
+        why = f"runs on {adapter.arithmetic}, not {adapters}"
     elif a.is_inference() and not torch.is_inference_mode_enabled():
         why = "was made under torch.inference_mode()"
     else:
