@@ -9,10 +9,11 @@ from torch import nn
 
 from compat._errors import InvalidValue, Unsupported
 from compat._handle import Handle
-from compat._modules import base_modules, is_sharded, name_list, named_by
+from compat._modules import base_modules, name_list, named_by
 from compat._registry.adapting import adapt
 from compat._registry.formats import SIZE_RULES
 from compat._registry.symbols import resolve
+from compat._sharding import is_sharded
 from compat._wrapping import has_foreign_forward
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)

@@ -1,9 +1,9 @@
-"""A model's modules as users name them, behind whatever wraps or shards them."""
+"""A model's modules as users name them, behind whatever wraps them."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from compat._errors import InvalidType, InvalidValue, did_you_mean
 
@@ -59,48 +59,9 @@ def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def is_sharded(tensor: object) -> bool:
-    return hasattr(tensor, "device_mesh")  # a DTensor, without importing torch.distributed
-
-
 def is_packed(tensor: object) -> bool:
     """Whether `quantize` made it. Its class is in a layer above."""
     return hasattr(type(tensor), "_as_quantized")
-
-
-def local_part(tensor: Any) -> Any:
-    return tensor._local_tensor if is_sharded(tensor) else tensor
-
-
-def share_of(sharded: Any, whole: Tensor) -> Tensor:
-    """This rank's part of the whole, were it sharded alike, with no communication."""
-    from torch.distributed.tensor import distribute_tensor
-
-    mesh, placements = sharded.device_mesh, sharded.placements
-    return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
-
-
-def sharded_like(sharded: Any, share: Tensor) -> Tensor:
-    from torch.distributed.tensor import DTensor
-
-    layout = {"shape": sharded.shape, "stride": sharded.stride()}
-    return DTensor.from_local(share, sharded.device_mesh, sharded.placements, **layout)
-
-
-def copy_into(tensor: Tensor, whole: Tensor) -> None:
-    """Of a sharded tensor, each rank fills its own part."""
-    tensor.copy_(sharded_like(tensor, share_of(tensor, whole)) if is_sharded(tensor) else whole)
-
-
-def is_fsdp_unit(module: nn.Module) -> bool:
-    return hasattr(type(module), "_get_fsdp_state")  # without importing torch.distributed
-
-
-def reshard(model: nn.Module) -> None:
-    """After a forward pass FSDP2 can leave copies of parameters in place, only to discard them."""
-    for module in unwrapped(model).modules():
-        if is_fsdp_unit(module):
-            module.reshard()  # type: ignore[operator]
 
 
 def one_or_many(value: Any) -> list[Any]:

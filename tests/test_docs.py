@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from compat._handle import Handle
 from tools.support_tables import with_tables
 
 pytest.importorskip("torch")
@@ -18,10 +19,17 @@ SNIPPETS = [
 
 
 @pytest.mark.parametrize("code", SNIPPETS)
-def test_each_snippet_runs(code, tmp_path, monkeypatch):
+def test_each_snippet_runs(code, tmp_path, monkeypatch, request):
     if "use_experts" in code:
         pytest.importorskip("transformers", minversion="5")
     monkeypatch.chdir(tmp_path)
+    made = Handle.__init__
+
+    def undone_afterwards(handle, undo):
+        made(handle, undo)
+        request.addfinalizer(handle.undo)
+
+    monkeypatch.setattr(Handle, "__init__", undone_afterwards)
     exec(code, {})
 
 

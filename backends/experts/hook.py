@@ -18,8 +18,9 @@ from compat._backends.grouped_gemm.arguments import requested_backend
 from compat._backends.quantized.quantizing import require_format
 from compat._errors import InvalidValue, Unsupported
 from compat._handle import Handle, set_attribute
-from compat._modules import base_modules, is_sharded
+from compat._modules import base_modules
 from compat._registry.symbols import resolve
+from compat._sharding import is_sharded
 
 _NAME = "compat"
 _REGISTRATION = "_compat_registration"

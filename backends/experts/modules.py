@@ -11,7 +11,8 @@ from compat._backends.experts.block import run_block
 from compat._backends.experts.gates import Gate, recognise
 from compat._backends.experts.operands import Experts, Projection
 from compat._errors import Unsupported
-from compat._modules import ADAPTER_CHILDREN, is_sharded
+from compat._modules import ADAPTER_CHILDREN
+from compat._sharding import is_sharded
 
 BACKEND = "_compat_backend"
 _RECOGNISED = "_compat_gate"

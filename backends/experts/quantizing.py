@@ -15,14 +15,8 @@ from compat._checkpoint.te_tensors import dequantize
 from compat._checkpoint.weights import values_off_gpu
 from compat._errors import Unsupported
 from compat._handle import set_attribute
-from compat._modules import (
-    FROZEN_BY_LORA,
-    FROZEN_BY_QUANTIZING,
-    is_fsdp_unit,
-    is_packed,
-    is_sharded,
-    unwrapped,
-)
+from compat._modules import FROZEN_BY_LORA, FROZEN_BY_QUANTIZING, is_packed, unwrapped
+from compat._sharding import is_fsdp_unit, is_sharded
 
 _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 

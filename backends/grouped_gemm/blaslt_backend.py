@@ -13,6 +13,7 @@ from compat._backends.grouped_gemm.backend import (
     TakesQuantized,
     TakesRecipes,
     dtype_obstacles,
+    gpu_of,
     recipe_obstacles,
 )
 from compat._backends.grouped_gemm.blaslt_quantized import fp8_product, microscaled_product
@@ -79,7 +80,7 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
     ) -> Tensor:
         if weight._k_last:  # BLAS sums only along the blocks
             return dequantizing_matmul(x, weight, offs, bias)
-        packed, gpu = weight._packed, Problem.of_call(x, weight).gpu
+        packed, gpu = weight._packed, gpu_of(x)
         multiple = formats.alignment(packed.format, arch=gpu.arch if gpu else None)
         groups = PaddedGroups(offs, len(x), multiple, x.device)
         multiply = partial(

@@ -44,6 +44,8 @@ class TorchBackend(TakesQuantized, TakesRecipes):
     name = "torch"
 
     def obstacles(self, problem: Problem) -> list[str]:
+        if problem.recipe == "mxfp4":
+            return ["it cannot read MXFP4 that is shuffled for AMD's kernels"]
         return recipe_obstacles(problem)
 
     def syncs(self, problem: Problem) -> bool:

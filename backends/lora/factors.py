@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from compat._backends.lora.sites import Site
 from compat._backends.lora.tensor_parallel import Split, split_of, whole_shape
-from compat._modules import copy_into
+from compat._sharding import copy_into
 
 # Megatron reads these from a parameter, to reduce its gradient and to count it once in a norm.
 _GROUP_MARKS = ("allreduce", "sequence_parallel")

@@ -12,8 +12,8 @@ from compat._backends.lora.packed_weights import KeptPacked, replace_weight, suc
 from compat._backends.lora.sites import Site
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._errors import InvalidValue, Unsupported
-from compat._modules import is_sharded
 from compat._registry.te_weights import KeptWeight, values_of, write_weight
+from compat._sharding import is_sharded
 
 KEEP_UNMERGED = "Keep the adapter unmerged"
 Kept = KeptWeight | KeptPacked

@@ -27,7 +27,8 @@ from compat._backends.lora.freezing import unfreeze_base
 from compat._backends.lora.sites import Site
 from compat._backends.lora.switching import activate
 from compat._errors import InvalidValue, Unsupported
-from compat._modules import base_modules, is_sharded, reshard
+from compat._modules import base_modules
+from compat._sharding import is_sharded, reshard
 
 _ORIGINAL = "_compat_unmerged"
 _Updates = dict[str, tuple[Site, list[Update]]]  # by the name of their site

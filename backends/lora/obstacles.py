@@ -13,7 +13,8 @@ from compat._backends.lora.sites import PLAIN_KEY, TE_KINDS, Site
 from compat._backends.lora.tensor_parallel import parallel_mode
 from compat._backends.te_linear import device_obstacle
 from compat._errors import Unsupported
-from compat._modules import ADAPTER_CHILDREN, is_sharded
+from compat._modules import ADAPTER_CHILDREN
+from compat._sharding import is_sharded
 from compat._wrapping import has_foreign_forward
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

@@ -21,8 +21,8 @@ from compat._backends.lora.sites import Site
 from compat._backends.lora.switching import activate, require_valid_name
 from compat._backends.lora.targets import Target, find_sites, for_each_site
 from compat._errors import InvalidType, InvalidValue, Unsupported
-from compat._modules import reshard
 from compat._registry.symbols import resolve
+from compat._sharding import reshard
 
 
 def apply_lora(

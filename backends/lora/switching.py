@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from compat._backends.lora.finding import adapted_layers, require_adapters
 from compat._errors import InvalidType, InvalidValue
 from compat._handle import Handle, set_attribute
-from compat._modules import one_or_many, reshard
+from compat._modules import one_or_many
+from compat._sharding import reshard
 
 
 def set_adapter(model: nn.Module, names: str | Iterable[str]) -> None:

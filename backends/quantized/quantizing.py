@@ -10,7 +10,7 @@ from compat._backends.quantized.packed import MULTIPLES, Packed
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized
 from compat._errors import InvalidType, InvalidValue, Unsupported, did_you_mean
-from compat._modules import is_sharded
+from compat._sharding import is_sharded
 
 _EXPECTED = "a tensor of [E, K, N], or a list with TE's quantised [N, K] tensor of each expert"
 

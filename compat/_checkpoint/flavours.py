@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from compat._checkpoint.quantized import FP8_DTYPES, Layout, Quantized
+from compat._checkpoint.quantized import FP8_DTYPES, Layout, Quantized, has_nan
 from compat._errors import InvalidValue
 
 _FNUZ_NAN = _OCP_MINUS_ZERO = 0x80
@@ -31,7 +31,7 @@ def settled(tensor: Quantized, fnuz: bool | None, key: str) -> Quantized:
         return replace(tensor, encoding=encoding, is_flavour_known=True)
 
     def checked(codes: Tensor) -> Tensor:
-        if codes.numel() and (codes.max() == 0xFF or codes.view(torch.int8).max() == 0x7F):
+        if has_nan(codes, fnuz=False):
             raise InvalidValue(
                 f"{key!r} holds codes that are NaN in OCP FP8 and the largest values in FNUZ, and "
                 "the checkpoint does not say which it uses. Pass fnuz=True if an MI300 wrote it, "

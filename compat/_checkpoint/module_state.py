@@ -8,10 +8,10 @@ from torch import Tensor
 from compat._checkpoint.fp8_state import DIRECTIONS, Fp8State, history_len, rescaled
 from compat._checkpoint.te_tensors import dequantize, gpu_uses_fnuz, is_quantized
 from compat._errors import InvalidValue
-from compat._modules import local_part
 from compat._registry import te_scaling
 from compat._registry.te_objects import forget_cached_weights, is_te
 from compat._registry.te_weights import product_weights, widen_delayed_scale
+from compat._sharding import local_part
 
 
 class Restoration(NamedTuple):

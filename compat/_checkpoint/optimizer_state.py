@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from compat._checkpoint.files.entries import Entries, is_tensor, nested, under, with_tensors_read
 from compat._checkpoint.matching import some
 from compat._errors import InvalidValue, Unsupported
-from compat._modules import is_sharded, sharded_like, share_of, unwrapped, without_wrappers
+from compat._modules import unwrapped, without_wrappers
 from compat._registry.te_objects import is_te
+from compat._sharding import is_sharded, sharded_like, share_of
 
 FIRST_GROUP = "param_groups.0.params"
 # Other states, such as Adafactor's, have shapes of their own.

@@ -10,14 +10,10 @@ import torch
 from torch import Tensor
 
 from compat._checkpoint.lazy import Lazy
+from compat._registry.formats import FP8_DTYPE_NAMES
 from compat._registry.scale_layouts import BLOCK_LENGTHS
 
-FP8_DTYPES = {
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-    "e4m3fnuz": torch.float8_e4m3fnuz,
-    "e5m2fnuz": torch.float8_e5m2fnuz,
-}
+FP8_DTYPES = {element: getattr(torch, name) for element, name in FP8_DTYPE_NAMES.items()}
 # The rows and columns that share a scale.
 BLOCKS = {
     "per_tensor": None,

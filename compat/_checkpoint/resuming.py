@@ -12,7 +12,7 @@ from compat._checkpoint.loading import ModelLoad
 from compat._checkpoint.matching import find_prefix
 from compat._checkpoint.optimizer_state import FIRST_GROUP, OptimizerLoad
 from compat._errors import InvalidType
-from compat._modules import reshard
+from compat._sharding import reshard
 
 
 def low_memory_resume(

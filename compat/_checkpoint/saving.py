@@ -14,7 +14,7 @@ from compat._checkpoint.model_entries import TeModule, model_entries
 from compat._checkpoint.module_state import state_of
 from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized
 from compat._first_rank import is_first_rank, on_first_rank
-from compat._modules import is_sharded, local_part
+from compat._sharding import is_sharded, local_part
 
 
 @torch.no_grad()

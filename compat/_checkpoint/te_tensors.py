@@ -10,9 +10,10 @@ from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import Quantized
 from compat._checkpoint.te_layouts import FNUZ_NVFP4, from_fields, is_for_aiter
 from compat._errors import InvalidType
-from compat._modules import is_packed, is_sharded, local_part, sharded_like
+from compat._modules import is_packed
 from compat._registry.formats import fp8_format
 from compat._registry.te_objects import is_te
+from compat._sharding import is_sharded, local_part, sharded_like
 
 _KINDS = {
     "Float8Tensor": "Float8",

@@ -13,8 +13,9 @@ from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import FP8_DTYPES, Encoding, Layout, Quantized, matrix_shape
 from compat._checkpoint.te_layouts import SWIZZLED
 from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized, members_of
-from compat._modules import copy_into, is_packed, is_sharded, local_part, share_of
+from compat._modules import is_packed
 from compat._registry.te_weights import quantized_like, refresh_initial_values
+from compat._sharding import copy_into, is_sharded, local_part, share_of
 
 Source = Lazy | Quantized
 

@@ -1,6 +1,7 @@
 """The low-precision formats' types and size rules, which differ by GPU."""
 
 import re
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from compat._environment.gpus import current_gpu
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
     import torch
 
 
-class Fp8Format(NamedTuple):
+@dataclass(frozen=True)
+class Fp8Format:
     dtype: "torch.dtype"
     max: float
 
@@ -32,16 +34,18 @@ SIZE_RULES = {
     "nvfp4": SizeRule("NVFP4BlockScaling", 128),
     "mxfp4": SizeRule("MXFP4BlockScaling", 256),
 }
-# Each kind's dtype in the OCP flavour, and in the MI300's FNUZ one.
-_FP8_DTYPES = {
-    "e4m3": ("float8_e4m3fn", "float8_e4m3fnuz"),
-    "e5m2": ("float8_e5m2", "float8_e5m2fnuz"),
+# In the OCP flavour, and in the MI300's FNUZ one.
+FP8_DTYPE_NAMES = {
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "e4m3fnuz": "float8_e4m3fnuz",
+    "e5m2fnuz": "float8_e5m2fnuz",
 }
 
 
 def fp8_format(kind: str = "e4m3", *, arch: str | None = None) -> Fp8Format:
     """The torch dtype that the GPU computes in, and its largest value."""
-    if not isinstance(kind, str) or kind not in _FP8_DTYPES:
+    if kind not in ("e4m3", "e5m2"):
         raise InvalidValue(f"FP8 is 'e4m3' or 'e5m2'; got {kind!r}.")
     name = _dtype_name(kind, arch)
     import torch
@@ -74,7 +78,7 @@ def recipe_name(recipe: object) -> str | None:
 @constant_when_compiled
 def _dtype_name(kind: str, arch: str | None) -> str:
     require_torch("compat.fp8_format")
-    return _FP8_DTYPES[kind][_arch(arch).startswith("gfx94")]
+    return FP8_DTYPE_NAMES[f"{kind}fnuz" if _arch(arch).startswith("gfx94") else kind]
 
 
 @constant_when_compiled

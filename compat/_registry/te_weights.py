@@ -13,17 +13,19 @@ _COLUMNWISE_FIELDS = ("_transpose", "_columnwise_data")
 _INITIAL_VALUES = "_high_precision_init_val"  # from which optimisers make their master weights
 
 
-def is_quantized(weight: Tensor) -> bool:
+def _is_te_quantized(weight: Tensor) -> bool:
     return is_te(weight, "QuantizedTensor")
 
 
 def high_precision(tensor: Tensor) -> Tensor:
-    return tensor.dequantize() if type(tensor) is not Tensor and is_quantized(tensor) else tensor
+    return (
+        tensor.dequantize() if type(tensor) is not Tensor and _is_te_quantized(tensor) else tensor
+    )
 
 
 def values_of(weight: Any, dtype: torch.dtype) -> Tensor:
     """A plain copy."""
-    values: Tensor = weight.dequantize(dtype=dtype) if is_quantized(weight) else weight
+    values: Tensor = weight.dequantize(dtype=dtype) if _is_te_quantized(weight) else weight
     return values.to(dtype, copy=True)
 
 
@@ -31,7 +33,7 @@ def write_weight(layer: Any, name: str, values: Tensor, requantize: bool) -> Non
     """A quantised weight gives way to a plain parameter, unless it is to be quantised again."""
     weight = getattr(layer, name)
     widen_delayed_scale(layer, name, values)
-    if not is_quantized(weight):
+    if not _is_te_quantized(weight):
         weight.copy_(values)
     elif requantize:
         # Without AMD's transpose cache, an empty tensor may stand for none, and TE asserts on more.
@@ -72,7 +74,7 @@ class KeptWeight:
     def __init__(self, layer: Any, name: str) -> None:
         self._name, self._weight = name, getattr(layer, name)
         self._scaling = [each.to("cpu", copy=True) for each in _delayed_scaling(layer, name)]
-        is_plain = not is_quantized(self._weight)
+        is_plain = not _is_te_quantized(self._weight)
         self._values = self._weight.detach().to("cpu", copy=True) if is_plain else None
         self._fields = {} if is_plain else _fields(self._weight)
         self._devices = {k: v.device for k, v in self._fields.items() if isinstance(v, Tensor)}
@@ -113,7 +115,7 @@ def _set_parameter(layer: Any, name: str, parameter: Tensor) -> None:
 
 
 def note_kind_of_weights(layer: Any) -> None:
-    vars(layer)["primary_weights_in_fp8"] = any(map(is_quantized, layer._parameters.values()))
+    vars(layer)["primary_weights_in_fp8"] = any(map(_is_te_quantized, layer._parameters.values()))
 
 
 def _delayed_scaling(layer: Any, name: str) -> list[Tensor]:

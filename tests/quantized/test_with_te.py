@@ -12,26 +12,29 @@ from compat._backends.grouped_gemm import blaslt_quantized
 from compat._backends.grouped_gemm.padding import PaddedGroups
 from compat._backends.quantized.te_exchange import to_te
 from compat._checkpoint.te_tensors import as_quantized, gpu_uses_fnuz
-from compat._registry.formats import recipe_name
 from compat._registry.te_recipes import quantizers_of
+from compat._selftest.cases.recipes import IN_RECIPE
 from compat._selftest.fixtures.products import Runner, reference
 from compat._selftest.fixtures.quantized import GROUPS, uneven, values
+from compat._selftest.fixtures.recipes import RECIPES, STATELESS, recipe_named
 from compat._selftest.judging import assert_close
 from tests.checkpoint import microscaled
 from tests.quantized.comparing import same_bytes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
-RECIPES = ["Float8CurrentScaling", "Float8BlockScaling", "MXFP8BlockScaling", "NVFP4BlockScaling"]
 SIZES = pytest.mark.parametrize(("k", "n"), [(2880, 2880), (2688, 1856), (160, 416), (37, 21)])
 BF16 = Runner("auto", "cuda", torch.bfloat16)
 
 
-@pytest.fixture(params=RECIPES)
+@pytest.fixture(params=RECIPES[1:])  # those with no state
 def recipe(request, dirty_memory):
-    if not (answer := compat.supports(recipe_name(request.param))):
-        pytest.skip(answer.reason)
-    is_fp4 = "NVFP4" in request.param  # whose gradients are otherwise rounded at random
-    return compat.resolve(request.param)(**{"disable_stochastic_rounding": True} if is_fp4 else {})
+    return recipe_named(request.param)
+
+
+@pytest.mark.parametrize("case", IN_RECIPE)
+@pytest.mark.parametrize("name", STATELESS)
+def test_the_selftests_cases(name, case, dirty_memory):
+    IN_RECIPE[case]((BF16, name))
 
 
 def step(operands, **options):
@@ -74,7 +77,7 @@ def test_all_three_products_are_those_of_tes_own_module(recipe, k, n):
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_current_scaling_against_float64_on_the_dequantised_operands(backend, k, n):
     def rounded(matrix, kind):
-        dtype, limit = compat.fp8_format(kind)
+        dtype, limit = compat.fp8_format(kind).dtype, compat.fp8_format(kind).max
         multiplier = limit / matrix.abs().max().double() if matrix.numel() else 1
         return (matrix.float() * float(multiplier)).to(dtype).double() / multiplier
 
@@ -89,41 +92,6 @@ def test_current_scaling_against_float64_on_the_dequantised_operands(backend, k,
     grad = torch.cat([rounded(each, "e5m2") for each in grad.split(GROUPS)])
     for ours, theirs in zip(actual, [out, *torch.autograd.grad(out, exact, grad)], strict=True):
         assert (ours.double() - theirs).norm() < 5e-3 * theirs.norm()
-
-
-@SIZES
-def test_torch_computes_the_same_from_the_recipes_values(recipe, k, n):
-    operands = BF16.operands(GROUPS, k, n)
-    results = (step(operands, recipe=recipe, backend=name)[:3] for name in ("auto", "torch"))
-    for ours, theirs in zip(*results, strict=True):
-        assert (ours - theirs).float().norm() < 6e-3 * theirs.float().norm()
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("sizes", [[0, 0], [128, 256], [1, 0]], ids=str)
-def test_a_bias_a_frozen_operand_and_groups_that_need_no_padding(recipe, sizes, dtype):
-    if recipe_name(recipe) == "nvfp4" and dtype != torch.bfloat16:
-        pytest.skip("takes BF16 alone")
-    x, weight, offs, bias = BF16.operands(sizes, 128, 128, dtype=dtype)
-    for trained, frozen in ((x, weight), (weight, x)):
-        trained.requires_grad_(), frozen.requires_grad_(False)
-        out, exact = (
-            compat.grouped_mm(x, weight, offs, bias=bias, recipe=each) for each in (recipe, None)
-        )
-        grad = torch.randn_like(out)
-        ours, theirs = (torch.autograd.grad(each, [trained, bias], grad) for each in (out, exact))
-        assert_close(ours[1], theirs[1].double())
-        for low, high in ((out, exact), (ours[0], theirs[0])):
-            assert (low - high).float().norm() <= 0.2 * high.float().norm()
-
-
-def test_amds_mxfp4_is_near_the_exact_products(dirty_memory):
-    if not (answer := compat.supports("mxfp4")):
-        pytest.skip(answer.reason)
-    operands = BF16.operands(GROUPS, 160, 416, unused=3)
-    recipes = (compat.resolve("MXFP4BlockScaling")(), None)
-    for low, high in zip(*(step(operands, recipe=each)[:3] for each in recipes), strict=True):
-        assert (low - high).float().norm() < 0.25 * high.float().norm()
 
 
 def test_a_compiled_function_leaves_a_recipe_to_python(recipe):

@@ -189,7 +189,8 @@ def test_each_fault_belongs_to_a_capability():
 )
 def test_the_fp8_format(arch, dtype, largest):
     torch = pytest.importorskip("torch")
-    assert compat.fp8_format(arch=arch) == (getattr(torch, f"float8_{dtype}"), largest)
+    found = compat.fp8_format(arch=arch)
+    assert (found.dtype, found.max) == (getattr(torch, f"float8_{dtype}"), largest)
     assert compat.fp8_format("e5m2", arch=arch).max == 57344
     with pytest.raises(ValueError, match="'e4m3' or 'e5m2'"):
         compat.fp8_format("hybrid")

@@ -26,7 +26,7 @@ from compat._backends.lora.sites import MLP_PARTS, PLAIN_KEY, Site, possible_sit
 from compat._backends.lora.tensor_parallel import whole_shape
 from compat._checkpoint.files.opening import as_path
 from compat._errors import InvalidValue, Unsupported
-from compat._modules import reshard
+from compat._sharding import reshard
 
 _Stored = dict[str, tuple[Pair, Settings]]  # by the name of a site
 

@@ -17,7 +17,8 @@ from compat._backends.lora.sites import PLAIN_KEY, Site, module_name, possible_s
 from compat._checkpoint.files.opening import as_path
 from compat._errors import InvalidValue, Unsupported
 from compat._first_rank import on_first_rank
-from compat._modules import base_modules, reshard
+from compat._modules import base_modules
+from compat._sharding import reshard
 
 
 def save_adapter(

@@ -10,7 +10,7 @@ from compat._backends.lora.adapter import Adapter
 from compat._backends.lora.files.rows import Rows
 from compat._backends.lora.files.storage import Pair
 from compat._backends.lora.tensor_parallel import Split
-from compat._modules import copy_into, is_sharded
+from compat._sharding import copy_into, is_sharded
 
 
 def gathered(adapter: Adapter, rows: Rows) -> Pair:

@@ -16,9 +16,9 @@ from compat._checkpoint.hooks.torch_modules import dequantize_parameters
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized, members_of
 from compat._errors import InvalidValue
-from compat._modules import is_sharded, local_part
 from compat._registry.te_scaling import slot_counts
 from compat._registry.te_weights import note_kind_of_weights
+from compat._sharding import is_sharded, local_part
 
 
 def hooks(module: nn.Module, history_len: int | None) -> dict[str, Any]:

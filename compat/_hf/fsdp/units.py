@@ -9,7 +9,8 @@ from torch import nn
 from compat._errors import InvalidType, InvalidValue, Unsupported, did_you_mean
 from compat._hf.fsdp.plan import Plan, Unit
 from compat._hf.fsdp.tracing import trace
-from compat._modules import has_forward, is_fsdp_unit, is_sharded, unwrapped
+from compat._modules import has_forward, unwrapped
+from compat._sharding import is_fsdp_unit, is_sharded
 
 
 def fsdp_units(model: nn.Module, units: Iterable[Any], sample: Any) -> list[Any]:

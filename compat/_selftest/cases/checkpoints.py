@@ -27,7 +27,7 @@ MODELS = {
     "rows-fp8weights": Case(linear, "rows", True),
 }
 _IN_WHOLE_BLOCKS = {
-    f"{name}-whole-blocks": Case(partial(linear, 256, 384), name, True)
+    f"{name}-whole-blocks": Case(partial(linear, 256, 512, bias=False), name, True)
     for name in ("block", "mxfp8", "nvfp4")
 }
 

@@ -32,8 +32,9 @@ def limit_for(kind: str, recipe: str | None) -> float:
 @ON_TE.case(precision=_PRECISIONS, r=_RANKS)
 def contribution_and_gradients(kind: str, precision: tuple[str | None, str | None], r: int) -> None:
     recipe, weights_in = precision
+    has_bias = r != 8 and recipe != "MXFP8BlockScaling"  # hipBLASLt's MXFP8 GEMM takes none
     run, x = under(recipe), sample(kind, times=4)
-    module = trained(build(kind, weights_in), r=r)
+    module = trained(build(kind, weights_in, bias=has_bias), r=r)
     for _ in range(2):  # for delayed scaling to find its scales
         results(run, module, x)
     assert_within(errors_of(module, x, run), limit_for(kind, recipe))

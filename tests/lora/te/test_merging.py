@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import compat
-from compat._selftest.fixtures.recipes import RECIPES
+from compat._selftest.fixtures.recipes import FP8_RECIPES
 from compat._selftest.fixtures.te_modules import LEAVES, USUAL, build, call, sample, trained, under
 from compat._selftest.fixtures.te_reference import Reference, plain
 from compat._selftest.judging import error
@@ -45,7 +45,7 @@ def test_in_bf16_merged_equals_unmerged(kind, options):
 
 
 @pytest.mark.parametrize("requantize", [False, True])
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", FP8_RECIPES)
 @pytest.mark.parametrize("kind", LEAVES)
 def test_into_fp8_weights_and_back(kind, recipe, requantize):
     module, x, run = trained(build(kind, recipe)), sample(kind), under(recipe)
