@@ -23,6 +23,7 @@ from workloads import HEADLINE, print_header, print_machine, print_row, race, ra
 import compat
 
 RANK = 16
+NAMES = ("transformers", "Ours", "Six calls", "PEFT", "Our LoRA")
 
 
 def experts_over(weights, trains):
@@ -93,10 +94,10 @@ def contenders(shape):
     )
     return {
         "transformers": with_parameters(experts_over(weights, True)),
-        "ours": with_parameters(full),
-        "six calls": six_calls(weights),
+        "Ours": with_parameters(full),
+        "Six calls": six_calls(weights),
         "PEFT": with_parameters(wrapped.base_model.model["experts"]),
-        "our LoRA": with_parameters(lora),
+        "Our LoRA": with_parameters(lora),
     }
 
 
@@ -127,13 +128,10 @@ def measure(label, steps, rounds):
     return times
 
 
-NAMES = ("transformers", "ours", "six calls", "PEFT", "our LoRA")
-
-
 def headline():
     print_header("Shape", *NAMES)
     rows = [measure([n], steps_of(contenders(s), s), rounds=5) for n, s in HEADLINE.items()]
-    for peer, own in (("transformers", "ours"), ("six calls", "our LoRA"), ("PEFT", "our LoRA")):
+    for peer, own in (("transformers", "Ours"), ("Six calls", "Our LoRA"), ("PEFT", "Our LoRA")):
         mean = geometric_mean(row[peer] / row[own] for row in rows)
         print(f"\n{own} against {peer}: {mean:.2f}x")
 
@@ -165,7 +163,7 @@ def scaling():
         small, large = (
             steps_of(entrants, shape._replace(tokens=shape.tokens * n)) for n in (1, 10)
         )
-        for own in ("ours", "our LoRA"):
+        for own in ("Ours", "Our LoRA"):
             one = race({own: small[own]}, rounds=3)[own]
             times = race({"ten": partial(repeat, small[own], 10), "large": large[own]}, rounds=2)
             memory = peak_mib(large[own]) / peak_mib(small[own])
@@ -179,7 +177,7 @@ def repeat(step, times):
 
 
 def cold():
-    for name in ("ours", "our LoRA"):
+    for name in ("Ours", "Our LoRA"):
         with tempfile.TemporaryDirectory() as cache:
             variables = {**os.environ, "TRITON_CACHE_DIR": cache}
             subprocess.run(

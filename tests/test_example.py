@@ -124,6 +124,7 @@ def nemotron(folder, *options, ranks, **changes):
 
 @pytest.mark.gpu
 @pytest.mark.te
+@pytest.mark.xdist_group("huge")
 def test_the_nemotron_recipe_at_reduced_depth(offline_model):
     text, loss_left = nemotron(offline_model, ranks=1)
     assert all(

@@ -100,7 +100,7 @@ def test_a_cuda_graph_follows_new_routing():
     torch.testing.assert_close(replayed, run(), rtol=0, atol=0)
 
 
-@pytest.mark.xdist_group("large")
+@pytest.mark.xdist_group("huge")
 def test_more_than_2_to_the_31_elements():
     case = Case(tokens=2**17 + 64, top_k=2, experts=2, hidden=64, inner=4096, **LORA)
     tensors, index = case.tensors("cuda", torch.bfloat16), case.index("cuda")

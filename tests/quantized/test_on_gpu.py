@@ -90,7 +90,7 @@ def test_wrong_offsets_reach_nothing_out_of_bounds(auto):
     assert torch.equal(auto(x, weight, offs), expected)
 
 
-@pytest.mark.xdist_group("large")
+@pytest.mark.xdist_group("huge")
 def test_more_than_2_to_the_31_elements(auto):
     x, last, offs, _ = auto.operands([40], 4096, 4096, bias=False)
     many = compat.quantize(x.new_zeros(1, 1, 1).expand(260, 4096, 4096), auto.format)
