@@ -22,12 +22,11 @@ def has_flavours(tensor: Quantized) -> bool:
 
 
 def settled(tensor: Quantized, fnuz: bool | None, key: str) -> Quantized:
-    """Says which flavour a pickled tensor's codes have. If that is unknown they count as OCP."""
+    """Says which flavour a pickled tensor's FP8 has. If that is unknown it counts as OCP."""
     if tensor.is_flavour_known:
         return tensor
     if fnuz is not None:
-        element = tensor.encoding.element + "fnuz" * fnuz
-        encoding = tensor.encoding._replace(element=element)
+        encoding = tensor.encoding.as_fnuz() if fnuz else tensor.encoding
         return replace(tensor, encoding=encoding, is_flavour_known=True)
 
     def checked(codes: Tensor) -> Tensor:
@@ -39,7 +38,9 @@ def settled(tensor: Quantized, fnuz: bool | None, key: str) -> Quantized:
             )
         return codes
 
-    return _relaid(tensor, lambda layout: layout._replace(codes=layout.codes.changed(checked)))
+    if tensor.encoding.scheme == "nvfp4":
+        return _relaid(tensor, lambda each: each._replace(scales=each.scales.changed(checked)))
+    return _relaid(tensor, lambda each: each._replace(codes=each.codes.changed(checked)))
 
 
 def in_flavour(tensor: Quantized, fnuz: bool) -> Quantized:

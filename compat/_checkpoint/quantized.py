@@ -54,6 +54,17 @@ class Encoding(NamedTuple):
         own_scale = "e8m0" if scheme.startswith("mx") else "float32"
         return scheme in BLOCKS and element in elements and (scale, scale_max) == (own_scale, None)
 
+    @property
+    def could_be_fnuz(self) -> bool:
+        """Whether TE on an MI300 gives other values this encoding's name."""
+        return self.scale == "e4m3" or (self.scale == "float32" and "fnuz" not in self.element)
+
+    def as_fnuz(self) -> "Encoding":
+        """What that TE means by it."""
+        if self.scheme == "nvfp4":  # scales go up to 240; as UE5M3 each is worth 128 times less
+            return self._replace(scale="ue5m3", scale_max=240 / 128)
+        return self._replace(element=f"{self.element}fnuz")
+
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of a matrix's scales."""
         block = BLOCKS[self.scheme]

@@ -18,8 +18,6 @@ from compat._registry.scale_layouts import unswizzled
 Fields = Mapping[str, Any]
 SWIZZLED = "with_gemm_swizzled_scales"
 _NVFP4_SCALE_MAX = {"e4m3": 448, "ue5m3": 114688}
-# An MI300's scales are FNUZ's E4M3, up to 240. As UE5M3 each such byte is worth 128 times less.
-FNUZ_NVFP4 = {"scale_dtype": "ue5m3", "nvfp4_e4m3_max": 240 / 128}
 
 
 def from_fields(kind: str, fields: Fields, shape: tuple[int, ...], dtype: torch.dtype) -> Quantized:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import Quantized
-from compat._checkpoint.te_layouts import FNUZ_NVFP4, from_fields, is_for_aiter
+from compat._checkpoint.te_layouts import from_fields, is_for_aiter
 from compat._errors import InvalidType
 from compat._modules import is_packed
 from compat._registry.formats import fp8_format
@@ -77,12 +77,11 @@ def as_quantized(tensor: Any) -> Quantized | None:
     fields = {name.removeprefix("_"): _field(value) for name, value in vars(tensor).items()}
     if is_for_aiter(kind, fields):
         return None
-    if kind.startswith("Float8") and gpu_uses_fnuz():
-        fields["fp8_dtype"] += "fnuz"
-    elif kind == "NVFP4" and gpu_uses_fnuz():
-        fields |= FNUZ_NVFP4
     shape = tuple(Tensor.size(tensor))  # some releases' own `shape` is that of the transpose
-    return replace(from_fields(kind, fields, shape, tensor.dtype), identity=id(tensor))
+    found = from_fields(kind, fields, shape, tensor.dtype)
+    is_fnuz = found.encoding.could_be_fnuz and gpu_uses_fnuz()
+    encoding = found.encoding.as_fnuz() if is_fnuz else found.encoding
+    return replace(found, encoding=encoding, identity=id(tensor))
 
 
 def _field(value: Any) -> Any:

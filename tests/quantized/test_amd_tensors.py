@@ -16,6 +16,12 @@ from tests.checkpoint.microscaled import E2M1
 from tests.checkpoint.older_forms import Call, defined
 
 
+class Rebuilt:
+    @classmethod
+    def _make_in_reduce_ex(cls):
+        raise AssertionError("never called")
+
+
 def held(kind, shape, **fields):
     tensor = torch.empty(shape).as_subclass(type(kind, (torch.Tensor,), {}))
     vars(tensor).update({f"_{name}": value for name, value in fields.items()})
@@ -45,6 +51,21 @@ def test_an_mi300s_nvfp4_is_read_with_every_fnuz_scale(on_mi300):
     torch.testing.assert_close(values, nvfp4_on_mi300(codes, scales, amax), rtol=1e-6, atol=0)
 
 
+def test_an_mi300s_pickled_nvfp4_is_refused_until_its_flavour_is_given(tmp_path):
+    class NVFP4Tensor(Rebuilt):
+        pass
+
+    codes, scales = torch.arange(1024).byte().view(16, 64), torch.arange(128).byte().view(16, 8)
+    amax, path = torch.tensor([3.0]), tmp_path / "w.pt"
+    arguments = ((16, 128), codes, scales, None, None, amax, None, None, torch.float32)
+    with defined("transformer_engine.pytorch.tensor.nvfp4_tensor", NVFP4Tensor=NVFP4Tensor):
+        torch.save({"w": Call(NVFP4Tensor._make_in_reduce_ex, *arguments)}, path)
+    with pytest.raises(ValueError, match="Pass fnuz=True"):
+        compat.read_checkpoint(path).tensors["w"]
+    values = compat.read_checkpoint(path, fnuz=True).tensors["w"]
+    torch.testing.assert_close(values, nvfp4_on_mi300(codes, scales, amax), rtol=1e-6, atol=0)
+
+
 def test_an_mi300s_te_is_handed_nvfp4_of_the_same_values():
     plain = torch.randn(1, 64, 16) * torch.logspace(-4, 0, 16)
     plain[0, 0, 0] = torch.nan
@@ -60,10 +81,8 @@ def test_an_mi300s_te_is_handed_nvfp4_of_the_same_values():
     "option", ["shuffle_rowwise_data", "with_gemm_swizzled_scales", "use_hadamard"]
 )
 def test_mxfp4_laid_out_for_aiter_is_not_read_as_if_it_were_plain(option, on_mi300, tmp_path):
-    class MXFP4Tensor:
-        @classmethod
-        def _make_in_reduce_ex(cls):
-            raise AssertionError("never called")
+    class MXFP4Tensor(Rebuilt):
+        pass
 
     class MXFP4Quantizer(SimpleNamespace):
         pass
@@ -95,7 +114,7 @@ def test_a_grouped_members_flat_scales_may_be_unpadded():
 def test_a_merge_does_not_fill_a_transpose_cache_that_te_emptied(size, monkeypatch):
     layer, asked = nn.Linear(4, 4), []
     layer.weight._transpose = torch.empty(size)
-    monkeypatch.setattr(te_weights, "is_quantized", lambda weight: True)
+    monkeypatch.setattr(te_weights, "_is_te_quantized", lambda weight: True)
     monkeypatch.setattr(
         te_weights, "quantized_like", lambda _, values, columns: asked.append(columns) or values
     )

@@ -182,7 +182,7 @@ class _Decoder:
         shape, dtype = shape_of(described["shape"]), TORCH_DTYPES[described["dtype"]]
         is_swapped = bool(described.get("swapped"))
         tensor = Quantized(shape, dtype, encoding, rowwise, columnwise, is_swapped=is_swapped)
-        is_assumed = described.get("assumes_ocp") and encoding.element in ("e4m3", "e5m2")
+        is_assumed = described.get("assumes_ocp") and encoding.could_be_fnuz
         is_known = not (is_assumed and encoding.scale == "float32")
         identity = (shape, dtype, encoding, is_swapped, *tensor.parts)
         return replace(tensor, identity=identity, is_flavour_known=is_known)

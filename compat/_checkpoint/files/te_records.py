@@ -118,7 +118,7 @@ def _tensor(
         own["scale_dtype"] = _element(fields["scale_dtype"], _NUMBERS)
     own["data_format"] = _is_compact(fields)
     tensor = from_fields(kind, own, shape, dtype).essential()
-    return replace(tensor, is_flavour_known=not kind.startswith("Float8"))
+    return replace(tensor, is_flavour_known=not tensor.encoding.could_be_fnuz)
 
 
 def _is_compact(fields: dict[str, Any]) -> bool:
