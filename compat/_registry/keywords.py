@@ -5,6 +5,7 @@ import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 from compat._errors import InvalidType, InvalidValue
@@ -32,7 +33,7 @@ def accepts(name: str, keyword: str) -> bool:
         raise InvalidValue(unknown_name(name))
     if not callable(found):
         raise InvalidType(f"{name!r} is not callable here: it is a {type(found).__name__}.")
-    for function in _constructors(found) if isinstance(found, type) else (found,):
+    for function in _constructors(found) if isinstance(found, type) else _receivers(found):
         parameters = _parameters(function)
         if parameters is None:  # compiled code; pybind11 puts its signature in the docstring
             return any(f"{start}{keyword}: " in (function.__doc__ or "") for start in ("(", ", "))
@@ -50,6 +51,34 @@ def _parameters(function: Callable[..., Any]) -> Parameters | None:
         return of_signature(inspect.signature(function))
     except (TypeError, ValueError):
         return None
+
+
+def _receivers(function: Any) -> list[Any]:
+    """An autograd function's `apply` shows `**kwargs`, but takes at most its `forward`'s."""
+    origin = [getattr(function, each, None) for each in ("__module__", "__qualname__")]
+    if origin != ["torch.autograd.function", "Function.apply"]:
+        return [function]
+    owner = function.__self__
+    if owner.setup_context.__module__ != function.__module__:  # its own, so there is no `ctx`
+        return [owner.forward]
+    return [MethodType(owner.forward, owner)] if _apply_takes_keywords() else []
+
+
+@functools.cache
+def _apply_takes_keywords() -> bool:
+    """Older releases of torch take none, unless the function has a `setup_context`."""
+    import torch
+
+    class Identity(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, value: int) -> int:
+            return value
+
+    try:
+        Identity.apply(value=0)
+    except TypeError:
+        return False
+    return True
 
 
 def _constructors(cls: type) -> Iterator[Any]:

@@ -20,6 +20,7 @@ from tests.registry.test_resolve_releases import since
         ("checkpoint", "use_reentrant", 0),  # taken out of **kwargs
         ("checkpoint", "any_keyword", 0),  # handed on to the function
         ("Linear", "self", 99),
+        ("parallel_cross_entropy", "overwrite_input", 19),  # an `apply` before 2.10
         ("ops.Linear", "bias", 0),
         ("RMSNorm", "training", 99),
         ("DelayedScaling", "no_such_keyword", 99),  # pydantic would drop it
@@ -49,3 +50,29 @@ def test_positional_only_names_and_the_name_of_kwargs_are_no_keywords(machine):
     machine.add_package("peft", "0.22.0", "def f(a, /, b, *rest, c, **more): more.get('d')")
     code = "print([k for k in 'a b rest c more d e'.split() if compat.accepts('peft.f', k)])"
     assert machine.output_of(code) == "['b', 'c', 'd']"
+
+
+def test_an_autograd_functions_apply_takes_what_a_call_takes(monkeypatch):
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+
+    class Classic(torch.autograd.Function):  # as TE's `parallel_cross_entropy` is before 2.10
+        @staticmethod
+        def forward(ctx, x, scale=1):
+            return x * scale
+
+    class WithSetup(torch.autograd.Function):
+        @staticmethod
+        def forward(x, scale=1):
+            return x * scale
+
+        @staticmethod
+        def setup_context(ctx, inputs, output): ...
+
+    for owner in (Classic, WithSetup):
+        monkeypatch.setattr(peft, owner.__name__, owner.apply, raising=False)
+        for keyword in ("scale", "ctx", "other"):
+            try:
+                works = owner.apply(torch.ones(()), **{keyword: 2}) == 2
+            except TypeError:
+                works = False
+            assert compat.accepts(f"peft.{owner.__name__}", keyword) == works
