@@ -5,11 +5,12 @@ import json
 import sys
 from collections.abc import Iterator
 
+from compat._registry.absence import suggestions
 from compat._registry.adapting import ADAPTED
 from compat._registry.catalogue.records import name_of, path_of
 from compat._registry.catalogue.releases import indices
 from compat._registry.history import History, histories
-from compat._registry.names import check_name, is_known, suggestions
+from compat._registry.names import check_name, is_known
 
 _JSON_VERSION = 1
 

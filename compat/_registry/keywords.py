@@ -9,9 +9,10 @@ from types import MethodType
 from typing import Any
 
 from compat._errors import InvalidType, InvalidValue
+from compat._registry.absence import unknown_name
 from compat._registry.catalogue.parameters import Parameters, of_signature
 from compat._registry.compiling import constant_when_compiled
-from compat._registry.names import is_known, unknown_name
+from compat._registry.names import is_known
 from compat._registry.symbols import resolve
 
 # Uses of `**kwargs`, beside reading a key.

@@ -9,7 +9,7 @@ from compat._environment.importing import Failure, import_failure
 from compat._environment.packages import load_package
 from compat._environment.report import Package
 from compat._environment.te_build import TE_MODULE, load_te
-from compat._errors import Unavailable, did_you_mean
+from compat._errors import Unavailable
 from compat._registry import sources
 from compat._registry.catalogue.likeness import is_same_object
 from compat._registry.catalogue.queries import TITLES
@@ -23,8 +23,6 @@ from compat._registry.names import (
     is_path,
     meaning_of,
     path_for,
-    suggestions,
-    unknown_name,
 )
 
 
@@ -171,26 +169,6 @@ def _attempt(name: str, installed: str, path: str, step: Callable[[], Home | Non
     except Exception as error:
         cause = Failure.of(error).description
         raise _broken(name, f"importing {path} from {installed} fails: {cause}") from error
-
-
-def why_absent(name: str) -> str:
-    """For a name that `locate` did not find."""
-    path = path_for(name)
-    if path is None:
-        return unknown_name(name)
-    package, installed = require_package(name, path.partition(".")[0])
-    meaning = meaning_of(path, package.version)
-    if meaning and meaning.is_rocm_only:
-        why = " Only some builds of AMD's fork have it."
-    elif meaning and (releases := meaning.releases):
-        why = f" It is in {meaning.catalogue.releases.spell(releases)}. {meaning.advice}"
-        if releases >> meaning.catalogue.releases.most_like(package.version) & 1:
-            why += "This build has removed it, or defines it only under some condition."
-    else:
-        parent, _, last = name.rpartition(".")
-        why = did_you_mean(last, dir(sys.modules[parent])) if parent in sys.modules else ""
-        why = why or suggestions(name)
-    return f"{name!r} does not exist in {installed}.{why}".rstrip()
 
 
 def _broken(name: str, cause: str) -> Broken:

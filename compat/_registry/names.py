@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from compat._errors import InvalidType, InvalidValue, did_you_mean
+from compat._errors import InvalidType, InvalidValue
 from compat._registry.catalogue import by_hand
 from compat._registry.catalogue.queries import FOLDER, TITLES, UNKNOWN, Catalogue, load
-from compat._registry.catalogue.records import child_key, name_of, path_of
+from compat._registry.catalogue.records import path_of
 from compat._registry.catalogue.releases import closest, indices
 
 TE_PACKAGES = ("transformer_engine", "transformer_engine_torch")
@@ -183,31 +183,6 @@ def is_known(name: str) -> bool:
 def ambiguity(name: str, paths: Iterable[str]) -> InvalidValue:
     listing = "".join(f"\n  {path}" for path in sorted(paths))
     return InvalidValue(f"{name!r} names several objects. Give one's full path:{listing}")
-
-
-def unknown_name(name: str) -> str:
-    return (
-        f"{name!r} is not a name that te-compat knows.{suggestions(name)} "
-        f"A full path that starts with one of {', '.join(PACKAGES)} works for any name."
-    )
-
-
-def suggestions(name: str) -> str:
-    """A sentence that offers near names, with a space before it, or nothing."""
-    path = path_for(name)
-    if path is None:
-        catalogues = list(map(load, TITLES))
-        known = (n for each in catalogues for n in each.keys_by_name if each.definitions_named(n))
-        return did_you_mean(name.partition(".")[0], known)
-    meaning = meaning_of(path)
-    if meaning is None or not meaning.attributes:
-        return ""
-    catalogue, missing = meaning.catalogue, meaning.attributes[0]
-    if meaning.key.endswith(":") and (keys := catalogue.definitions_named(name_of(name))):
-        return f" Did you mean {path_of(max(keys, key=catalogue.defined_in))!r}?"
-    members = (key for home in meaning.lineage for key in catalogue.members(home))
-    others = (name_of(key) for key in members if key != child_key(meaning.key, missing))
-    return did_you_mean(missing, others)
 
 
 def _is_outermost(key: str | None) -> bool:

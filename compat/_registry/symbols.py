@@ -6,8 +6,9 @@ import warnings
 from typing import Any
 
 from compat._errors import Unavailable
+from compat._registry.absence import why_absent
 from compat._registry.compiling import constant_when_compiled
-from compat._registry.locating import Broken, locate, why_absent
+from compat._registry.locating import Broken, locate
 from compat._registry.lookup import Home, read
 from compat._registry.names import check_name
 
