@@ -22,17 +22,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     check_name(options.name)
     found = histories(options.name)
+    complaint = "" if found else _why_unlisted(options.name)
     if options.json:
         objects = [_as_json(each) for each in found]
         print(json.dumps({"format_version": _JSON_VERSION, "objects": objects}, indent=2))
     elif found:
         print("\n\n".join("\n".join(_lines(each)) for each in found))
-    if not found:
-        left_out = " It lies in a part that is left out, such as transformers' models."
-        why = left_out if is_known(options.name) else suggestions(options.name)
-        message = f"The catalogue has no {options.name!r}.{why}"
-        print(message, file=sys.stderr)
-    return 0 if found else 1
+    if complaint:
+        print(complaint, file=sys.stderr)
+    return 1 if complaint else 0
+
+
+def _why_unlisted(name: str) -> str:
+    left_out = " It lies in a part that is left out, such as compiled code or transformers' models."
+    return f"The catalogue has no {name!r}.{left_out if is_known(name) else suggestions(name)}"
 
 
 def _path(history: History) -> str:

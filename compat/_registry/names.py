@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from compat._errors import InvalidType, InvalidValue
 from compat._registry.catalogue import by_hand
+from compat._registry.catalogue.coverage import OFFERS_COMPILED
 from compat._registry.catalogue.queries import FOLDER, TITLES, UNKNOWN, Catalogue, load
 from compat._registry.catalogue.records import path_of
 from compat._registry.catalogue.releases import closest, indices
@@ -98,6 +99,12 @@ def path_for(name: str) -> str | None:
     paths = [_pinned()[bare]] if bare in _pinned() else bare_paths(bare, map(load, TITLES))
     if len(paths) > 1:
         raise ambiguity(bare, paths)
+    # It can only be a module, such as `te` or `apex`, which no later release would bring either.
+    if not paths and attributes and bare.islower():
+        raise InvalidValue(
+            f"{name!r} starts with {bare!r}, which is no name that te-compat knows. Give a bare "
+            f"name, such as 'Linear', or a full path that starts with one of {', '.join(PACKAGES)}."
+        )
     return ".".join((paths[0], *attributes)) if paths else None
 
 
@@ -116,6 +123,8 @@ def bare_paths(name: str, catalogues: Iterable[Catalogue]) -> list[str]:
             and _is_a_models(catalogue, name)
         ):
             return [f"{top}.{name}"]
+        if not keys and f"{OFFERS_COMPILED}:{name}" in catalogue.entries and not imports:
+            return [f"{OFFERS_COMPILED}.{name}"]
         # A module's nickname for another module, such as `te`, is no name.
         keys = keys or [
             key for key in imports if not _meaning_of_key(catalogue, key).key.endswith(":")

@@ -54,3 +54,5 @@ def test_an_unknown_name_and_no_name(where):
     done = where("QuantisedTensor")
     assert (done.returncode, "Did you mean 'QuantizedTensor'" in done.stderr) == (1, True)
     assert where("a..b").returncode == 2
+    done = where("te.Linear", "--json")
+    assert (done.returncode, done.stdout, "Give a bare name" in done.stderr) == (2, "", True)

@@ -117,6 +117,29 @@ def test_what_is_no_name_is_refused_even_with_a_default(name, error):
         compat.resolve(name, None)
 
 
+@pytest.mark.parametrize("name", ["te.Linear", "tex.rmsnorm_fwd", "apex.optimizers.FusedAdam"])
+def test_a_path_from_a_nickname_or_another_package_is_refused_even_with_a_default(name):
+    with pytest.raises(ValueError, match="a full path that starts with one of transformer_engine"):
+        compat.resolve(name, None)
+
+
+def test_a_member_of_an_unknown_class_may_be_new():
+    assert compat.resolve("BrandNewModule.forward", None) is None
+
+
+def test_a_kernel_that_the_optimizers_export_has_a_bare_name(machine):
+    machine.add_torch()
+    machine.add_te()
+    source = "from math import prod as multi_tensor_scale"
+    machine.write("transformer_engine/pytorch/optimizers/__init__.py", source)
+    assert machine.output_of("print(compat.resolve('multi_tensor_scale')([2, 3]))") == "6"
+
+
+def test_adapt_leads_from_a_former_name_to_the_later_one():
+    with pytest.raises(ValueError, match=r"adapt\('autocast'\), with 'recipe' for 'fp8_recipe'"):
+        compat.adapt("transformer_engine.pytorch.fp8_autocast")
+
+
 def test_adapt_lists_what_it_has():
     with pytest.raises(ValueError, match="there is one for autocast"):
         compat.adapt("Linear")

@@ -7,6 +7,8 @@ from itertools import accumulate
 _LEFT_OUT = re.compile(
     r"transformers\.(models\.(?!auto\b)|utils\.dummy_)|transformer_engine\.jax\b"
 )
+# The one package whose imports from outside are exports: kernels of TE's compiled extension.
+OFFERS_COMPILED = "transformer_engine.pytorch.optimizers"
 _SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]|\d")
 
 
