@@ -62,6 +62,9 @@ class Expressions(References, ABC):
     @abstractmethod
     def bind(self, target: ast.expr, value: Value) -> None: ...
 
+    @abstractmethod
+    def note_mistake(self, node: ast.Call, message: str, remedy: str) -> None: ...
+
     def evaluate(self, node: ast.AST) -> Value:
         if not self.state.live:
             return {}

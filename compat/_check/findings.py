@@ -7,11 +7,10 @@ from pathlib import Path
 
 from compat._check.reading import Unreadable
 from compat._check.space import VENDOR, Space
-from compat._check.state import Failure
+from compat._check.state import Failure, Mistake
 from compat._errors import did_you_mean
 from compat._registry.absence import suggestions
 from compat._registry.adapting import ADAPTED
-from compat._registry.catalogue.parameters import Parameters
 from compat._registry.catalogue.queries import load
 from compat._registry.catalogue.records import name_of
 from compat._registry.catalogue.releases import indices
@@ -35,6 +34,11 @@ class Finding:
 def unreadable(path: Path, error: Unreadable) -> Finding:
     message = f"It was not checked, since {error}."
     return Finding(str(path), error.line, 1, "unreadable", message, "Mend it, or exclude it.")
+
+
+def mistaken(path: Path, mistake: Mistake) -> Finding:
+    node, _, message, remedy = mistake
+    return Finding(str(path), node.lineno, node.col_offset + 1, "unsatisfied", message, remedy)
 
 
 def describe(path: Path, failures: Iterable[Failure], space: Space) -> list[Finding]:
@@ -81,14 +85,7 @@ def _works_somewhere(failure: Failure) -> bool:
     meaning = meaning_of(failure.path)
     if meaning is None or failure.kind not in ("keyword", "ignored"):
         return bool(meaning and meaning.releases)
-    return any(failure.argument in each.keywords for each in _parameters(meaning).values())
-
-
-def _parameters(meaning: Meaning) -> dict[int, Parameters]:
-    """By release."""
-    catalogue, releases = meaning.catalogue, indices(meaning.releases)
-    found = {each: catalogue.parameters(str(meaning.definition(each)), each) for each in releases}
-    return {release: each for release, each in found.items() if each}
+    return any(failure.argument in each.keywords for each in meaning.parameters.values())
 
 
 def _replacement(failure: Failure, failing: int, reached: int) -> str:
@@ -120,7 +117,7 @@ def _for_a_call(meaning: Meaning, name: str, failure: Failure, failing: int) -> 
             return f"Use compat.adapt({adapted!r}), which has one signature."
     if failure.kind == "arguments":
         return f"`compat where {name}` shows its signatures."
-    keyword, known = failure.argument, _parameters(meaning)
+    keyword, known = failure.argument, meaning.parameters
     taking = sum(1 << release for release, each in known.items() if keyword in each.keywords)
     if not taking:
         there = {

@@ -4,14 +4,12 @@ import ast
 import functools
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 from packaging.version import Version
 
-from compat._check import computing
-from compat._check.expressions import Expressions
+from compat._check import computing, our_calls
+from compat._check.asking import Call, Idiom, exists, tried
 from compat._check.space import PACKAGES
-from compat._check.state import Catcher, Failure
 from compat._check.values import (
     ANYTHING,
     Constant,
@@ -23,37 +21,8 @@ from compat._check.values import (
     anywhere,
     union,
 )
-from compat._errors import Error
-from compat._registry.capability_table import CAPABILITIES
-from compat._registry.catalogue.queries import UNKNOWN
-from compat._registry.catalogue.releases import indices
-from compat._registry.names import meaning_of, path_for
 
 _PACKAGE = "(te|transformer_engine|transformers|peft)"
-
-
-class Call(NamedTuple):
-    scope: Expressions
-    node: ast.Call
-    arguments: list[Value]
-    keywords: dict[str, Value]
-    package: str  # the one that the function's name mentions
-
-    def text(self, position: int) -> str | None:
-        """The argument, if it is one known string."""
-        possibilities = list(self.arguments[position]) if position < len(self.arguments) else []
-        match possibilities:
-            case [Constant(str(text))]:
-                return text
-        return None
-
-    def upstream_path(self) -> str | None:
-        path = self.text(0) or ""
-        is_dotted = all(part.isidentifier() for part in path.split("."))
-        return path if is_dotted and path.partition(".")[0] in self.scope.space.ranges else None
-
-
-Idiom = Callable[[Call], Value | None]
 
 
 @functools.cache
@@ -96,25 +65,6 @@ def _package_named(call: Call) -> str:
     return "transformer_engine" if name.startswith("transformer_engine") else name
 
 
-def _tried(call: Call, step: Callable[[], Value], otherwise: Value) -> Value:
-    """The step's result where it works, and the other value where it raises."""
-    scope, catcher = call.scope, Catcher({"Exception"})
-    live, kept = scope.state.live, len(scope.failures)
-    scope.catchers.append(catcher)
-    value = step()
-    scope.catchers.pop()
-    scope.state.live = live
-    del scope.failures[kept:]  # asking is no fault, even where the answer is always no
-    failed = (dict.fromkeys(otherwise, state.live) for state in catcher.states)
-    return union((value, *failed))
-
-
-def _exists(value: Value, is_certain: bool = False) -> Value:
-    """True for each object. Unless `is_certain`, what may be anything stays so."""
-    is_object = {k: isinstance(k, Upstream) or (is_certain and k == ANYTHING) for k in value}
-    return union({Constant(True) if is_object[k] else k: v} for k, v in value.items())
-
-
 def _import_module(call: Call) -> Value | None:
     path = call.upstream_path()
     return call.scope.import_module(path, call.node) if path else None
@@ -123,8 +73,8 @@ def _import_module(call: Call) -> Value | None:
 def _find_spec(call: Call) -> Value | None:
     if not call.upstream_path():
         return None
-    return _exists(
-        _tried(call, lambda: _import_module(call) or {}, call.scope.here(Constant(None))), True
+    return exists(
+        tried(call, lambda: _import_module(call) or {}, call.scope.here(Constant(None))), True
     )
 
 
@@ -132,7 +82,7 @@ def _importorskip(call: Call) -> Value | None:
     path = call.upstream_path()
     if path is None:
         return None
-    value = _tried(call, lambda: _import_module(call) or {}, {})
+    value = tried(call, lambda: _import_module(call) or {}, {})
     call.scope.go_on_with(anywhere(value))
     if least := [*call.arguments[1:2], *filter(None, [call.keywords.get("minversion")])]:
         _check_min_version(
@@ -172,7 +122,7 @@ def _getattr(call: Call) -> Value | None:
     def step() -> Value:
         return call.scope.get_attribute(call.arguments[0], name, call.node)
 
-    return _tried(call, step, call.arguments[2]) if len(call.arguments) > 2 else step()
+    return tried(call, step, call.arguments[2]) if len(call.arguments) > 2 else step()
 
 
 def _hasattr(call: Call) -> Value | None:
@@ -230,67 +180,6 @@ def _leave(call: Call) -> Value:
     return {}
 
 
-def _resolved(call: Call, name: str) -> Value:
-    """What `compat.resolve` gives."""
-    scope = call.scope
-    try:
-        path = path_for(name)
-    except Error:  # it is ambiguous
-        return scope.here()
-    meaning = meaning_of(path) if path and path.partition(".")[0] in scope.space.ranges else None
-    if path is None or meaning is None or not meaning.releases:
-        return scope.here()
-    package, live, found = meaning.catalogue.package, scope.state.live, []
-    for release in indices(scope.space.choices(live, package)):
-        key, held = meaning.definition(release), scope.space.only(live, package, 1 << release)
-        if key is None:
-            scope.fail(Failure("import", "ImportError", path, "", package, held, live, call.node))
-        else:
-            found.append({ANYTHING if key == UNKNOWN else Upstream(key, path): held})
-    return union(found)
-
-
-def _resolve(call: Call) -> Value | None:
-    name, defaults = call.text(0), [*call.arguments[1:], *call.keywords.values()]
-    if name is None:
-        return None
-    return (
-        _tried(call, lambda: _resolved(call, name), defaults[0])
-        if defaults
-        else _resolved(call, name)
-    )
-
-
-def _has(call: Call, name: str, keyword: str) -> Value:
-    found = _tried(call, lambda: _resolved(call, name), call.scope.here(Constant(False)))
-    return union(
-        call.scope.has_keyword(each, installs, keyword)
-        if keyword and isinstance(each, Upstream)
-        else _exists({each: installs})
-        for each, installs in found.items()
-    )
-
-
-def _accepts(call: Call) -> Value | None:
-    name, keyword = call.text(0), call.text(1)
-    return _has(call, name, keyword) if name and keyword else None
-
-
-def _supports(call: Call) -> Value | None:
-    """False where the build lacks it. Elsewhere the GPU decides."""
-    row = CAPABILITIES.get(call.text(0) or "")
-    if row is None:
-        return None
-    answers = [_has(call, *need) for need in row.needs]
-    present = call.scope.compute(lambda *each: all(each), *answers)
-    return union({k if k == Constant(False) else ANYTHING: v} for k, v in present.items())
-
-
-def _require(call: Call) -> Value | None:
-    value = _supports(call)
-    return value and call.scope.assume(value, call.node.lineno)
-
-
 _IDIOMS: dict[str, Idiom] = {
     rf"(.*\.)?_?is_{_PACKAGE}_min_version": _is_min_version,
     rf"(.*\.)?_?get_{_PACKAGE}_version": _get_version,
@@ -308,10 +197,7 @@ _IDIOMS: dict[str, Idiom] = {
     r"pytest\.(skip|xfail|fail)|(sys\.)?exit|\.skipTest": _leave,
     r"callable": _callable,
     r"(.*\.)?check_min_version": _check_min_version,
-    r"compat\.resolve": _resolve,
-    r"compat\.accepts": _accepts,
-    r"compat\.supports": _supports,
-    r"compat\.require": _require,
+    **{rf"compat\.{name}": idiom for name, idiom in our_calls.IDIOMS.items()},
     r".*(version|distribution)\w*": _unknown_version_helper,
 }
 _PATTERN = re.compile("|".join(f"(?P<_{at}>{pattern})" for at, pattern in enumerate(_IDIOMS)))

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from compat._check.findings import Finding, describe, unreadable
+from compat._check.findings import Finding, describe, mistaken, unreadable
 from compat._check.reading import Unreadable, check_syntax, parse, read
 from compat._check.scope import File
 from compat._check.space import Space
-from compat._check.state import Failure, State
+from compat._check.state import Failure, Mistake, State
 from compat._check.values import Class, Imported, Upstream, Value
 from compat._check.walker import Walker
 
@@ -39,28 +39,26 @@ class Project:
 
     def check(self, path: Path) -> list[Finding]:
         try:
-            text = read(path)
-            failures = list(self._failures(Path(os.path.abspath(path)), text))  # noqa: PTH100
+            module = self._module_to_check(Path(os.path.abspath(path)), read(path))  # noqa: PTH100
+            if module is None:
+                return []
+            failures = list(self._failures(module))
         except RecursionError:
             return [unreadable(path, Unreadable("it is nested too deeply"))]
         except Unreadable as error:
             return [unreadable(path, error)]
-        lines = text.split("\n")
+        lines, mistakes = module.file.lines, module.file.mistakes
+        found = describe(path, [f for f in failures if not _is_suppressed(f, lines)], self.space)
+        return [*found, *(mistaken(path, m) for m in mistakes if not _is_suppressed(m, lines))]
 
-        def is_suppressed(failure: Failure) -> bool:
-            numbers = [getattr(node, "lineno", 1) for node in (failure.node, failure.statement)]
-            numbers += (
-                [failure.node.end_lineno or 1] if isinstance(failure.node, ast.Attribute) else []
-            )
-            return any(_SUPPRESSION.search(lines[number - 1]) for number in numbers)
+    def _module_to_check(self, path: Path, text: str) -> Walker | None:
+        """None if it cannot reach upstream."""
+        if self._names_upstream(path) or self._borrowed(path, text):
+            return self._modules.get(path) or self._run(path, text)
+        check_syntax(text)
+        return None
 
-        return describe(path, [each for each in failures if not is_suppressed(each)], self.space)
-
-    def _failures(self, path: Path, text: str) -> Iterator[Failure]:
-        if not (self._names_upstream(path) or self._borrowed(path, text)):
-            check_syntax(text)
-            return
-        module = self._modules.get(path) or self._run(path, text)
+    def _failures(self, module: Walker) -> Iterator[Failure]:
         summaries = [(each, module.summary(each)) for each in module.file.functions]
         yield from module.failures
         for function, summary in summaries:
@@ -77,7 +75,9 @@ class Project:
         lines = text.split("\n")
         gates = _GATE.findall(" ".join(line for line in lines if "_version" in line))
         rebound = set(re.findall(r"\w+", " ".join(_REBOUND.findall(text))))
-        words = self._packages.union(gates, self._borrowed(path, text))
+        imports = _imports_in(text)
+        ours = (name for name in imports if imports[name].partition(".")[0] == "compat")
+        words = self._packages.union(gates, ours, self._borrowed(path, text))
         file = File(path, lines, self.space, self._value_of, words, rebound)
         module = Walker(file, State(self.space.all, {}))
         module.run(parse(text).body)
@@ -146,6 +146,12 @@ class Project:
         bases = (f"{root}/{name.replace('.', '/')}" for root in roots)
         files = (base + end for base in bases for end in (".py", "/__init__.py"))
         return next(map(Path, filter(os.path.isfile, files)), None)
+
+
+def _is_suppressed(fault: Failure | Mistake, lines: list[str]) -> bool:
+    numbers = [getattr(node, "lineno", 1) for node in (fault.node, fault.statement)]
+    numbers += [fault.node.end_lineno or 1] if isinstance(fault.node, ast.Attribute) else []
+    return any(_SUPPRESSION.search(lines[number - 1]) for number in numbers)
 
 
 def _imports_in(text: str) -> dict[str, str]:

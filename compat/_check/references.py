@@ -103,7 +103,7 @@ class References:
 
     def _unsatisfied(self, failure: Failure) -> None:
         is_readable = self.state.gates.get(failure.dimension) != UNREADABLE
-        if is_readable and not self._is_for_the_fork(failure.installs):
+        if is_readable and not self.is_for_the_fork(failure.installs):
             self.failures.append(failure._replace(statement=self.statement))
 
     def attribute(self, value: Value, name: str, failure: Failure | None) -> Value:
@@ -132,7 +132,7 @@ class References:
         for key, releases in outcomes.items():
             held = self.space.only(installs, path.partition(".")[0], releases)
             if held and key is None:
-                is_new = len(outcomes) == 1 and self._is_for_the_fork(held)
+                is_new = len(outcomes) == 1 and self.is_for_the_fork(held)
                 held = self._miss(failure, held, is_rocm or is_new)
             if held:
                 is_listed = key and key != UNKNOWN
@@ -148,7 +148,7 @@ class References:
             self.fail(failure._replace(installs=lacking, dimension=dimension))
         return self.space.only(installs, VENDOR, VENDORS["rocm"]) if is_rocm else 0
 
-    def _is_for_the_fork(self, installs: int) -> bool:
+    def is_for_the_fork(self, installs: int) -> bool:
         """We know only some of the fork's own names, so there an unheard-of one may exist."""
         return self.space.choices(installs, VENDOR) == VENDORS["rocm"]
 
@@ -181,5 +181,5 @@ class References:
                         is_optional=keyword.is_optional,
                     )
                     self._miss(
-                        wrong, passed_on, is_rocm or (is_new and self._is_for_the_fork(passed_on))
+                        wrong, passed_on, is_rocm or (is_new and self.is_for_the_fork(passed_on))
                     )

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from compat._check.flow import Flow
 from compat._check.space import Space
-from compat._check.state import State, add_gates
+from compat._check.state import Mistake, State, add_gates
 from compat._check.values import (
     Class,
     Constant,
@@ -39,6 +39,7 @@ class File:
     bindings: Counter[str] = field(default_factory=Counter)  # how often each name is assigned
     functions: list[Function] = field(default_factory=list)
     patched: set[tuple[str, str]] = field(default_factory=set)
+    mistakes: set[Mistake] = field(default_factory=set)
     evaluates_annotations: bool = True
 
 
@@ -70,6 +71,10 @@ class Scope(Flow):
             if there := restrict(self.space, self.file.elsewhere(each) or {}, value[each]):
                 value = union(({k: v for k, v in value.items() if k != each}, there))
         return value
+
+    def note_mistake(self, node: ast.Call, message: str, remedy: str) -> None:
+        if not any(each.expects_errors for each in self.catchers):
+            self.file.mistakes.add(Mistake(node, self.statement, message, remedy))
 
     def bind(self, target: ast.expr, value: Value) -> None:
         value = self.behind_gates(value)

@@ -63,7 +63,9 @@ def _releases(key: str, text: str) -> int:
     try:
         releases = catalogue.releases.matching(SpecifierSet(text))
     except InvalidSpecifier as error:
-        raise InvalidValue(f"{key}: {text!r} is not a range, such as '>=2.8,<2.16'.") from error
+        raise InvalidValue(
+            f"{key}: {text!r} is not a range, such as '>=2.8,<2.16' or '==2.9.*'."
+        ) from error
     if not releases:
         known = catalogue.releases.spell(catalogue.releases.all)
         raise InvalidValue(

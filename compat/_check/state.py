@@ -28,6 +28,15 @@ class Failure(NamedTuple):
     is_optional: bool = False
 
 
+class Mistake(NamedTuple):
+    """A call of te-compat that can succeed on no install."""
+
+    node: ast.Call
+    statement: ast.stmt | None
+    message: str
+    remedy: str
+
+
 @dataclass
 class State:
     live: int

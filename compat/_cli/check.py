@@ -17,13 +17,22 @@ _JSON_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Example: compat check src --te '>=2.8,<2.16'. Only the packages that have a range, here "
+        "or in pyproject.toml's [tool.compat.check], are checked; if none has, all are."
+    )
     parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="default: this folder")
     for option, package in PACKAGES.items():
         text = f"the releases of {TITLES[package]} to check against, as pip spells them"
         parser.add_argument(f"--{option}", metavar="RANGE", help=text)
     parser.add_argument("--vendor", choices=VENDORS, help="whose builds of TE (default: any)")
     parser.add_argument("--exclude", action="append", metavar="GLOB", help="paths to leave out")
-    parser.add_argument("--format", choices=("text", "json", "github"), default="text")
+    parser.add_argument(
+        "--format",
+        choices=("text", "json", "github"),
+        default="text",
+        help="github prints annotations (default: text)",
+    )
 
 
 def run(options: argparse.Namespace) -> int:

@@ -9,6 +9,7 @@ from packaging.version import Version
 from compat._errors import InvalidType, InvalidValue
 from compat._registry.catalogue import by_hand
 from compat._registry.catalogue.coverage import OFFERS_COMPILED
+from compat._registry.catalogue.parameters import Parameters
 from compat._registry.catalogue.queries import FOLDER, TITLES, UNKNOWN, Catalogue, load
 from compat._registry.catalogue.records import path_of
 from compat._registry.catalogue.releases import closest, indices
@@ -74,6 +75,19 @@ class Meaning(NamedTuple):
     def is_rocm_only(self) -> bool:
         keys = (".".join((key, *self.attributes)).replace(":.", ":") for key in self.lineage)
         return any(each in by_hand.ROCM_ONLY for each in (*self.lineage, *keys))
+
+    @property
+    def is_unheard_of(self) -> bool:
+        """No release has it, not even in a part that the catalogue leaves out."""
+        every = indices(self.catalogue.releases.all)
+        return not (self.is_rocm_only or any(map(self.definition, every)))
+
+    @property
+    def parameters(self) -> dict[int, Parameters]:
+        """By release, where they are known."""
+        keys = {each: str(self.definition(each)) for each in indices(self.releases)}
+        found = {each: self.catalogue.parameters(key, each) for each, key in keys.items()}
+        return {release: each for release, each in found.items() if each}
 
     @property
     def advice(self) -> str:
