@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from compat._errors import InvalidType, InvalidValue, did_you_mean
+from compat._errors import InvalidType, InvalidValue
 from compat._registry.catalogue import by_hand
+from compat._registry.catalogue.coverage import OFFERS_COMPILED
+from compat._registry.catalogue.parameters import Parameters
 from compat._registry.catalogue.queries import FOLDER, TITLES, UNKNOWN, Catalogue, load
-from compat._registry.catalogue.records import child_key, name_of, path_of
+from compat._registry.catalogue.records import path_of
 from compat._registry.catalogue.releases import closest, indices
 
 TE_PACKAGES = ("transformer_engine", "transformer_engine_torch")
@@ -75,6 +77,19 @@ class Meaning(NamedTuple):
         return any(each in by_hand.ROCM_ONLY for each in (*self.lineage, *keys))
 
     @property
+    def is_unheard_of(self) -> bool:
+        """No release has it, not even in a part that the catalogue leaves out."""
+        every = indices(self.catalogue.releases.all)
+        return not (self.is_rocm_only or any(map(self.definition, every)))
+
+    @property
+    def parameters(self) -> dict[int, Parameters]:
+        """By release, where they are known."""
+        keys = {each: str(self.definition(each)) for each in indices(self.releases)}
+        found = {each: self.catalogue.parameters(key, each) for each, key in keys.items()}
+        return {release: each for release, each in found.items() if each}
+
+    @property
     def advice(self) -> str:
         return next((by_hand.ADVICE[key] for key in self.lineage if key in by_hand.ADVICE), "")
 
@@ -98,6 +113,12 @@ def path_for(name: str) -> str | None:
     paths = [_pinned()[bare]] if bare in _pinned() else bare_paths(bare, map(load, TITLES))
     if len(paths) > 1:
         raise ambiguity(bare, paths)
+    # It can only be a module, such as `te` or `apex`, which no later release would bring either.
+    if not paths and attributes and bare.islower():
+        raise InvalidValue(
+            f"{name!r} starts with {bare!r}, which is no name that te-compat knows. Give a bare "
+            f"name, such as 'Linear', or a full path that starts with one of {', '.join(PACKAGES)}."
+        )
     return ".".join((paths[0], *attributes)) if paths else None
 
 
@@ -116,6 +137,8 @@ def bare_paths(name: str, catalogues: Iterable[Catalogue]) -> list[str]:
             and _is_a_models(catalogue, name)
         ):
             return [f"{top}.{name}"]
+        if not keys and f"{OFFERS_COMPILED}:{name}" in catalogue.entries and not imports:
+            return [f"{OFFERS_COMPILED}.{name}"]
         # A module's nickname for another module, such as `te`, is no name.
         keys = keys or [
             key for key in imports if not _meaning_of_key(catalogue, key).key.endswith(":")
@@ -183,31 +206,6 @@ def is_known(name: str) -> bool:
 def ambiguity(name: str, paths: Iterable[str]) -> InvalidValue:
     listing = "".join(f"\n  {path}" for path in sorted(paths))
     return InvalidValue(f"{name!r} names several objects. Give one's full path:{listing}")
-
-
-def unknown_name(name: str) -> str:
-    return (
-        f"{name!r} is not a name that te-compat knows.{suggestions(name)} "
-        f"A full path that starts with one of {', '.join(PACKAGES)} works for any name."
-    )
-
-
-def suggestions(name: str) -> str:
-    """A sentence that offers near names, with a space before it, or nothing."""
-    path = path_for(name)
-    if path is None:
-        catalogues = list(map(load, TITLES))
-        known = (n for each in catalogues for n in each.keys_by_name if each.definitions_named(n))
-        return did_you_mean(name.partition(".")[0], known)
-    meaning = meaning_of(path)
-    if meaning is None or not meaning.attributes:
-        return ""
-    catalogue, missing = meaning.catalogue, meaning.attributes[0]
-    if meaning.key.endswith(":") and (keys := catalogue.definitions_named(name_of(name))):
-        return f" Did you mean {path_of(max(keys, key=catalogue.defined_in))!r}?"
-    members = (key for home in meaning.lineage for key in catalogue.members(home))
-    others = (name_of(key) for key in members if key != child_key(meaning.key, missing))
-    return did_you_mean(missing, others)
 
 
 def _is_outermost(key: str | None) -> bool:
