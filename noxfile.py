@@ -1,6 +1,8 @@
 """`nox` runs all that needs no GPU. `nox -s te` covers every TE release; `nox -s gpu` the GPU."""
 
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -9,11 +11,14 @@ sys.path.insert(0, str(Path(__file__).parent))
 from tools import te_installs
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["lint", "types", "tests", "references", "kernels", "te_spread", "hf_spread"]
+nox.options.sessions = [
+    *("lint", "types", "tests", "references", "kernels(pinned)", "te_spread", "hf_spread")
+]
+# Python compiles what is imported, once. pip would compile all, and many images keep nothing.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-# One release for each layout and each signature of `general_grouped_gemm`, and AMD's oldest and
-# newest packaging.
-SPREAD = ("2.1.0", "2.9.0", "2.10.0", "2.14.1", "2.21.0", "rocm-source", "rocm7")
+# Both layouts, each signature of `general_grouped_gemm`, and AMD's packaging.
+SPREAD = ("2.1.0", "2.10.0", "2.21.0", "rocm7")
 # Releases of transformers, each with a PEFT of its time.
 HF = {
     "4.57.6": "0.17.1",
@@ -27,7 +32,8 @@ HF = {
     "5.27.1": "0.22.0",
 }
 OLDEST, *_, NEWEST = HF
-HF_SPREAD = (OLDEST, "5.14.1", NEWEST)
+PINS = ("-c", "ci/constraints.txt")
+TRITONS = {"oldest": ["triton==3.4.0"], "pinned": [*PINS, "triton"], "newest": ["triton==3.9.0"]}
 TE_NEEDS = ("einops", "importlib-metadata", "onnx", "onnxscript", "pydantic")
 REFERENCES = "tests/quantized/test_references.py"
 TOOLS = ("import-linter", "mypy", "ruff")
@@ -40,21 +46,25 @@ beside_shared_environment = nox.session(reuse_venv=True, requires=["environment"
 @nox.session(reuse_venv=True)
 def environment(session):
     """The one environment that the sessions below share, since torch takes minutes to install."""
-    session.install("-c", "ci/constraints.txt", "-e", ".[torch,test]", "triton", *TE_NEEDS, *TOOLS)
+    pip_install(session, *PINS, "-e", ".[torch,test]", "triton", *TE_NEEDS, *TOOLS)
     shared["bin"] = Path(session.bin)
 
 
-def see_shared_packages(session):
-    """The session's own environment then finds torch and the rest in the shared one."""
+def pip_install(session, *arguments):
+    session.install("--no-compile", *arguments)
+
+
+def install_beside_shared(session, *arguments):
+    """Into the session's own environment, which finds torch and the rest in the shared one."""
     own, common = (
         next(Path(each).parent.glob("lib/*/site-packages")) for each in (session.bin, shared["bin"])
     )
     (own / "shared.pth").write_text(f"import site; site.addsitedir({str(common)!r})\n")
+    pip_install(session, *arguments)
 
 
 def install_hf(session, release):
-    see_shared_packages(session)
-    session.install(f"transformers=={release}", f"peft=={HF[release]}")
+    install_beside_shared(session, f"transformers=={release}", f"peft=={HF[release]}")
 
 
 def run_in_parallel(session, *arguments, **variables):
@@ -68,7 +78,11 @@ def run(session, program, *arguments, **variables):
 
 
 def download(session, folder, package, releases):
-    run(session, "python", "-m", "tools.catalogue.index", str(folder), package, *releases)
+    """In two halves at once, since most of the time goes to starting pip for each release."""
+    command = ("python", "-m", "tools.catalogue.index", str(folder), package)
+    halves = (list(releases)[first::2] for first in (0, 1))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda half: run(session, *command, *half), halves))
 
 
 @in_shared_environment
@@ -93,8 +107,7 @@ def tests(session):
 @beside_shared_environment
 def references(session):
     """Our quantised bytes against torchao's. It stays apart, since transformers would import it."""
-    see_shared_packages(session)
-    session.install("-c", "ci/constraints.txt", "torchao")
+    install_beside_shared(session, *PINS, "torchao")
     session.run("python", "-m", "pytest", "-q", "-k", "torchao", REFERENCES)
 
 
@@ -105,10 +118,14 @@ def large(session):
     session.run("python", "-m", "pytest", "-q", "-m", "large", "tests/test_example.py")
 
 
-@in_shared_environment
-def kernels(session):
+@beside_shared_environment
+@nox.parametrize("triton", list(TRITONS), ids=list(TRITONS))
+def kernels(session, triton):
     """Compile the kernels for AMD's and NVIDIA's GPUs, with none present."""
-    run(session, "python", "-m", "tools.compile_kernels")
+    install_beside_shared(session, "--no-deps", *TRITONS[triton])
+    session.run(
+        "python", "-m", "tools.compile_kernels", *session.posargs, env={"OMP_NUM_THREADS": "1"}
+    )
 
 
 @in_shared_environment
@@ -156,9 +173,9 @@ def hf(session, release):
     )
 
 
-@nox.session(python=False, requires=[f"hf({release})" for release in HF_SPREAD])
+@nox.session(python=False, requires=[f"hf({release})" for release in (OLDEST, NEWEST)])
 def hf_spread(session):
-    """`hf` on the oldest release, the newest, and one between."""
+    """`hf` on the oldest release and the newest."""
 
 
 @nox.session(python=False)

@@ -73,8 +73,12 @@ def launch(
     """
     grid = (programs(tiles, device), 1, 1)
     rest = (*constants, tiles.height, tiles.width, tiles.depth)
-    compiled = kernel[grid](*operands, *rest, num_warps=tiles.warps, num_stages=tiles.stages)
-    run = kernel[grid] if compiled is None else _direct(compiled, grid, device)  # None: interpreted
+    # Triton 3.9 warns unless it is told about FMAs, which its successor leaves out by default.
+    usual = functools.partial(
+        kernel[grid], num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=True
+    )
+    compiled = usual(*operands, *rest)
+    run = usual if compiled is None else _direct(compiled, grid, device)  # None: interpreted
     makers = [_remaker(operand) for operand in operands]
 
     def repeat(*again: Any) -> None:

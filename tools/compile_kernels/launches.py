@@ -1,0 +1,86 @@
+"""Finds out what the cases launch on a GPU, and picks which of those launches to compile."""
+
+import importlib
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import triton
+
+from tools.compile_kernels.cases import CASES
+from tools.compile_kernels.targets import TARGETS, compile_for, posing_as, tensors_over_2_gib
+
+# With the tiles, these decide which loops a kernel has, and so make a configuration.
+_SHAPING = ("PRECISION", "PAIRING", "FORMAT", "ALONG_BLOCKS", "TMA")
+
+
+class Launch(NamedTuple):
+    arch: str
+    kernel: str  # its full name
+    tiles: tuple[int, ...]  # height, width, depth, warps and stages
+    arguments: dict[str, str]  # each constant's value, or else a type and what is known of it
+    specialization: str  # as Triton serialises it
+
+    @property
+    def configuration(self):
+        shaping = (self.arguments[name] for name in _SHAPING if name in self.arguments)
+        return " ".join((self.arch, short(self.kernel), "x".join(map(str, self.tiles)), *shaping))
+
+    def compile(self):
+        compile_for(TARGETS[self.arch])
+        module, _, name = self.kernel.rpartition(".")
+        return getattr(importlib.import_module(module), name).preload(self.specialization)
+
+
+def short(name):
+    return ".".join(name.split(".")[-2:])
+
+
+def record(arch):
+    """Each distinct launch. Triton specialises it as ever, and then stops short of compiling."""
+    launches = {}
+
+    def note(*, key, fn, compile, **_):
+        kernel = f"{fn.module}.{fn.name}"
+        if (kernel, key) not in launches:
+            arguments = _arguments(fn.jit_function.arg_names, compile)
+            sides = (int(arguments.pop(name)) for name in ("HEIGHT", "WIDTH", "DEPTH"))
+            tiles = (*sides, compile["num_warps"], compile["num_stages"])
+            data = compile["specialization_data"]
+            launches[kernel, key] = Launch(arch, kernel, tiles, arguments, data)
+        return True
+
+    target = TARGETS[arch]
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = note
+        for sizes in (nullcontext, tensors_over_2_gib) if target.is_amd else (nullcontext,):
+            with posing_as(target), sizes():
+                for case in CASES:
+                    case()
+    return list(launches.values())
+
+
+def _arguments(names, compile):
+    def describe(place, name):
+        if (place,) in compile["constants"]:
+            return str(compile["constants"][place,])
+        known = compile["configs"][0].get((place,), ())
+        return compile["signature"][name] + "".join(f":{number}" for _, number in known)
+
+    return {name: describe(place, name) for place, name in enumerate(names)}
+
+
+def pick(launches):
+    """Few of them, which have every configuration, and every form of each kernel's arguments.
+
+    Their combinations run to thousands, and would take hours.
+    """
+    by_kernel = {}
+    for launch in launches:
+        traits = {launch.configuration, *launch.arguments.items()}
+        by_kernel.setdefault((launch.arch, launch.kernel), []).append((launch, traits))
+    for candidates in by_kernel.values():
+        missing = set().union(*(traits for _, traits in candidates))
+        while missing:
+            launch, traits = max(candidates, key=lambda each: len(each[1] & missing))
+            missing -= traits
+            yield launch
