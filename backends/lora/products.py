@@ -14,9 +14,8 @@ from torch import Tensor
 from compat._backends.grouped_gemm.kernels import launching
 from compat._backends.grouped_gemm.kernels.tiles import Tiles, power_of_two_from
 from compat._environment.gpus import torch_gpu
-from compat._registry.kernel_support import triton_obstacles
+from compat._registry.kernel_support import adapter_kernels_are_faster, triton_obstacles
 
-_TIMED_ON = "sm_90"
 _LEAST_ROWS = 1024  # with fewer there is too little to gain to be worth a compile
 _MOST_ROWS = 2**24  # which keeps offsets into `low` within int32
 _HIGHEST_RANK = 64
@@ -110,6 +109,6 @@ def _plan(index: int, dtype: torch.dtype, width: int, rank: int) -> Plan | None:
     if dtype.itemsize != 2 or width % 16 or rank > _HIGHEST_RANK:
         return None
     gpu = torch_gpu(index)
-    if gpu.arch != _TIMED_ON or triton_obstacles(gpu):
+    if not adapter_kernels_are_faster(gpu) or triton_obstacles(gpu):
         return None
     return Plan(torch.device("cuda", index), width, rank)

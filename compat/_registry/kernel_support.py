@@ -69,6 +69,11 @@ def has_ragged_tma(gpu: Gpu | None) -> bool:
     return gpu is not None and gpu.arch == "sm_90" and _triton_has_ragged_descriptors()
 
 
+def adapter_kernels_are_faster(gpu: Gpu) -> bool:
+    """Whether our LoRA kernels have been timed ahead of torch's products there."""
+    return gpu.arch == "sm_90"
+
+
 def has_matrix_units_for(format: str, gpu: Gpu | None) -> bool:
     return gpu is not None and gpu.arch.startswith(_MATRIX_UNITS[format])
 

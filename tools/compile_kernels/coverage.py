@@ -10,7 +10,11 @@ import triton
 import compat._backends
 from compat._backends.grouped_gemm.kernels import tiles as gemm_tiles
 from compat._backends.grouped_gemm.kernels.tiles import Tiles
-from compat._registry.kernel_support import has_matrix_units_for, has_ragged_tma
+from compat._registry.kernel_support import (
+    adapter_kernels_are_faster,
+    has_matrix_units_for,
+    has_ragged_tma,
+)
 from tools.compile_kernels.launches import short
 
 _ROOT = Path(compat._backends.__file__).parent
@@ -32,8 +36,8 @@ _ONLY_WHERE = {
     "tiles._SCALED": has_ragged_tma,
     "scaled.": _has_fp8,
     "rows.": _has_fp8,
-    "kernels.": lambda gpu: gpu.arch == "sm_90",  # LoRA's
-    "products._TILES": lambda gpu: gpu.arch == "sm_90",
+    "kernels.": adapter_kernels_are_faster,
+    "products._TILES": adapter_kernels_are_faster,
 }
 
 
