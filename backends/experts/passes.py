@@ -194,7 +194,10 @@ class _Steps:
         kept = self._new(self._count, width) if keeps else None
         parts = kept.chunk(2, 1) if kept is not None and gate.pairing == "halves" else (kept, None)
         inputs = (x, held.up, low, held.up_b, held.up_bias, self._route.ends, self._route.weights)
-        self.run(product, (*inputs, out, *parts), k_last, gate, *self._launch)
+        sizes, has_tma = self._launch
+        if gate.pairing == "interleaved" and not has_tma:
+            sizes = tiles.for_interleaved_gate(sizes)
+        self.run(product, (*inputs, out, *parts), k_last, gate, sizes, has_tma)
         return out, kept
 
     def weight_gradient(self, inputs: Tensor, grad: Tensor, k_last: bool) -> Tensor:

@@ -10,6 +10,8 @@ from tools.compile_kernels.targets import TARGETS
 
 _MOST_THREADS = 1024
 _TENSOR_MEMORY_COLUMNS = 512
+# A thread. Compilers park a few scalars so; a tile that does not fit spills hundreds of bytes.
+_MOST_SPILLED_BYTES = 128
 
 
 def faults(launch, kernel):
@@ -23,7 +25,7 @@ def faults(launch, kernel):
         yield f"it has more than {_MOST_THREADS} threads"
     if getattr(metadata, "global_scratch_size", 0):
         yield "it needs scratch memory, for which Triton has no allocator by default"
-    if (spilled := spilled_bytes(kernel)) > _may_spill(launch):
+    if (spilled := spilled_bytes(kernel)) > _MOST_SPILLED_BYTES:
         yield f"it spills {spilled} bytes"
     if _needs_matrix_units(launch, ttir) and target.matrix_instruction not in code:
         yield f"it has no {target.matrix_instruction}"
@@ -43,11 +45,6 @@ def spilled_bytes(kernel):
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         )
     return int(re.search(rb"STACK:(\d+)", usage)[1])
-
-
-def _may_spill(launch):
-    # With a bias and a gate, the block's largest tile is a few registers short.
-    return 64 if launch.configuration.startswith("sm_90 product._product") else 0
 
 
 def _needs_matrix_units(launch, ttir):

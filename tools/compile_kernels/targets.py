@@ -11,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from compat._backends.experts import block
+from compat._backends.grouped_gemm.kernels import launching
 from compat._environment.packages import load_package
 from compat._environment.report import Gpu
 
@@ -79,6 +80,7 @@ def posing_as(target):
             "get_device_properties": lambda _: properties,
         },
         block: {"_chosen": lambda *_: "triton"},  # which reads a device's type
+        launching: {"_MOST_REPEATS": 0},  # on a GPU, a repeat bypasses the compiler
     }
     compile_for(target)
     load_package.cache_clear()

@@ -57,6 +57,11 @@ def for_outer(problem: Problem, access: Access) -> Tiles:
     return _cut(usual(problem, access), problem.k, problem.n)
 
 
+def for_interleaved_gate(tiles: Tiles) -> Tiles:
+    """On pointers, parting the columns leaves too few registers for a larger tile."""
+    return _cut(tiles, 128, 128)
+
+
 def usual(problem: Problem, access: Access) -> Tiles:
     """Whatever the number of rows."""
     if problem.dtype == torch.float32:
