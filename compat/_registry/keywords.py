@@ -4,9 +4,9 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 from compat._errors import InvalidType, InvalidValue
 from compat._registry.absence import unknown_name
@@ -17,6 +17,8 @@ from compat._registry.symbols import resolve
 
 # Uses of `**kwargs`, beside reading a key.
 _TO_THE_BASE, _ANY = "<base>", "<any>"
+# The homes of `object`, `Module` and `Tensor`, whose constructors show `**kwargs` and refuse them.
+_TAKE_NO_KEYWORDS = ("builtins", "torch.nn.modules.module", "torch._C")
 
 
 @constant_when_compiled
@@ -34,16 +36,52 @@ def accepts(name: str, keyword: str) -> bool:
         raise InvalidValue(unknown_name(name))
     if not callable(found):
         raise InvalidType(f"{name!r} is not callable here: it is a {type(found).__name__}.")
-    for function in _constructors(found) if isinstance(found, type) else _receivers(found):
+    if isinstance(found, type):
+        return _class_takes(found, keyword)
+    return bool(_takes(_receivers(found, name), keyword))
+
+
+def _takes(receivers: Iterable[Any], keyword: str) -> bool | None:
+    """Each may hand its `**kwargs` on to the next. None if nothing reads or refuses the keyword."""
+    verdict = None
+    named: list[Any] = []  # `Base.__init__(self, **kwargs)` passes over the bases between
+    for function in receivers:
+        if named and function not in named:
+            continue
         parameters = _parameters(function)
         if parameters is None:  # compiled code; pybind11 puts its signature in the docstring
             return any(f"{start}{keyword}: " in (function.__doc__ or "") for start in ("(", ", "))
         uses = _uses_of_kwargs(function) if parameters.more_keywords else set()
-        if keyword in (*parameters.keywords - {"self", "cls"}, *uses, *_former_names(function)):
+        known = (*parameters.keywords - {"self", "cls"}, *uses, *_former_names(function))
+        if keyword in known or _ANY in uses:
             return True
-        if _ANY in uses or _TO_THE_BASE not in uses:
-            return _ANY in uses
-    return False
+        named = [*filter(callable, uses)]
+        if not named and _TO_THE_BASE not in uses:
+            return None if parameters.more_keywords else False
+        verdict = False  # if no base is left to take it
+    return verdict
+
+
+def _class_takes(cls: type, keyword: str) -> bool:
+    finisher = getattr(cls, "__post_init__", None)  # transformers' configs give it what is no field
+    parameters = _parameters(finisher) if finisher else None
+    finishers = _definitions(cls, "__post_init__")
+    if parameters and parameters.more_keywords and _takes(finishers, keyword):
+        return True
+    is_pydantic = isinstance(getattr(cls, "__signature__", None), inspect.Signature)
+    # Python gives every keyword to both methods, so either can refuse it.
+    verdicts = {
+        _takes(filter(inspect.isfunction, _definitions(cls, "__new__")), keyword),
+        _takes([cls] if is_pydantic else _definitions(cls, "__init__"), keyword),
+    }
+    return True in verdicts and False not in verdicts
+
+
+def _definitions(cls: type, method: str) -> list[Any]:
+    """The method, and then those that it overrides."""
+    passed_over = _TAKE_NO_KEYWORDS if method in ("__new__", "__init__") else ()
+    bases = [base for base in cls.__mro__ if base is dict or base.__module__ not in passed_over]
+    return [getattr(base, method) for base in bases if method in vars(base)]
 
 
 @functools.cache
@@ -54,11 +92,21 @@ def _parameters(function: Callable[..., Any]) -> Parameters | None:
         return None
 
 
-def _receivers(function: Any) -> list[Any]:
-    """An autograd function's `apply` shows `**kwargs`, but takes at most its `forward`'s."""
+def _receivers(function: Any, name: str) -> Iterator[Any]:
+    """A function, and then the methods that it overrides."""
     origin = [getattr(function, each, None) for each in ("__module__", "__qualname__")]
-    if origin != ["torch.autograd.function", "Function.apply"]:
-        return [function]
+    if origin == ["torch.autograd.function", "Function.apply"]:
+        yield from _forward_of(function)
+        return
+    yield function
+    outer = name.rpartition(".")[0]
+    owner = getattr(function, "__self__", None) or (resolve(outer, None) if outer else None)
+    cls = owner if isinstance(owner, type) else type(owner)
+    yield from _definitions(cls, function.__name__)[1:]
+
+
+def _forward_of(function: Any) -> list[Any]:
+    """An autograd function's `apply` shows `**kwargs`, but takes at most its `forward`'s."""
     owner = function.__self__
     if owner.setup_context.__module__ != function.__module__:  # its own, so there is no `ctx`
         return [owner.forward]
@@ -76,33 +124,21 @@ def _apply_takes_keywords() -> bool:
             return value
 
     try:
-        Identity.apply(value=0)
+        cast(Any, Identity).apply(value=0)  # which torch leaves untyped
     except TypeError:
         return False
     return True
 
 
-def _constructors(cls: type) -> Iterator[Any]:
-    """Each may hand its `**kwargs` on to the next."""
-    finisher = getattr(cls, "__post_init__", None)
-    if finisher and (parameters := _parameters(finisher)) and parameters.more_keywords:
-        yield finisher  # transformers' configs give it all that is no field
-    if isinstance(getattr(cls, "__signature__", None), inspect.Signature):  # pydantic's
-        yield cls
-    for base in cls.__mro__[:-1]:
-        constructor = vars(base).get("__init__") or vars(base).get("__new__")
-        if constructor and not base.__module__.startswith("torch."):  # whose only refuse them
-            yield getattr(constructor, "__func__", constructor)
-
-
 @functools.cache
-def _uses_of_kwargs(function: Callable[..., Any]) -> set[str]:
+def _uses_of_kwargs(function: Callable[..., Any]) -> set[object]:
     """The keys that it reads from its `**kwargs`, and what else it does with them."""
     try:
         definition = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, TypeError, SyntaxError):
         return {_ANY}
-    name, uses = [*inspect.signature(function).parameters][-1], {}
+    name = [*inspect.signature(function).parameters][-1]
+    uses: dict[ast.AST, object] = {}
     for node in ast.walk(definition):  # from the outside in
         match node:
             case (
@@ -111,11 +147,25 @@ def _uses_of_kwargs(function: Callable[..., Any]) -> set[str]:
                 | ast.Compare(ast.Constant(str(key)), _, [holder])
             ):
                 uses[holder] = key
-            case ast.Call(ast.Attribute(_, "__init__"), keywords=keywords):
-                uses |= {each.value: _TO_THE_BASE for each in keywords if each.arg is None}
+            case ast.Call(ast.Attribute(holder, method), keywords=keywords):
+                use = _base_called(function, holder, method)
+                uses |= {each.value: use for each in keywords if each.arg is None}
             case ast.Name():
                 uses.setdefault(node, _ANY)
     return {use for node, use in uses.items() if getattr(node, "id", None) == name}
+
+
+def _base_called(function: Callable[..., Any], holder: ast.expr, method: str) -> object:
+    """The use that `holder.method(**kwargs)` makes: the base's own method, if the call names it."""
+    if method != function.__name__:
+        return _ANY
+    spelling = ast.unparse(holder)
+    if spelling.startswith("super("):
+        return _TO_THE_BASE
+    if method not in ("__new__", "__init__"):
+        return _ANY
+    base = inspect.unwrap(function).__globals__.get(spelling)
+    return getattr(base, method) if isinstance(base, type) else _TO_THE_BASE
 
 
 def _former_names(function: Any) -> Iterator[str]:

@@ -22,6 +22,9 @@ from tests.registry.test_resolve_releases import since
         ("Linear", "self", 99),
         ("parallel_cross_entropy", "overwrite_input", 19),  # an `apply` before 2.10
         ("ops.Linear", "bias", 0),
+        ("NVFP4Tensor", "with_gemm_swizzled_scales", 12),
+        ("Float8Tensor", "requires_grad", 0),  # handed on from `__new__` to `__new__`
+        ("Float8Tensor", "no_such_keyword", 99),
         ("RMSNorm", "training", 99),
         ("DelayedScaling", "no_such_keyword", 99),  # pydantic would drop it
     ],
@@ -50,6 +53,93 @@ def test_positional_only_names_and_the_name_of_kwargs_are_no_keywords(machine):
     machine.add_package("peft", "0.22.0", "def f(a, /, b, *rest, c, **more): more.get('d')")
     code = "print([k for k in 'a b rest c more d e'.split() if compat.accepts('peft.f', k)])"
     assert machine.output_of(code) == "['b', 'c', 'd']"
+
+
+HEIRS = """
+    class Made:
+        def __new__(cls, a=0):
+            return super().__new__(cls)
+
+    class MadeHeir(Made):
+        def __new__(cls, b=0, **kwargs):
+            return super().__new__(cls, **kwargs)
+
+    class NamesItsBase(MadeHeir):
+        def __new__(cls, c=0, **kwargs):
+            return Made.__new__(cls, **kwargs)
+
+    class Mapping(dict): ...
+
+    class Error(Exception): ...
+
+    class Both:
+        def __new__(cls, a=0, b=0):
+            return super().__new__(cls)
+
+        def __init__(self, b=0, c=0): ...
+
+    class Base:
+        def __init__(self, a=0): ...
+        def run(self, a=0): ...
+
+        @classmethod
+        def build(cls, a=0): ...
+
+    class Mixin:
+        def run(self, b=0, **kwargs):
+            super().run(**kwargs)
+
+    class Heir(Mixin, Base):
+        def __new__(cls, *args, **kwargs):
+            return super().__new__(cls)
+
+        def __init__(self, b=0, **kwargs):
+            super().__init__(**kwargs)
+
+        @classmethod
+        def build(cls, c=0, **kwargs):
+            super().build(**kwargs)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "taken"),
+    [
+        ("MadeHeir", "ab"),
+        ("NamesItsBase", "ac"),
+        ("Mapping", "abcd"),
+        ("Error", ""),
+        ("Both", "b"),
+        ("Heir", "ab"),
+        ("Heir.run", "ab"),
+        ("Heir.build", "ac"),
+    ],
+)
+def test_kwargs_that_go_to_a_base_take_what_a_call_takes(machine, name, taken):
+    machine.add_package("peft", "0.22.0", HEIRS)
+    code = f"""
+        import contextlib, peft
+        for keyword in "abcd":
+            print(keyword * compat.accepts("peft.{name}", keyword), end="")
+        print(end=" ")
+        for keyword in "abcd":
+            with contextlib.suppress(TypeError):
+                peft.{name.replace(".", "().")}(**{{keyword: 1}})
+                print(keyword, end="")
+    """
+    assert machine.output_of(code) == f"{taken} {taken}".strip()
+
+
+def test_a_torch_layer_takes_its_keywords_from_an_heir(monkeypatch):
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+
+    class Heir(torch.nn.Linear):
+        def __init__(self, **kwargs):
+            super().__init__(2, 2, **kwargs)
+
+    monkeypatch.setattr(peft, "Heir", Heir, raising=False)
+    assert compat.accepts("peft.Heir", "bias")
+    assert not compat.accepts("peft.Heir", "other")
 
 
 def test_an_autograd_functions_apply_takes_what_a_call_takes(monkeypatch):
