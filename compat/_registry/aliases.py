@@ -12,6 +12,7 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
+from compat._environment.importing import Failure
 from compat._environment.te_build import load_te
 from compat._errors import Unavailable
 from compat._handle import Handle
@@ -69,19 +70,25 @@ def _install() -> Aliases:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # we look into TE's shims
         for key in _moved_keys(load(PACKAGE)):
-            module, _, name = key.partition(":")
+            path = path_of(key)
             try:
-                home = None if find(path_of(key)) else locate(path_of(key))
+                if find(path):
+                    continue
+                home = locate(path)
             except Unavailable as error:
-                left_out[path_of(key)] = str(error)
+                left_out[path] = str(error)
                 continue
-            except Exception:  # its own module is there, and fails with or without us
+            except Exception as error:  # its own module is there, and fails with or without us
+                left_out[path] = f"its module fails to import ({Failure.of(error).description})"
                 continue
-            if home and _is_called_differently(key, read(home)):
-                left_out[path_of(key)] = "its arguments differ in this release"
-            elif home:
+            if home is None:
+                left_out[path] = "this release has no such object"
+            elif _is_called_differently(key, read(home)):
+                left_out[path] = "its arguments differ in this release"
+            else:
+                module, _, name = key.partition(":")
                 homes[module][name] = home
-                added.append(path_of(key))
+                added.append(path)
     with ExitStack() as changes:
         for module, names in homes.items():
             _serve(_module(module, changes), names, changes)

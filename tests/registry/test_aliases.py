@@ -6,6 +6,9 @@ import sys
 import pytest
 
 import compat
+from compat._registry.aliases import _moved_keys
+from compat._registry.catalogue.queries import load
+from compat._registry.catalogue.records import path_of
 from tests.registry.test_resolve_releases import P, since
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -59,6 +62,29 @@ def test_names_that_are_called_differently_are_left_out():
         for path in (rope, *others, *(() if since(9) else (f"{P}.quantization.autocast",))):
             with pytest.raises(ImportError):
                 imported(path)
+
+
+@pytest.mark.te
+def test_each_path_imports_or_is_left_out():
+    with compat.install_aliases() as aliases:
+        for path in map(path_of, _moved_keys(load("transformer_engine"))):
+            if path not in aliases.left_out:
+                imported(path.rstrip("."))
+
+
+def test_a_path_is_left_out_with_its_reason(machine):
+    machine.add_torch()
+    machine.add_te()
+    machine.write("transformer_engine/pytorch/quantized_tensor.py", "raise OSError('no kernel')")
+    code = f"""
+        left_out = compat.install_aliases().left_out
+        print(left_out["{P}.quantized_tensor.Quantizer"])
+        print(left_out["{P}.Linear"])
+    """
+    assert machine.output_of(code).splitlines() == [
+        "its module fails to import (OSError: no kernel)",
+        "this release has no such object",
+    ]
 
 
 @pytest.mark.te
