@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from compat._check import computing, idioms, upstream
+from compat._check.asking import Call
 from compat._check.expressions import Expressions, keywords_in
 from compat._check.state import Failure, add_gates
 from compat._check.values import (
@@ -59,7 +60,7 @@ class Calls(Expressions):
         paths = [each.path for each in callee if isinstance(each, Imported)]
         path = paths[0] if paths else name if isinstance(node.func, ast.Name) else f".{name}"
         if known := idioms.recognise(path):
-            result = known[0](idioms.Call(self, node, arguments, named, known[1]))
+            result = known[0](Call(self, node, arguments, named, known[1]))
             if result is not None:
                 return result
         if paths == ["compat.probe"]:
