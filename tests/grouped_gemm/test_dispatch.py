@@ -1,5 +1,7 @@
 """What `auto` picks and why, at the edges of its rules. Real installs are in `test_installs`."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from packaging.version import Version
@@ -109,7 +111,7 @@ def test_a_forced_backend_that_cannot_run_raises_and_shows_one_that_can():
     with pytest.raises(
         RuntimeError, match=r"(?s)cublaslt: it needs an NVIDIA GPU.*torch: could run"
     ):
-        CPU._replace(backend="cublaslt")(*CPU.operands([3]))
+        replace(CPU, backend="cublaslt")(*CPU.operands([3]))
 
 
 def test_the_argument_beats_the_environment_which_beats_auto(monkeypatch):
@@ -137,7 +139,7 @@ def test_a_preferred_backend_runs_where_it_can_until_it_is_removed():
         declined = compat.explain_grouped_mm(*odd[:3])
         assert declined.backend == "torch"
         assert declined.obstacles["ours"] == ("K must be a multiple of 16",)
-        assert_conforms(CPU._replace(backend="ours"), *fitting)
+        assert_conforms(replace(CPU, backend="ours"), *fitting)
         assert_conforms(CPU, *odd)
     handle.undo()
     assert "ours" not in compat.explain_grouped_mm(*fitting[:3]).obstacles
@@ -146,7 +148,7 @@ def test_a_preferred_backend_runs_where_it_can_until_it_is_removed():
 def test_a_registered_backends_wrong_result_is_caught():
     wrong = compat.register_backend("ours", lambda x, weight, offs: x, careless_outer)
     with wrong, pytest.raises(ValueError, match=r"'ours' must return \(\(3, 48\)"):
-        CPU._replace(backend="ours")(*CPU.operands([3]))
+        replace(CPU, backend="ours")(*CPU.operands([3]))
 
 
 @pytest.mark.parametrize("name", ["auto", "triton", "", None])

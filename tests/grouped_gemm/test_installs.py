@@ -114,9 +114,8 @@ def test_only_amds_mxfp8_needs_a_switch_and_takes_no_bias(install, monkeypatch):
 def test_the_flavour_of_fp8_and_the_multiples(install):
     ocp = [(torch.float8_e4m3fn, 448), (torch.float8_e5m2, 57344)]
     fnuz = [(torch.float8_e4m3fnuz, 240), (torch.float8_e5m2fnuz, 57344)]
-    assert list(map(compat.fp8_format, ("e4m3", "e5m2"))) == (
-        fnuz if install.gpu == MI300X else ocp
-    )
+    found = [(each.dtype, each.max) for each in map(compat.fp8_format, ("e4m3", "e5m2"))]
+    assert found == (fnuz if install.gpu == MI300X else ocp)
     mxfp8 = 128 if install.gpu == MI355X else 32
     assert list(map(compat.alignment, RECIPES)) == [16, 16, mxfp8, 128, 256]
 
