@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -35,6 +36,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("te") and compat.probe().te.state != "ready":
         pytest.skip(f"Transformer Engine is {compat.probe().te.state}")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown():
+    """Workers share a GPU, and each would otherwise keep the memory of its largest test."""
+    if HAS_GPU and torch.cuda.memory_allocated() > 2**30:
+        gc.collect()  # too slow for every test
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**29:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

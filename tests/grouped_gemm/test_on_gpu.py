@@ -120,7 +120,6 @@ def test_more_than_2_31_elements(run, sizes, k, n):
     def random(*shape):
         return torch.randn(shape, device="cuda", dtype=run.dtype).requires_grad_()
 
-    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 40 * 2**30:
         pytest.skip("needs 40 GiB of free GPU memory")
     x, weight, bias = random(sum(sizes), k), random(len(sizes), n, k).mT, random(len(sizes), n)

@@ -91,6 +91,7 @@ def test_results_repeat_exactly_in_a_cuda_graph_too():
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("huge")
 def test_more_than_two_billion_elements():
     layer = adapted("cuda", 16, 8192, 16)
     x, grad = sample(layer, 1024)
