@@ -72,7 +72,10 @@ def recipe_name(recipe: object) -> str | None:
     """The capability that a recipe, its class or its name stands for."""
     classes = (recipe if isinstance(recipe, type) else type(recipe)).__mro__
     names = [recipe] if isinstance(recipe, str) else [cls.__name__ for cls in classes]
-    return next((k for k, rule in SIZE_RULES.items() if {k, rule.recipe_class} & {*names}), None)
+    for name, rule in SIZE_RULES.items():  # torch 2.8 cannot compile `next` with a default
+        if name in names or rule.recipe_class in names:
+            return name
+    return None
 
 
 @constant_when_compiled

@@ -5,11 +5,11 @@ import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
-from types import MethodType
-from typing import Any, cast
+from typing import Any
 
 from compat._errors import InvalidType, InvalidValue
 from compat._registry.absence import unknown_name
+from compat._registry.autograd_apply import is_autograd_apply, keyword_receivers
 from compat._registry.catalogue.parameters import Parameters, of_signature
 from compat._registry.compiling import constant_when_compiled
 from compat._registry.names import is_known
@@ -94,40 +94,14 @@ def _parameters(function: Callable[..., Any]) -> Parameters | None:
 
 def _receivers(function: Any, name: str) -> Iterator[Any]:
     """A function, and then the methods that it overrides."""
-    origin = [getattr(function, each, None) for each in ("__module__", "__qualname__")]
-    if origin == ["torch.autograd.function", "Function.apply"]:
-        yield from _forward_of(function)
+    if is_autograd_apply(function):
+        yield from keyword_receivers(function.__self__)
         return
     yield function
     outer = name.rpartition(".")[0]
     owner = getattr(function, "__self__", None) or (resolve(outer, None) if outer else None)
     cls = owner if isinstance(owner, type) else type(owner)
     yield from _definitions(cls, function.__name__)[1:]
-
-
-def _forward_of(function: Any) -> list[Any]:
-    """An autograd function's `apply` shows `**kwargs`, but takes at most its `forward`'s."""
-    owner = function.__self__
-    if owner.setup_context.__module__ != function.__module__:  # its own, so there is no `ctx`
-        return [owner.forward]
-    return [MethodType(owner.forward, owner)] if _apply_takes_keywords() else []
-
-
-@functools.cache
-def _apply_takes_keywords() -> bool:
-    """Older releases of torch take none, unless the function has a `setup_context`."""
-    import torch
-
-    class Identity(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, value: int) -> int:
-            return value
-
-    try:
-        cast(Any, Identity).apply(value=0)  # which torch leaves untyped
-    except TypeError:
-        return False
-    return True
 
 
 @functools.cache
