@@ -18,6 +18,7 @@ class Fault(NamedTuple):
     dtype: str | None = None
     weight: frozenset[int] | None = None  # both sizes, in either order
     sizes_off: int | None = None  # it hits weights with a size that is no multiple of this
+    cublas: str = ""  # a version range; empty for all
 
     def hits(self, dtype: str, weight: tuple[int, ...]) -> bool:
         """Whether it is certain to spoil a product in this dtype with a weight of these sizes."""
@@ -27,13 +28,24 @@ class Fault(NamedTuple):
             return any(size % self.sizes_off for size in weight)
         return self.weight in (None, frozenset(weight))
 
-    def affects(self, version: Version | None, gpu: Gpu) -> bool:
+    def affects(self, te: Version | None, gpu: Gpu, cublas: Version | None = None) -> bool:
+        """Whether it applies to these versions on this GPU. An unknown cuBLAS counts as faulty."""
         # By release alone: AMD ships ".dev0" builds, which would sort below their own release.
-        is_in_range = version is not None and version.base_version in SpecifierSet(self.te)
-        return gpu.arch.startswith(self.archs or "") and (is_in_range or not self.te)
+        has_te = not self.te or (te is not None and te.base_version in SpecifierSet(self.te))
+        has_cublas = cublas is None or cublas in SpecifierSet(self.cublas)
+        return gpu.arch.startswith(self.archs or "") and has_te and has_cublas
 
 
 _NVIDIA, _AMD = "NVIDIA/TransformerEngine", "ROCm/TransformerEngine"
+SPLIT_K_TAIL = Fault(
+    "grouped_gemm",
+    "cuBLAS from 12.6.3 and before 13.8 can drop the last terms of a split-K sum; compat's "
+    "gradients avoid that, but those of Transformer Engine's own modules can lose tokens",
+    source="NVIDIA bug 6580689; facebookexperimental/triton, pull request 2767",
+    archs=("sm_90", "sm_10", "sm_11"),
+    cublas=">=12.6.3,<13.8",
+    is_total=False,
+)
 FAULTS = (
     Fault(
         "grouped_gemm",

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from compat._environment.gpus import current_gpu
+from compat._environment.gpus import current_gpu, torch_gpu
 from compat._environment.packages import require_torch
+from compat._environment.report import Gpu
 from compat._errors import InvalidValue, did_you_mean
 from compat._registry.compiling import constant_when_compiled
 
@@ -66,6 +67,22 @@ def alignment(recipe: object, *, arch: str | None = None) -> int:
         f"No size rule is known for {recipe!r}.{did_you_mean(str(recipe), SIZE_RULES)} "
         f"Pass one of TE's recipes, or one of {', '.join(SIZE_RULES)}."
     )
+
+
+def needs_power_of_two_scales(device: "torch.device") -> bool:
+    """Whether TE's GEMM on this device keeps only the exponent of each block-FP8 scale.
+
+    From sm_100, TE runs `Float8BlockScaling` as MXFP8, whose scales have no mantissa.
+    """
+    gpu = gpu_at(device)
+    return gpu is not None and gpu.vendor == "cuda" and int(gpu.arch.removeprefix("sm_")) >= 100
+
+
+def gpu_at(device: "torch.device") -> Gpu | None:
+    """The GPU that a device names, or None if it names another kind."""
+    if device.type != "cuda":
+        return None
+    return current_gpu() if device.index is None else torch_gpu(device.index)
 
 
 def recipe_name(recipe: object) -> str | None:
