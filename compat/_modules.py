@@ -10,6 +10,8 @@ from compat._errors import InvalidType, InvalidValue, did_you_mean
 ADAPTER_CHILDREN = ("lora_A", "lora_B")
 # On a module, the names of its parameters that would train but for LoRA, or for being quantised.
 FROZEN_BY_LORA, FROZEN_BY_QUANTIZING = "_compat_frozen", "_compat_frozen_by_quantizing"
+# On a layer, its weights from before a reversible merge.
+ORIGINAL_WEIGHTS = "_compat_unmerged"
 # What torch.compile and activation checkpointing put into the names of the modules that they wrap.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -38,7 +40,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The members, with parameters, of the model's outermost lists of modules, by their paths."""
-    blocks: dict[str, nn.Module] = {}
+    paths: dict[nn.Module, str] = {}
 
     def visit(parent: nn.Module, prefix: str) -> None:
         for name, child in parent.named_children():
@@ -48,11 +50,11 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
             in_list = isinstance(parent, nn.ModuleList | nn.ModuleDict) and name.isdigit()
             if not ((in_list or in_stack) and has_forward(child)):
                 visit(child, f"{prefix}{name}.")
-            elif next(child.parameters(), None) is not None and child not in blocks.values():
-                blocks[prefix + name] = child
+            elif next(child.parameters(), None) is not None:
+                paths.setdefault(child, prefix + name)
 
     visit(model, "")
-    return blocks
+    return {path: block for block, path in paths.items()}
 
 
 def has_forward(module: nn.Module) -> bool:

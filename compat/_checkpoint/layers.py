@@ -1,6 +1,7 @@
 """`enable_recompute`: through transformers' switch where a model has one, else block by block."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from compat._checkpoint.recomputation import recompute
+from compat._checkpoint.recomputation import recompute, was_just_recomputed
 from compat._errors import InvalidValue, Unsupported
 from compat._handle import Handle, set_attribute
 from compat._modules import repeated_blocks, unwrapped
@@ -43,6 +44,9 @@ def enable_recompute(model: nn.Module) -> Handle:
             for module in models:
                 setter = vars(module).get(_SETTER) or partial(_set_switch, module)
                 restore.callback(set_attribute(module, _SETTER, setter))
+            for layer in filter(_checkpoints_in_forward, switched):
+                if _check_recomputed not in layer._forward_hooks.values():
+                    restore.enter_context(layer.register_forward_hook(_check_recomputed))
             wrapped, wrapper = list(filter(_has_lost_its_checkpoint, switched)), _when_switched_on
         else:
             wrapped, wrapper = list(repeated_blocks(model).values()), _recomputed
@@ -77,15 +81,38 @@ def _set_switch(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
             setattr(module, _FUNCTION, recompute)
 
 
-def _has_lost_its_checkpoint(layer: nn.Module) -> bool:
-    """From transformers 5.23 the checkpoint is inside `forward`, and goes when that is replaced."""
-    base = next(
+def _checkpointing_base(layer: nn.Module) -> type | None:
+    return next(
         (c for c in type(layer).__mro__ if c.__name__ == "GradientCheckpointingLayer"), None
     )
-    if base is None or "__call__" in vars(base):
+
+
+def _checkpoints_in_forward(layer: nn.Module) -> bool:
+    """From transformers 5.23 the checkpoint is inside `forward`, and goes when that is replaced."""
+    base = _checkpointing_base(layer)
+    return base is not None and "__call__" not in vars(base)
+
+
+def _has_lost_its_checkpoint(layer: nn.Module) -> bool:
+    if not _checkpoints_in_forward(layer):
         return False
     defined_in = getattr(type(layer).forward, "__globals__", {}).get("__name__")
-    return has_foreign_forward(layer) or defined_in != base.__module__
+    return has_foreign_forward(layer) or defined_in != _checkpointing_base(layer).__module__
+
+
+def _check_recomputed(layer: nn.Module, *_: Any) -> None:
+    """A forward hook, since it must outlast the replacement of `forward`."""
+    if torch.compiler.is_compiling() or not (layer.training and torch.is_grad_enabled()):
+        return
+    is_expected = getattr(layer, _SWITCH) and vars(layer).get(_FUNCTION) is recompute
+    is_compiled = hasattr(layer.forward, "_torchdynamo_orig_callable")
+    is_missed = is_expected and not is_compiled and not was_just_recomputed(layer)
+    if is_missed and _has_lost_its_checkpoint(layer):
+        warnings.warn(
+            f"The forward of {type(layer).__name__} was replaced after enable_recompute, and no "
+            "longer recomputes. Undo the handle before you patch, and call enable_recompute after.",
+            stacklevel=1,
+        )
 
 
 def _recomputed(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,8 @@
 """`load_checkpoint`: everything is matched, checked and read once before the model is touched."""
 
 import math
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import takewhile
@@ -9,16 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compat._checkpoint import flavours, module_state, weights
+from compat._checkpoint import flavours, load_warnings, module_state, weights
+from compat._checkpoint.buffers import plan_buffers, restore_buffers
 from compat._checkpoint.files.entries import Entries, is_tensor, nested, under, with_tensors_read
 from compat._checkpoint.files.extra_state import KEY, is_extra_state, module_of
 from compat._checkpoint.files.opening import Opened, PathLike, lacks_flavour, open_checkpoint
 from compat._checkpoint.fp8_state import Fp8State
+from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.load_report import LoadReport
 from compat._checkpoint.matching import find_prefix, some
 from compat._checkpoint.model_entries import TeModule, model_entries
+from compat._checkpoint.overflow import describe_overflow, overflow_warning
 from compat._checkpoint.quantized import Quantized
 from compat._checkpoint.te_tensors import gpu_uses_fnuz, members_of
+from compat._checkpoint.tensor_parallel import shared_path_warning
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import unwrapped, without_wrappers
 
@@ -38,6 +44,8 @@ def load_checkpoint(
     `fnuz` and `allow` are those of `read_checkpoint`.
     """
     load = ModelLoad(model, open_checkpoint(path, fnuz, allow), strict, prefix)
+    for message in load.warnings:
+        warnings.warn(message, stacklevel=2)
     load.apply()
     return load.report
 
@@ -55,25 +63,36 @@ class ModelLoad:
         self._is_raw = opened.format != "portable"
         unsure = [key for key, each in self._entries.items() if lacks_flavour(each)]
         self.report = LoadReport(prefix, _beside(prefix, entries), bool(unsure))
+        self.warnings: list[str] = []  # to be given before anything is written
         self._steps: list[Callable[[], object]] = []
+        self._foreign_steps: list[Callable[[], object]] = []
+        named = unwrapped(model).named_modules(remove_duplicate=False)
+        self._modules = {without_wrappers(name): module for name, module in named}
         self._match(strict)
         self._check_tensors()
         _check_flavour([key for key in unsure if key in self._own])
         self._plan_tensors()
         self._plan_extra_states()
+        self._plan_buffers()
+        self._find_hazards(opened)
 
     def apply(self) -> None:
-        for step in self._steps:
+        # Only another library's code can still refuse what it is given, so that goes first.
+        for step in (*self._foreign_steps, *self._steps):
             step()
 
     def _regrouped(self, entries: Entries) -> Entries:
         """A distributed checkpoint flattens an extra state that is a dict."""
-        for key, own in self._own.items():
-            is_foreign = is_extra_state(key) and not isinstance(own, TeModule)
-            if is_foreign and (parts := under(entries, key)):
-                entries = {k: each for k, each in entries.items() if not k.startswith(f"{key}.")}
-                entries[key] = nested(parts)
-        return entries
+        kept: Entries = {}
+        flattened: defaultdict[str, Entries] = defaultdict(dict)
+        for key, entry in entries.items():
+            module, found, rest = f".{key}".partition(f".{KEY}.")
+            owner = f"{module}.{KEY}"[1:]
+            if found and owner in self._own and not isinstance(self._own[owner], TeModule):
+                flattened[owner][rest] = entry
+            else:
+                kept[key] = entry
+        return kept | {owner: nested(parts) for owner, parts in flattened.items()}
 
     def _match(self, strict: bool) -> None:
         """TE's extra states, its empty biases and the second of a tied pair need no match."""
@@ -122,18 +141,20 @@ class ModelLoad:
 
     def _plan_tensors(self) -> None:
         first_keys: dict[int, str] = {}
+        overflows: dict[str, str] = {}
         for key, (own, entry) in self._pairs.items():
             if (first := first_keys.setdefault(id(own), key)) != key:
                 _check_tied(first, self._entries[first], key, entry)
                 continue
-            for part in entry.parts if isinstance(entry, Quantized) else [entry]:
-                part.read()  # which verifies it
+            if overflow := describe_overflow(_verified(entry), own.dtype):
+                overflows[key] = overflow
             source = weights.fitted(entry, own)
-            if change := weights.conversion(entry, own):
+            if change := overflow or weights.conversion(entry, own):
                 self.report.converted[key] = change
             if source is not entry and (count := flavours.count_rounded(entry)):
                 self.report.rounded[key] = count
             self._steps.append(partial(weights.write, own, source, self._saved_scale(key)))
+        self.warnings += overflow_warning(overflows)
 
     def _saved_scale(self, key: str) -> float | None:
         """Of an FP8 weight that our hooks saved as its values."""
@@ -142,8 +163,7 @@ class ModelLoad:
         return state.weight_scales.get(name) if isinstance(state, Fp8State) else None
 
     def _plan_extra_states(self) -> None:
-        named = unwrapped(self._model).named_modules(remove_duplicate=False)
-        modules = {without_wrappers(name): module for name, module in named}
+        unrestored: dict[str, str] = {}
         written = {key.rpartition(".")[0] for key in self._pairs}
         for key, own in self._own.items():
             entry, name = self._entries.get(key), module_of(key)
@@ -151,9 +171,11 @@ class ModelLoad:
                 saved = entry if isinstance(entry, Fp8State) else None
                 if saved is None and name not in written:
                     continue
-                state, note = module_state.plan_restoration(own.module, saved, name)
+                state, note, is_loss = module_state.plan_restoration(own.module, saved, name)
                 if note:
                     self.report.converted[key] = note
+                if note and is_loss:
+                    unrestored[key] = note
                 if state:
                     self._steps.append(partial(module_state.restore, own.module, state))
                 self._steps.append(
@@ -162,9 +184,44 @@ class ModelLoad:
             elif is_extra_state(key) and key in self._entries and not isinstance(entry, Fp8State):
                 if self._is_raw and not (entry is None or is_tensor(entry)):
                     self.report.converted[key] = "read as plain data"
-                # First, since only another library's code can still refuse what it is given.
                 value = with_tensors_read(entry)
-                self._steps.insert(0, partial(modules[name].set_extra_state, value))
+                self._foreign_steps.append(partial(self._modules[name].set_extra_state, value))
+        if unrestored:
+            self.warnings.append(f"{some(unrestored, 3)}: {next(iter(unrestored.values()))}.")
+
+    def _plan_buffers(self) -> None:
+        restored, doubtful = plan_buffers(self._model)
+        self._steps.append(partial(restore_buffers, self._model, restored))
+        for buffer in restored:
+            self.report.converted[buffer.key] = "in no checkpoint, so computed from the config"
+        for buffer in doubtful:
+            self.report.converted[buffer.key] = "in no checkpoint, and may be uninitialized"
+        if doubtful:
+            self.warnings.append(
+                "No checkpoint holds the non-persistent buffers "
+                f"{some([buffer.key for buffer in doubtful])}, and they may be uninitialized, as "
+                "to_empty() leaves them. Compute them again, as the model's constructor does."
+            )
+
+    def _find_hazards(self, opened: Opened) -> None:
+        modules, pairs = self._modules, self._pairs
+        is_from_te = any(isinstance(entry, Fp8State) for entry in self._entries.values())
+        self.warnings += [
+            *load_warnings.skipped_hooks(modules),
+            *load_warnings.reversible_merge(modules, pairs),
+            *load_warnings.broken_ties(self._model, pairs),
+            *load_warnings.gamma_mismatch(modules, pairs, is_from_te),
+            *shared_path_warning(modules.values(), opened.files[0]),
+        ]
+
+
+def _verified(entry: Lazy | Quantized) -> Lazy | Quantized:
+    """Reading checks an entry. A plain one comes back in memory, so as not to be read twice."""
+    if isinstance(entry, Lazy):
+        return Lazy.of(entry.read())
+    for part in entry.parts:
+        part.read()
+    return entry
 
 
 def _beside(prefix: str, keys: Iterable[str]) -> list[str]:

@@ -1,8 +1,10 @@
 """Takes the FP8 state from a TE module, and gives it back, with no pickle in between."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from compat._checkpoint.fp8_state import DIRECTIONS, Fp8State, history_len, rescaled
@@ -17,6 +19,7 @@ from compat._sharding import local_part
 class Restoration(NamedTuple):
     state: Fp8State | None  # as it is to be restored
     note: str | None  # what differs from the checkpoint
+    is_loss: bool = False  # whether training under the saved recipe will not go on as it would have
 
 
 def state_of(module: Any) -> Fp8State | None:
@@ -28,6 +31,13 @@ def state_of(module: Any) -> Fp8State | None:
         for direction, state in te_scaling.delayed_states(module).items()
         for name in ("scale", "amax_history")
     }
+    is_per_rank = bool(tensors) and recipe.get("reduce_amax") is False
+    if is_per_rank and dist.is_initialized() and dist.get_world_size() > 1:
+        warnings.warn(
+            "With reduce_amax=False each rank has its own delayed scales, and a checkpoint that "
+            "the ranks share keeps one rank's. Use reduce_amax=True, or save a file for each rank.",
+            stacklevel=1,
+        )
     return Fp8State(recipe, **tensors, fnuz=gpu_uses_fnuz())
 
 
@@ -47,6 +57,9 @@ def plan_restoration(module: Any, state: Fp8State | None, name: str) -> Restorat
                 f"takes {te_scaling.slot_counts(module)}. Build it as it was when it was saved."
             )
         obstacle = "this attention module lays them out differently"
+    elif state.recipe["name"] != "CustomRecipe" and (other_recipe := _other_recipe(module)):
+        why = f"the module's weights are quantised for {other_recipe}"
+        return Restoration(None, f"delayed scales left out: {why}")
     elif not (obstacle := _obstacle(module, state)):
         try:
             _recipe(state)
@@ -56,10 +69,14 @@ def plan_restoration(module: Any, state: Fp8State | None, name: str) -> Restorat
                 "weights alone, use `compat checkpoint strip`."
             ) from error
     if obstacle:
-        return Restoration(None, f"delayed scales left out: {obstacle}")
+        return Restoration(None, f"delayed scales left out: {obstacle}", is_loss=True)
     fitting = rescaled(state, gpu_uses_fnuz())
-    flavour = "FNUZ" if fitting.fnuz else "OCP"
-    return Restoration(fitting, None if fitting is state else f"scales recomputed for {flavour}")
+    if fitting is state:
+        return Restoration(state, None)
+    note = f"scales recomputed for {'FNUZ' if fitting.fnuz else 'OCP'}"
+    if _has_custom_scaling(state):
+        return Restoration(fitting, f"{note}, without the recipe's own functions", is_loss=True)
+    return Restoration(fitting, note)
 
 
 def restore(module: Any, state: Fp8State) -> None:
@@ -99,7 +116,16 @@ def _obstacle(module: Any, state: Fp8State) -> str | None:
         return "only a pass under the custom recipe makes room for them, so run one first"
     if not te_scaling.can_start_delayed(module):
         return "on this TE, only a pass under delayed scaling makes room for them, so run one first"
-    own_recipe = (te_scaling.recipe_fields(module) or {}).get("name", "DelayedScaling")
-    if own_recipe != "DelayedScaling" and any(map(is_quantized, module.parameters(recurse=False))):
-        return f"the module's weights are quantised for {own_recipe}"
     return None
+
+
+def _has_custom_scaling(state: Fp8State) -> bool:
+    is_built_in = state.recipe.get("amax_compute_algo", "max") in ("max", "most_recent")
+    return not is_built_in or state.recipe.get("scaling_factor_compute_algo") is not None
+
+
+def _other_recipe(module: Any) -> str | None:
+    """The recipe that the module's weights are quantized for, unless it has delayed scales."""
+    own_recipe = (te_scaling.recipe_fields(module) or {}).get("name", "DelayedScaling")
+    has_quantized = any(map(is_quantized, module.parameters(recurse=False)))
+    return own_recipe if has_quantized and own_recipe != "DelayedScaling" else None

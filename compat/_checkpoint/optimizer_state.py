@@ -1,13 +1,17 @@
 """Checks a saved optimiser against a live one, and moves its state over from the CPU."""
 
 from collections import defaultdict
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from compat._checkpoint.files.entries import Entries, is_tensor, nested, under, with_tensors_read
+from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.matching import some
+from compat._checkpoint.overflow import describe_overflow
+from compat._checkpoint.stale_transpose import TransposeCheck
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import unwrapped, without_wrappers
 from compat._registry.te_objects import is_te
@@ -37,16 +41,20 @@ class OptimizerLoad:
                 "and they would keep their old values. Pass a module that holds them all."
             )
         self._states = self._by_position(under(entries, "state"), self._positions(model))
+        self.overflows: dict[str, str] = {}  # by key, in words
         for position, state in self._states.items():
             self._check_state(self._parameters[position], state)
-            with_tensors_read(state)  # which verifies it
+            self._find_overflows(position, with_tensors_read(state))  # reading verifies it
         self._check_kind()
 
     def apply(self) -> None:
-        optimizer, positions = self._optimizer, iter(range(len(self._parameters)))
+        optimizer = self._optimizer
+        sizes = (len(group["params"]) for group in optimizer.param_groups)
+        # Ranges, since torch searches these for every tensor of the state.
+        positions = starmap(range, pairwise(accumulate(sizes, initial=0)))
         groups = [
             {name: _beside(value, own.get(name)) for name, value in saved.items()}
-            | {"params": [next(positions) for _ in own["params"]]}
+            | {"params": next(positions)}
             for saved, own in zip(self._groups, optimizer.param_groups, strict=True)
         ]
         optimizer.state.clear()  # the old state makes room for the new
@@ -71,6 +79,17 @@ class OptimizerLoad:
                 if optimizer.name_to_dtype_map[name] != torch.float32:  # scaled by a kernel
                     values = values.to(parameter.device)
                 optimizer.set_scaled_state(parameter, name, values)
+        optimizer.register_step_pre_hook(TransposeCheck())
+
+    def _find_overflows(self, position: int, state: Any) -> None:
+        """torch casts each tensor but `step` to its parameter's dtype. FusedAdam scales them."""
+        parameter = self._parameters[position]
+        if self._is_fused or not parameter.is_floating_point():
+            return
+        for name, values in state.items():
+            is_cast = name != "step" and isinstance(values, Tensor)
+            if is_cast and (overflow := describe_overflow(Lazy.of(values), parameter.dtype)):
+                self.overflows[f"state.{position}.{name}"] = overflow
 
     def _positions(self, model: nn.Module) -> dict[str, int]:
         """Saved parameters go by number, or by name if torch's `get_state_dict` listed them."""

@@ -1,5 +1,6 @@
 """`low_memory_resume`."""
 
+import warnings
 from collections.abc import Iterable
 
 from torch import nn
@@ -11,6 +12,7 @@ from compat._checkpoint.load_report import LoadReport
 from compat._checkpoint.loading import ModelLoad
 from compat._checkpoint.matching import find_prefix
 from compat._checkpoint.optimizer_state import FIRST_GROUP, OptimizerLoad
+from compat._checkpoint.overflow import overflow_warning
 from compat._errors import InvalidType
 from compat._sharding import reshard
 
@@ -45,6 +47,10 @@ def low_memory_resume(
         beside = {key: each for key, each in saved.items() if not key.startswith(f"{found}.")}
         opened = opened._replace(entries=beside)
     of_model = ModelLoad(model, opened, strict, prefix)
+    overflows = {f"{found}.{key}".lstrip("."): why for key, why in of_optimizer.overflows.items()}
+    of_model.report.converted.update(overflows)
+    for message in (*of_model.warnings, *overflow_warning(overflows)):
+        warnings.warn(message, stacklevel=2)
     of_model.apply()
     of_optimizer.apply()
     return of_model.report

@@ -14,10 +14,13 @@ from compat._checkpoint.quantized import FP8_DTYPES, Encoding, Layout, Quantized
 from compat._checkpoint.te_layouts import SWIZZLED
 from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized, members_of
 from compat._modules import is_packed
+from compat._registry.formats import needs_power_of_two_scales
 from compat._registry.te_weights import quantized_like, refresh_initial_values
 from compat._sharding import copy_into, is_sharded, local_part, share_of
 
 Source = Lazy | Quantized
+REQUANTIZED = "quantized again, since TE needs scales that are powers of two here"
+_MANTISSA = 2**23 - 1  # of an FP32
 
 
 def fitted(source: Source, target: Tensor) -> Source:
@@ -34,7 +37,24 @@ def conversion(source: Source, target: Tensor) -> str | None:
     own = as_quantized(local_part(target))
     before = source.encoding if isinstance(source, Quantized) else source.dtype
     after = own.encoding if own else type(target).__name__ if is_quantized(target) else target.dtype
-    return None if before == after else f"{before} to {after}".replace("torch.", "")
+    if before != after:
+        return f"{before} to {after}".replace("torch.", "")
+    return REQUANTIZED if needs_new_scales(source, target) else None
+
+
+def needs_new_scales(source: Source, target: Tensor) -> bool:
+    """Whether the source has block scales with a mantissa, which this TE tensor cannot take.
+
+    From sm_100 TE's GEMM keeps only their exponents. A shard is quantized on its own on any GPU.
+    """
+    if not (isinstance(source, Quantized) and source.encoding.scheme in ("block_1d", "block_2d")):
+        return False
+    if is_packed(target) or not is_quantized(target):
+        return False
+    if not (is_sharded(target) or needs_power_of_two_scales(target.device)):
+        return False
+    scales = (layout.scales.read() for layout in (source.rowwise, source.columnwise) if layout)
+    return any(bool((grid.view(torch.int32) & _MANTISSA).any()) for grid in scales)
 
 
 def values_off_gpu(weight: Tensor) -> Tensor:
@@ -90,7 +110,7 @@ def _write_quantized(target: Any, source: Source, scale: float | None) -> None:
                 scales.zero_()  # the padding must be zero
     own = as_quantized(target)
     assert own
-    layouts = _layouts(source, own.encoding)
+    layouts = _layouts(None if needs_new_scales(source, target) else source, own.encoding)
     needed = {way: layout for way in layouts if (layout := getattr(own, way))}
     if not all(_fits(layouts[way], layout) for way, layout in needed.items()):
         anew = _layouts(_quantized(source.read(), target, own, scale), own.encoding)

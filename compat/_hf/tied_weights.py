@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
+from itertools import filterfalse
 from typing import Any, TypeGuard
 
 from torch import nn
@@ -86,12 +87,25 @@ def _as_dict(patterns: Iterable[str], model: Any) -> dict[str, str]:
     head, embedding = (_weight(model, f"get_{end}_embeddings") for end in ("output", "input"))
     if head is not embedding and head in names and embedding in names:
         names[embedding] += names.pop(head)
-    mapping = {}
-    for sharing in names.values():
-        listed = [name for name in sharing if any(re.search(each, name) for each in patterns)]
-        source = next((name for name in sharing if name not in listed), sharing[0])
-        mapping.update({target: source for target in listed if target != source})
+    mapping, is_listed = {}, _matcher(patterns)
+    for sharing in (sharing for sharing in names.values() if len(sharing) > 1):
+        source = next(filterfalse(is_listed, sharing), sharing[0])
+        mapping.update({name: source for name in sharing if name != source and is_listed(name)})
     return mapping
+
+
+def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
+    """Whether any pattern is found in a name. Plain names, of which each layer may list its own,
+    are looked up instead of tried one by one."""
+    plain = {pattern for pattern in patterns if re.fullmatch(r"[\w.]+", pattern)}
+    lengths = set(map(len, plain))
+    regexes = [re.compile(pattern) for pattern in patterns if pattern not in plain]
+
+    def is_listed(name: str) -> bool:
+        parts = (name[at : at + size] for size in lengths for at in range(len(name) - size + 1))
+        return not plain.isdisjoint(parts) or any(regex.search(name) for regex in regexes)
+
+    return is_listed
 
 
 def _weight(model: Any, getter: str) -> Any:

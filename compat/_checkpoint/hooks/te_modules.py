@@ -25,7 +25,7 @@ def hooks(module: nn.Module, history_len: int | None) -> dict[str, Any]:
     """Partials, since a copy of the module then gets hooks of its own."""
     slots = sum(slot_counts(module).values())
     size = embedded.size_for(slots, history_len) if slots and history_len else 0
-    return {
+    own = {
         "get_extra_state": partial(_get_extra_state, module, size),
         "set_extra_state": partial(_set_extra_state, module),
         "_save_to_state_dict": partial(_save, module),
@@ -34,6 +34,18 @@ def hooks(module: nn.Module, history_len: int | None) -> dict[str, Any]:
         KEY: torch.empty(size, dtype=torch.uint8, device="meta"),
         "register_parameter": partial(_register_parameter, module),
     }
+    if hasattr(type(module), "sharded_state_dict"):
+        own["sharded_state_dict"] = partial(_sharded_state_dict, module)
+    return own
+
+
+def _sharded_state_dict(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    warnings.warn(
+        "Megatron's sharded_state_dict expects TE's own pickled _extra_state, which "
+        "install_state_dict_hooks replaces, so its checkpoint may not load. Undo the hooks first.",
+        stacklevel=2,
+    )
+    return type(module).sharded_state_dict(module, *args, **kwargs)
 
 
 def _get_extra_state(module: nn.Module, size: int) -> Tensor:
@@ -117,10 +129,10 @@ def _decoded(value: Any, name: str) -> Fp8State | None:
 
 
 def _restore(module: nn.Module, state: Fp8State | None, name: str) -> bool:
-    fitting, note = module_state.plan_restoration(module, state, name)
+    fitting, note, is_loss = module_state.plan_restoration(module, state, name)
     if fitting:
         module_state.restore(module, fitting)
-    elif state and state.tensors:
+    if is_loss or (not fitting and state and state.tensors):
         warnings.warn(f"{name}: {note}.", stacklevel=2)
     return bool(fitting)
 
@@ -129,4 +141,7 @@ def _write(weight: Any, values: Any, scale: float | None) -> None:
     if is_sharded(values) and is_sharded(weight):
         values = values.redistribute(placements=weight.placements)
         weight, values = local_part(weight), local_part(values)
-    weights.write(weight, as_quantized(values) or Lazy.of(dequantize(values)), scale)
+    source = as_quantized(values) or Lazy.of(dequantize(values))
+    if weights.needs_new_scales(source, weight):
+        warnings.warn(f"A block-FP8 weight is {weights.REQUANTIZED}.", stacklevel=2)
+    weights.write(weight, source, scale)

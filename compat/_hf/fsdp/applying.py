@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from compat._errors import InvalidValue, Unsupported
 from compat._hf.fsdp.plan import Incurable, Plan, Unit
 from compat._hf.fsdp.tracing import Trace, trace
-from compat._hf.fsdp.units import as_argument, as_names, as_units, listed, require_unsharded
+from compat._hf.fsdp.units import (
+    as_argument,
+    as_names,
+    as_units,
+    listed,
+    require_unsharded,
+    warn_of_untraced,
+)
 from compat._modules import is_packed, repeated_blocks
 
 
@@ -37,6 +44,7 @@ def apply_fsdp(
     else:
         plan = Plan(model, planned, traced, ignored)
         plan.cure()
+        warn_of_untraced(model, planned, traced)
     inner = [unit for unit in plan.units() if unit != (model,)]
     for unit in (*inner, (model,)):
         fully_shard(as_argument(unit), **options)
@@ -77,7 +85,7 @@ def _default_plan(model: nn.Module, traced: Trace | None, ignored: Collection[Te
         try:
             plan.cure()
         except Incurable as error:
-            unfit = set(error.blamed).intersection(units)
+            unfit = error.blamed.intersection(units)
             if not unfit:
                 raise
         else:

@@ -1,7 +1,8 @@
 """A set of FSDP2 units: who owns each parameter, what would fail, and which units cure it."""
 
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +13,13 @@ from compat._modules import has_forward
 
 Unit = tuple[nn.Module, ...]  # several modules where `fully_shard` is given a list
 Path = tuple[nn.Module, ...]  # from the model down to a module that holds a parameter
+_Added = dict[nn.Module, Unit] | None  # a unit on trial, by its modules
 
 
 class Incurable(Unsupported):
-    """`blamed` are the units without which the parameter would belong to the model itself."""
+    """`blamed` are the units that own a parameter which no further unit can cure."""
 
-    blamed: list[Unit]
+    blamed: set[Unit]
 
 
 class Plan:
@@ -33,7 +35,8 @@ class Plan:
         self._unit_of = {module: unit for unit in units for module in unit}
         self._names: dict[object, str] = {module: name for name, module in model.named_modules()}
         self._paths: defaultdict[Tensor, list[Path]] = defaultdict(list)
-        self._below: defaultdict[nn.Module, set[Tensor]] = defaultdict(set)
+        self._below: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)
+        self._last_harmed: dict[Unit, Tensor] = {}  # by rejected unit
         self._index((model,), set(ignored))
 
     def units(self) -> list[Unit]:
@@ -58,17 +61,23 @@ class Plan:
         return {unit for each in owners if len(each) > 1 for unit in each}
 
     def cure(self) -> None:
+        """Add units until every parameter is sound. An error explains the first that is not."""
+        unsound: dict[Tensor, str] = {}
         for parameter in self._paths:
             if not self._is_sound(parameter) and not self._give_own_unit(parameter):
-                raise self._incurable(parameter, self._why_unsound(parameter))
-        for parameter, owner, usual in list(self._of_odd_dtypes()):
+                unsound[parameter] = self._why_unsound(parameter)
+        for parameter, owner, usual in [] if unsound else list(self._of_odd_dtypes()):
             if self._owners(parameter) == [owner] and not self._give_own_unit(parameter, True):
-                raise self._incurable(
-                    parameter,
+                unsound[parameter] = (
                     f"trains in {parameter.dtype} beside {usual} parameters, which FSDP2 refuses "
                     "in one unit, and no module holds it apart from them. Give them one dtype, and "
-                    "choose the arithmetic's with a MixedPrecisionPolicy",
+                    "choose the arithmetic's with a MixedPrecisionPolicy"
                 )
+        if unsound:
+            first, why = next(iter(unsound.items()))
+            error = Incurable(f"{self._names[first]!r} {why}.")
+            error.blamed = set(chain.from_iterable(map(self._owners, unsound))) - {self._root}
+            raise error
 
     def _index(self, path: Path, ignored: set[Tensor]) -> None:
         holder = path[-1]
@@ -77,23 +86,25 @@ class Plan:
                 self._names.setdefault(parameter, name)
                 self._paths[parameter].append(path)
                 for module in path:
-                    self._below[module].add(parameter)
+                    self._below[module].append(parameter)
         for child in holder.children():
             self._index((*path, child), ignored)
 
-    def _owners(self, parameter: Tensor) -> list[Unit]:
+    def _owners(self, parameter: Tensor, added: _Added = None) -> list[Unit]:
+        unit_of = ChainMap(added, self._unit_of) if added else self._unit_of
         nearest = (
-            next((self._unit_of[m] for m in reversed(path) if m in self._unit_of), self._root)
+            next((unit_of[m] for m in reversed(path) if m in unit_of), self._root)
             for path in self._paths[parameter]
         )
-        return list(dict.fromkeys(nearest))
+        return list({id(unit): unit for unit in nearest}.values())  # a long unit is slow to hash
 
     def _uses_outside(self, parameter: Tensor, unit: Unit) -> list[Path]:
         uses = self._trace.uses.get(parameter, ()) if self._trace else ()
-        return [running for running in uses if not any(module in running for module in unit)]
+        members = set(unit)
+        return [running for running in uses if members.isdisjoint(running)]
 
-    def _is_sound(self, parameter: Tensor) -> bool:
-        owner, *others = self._owners(parameter)
+    def _is_sound(self, parameter: Tensor, added: _Added = None) -> bool:
+        owner, *others = self._owners(parameter, added)
         return not others and not self._uses_outside(parameter, owner)
 
     def _of_odd_dtypes(self) -> Iterator[tuple[Tensor, Unit, torch.dtype]]:
@@ -107,21 +118,30 @@ class Plan:
 
     def _give_own_unit(self, parameter: Tensor, of_one_dtype: bool = False) -> bool:
         """Adds the largest unit that cures this parameter and harms no other, if there is one."""
+        dtype = parameter.dtype if of_one_dtype else None
         for unit in self._candidates(parameter):
-            affected = set().union(*(self._below[module] for module in unit))
-            sound = {each for each in affected if self._is_sound(each)}
-            before = self._unit_of
-            self._unit_of = before | dict.fromkeys(unit, unit)
-            owned = {each for each in affected if self._owners(each) == [unit]}
-            dtypes = {each.dtype for each in owned if each.requires_grad}
-            if (
-                parameter in owned
-                and all(map(self._is_sound, {parameter, *sound}))
-                and not (of_one_dtype and len(dtypes) > 1)
-            ):
+            added = dict.fromkeys(unit, unit)
+            if self._owners(parameter, added) != [unit] or self._uses_outside(parameter, unit):
+                continue
+            # A large module is a candidate for every parameter in it. What ruled it out last time
+            # usually does so again, which saves walking it.
+            suspect = [self._last_harmed[unit]] if unit in self._last_harmed else []
+            below = chain(suspect, *(self._below[module] for module in unit))
+            harmed = next((other for other in below if self._harms(added, other, dtype)), None)
+            if harmed is None:
+                self._unit_of.update(added)
                 return True
-            self._unit_of = before
+            self._last_harmed[unit] = harmed
         return False
+
+    def _harms(
+        self, added: dict[nn.Module, Unit], parameter: Tensor, dtype: torch.dtype | None
+    ) -> bool:
+        """Whether the added unit breaks the parameter, or would train it beside `dtype`."""
+        is_odd = dtype not in (None, parameter.dtype) and parameter.requires_grad
+        if is_odd and self._owners(parameter, added)[0][0] in added:
+            return True
+        return self._is_sound(parameter) and not self._is_sound(parameter, added)
 
     def _candidates(self, parameter: Tensor) -> Iterator[Unit]:
         first, *others = paths = self._paths[parameter]
@@ -132,7 +152,7 @@ class Plan:
         # Tied weights: their holders, with what these are grouped with already, as one unit.
         holders = (self._unit_of.get(path[-1], path[-1:]) for path in paths)
         group = tuple(dict.fromkeys(module for unit in holders for module in unit))
-        is_nested = any(module in path[:-1] for module in group for path in paths)
+        is_nested = not {module for path in paths for module in path[:-1]}.isdisjoint(group)
         # FSDP2 shards a group again only once each of its modules has run.
         all_run = self._trace is None or self._trace.called.issuperset(group)
         if len(group) > 1 and all_run and not is_nested and all(map(has_forward, group)):
@@ -155,8 +175,3 @@ class Plan:
 
     def _describe(self, module: nn.Module) -> str:
         return repr(self._names[module]) if self._names[module] else "the model"
-
-    def _incurable(self, parameter: Tensor, why: str) -> Incurable:
-        error = Incurable(f"{self._names[parameter]!r} {why}.")
-        error.blamed = [unit for unit in self._owners(parameter) if unit != self._root]
-        return error

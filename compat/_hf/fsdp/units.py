@@ -1,5 +1,6 @@
 """`fsdp_units`, and the forms in which users give and get units."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +9,7 @@ from torch import nn
 
 from compat._errors import InvalidType, InvalidValue, Unsupported, did_you_mean
 from compat._hf.fsdp.plan import Plan, Unit
-from compat._hf.fsdp.tracing import trace
+from compat._hf.fsdp.tracing import Trace, trace
 from compat._modules import has_forward, unwrapped
 from compat._sharding import is_fsdp_unit, is_sharded
 
@@ -21,10 +22,32 @@ def fsdp_units(model: nn.Module, units: Iterable[Any], sample: Any) -> list[Any]
     """
     require_unsharded(model)
     given = listed(units)
-    plan = Plan(model, as_units(model, given), trace(model, sample))
+    planned, traced = as_units(model, given), trace(model, sample)
+    plan = Plan(model, planned, traced)
     plan.cure()
+    warn_of_untraced(model, planned, traced)
     by_name = bool(given) and all(isinstance(m, str) for unit in given for m in _members(unit))
     return as_names(model, plan.units()) if by_name else [as_argument(u) for u in plan.units()]
+
+
+def warn_of_untraced(model: nn.Module, planned: list[Unit], traced: Trace | None) -> None:
+    """Warn of planned units that train, and that the sample never ran."""
+    if traced is None:
+        return
+    idle = [
+        unit
+        for unit in planned
+        if traced.called.isdisjoint(unit)
+        and any(parameter.requires_grad for module in unit for parameter in module.parameters())
+    ]
+    if idle:
+        warnings.warn(
+            f"The sample never runs {len(idle)} of the planned units, such as "
+            f"{as_names(model, idle[:1])[0]!r}, so the plan is unchecked for the inputs that do. "
+            "Pass a `sample` with all that training has, such as images and labels, or freeze "
+            "what it does not use.",
+            stacklevel=3,
+        )
 
 
 def require_unsharded(model: nn.Module) -> None:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -71,6 +72,20 @@ class Masks:
         if getattr(self.cache, "has_previous_state", None) is False and self._tokens_seen():
             self.cache.has_previous_state = True
 
+    def warn_if_mid_forward(self, attention_layers: list[Any]) -> None:
+        """Warn if the first of these layers has cached the new tokens, and the last has not."""
+        cached: dict[int | None, Any] = dict(enumerate(getattr(self.cache, "layers", ())))
+        ends = [*attention_layers[:1], *attention_layers[-1:]] if cached else []
+        held = [cached[index] for index in map(index_of, ends) if index in cached]
+        lengths = [layer.get_seq_length() for layer in held if hasattr(layer, "get_seq_length")]
+        are_known = len(lengths) == 2 and all(isinstance(length, int) for length in lengths)
+        if are_known and lengths[0] - lengths[1] == self._embeds.shape[1]:
+            warnings.warn(
+                "Some layers have cached these tokens already, so the masks count them twice. Call "
+                "layer_masks once, before the first layer runs.",
+                stacklevel=3,
+            )
+
     def _tokens_seen(self) -> Any:
         if self.cache is None:
             return 0
@@ -105,6 +120,12 @@ class Masks:
 
     def _from_older_code(self, update_causal_mask: Any) -> Any:
         """Such a model's attention and cache expect its own mask, not the shared functions'."""
+        if self._is_packed() and "flash" not in str(self._decoder.config._attn_implementation):
+            warnings.warn(
+                "position_ids mark packed sequences, but this model builds its mask without them, "
+                "so each sequence sees those before it. Pass a finished 4-D mask.",
+                stacklevel=1,
+            )
         known = {
             "attention_mask": self._given,
             "input_tensor": self._embeds,
@@ -116,6 +137,12 @@ class Masks:
         }
         taken = inspect.signature(update_causal_mask).parameters
         return update_causal_mask(**{name: known[name] for name in known if name in taken})
+
+    def _is_packed(self) -> bool:
+        positions = self._position_ids
+        if positions is None or self._given is not None or self.cache is not None:
+            return False
+        return bool((positions.diff() < 0).any())
 
     def _prepared(self, mask: Mask, layer_type: str | None) -> Any:
         """`generate` and multimodal models hand their text model a dict of finished masks."""

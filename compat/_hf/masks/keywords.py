@@ -16,6 +16,7 @@ from compat._hf.masks.kinds import Layer, layers_of
 from compat._hf.masks.layer_types import family_of
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past", "cache_params")
+_CAUSAL_MASKS = ("full", "sliding", "chunked")
 _PADDING_KEYWORDS = ("conv_mask", "mamba_attention_mask")
 
 
@@ -41,10 +42,12 @@ def layer_masks(
     layers = layers_of(decoder)
     _require_usual_masks(decoder.config)
     masks = Masks(decoder, inputs_embeds, attention_mask, cache, position_ids)
+    pairs = list(zip(decoder.layers.values(), layers, strict=True))
+    masks.warn_if_mid_forward([module for module, layer in pairs if layer.mask in _CAUSAL_MASKS])
     masks.mark_cache_as_used()
     return [
         {} if _is_placeholder(module) else _keywords(module, layer, decoder, masks)
-        for module, layer in zip(decoder.layers.values(), layers, strict=True)
+        for module, layer in pairs
     ]
 
 

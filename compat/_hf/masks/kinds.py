@@ -1,5 +1,6 @@
 """`mask_kinds`: from the declared layer types and the decoder's source to each layer's mask."""
 
+import warnings
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -32,6 +33,13 @@ def mask_kinds(model_or_config: Any) -> list[Kind]:
         _require_causal(config, evidence)
         types = _types_in(config) or [None] * _layer_count(config)
         layers = [Layer(each, _mask(each, config, evidence)) for each in types]
+        is_guessed = not evidence.builds_any and not family_of(config).every_layer
+        if is_guessed and any(layer.declared is None and layer.mask != "full" for layer in layers):
+            warnings.warn(
+                f"The config of {_name(config)} has a window, and only the model's code shows "
+                "whether its layers obey it. Pass the model, or set config.layer_types.",
+                stacklevel=2,
+            )
     return ["padding_2d" if layer.mask == "counts" else layer.mask for layer in layers]
 
 

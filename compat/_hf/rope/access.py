@@ -1,7 +1,9 @@
 """`rope_parameters` and `set_rope_parameters`."""
 
 import copy
+import gc
 import math
+import warnings
 from typing import Any
 
 from torch import nn
@@ -61,8 +63,25 @@ def set_rope_parameters(
         # Other parameters, and custom code's, may be read from the config on each forward.
         is_new = any(wanted[key] != table[layer_type][key] for key in ("rope_type", "rope_theta"))
         rebuild(decoder, changed, must_differ=is_new and not fields.is_custom(config))
+    elif wanted != table[layer_type] and _is_held_by_a_model(config):
+        warnings.warn(
+            "A model has been built from this config, and keeps the rotary embedding that it has. "
+            "To change that too, pass the model to set_rope_parameters.",
+            stacklevel=2,
+        )
     for each in configs:
         fields.write(each, layer_type, fields.read(changed)[layer_type])
+
+
+def _is_held_by_a_model(config: Any) -> bool:
+    # Building a model settles the config's attention. Only then is the heap worth searching.
+    if getattr(config, "_attn_implementation", None) is None:
+        return False
+    gc.collect()  # a model that was deleted can live on in a cycle
+    return any(
+        isinstance(holder, nn.Module) or (type(holder) is dict and "_modules" in holder)
+        for holder in gc.get_referrers(config)
+    )
 
 
 def _entry(table: Table, layer_type: str | None) -> Parameters:

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from compat._errors import Unsupported
 from compat._hf.decoder import Decoder
 from compat._modules import base_modules
-from compat._registry.symbols import resolve
+from compat._skeleton import build_skeleton
 
 _DERIVED = ("inv_freq", "scaling", "softmax_scale")
 _PLAIN = (bool, int, float, str, list, tuple, dict, type(None))
@@ -62,26 +61,14 @@ def _changes(live: nn.Module, before: nn.Module, after: nn.Module, config: Any) 
 
 
 def _skeleton(model: nn.Module, config: Any) -> tuple[Any, dict[str, nn.Module]]:
-    """The model built anew, with real buffers and its parameters on the meta device."""
     config = copy.deepcopy(config)
-    hook = register_module_parameter_registration_hook(_on_meta)
     try:
-        without_init = resolve("transformers.modeling_utils.no_init_weights")()
-        with torch.device("cpu"), torch.random.fork_rng(devices=()), without_init:
-            return config, base_modules(type(model)(config))
+        return config, base_modules(build_skeleton(model, config))
     except Exception as error:
         raise Unsupported(
             f"{type(model).__name__} cannot be built from its config with these RoPE parameters "
             f"({error!r}). Check them, or set them on the config and build the model from that."
         ) from error
-    finally:
-        hook.remove()
-
-
-def _on_meta(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
-    if parameter is not None and not parameter.is_meta:
-        return nn.Parameter(parameter.to("meta"), requires_grad=False)
-    return parameter
 
 
 def _state(module: nn.Module) -> dict[str, Any]:

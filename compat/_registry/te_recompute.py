@@ -1,0 +1,63 @@
+"""Reaches the global state that TE keeps for recomputation under delayed scaling."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import compress, count
+from traceback import walk_tb
+from typing import Any
+
+from compat._environment.te_build import TE_MODULE
+from compat._registry.symbols import resolve
+
+
+class StashedScales:
+    """The scales that one forward pass set aside for its recomputation.
+
+    TE keeps them in a queue for each module, and a recomputation takes the oldest. After a forward
+    with no backward, or backwards in another order, those belong to another pass.
+    """
+
+    def __init__(self) -> None:
+        self._taken: list[tuple[deque[Any], list[Any]]] = []
+
+    @contextmanager
+    def taking(self) -> Iterator[None]:
+        """Take out of TE's queues what the block adds to them."""
+        before = {index: len(queue) for index, queue in _filled_queues()}
+        try:
+            yield
+        finally:
+            for index, queue in _filled_queues():
+                added = len(queue) - before.get(index, 0)
+                self._taken.append((queue, [queue.pop() for _ in range(added)]))
+
+    def put_first(self) -> None:
+        while self._taken:
+            queue, newest_first = self._taken.pop()
+            queue.extendleft(newest_first)
+
+
+def lacks_stashed_scales(error: LookupError) -> bool:
+    """Whether TE raised it on finding no scales for a recomputation."""
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    return frame.f_code.co_name == "get_old_fp8_meta_tensors_for_recompute"
+
+
+def delayed_autocasts() -> list[object]:
+    """A token for each `autocast` that has run delayed scaling. Entering it makes a new one."""
+    if (state := _global_state()) is None:
+        return []
+    autocasts = state.autocast_arguments.items()
+    return [token for key, token in autocasts if f"forward_{key}" in state.global_amax_buffer]
+
+
+def _filled_queues() -> list[tuple[int, deque[Any]]]:
+    queues = _global_state().fp8_tensors_recompute_buffer
+    return [(index, queues[index]) for index in compress(count(), queues)]
+
+
+def _global_state() -> Any:
+    manager = resolve("FP8GlobalStateManager", None) if TE_MODULE in sys.modules else None
+    return getattr(manager, "quantization_state", manager)  # older releases use the class itself
