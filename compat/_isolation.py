@@ -1,8 +1,8 @@
 """Runs steps in a child process, so that a crash or hang in native code ends only that step."""
 
+import faulthandler
 import multiprocessing
 import os
-import signal
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ Steps = Mapping[str, Callable[[], Any]]
 
 @dataclass(frozen=True)
 class Accident:
+    """`files` are those of the modules that were being imported, outermost first."""
+
     description: str
+    files: tuple[str, ...] = ()
 
 
 def run_steps(steps: Steps, timeout: float) -> dict[str, Any]:
@@ -25,8 +28,8 @@ def run_steps(steps: Steps, timeout: float) -> dict[str, Any]:
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     results: dict[str, Any] = {}
-    with tempfile.NamedTemporaryFile() as log, receiver:
-        child = context.Process(target=_serve, args=(steps, sender, log.name))
+    with tempfile.NamedTemporaryFile() as log, tempfile.NamedTemporaryFile() as stack, receiver:
+        child = context.Process(target=_serve, args=(steps, sender, log.name, stack.name))
         child.start()
         sender.close()
         try:
@@ -38,7 +41,8 @@ def run_steps(steps: Steps, timeout: float) -> dict[str, Any]:
                         results[name] = Accident(f"it hung for {timeout:g} s")
                 except EOFError:
                     child.join(timeout)
-                    results[name] = Accident(_death(child.exitcode, Path(log.name).read_bytes()))
+                    crash = Failure.of_crash(child.exitcode, log.read(), stack.read())
+                    results[name] = Accident(crash.description, crash.files)
                 if isinstance(results[name], Accident):
                     break
         finally:
@@ -47,22 +51,16 @@ def run_steps(steps: Steps, timeout: float) -> dict[str, Any]:
     return results
 
 
-def _serve(steps: Steps, sender: Connection, log: str) -> None:
+def _serve(steps: Steps, sender: Connection, log: str, stack: str) -> None:
     with Path(log).open("ab") as file:  # native code prints, and would spoil our own output
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    faulthandler.enable(os.open(stack, os.O_WRONLY), all_threads=False)
     for step in steps.values():
         os.ftruncate(2, 0)  # so that the last words are this step's
         try:
             sender.send(step())
         except Exception as error:
-            sender.send(Accident(Failure.of(error).description))
+            failure = Failure.of(error)
+            sender.send(Accident(failure.description, failure.files))
             return
-
-
-def _death(status: int | None, printed: bytes) -> str:
-    how = f"exit status {status}"
-    if status is not None and status < 0:
-        how = signal.strsignal(-status) or how
-    last_lines = printed.decode(errors="replace").strip().splitlines()[-2:]
-    return ": ".join((f"it crashed the process ({how})", *map(str.strip, last_lines)))

@@ -16,6 +16,7 @@ CUDA_PARTS = ("transformer_engine", "transformer_engine_cu13", "transformer_engi
 class Machine:
     def __init__(self, site):
         self.site = site
+        self.variables = {}  # of its environment
         for name in filter(find_spec, BASE_INSTALL):
             (site / name).symlink_to(Path(find_spec(name).origin).parent)
 
@@ -26,6 +27,18 @@ class Machine:
     def add_package(self, name, version, source=""):
         self.write(f"{name}/__init__.py", source)
         write_metadata(self.site, name, version)
+
+    def install(self, name, version, files, requires=()):
+        """Writes the files as pip would, with a record of them and the requirements."""
+        write_metadata(self.site, name, version)
+        info = self.site / f"{name}-0.dist-info"
+        with (info / "METADATA").open("a") as fields:
+            fields.writelines(f"Requires-Dist: {requirement}\n" for requirement in requires)
+        for path, source in files.items():
+            if source is not None:
+                self.write(path, source)
+        sizes = ((path, (self.site / path).stat().st_size) for path in files)
+        (info / "RECORD").write_text("".join(f"{path},,{size}\n" for path, size in sizes))
 
     def add_torch(self, vendor="cuda", gpus=()):
         """All of torch that the probe reads."""
@@ -59,10 +72,11 @@ class Machine:
             write_metadata(self.site, name, version)
 
     def python(self, *arguments):
+        defaults = {"PYTHONPATH": str(self.site), "PATH": str(self.site / "bin"), "COLUMNS": "200"}
         return subprocess.run(
             [sys.executable, "-S", *arguments],
             cwd=self.site,
-            env={"PYTHONPATH": str(self.site), "PATH": str(self.site / "bin"), "COLUMNS": "200"},
+            env=defaults | self.variables,
             capture_output=True,
             text=True,
             timeout=120,
@@ -76,6 +90,8 @@ class Machine:
     def probe(self):
         code = """
             import dataclasses, json
+            from compat._environment import libraries
+            libraries._SYSTEM_ROOTS = ()  # the host's own toolkits
             report = compat.probe()
             fields = {**dataclasses.asdict(report), "fingerprint": report.fingerprint}
             print(json.dumps(fields, default=str))

@@ -1,11 +1,16 @@
 """The `compat` command. Exit status: 0 when all is well, 1 on findings, 2 on wrong usage."""
 
 import argparse
+import io
+import os
+import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from compat import __version__
 from compat._cli import check, checkpoint, doctor, selftest, where
 from compat._errors import InvalidValue, MissingFile
+from compat._printable import printable
 
 _COMMANDS = {
     "doctor": doctor,
@@ -14,10 +19,34 @@ _COMMANDS = {
     "checkpoint": checkpoint,
     "selftest": selftest,
 }
+_CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ends
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="compat", description="te-compat's commands.")
+    streams = [
+        stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)
+    ]
+    try:
+        try:
+            for stream in streams:  # a file's name need not be valid in the terminal's encoding
+                stream.reconfigure(errors="backslashreplace")
+            return _run(arguments)
+        finally:
+            for stream in streams:
+                stream.flush()
+    except BrokenPipeError:
+        for stream in streams:  # Python flushes them again when it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return _CLOSED_PIPE
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    parser = _Parser(prog="compat", description="te-compat's commands.")
     parser.add_argument("--version", action="version", version=f"te-compat {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():

@@ -9,8 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from compat._cli.arguments import seconds
+from compat._cli.console import PlainConsole
 from compat._cli.examination import Examination, examine
 from compat._environment.report import Package
+from compat._printable import printable, printable_lines
 
 _TITLES = {"te": "Transformer Engine", "triton": "Triton", "peft": "PEFT"}
 _STYLES = {"ready": "green", "broken": "bold red", "absent": "dim"}
@@ -28,12 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    with Console(stderr=True).status("Importing what is installed"):
+    with PlainConsole(stderr=True).status("Importing what is installed"):
         examination = examine(options.timeout)
     if options.json:
         print(_as_json(examination))
     else:
-        _show(examination, Console(highlight=False, markup=False, emoji=False))
+        _show(examination, PlainConsole())
     return 1 if examination.findings else 0
 
 
@@ -62,7 +64,7 @@ def _show(examination: Examination, console: Console) -> None:
     for name in ("te", "torch", "triton", "transformers", "peft"):
         table.add_row(_TITLES.get(name, name), _describe(getattr(report, name)))
         for part in report.te.distributions if name == "te" else ():
-            table.add_row("", Text(f"{part.name} {part.version}", "dim"))
+            table.add_row("", Text(printable(f"{part.name} {part.version}"), "dim"))
     table.add_row("BLAS", f"{report.blas.name} {report.blas.version or ''}" if report.blas else "-")
     for index, gpu in enumerate(report.gpus):
         table.add_row(f"GPU {index}", f"{gpu.name} ({gpu.arch})")
@@ -78,10 +80,10 @@ def _show(examination: Examination, console: Console) -> None:
         title = (f"Known fault in {fault.capability}", "yellow")
         console.print(Text.assemble("\n", title, f": {fault.summary} ({fault.source})"))
     for subject, problem, remedy in examination.findings:
-        console.print(
-            Text.assemble("\n", (_TITLES.get(subject, subject), "bold red"), f": {problem}")
-        )
-        console.print(f"To fix it:\n  {remedy}", soft_wrap=True)  # unwrapped, for pasting
+        title = (_TITLES.get(subject, subject), "bold red")
+        # Unwrapped, so that paths and commands can be pasted.
+        console.print(Text.assemble("\n", title, f": {printable_lines(problem)}"), soft_wrap=True)
+        console.print(f"To fix it:\n  {printable(remedy)}", soft_wrap=True)
     if not examination.findings:
         console.print("\nNothing is broken.")
 
@@ -92,7 +94,7 @@ def _add_verdicts(table: Table, title: str, verdicts: dict[str, tuple[str, ...]]
         table.add_row(title)
     for name, obstacles in verdicts.items():
         # A finding below gives the rest.
-        brief = "; ".join(obstacle.partition(". ")[0] for obstacle in obstacles)
+        brief = printable("; ".join(obstacle.partition(". ")[0] for obstacle in obstacles))
         table.add_row(f"  {name}", Text(f"no: {brief}", "dim") if brief else Text("runs", "green"))
 
 

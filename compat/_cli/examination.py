@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from compat._environment.blas import find_blas
-from compat._environment.diagnosis import INSTALL_GPU_TORCH
+from compat._environment.diagnosis import IMPORTS_BROKEN_TE, diagnose
 from compat._environment.gpus import CHECK_THE_DRIVER, find_gpus
-from compat._environment.importing import assume_failure
+from compat._environment.importing import Failure, assume_failure
 from compat._environment.packages import load_package
+from compat._environment.remedies import INSTALL_GPU_TORCH
 from compat._environment.report import Package, Report, TransformerEngine
 from compat._environment.survey import PYTHON
 from compat._environment.te_build import TE_MODULE, load_te
@@ -62,7 +63,7 @@ def examine(timeout: float) -> Examination:
         "faults": _faults,
     }
     results: dict[str, Any] = {}
-    fatal_imports: dict[str, str] = {}
+    fatal_imports: dict[str, Failure] = {}
     findings: list[Finding] = []
     while pending := [name for name in steps if name not in results]:
         guarded = {name: partial(_guarded, steps[name], fatal_imports) for name in pending}
@@ -70,20 +71,28 @@ def examine(timeout: float) -> Examination:
             if not isinstance(result, Accident):
                 results[name] = result
             elif name in _MODULES and _MODULES[name] not in fatal_imports:
-                fatal_imports[_MODULES[name]] = result.description
+                fatal_imports[_MODULES[name]] = Failure(result.description, files=result.files)
             else:
-                problem = f"It could not be examined: {result.description}"
-                if all(finding.problem != problem for finding in findings):
-                    findings.append(Finding(name, problem, CHECK_THE_DRIVER))
+                finding = _unexamined(name, result, results.get("torch", Package("broken")))
+                if all(finding.problem != earlier.problem for earlier in findings):
+                    findings.append(finding)
                 results[name] = _UNKNOWN.get(name, Package("broken"))
     backends, capabilities, faults = map(results.pop, ("backends", "capabilities", "faults"))
     report = _with_consequences_of_te(Report(python=PYTHON, **results))
     return Examination(report, backends, capabilities, faults, _findings(report) + findings)
 
 
-def _guarded(step: Callable[[], Any], fatal_imports: dict[str, str]) -> Any:
-    for module, description in fatal_imports.items():
-        assume_failure(module, description)
+def _unexamined(step: str, accident: Accident, torch: Package) -> Finding:
+    """Blames the package that the step was importing, and the driver only if there was none."""
+    problem, remedy = accident.description, CHECK_THE_DRIVER
+    if accident.files:
+        problem, remedy = diagnose("compat", Failure(problem, files=accident.files), torch)
+    return Finding(step, f"It could not be examined: {problem}", remedy)
+
+
+def _guarded(step: Callable[[], Any], fatal_imports: dict[str, Failure]) -> Any:
+    for module, failure in fatal_imports.items():
+        assume_failure(module, failure)
     return step()
 
 
@@ -112,10 +121,10 @@ def _faults() -> list[Fault]:
 
 
 def _with_consequences_of_te(report: Report) -> Report:
-    """PEFT imports TE, so a broken TE breaks it too, and reinstalling PEFT would not help."""
+    """PEFT imports TE, so a broken TE breaks it too. TE's own finding has the details."""
     te, peft = report.te, report.peft
-    if te.state == "broken" and peft.problem and peft.problem in (te.problem or ""):
-        peft = replace(peft, problem="It imports the broken Transformer Engine", remedy=te.remedy)
+    if te.state == "broken" and (peft.problem or "").startswith(IMPORTS_BROKEN_TE):
+        peft = replace(peft, problem=IMPORTS_BROKEN_TE, remedy=te.remedy)
     return replace(report, peft=peft)
 
 

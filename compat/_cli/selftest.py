@@ -12,8 +12,10 @@ from rich.console import Console
 
 from compat._atomic import replace_files
 from compat._cli.arguments import seconds
+from compat._cli.console import PlainConsole
 from compat._environment.report import Vendor
 from compat._errors import FileFailure, InvalidValue, Unavailable
+from compat._printable import printable
 from compat._selftest import display, documents, running
 from compat._selftest.racing import race
 from compat._selftest.records import Run, Shape
@@ -62,23 +64,28 @@ def run(options: argparse.Namespace) -> int:
     if options.report:
         _check_writable(options.report)
     # With JSON on stdout, the table still shows how far a long run has got.
-    console = Console(stderr=options.json, highlight=False, markup=False, emoji=False)
+    console = PlainConsole(stderr=options.json)
     start, found = time.perf_counter(), Run(is_bench)
     try:
         _fill(found, options, console)
     except Unavailable as error:
         found.problems.append(str(error))
     found.seconds = time.perf_counter() - start
+    # The files come first, so that a pipe that has closed does not lose them.
+    is_written = options.report is None or _write_report(found, options.report)
     display.show_ending(found, console)
     if options.json:
         print(documents.as_json(found))
-    if options.report:
-        try:
-            replace_files(options.report, documents.files_of(found))
-        except FileFailure as error:
-            print(f"compat selftest: {error}", file=sys.stderr)
-            return 1
-    return 0 if found.passed else 1
+    return 0 if found.passed and is_written else 1
+
+
+def _write_report(found: Run, folder: Path) -> bool:
+    try:
+        replace_files(folder, documents.files_of(found))
+    except FileFailure as error:
+        print(printable(f"compat selftest: {error}"), file=sys.stderr)
+        return False
+    return True
 
 
 def _fill(found: Run, options: argparse.Namespace, console: Console) -> None:

@@ -3,11 +3,11 @@
 import ctypes
 import functools
 import re
-from pathlib import Path
 
 from packaging.version import Version
 
 from compat._environment.distributions import parse_version
+from compat._environment.libraries import loaded_library
 from compat._environment.packages import load_package
 from compat._environment.report import Blas
 
@@ -22,18 +22,18 @@ def find_blas() -> Blas | None:
         return Blas("cuBLASLt", _cublaslt_version())
     if torch.vendor == "rocm":
         # hipblasLtGetVersion needs a handle, and so a context. The file's name has the version.
-        path = _loaded_library("libhipblaslt")
+        path = loaded_library("libhipblaslt")
         return Blas("hipBLASLt", parse_version(path.partition(".so.")[2]) if path else None)
     return _cpu_blas()
 
 
 def _cublaslt_version() -> Version | None:
-    path = _loaded_library("libcublasLt")
+    path = loaded_library("libcublasLt")
     if path is None:
         return None
     try:
         number = ctypes.CDLL(path).cublasLtGetVersion()
-    except OSError:  # replaced on disk since it was loaded
+    except (OSError, AttributeError):  # replaced on disk since it was loaded, or a stub
         return None
     return Version(f"{number // 10000}.{number // 100 % 100}.{number % 100}")
 
@@ -43,12 +43,3 @@ def _cpu_blas() -> Blas | None:
 
     found = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
     return Blas(found[1]) if found else None
-
-
-def _loaded_library(name: str) -> str | None:
-    try:
-        mappings = Path("/proc/self/maps").read_text(errors="replace")
-    except OSError:
-        return None
-    found = re.search(rf"/.*/{name}\.so[.\d]*", mappings)
-    return found[0] if found else None

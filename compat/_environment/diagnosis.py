@@ -1,151 +1,136 @@
-"""Turns a failed Transformer Engine import into a cause and the command that fixes it."""
+"""Finds the package to blame for a failed import, the cause, and a command that fixes it."""
 
 import re
+import shlex
+import sys
 from pathlib import Path
-from typing import NamedTuple
 
+from compat._environment import remedies
+from compat._environment.importing import Failure, known_failure, module_file, package_directory
+from compat._environment.owners import owner_of, top_module
 from compat._environment.report import Package, TransformerEngine
+from compat._environment.symptoms import NO_GPU, Culprit, Diagnosis, hidden, recognize
+from compat._environment.te_install import TE_MODULE, TE_PACKAGE, find_te, mixed_parts
+from compat._environment.trial import WITHOUT_A_GPU
+
+IMPORTS_BROKEN_TE = "It imports the broken Transformer Engine"
 
 
-class _Symptom(NamedTuple):
-    pattern: str
-    cause: str
-    remedy: str
-
-
-INSTALL_GPU_TORCH = "pip install --force-reinstall torch  # from your GPU vendor's index"
-_REINSTALL = "{reinstall}"
-_REBUILD = "{rebuild}"
-
-# The first match wins. Causes and remedies can name a pattern's groups.
-_SYMPTOMS = (
-    _Symptom(
-        r"undefined symbol: cublas",
-        "It was built against a newer cuBLAS than the one that is loaded",
-        'pip install "nvidia-cublas>=13.2,<14"',
-    ),
-    _Symptom(
-        r"lib(torch|c10)_(cuda|hip)\.so",
-        "Its PyTorch extension needs a GPU build of torch, and this is not one",
-        INSTALL_GPU_TORCH,
-    ),
-    _Symptom(
-        r"undefined symbol: _Z\w*?(3c10|2at|5torch)",
-        "Its PyTorch extension was compiled for another torch (an ABI mismatch)",
-        _REBUILD,
-    ),
-    _Symptom(
-        r"version mismatch|Multiple\s+(core packages|files) found",
-        "Parts of different Transformer Engine builds are installed together",
-        _REINSTALL,
-    ),
-    _Symptom(
-        r"^StopIteration|shared object file for Transformer Engine torch|PyPI package but not",
-        "Its PyTorch extension is not installed",
-        _REINSTALL,
-    ),
-    _Symptom(
-        r"requires cuDNN (?P<least>\d+(\.\d+)*)",
-        "It needs cuDNN {least} or later",
-        'pip install "nvidia-cudnn-cu{cuda}>={least}"',
-    ),
-    _Symptom(
-        r"libnccl\.so|undefined symbol: nccl",
-        "It cannot load a recent enough NCCL",
-        "pip install --upgrade nvidia-nccl-cu{cuda}  # and import torch before TE",
-    ),
-    _Symptom(
-        r"libcudnn|cudnn shared object",
-        "It cannot find cuDNN",
-        "pip install nvidia-cudnn-cu{cuda}",
-    ),
-    _Symptom(
-        r"(?P<library>nvrtc|curand|cublas|cudart)(\w*\.so| shared object|')",
-        "It cannot find the CUDA library {library}",
-        "export CUDA_HOME=/path/to/cuda-{cuda}  # a CUDA toolkit that has lib{library}",
-    ),
-    _Symptom(
-        r"ROCm [\d.]+ is detected but the library is built for (?P<built>\d+(\.\d+)*)",
-        "It was built for ROCm {built}, and another major version is installed",
-        _REINSTALL,
-    ),
-    _Symptom(
-        r"(?P<needed>GLIBC(XX)?_[\d.]+)' not found",
-        "Its wheel needs {needed}, which this system lacks",
-        "{from_source}",
-    ),
-    _Symptom(
-        r"(?P<library>lib[\w.+-]+): cannot open shared object",
-        "It cannot find {library}",
-        "export LD_LIBRARY_PATH=/path/to/lib:$LD_LIBRARY_PATH  # the folder with {library}",
-    ),
-    _Symptom(
-        r"No module named '(?!transformer_engine|torch\b)(?P<module>\w+)'",
-        "It needs the Python package {module}",
-        "pip install {module}",
-    ),
-    _Symptom(
-        r"^it hung",
-        "Importing it does not finish",
-        "compat doctor --timeout 600  # if the disk is slow; otherwise: {reinstall}",
-    ),
-    _Symptom("", "It fails to import", _REINSTALL),
-)
-
-_SOURCES = {
-    "cuda": "git+https://github.com/NVIDIA/TransformerEngine.git@stable",
-    "rocm": "git+https://github.com/ROCm/TransformerEngine.git",
-}
-
-
-def diagnose(
-    te: TransformerEngine, directory: Path | None, torch: Package, failure: str
-) -> tuple[str, str]:
+def diagnose(package: str, failure: Failure, torch: Package) -> tuple[str, str]:
     """The problem, with upstream's own words at its end, and a shell command that fixes it."""
-    words = _commands(te, torch)
-    symptom = _visible_symptom(te, directory, torch)
-    if symptom is None:
-        matches = ((each, re.search(each.pattern, failure)) for each in _SYMPTOMS)
-        symptom, match = next((each, match) for each, match in matches if match)
-        words |= match.groupdict()
-    return f"{symptom.cause.format(**words)} ({failure})", symptom.remedy.format(**words)
+    try:
+        return _diagnose(package, failure, torch)
+    except Exception:  # it reads an install that is known to be damaged, and `probe` never raises
+        return failure.description, "pip check  # and reinstall what it names"
 
 
-def _visible_symptom(
-    te: TransformerEngine, directory: Path | None, torch: Package
-) -> _Symptom | None:
-    """Causes that the install shows directly; each release words their errors differently."""
-    if torch.state != "ready":
-        remedy = torch.remedy or INSTALL_GPU_TORCH
-        return _Symptom("", f"It needs torch, which is {torch.state}", remedy)
-    if torch.vendor not in (None, te.vendor):
-        return _Symptom("", f"It is built for {te.vendor} and torch for {torch.vendor}", _REINSTALL)
-    if directory is None:
-        return _Symptom("", "Its Python package is missing", _REINSTALL)
-    folders = (directory, directory / "wheel_lib", directory.parent)
-    has_core = any(any(folder.glob("libtransformer_engine*.so")) for folder in folders)
-    if not has_core and [each.name for each in te.distributions] == ["transformer-engine"]:
-        return _Symptom("", "Only its empty meta package is installed", _REINSTALL)
+def _diagnose(package: str, failure: Failure, torch: Package) -> tuple[str, str]:
+    imported = _imported_modules(failure)
+    if torch.state == "broken" and "torch" in imported:
+        return f"It needs torch, which is broken ({torch.problem})", str(torch.remedy)
+    if package != TE_PACKAGE and (of_te := _failure_of_te(failure, imported)):
+        problem, remedy = diagnose(TE_PACKAGE, of_te, torch)
+        return f"{IMPORTS_BROKEN_TE}. {problem}", remedy
+
+    te = find_te(torch.vendor)
+    module = next(reversed(imported), package)
+    lacks_gpu = failure.description.startswith(WITHOUT_A_GPU) and torch.vendor != "cuda"
+    if package == TE_PACKAGE and not lacks_gpu and (mismatch := _te_mismatch(te, torch)):
+        return f"It {mismatch.cause} ({failure.description})", mismatch.remedy
+    culprit = _culprit(module, imported.get(module), te, torch)
+    found = _cause(culprit, module, failure, te)
+    if module == package or culprit.owner.name == owner_of(package).name:
+        if not (found.cause or culprit.is_te):
+            return failure.description, found.remedy
+        return f"It {found.cause or 'fails to import'} ({failure.description})", found.remedy
+    problem = f"It imports {culprit.owner}, which {found.cause or 'fails'} ({failure.description})"
+    remedy = found.remedy
+    if _is_optional(culprit, [package, *imported]):
+        lead = ";" if "  # " in remedy else "  #"
+        remedy += f"{lead} or, if you do not use it: pip uninstall {culprit.owner.name}"
+    return problem, remedy
+
+
+def describe_mix(te: TransformerEngine, torch: Package) -> Diagnosis | None:
+    """Names parts of different releases, as a source build over another's wheels leaves."""
+    if parts := mixed_parts(te):
+        cause = f"is a mix of different Transformer Engine builds: {parts}"
+        return Diagnosis(cause, remedies.for_te(te, torch).reinstall)
     return None
 
 
-def _commands(te: TransformerEngine, torch: Package) -> dict[str, str]:
-    """The commands and values that remedies are made of, for this install."""
-    vendor = torch.vendor or te.vendor or "cuda"
-    names = " ".join(each.name for each in te.distributions)
-    uninstall = f"pip uninstall -y {names} && " if names else ""
-    install = "pip install --no-build-isolation"
-    from_source = f"{uninstall}NVTE_FRAMEWORK=pytorch {install} {_SOURCES[vendor]}"
-    reinstall = rebuild = from_source
-    # Only NVIDIA's releases are on PyPI.
-    if vendor == "cuda" and te.version and not (te.version.local or te.version.is_devrelease):
-        release = f'"transformer-engine[pytorch]=={te.version}"'
-        reinstall = f"{uninstall}{install} {release}"
-        rebuild = f"{uninstall}NVTE_PYTORCH_FORCE_BUILD=TRUE {install} --no-cache-dir {release}"
-    cuda = re.search(r"cu(1\d)", f"{names} {torch.version}")
-    return {
-        "reinstall": reinstall,
-        "rebuild": rebuild,
-        "from_source": from_source,
-        "cuda": cuda[1] if cuda else "12",
-    }
+def _imported_modules(failure: Failure) -> dict[str, Path]:
+    """The top-level modules that were being imported, with the one that failed last."""
+    modules: dict[str, Path] = {}
+    for file in (Path(name) for name in failure.files if not name.startswith("<")):
+        module = TE_PACKAGE if TE_PACKAGE in file.name else top_module(file)
+        if module not in sys.stdlib_module_names and module != "compat":
+            modules.pop(module, None)
+            modules[module] = file
+    return modules
+
+
+def _failure_of_te(failure: Failure, imported: dict[str, Path]) -> Failure | None:
+    """TE's first failure, if this one came through TE: a second import can fail differently."""
+    first = known_failure(TE_MODULE)
+    if TE_PACKAGE in imported:
+        return first or failure
+    return first if first and first.description == failure.description else None
+
+
+def _te_mismatch(te: TransformerEngine, torch: Package) -> Diagnosis | None:
+    """Causes that the install shows directly; each release words their errors differently."""
+    if torch.state != "ready":
+        remedy = torch.remedy or remedies.INSTALL_GPU_TORCH
+        return Diagnosis(f"needs torch, which is {torch.state}", remedy)
+    reinstall = remedies.for_te(te, torch).reinstall
+    if torch.vendor not in (None, te.vendor):
+        return Diagnosis(f"is built for {te.vendor} and torch for {torch.vendor}", reinstall)
+    if package_directory(TE_PACKAGE) is None:
+        return Diagnosis("is incomplete: its Python package is missing", reinstall)
+    return None
+
+
+def _culprit(module: str, file: Path | None, te: TransformerEngine, torch: Package) -> Culprit:
+    owner, is_te = owner_of(module, file), module == TE_PACKAGE
+    commands = remedies.for_te(te, torch) if is_te else remedies.for_package(owner, torch)
+    return Culprit(owner, is_te, commands, torch, remedies.cuda_major(te, torch))
+
+
+def _cause(culprit: Culprit, module: str, failure: Failure, te: TransformerEngine) -> Diagnosis:
+    """The cause is empty if nothing explains the failure."""
+    owner, commands = culprit.owner, culprit.remedies
+    visible = hidden(owner, module_file(module))
+    if culprit.is_te and not re.search(NO_GPU, failure.description):
+        visible = describe_mix(te, culprit.torch) or _only_meta_package(te, culprit)
+    if found := visible or recognize(culprit, failure.description):
+        return found
+    if owner.installed is None and not culprit.is_te and (file := module_file(module)):
+        return Diagnosis("", f"$EDITOR {shlex.quote(str(file))}  # pip did not install it")
+    damaged = owner.damaged_files()
+    if damaged:
+        return Diagnosis(f"has a missing or altered file, {damaged[0]}", commands.reinstall)
+    if damaged is None:
+        return Diagnosis("", commands.reinstall)
+    # Its files are as pip left them, so the same files would fail again.
+    return Diagnosis("", commands.rebuild if culprit.is_te else commands.upgrade)
+
+
+def _only_meta_package(te: TransformerEngine, culprit: Culprit) -> Diagnosis | None:
+    directory = package_directory(TE_PACKAGE)
+    folders = (directory, directory / "wheel_lib", directory.parent) if directory else ()
+    has_core = any(any(folder.glob("libtransformer_engine*.so")) for folder in folders)
+    if has_core or [part.name for part in te.distributions] != ["transformer-engine"]:
+        return None
+    cause = "is incomplete: only its empty meta package is installed"
+    return Diagnosis(cause, culprit.remedies.reinstall)
+
+
+def _is_optional(culprit: Culprit, importers: list[str]) -> bool:
+    """Whether the packages that import it would do without it."""
+    name = culprit.owner.name
+    if culprit.owner.installed is None or name in remedies.FROM_THE_VENDOR:
+        return False
+    owners = [owner_of(module) for module in importers]
+    is_required = any(wanted.name == name for owner in owners for wanted in owner.requirements())
+    return not (is_required or name.startswith("nvidia-"))

@@ -1,5 +1,6 @@
 """Reads package metadata, without importing anything."""
 
+import functools
 import re
 from importlib import metadata
 
@@ -25,21 +26,24 @@ def find_distribution(*names: str) -> Distribution | None:
     """The first of these distributions that is installed."""
     for name in names:
         for found in metadata.distributions(name=name):
-            return Distribution(name, _field(found, "Version"))
+            return Distribution(name, metadata_field(found, "Version"))
     return None
 
 
+@functools.cache
 def te_distributions() -> tuple[Distribution, ...]:
     """Every distribution that is a part of Transformer Engine, from either vendor, by name."""
     versions: dict[str, str] = {}
     for found in metadata.distributions():
-        name = canonicalize_name(_field(found, "Name"))
+        name = canonicalize_name(metadata_field(found, "Name"))
         if _TE_NAME.fullmatch(name):
-            versions.setdefault(name, _field(found, "Version"))  # the first on the path is in use
+            versions.setdefault(
+                name, metadata_field(found, "Version")
+            )  # the first on the path is in use
     return tuple(Distribution(*entry) for entry in sorted(versions.items()))
 
 
-def _field(distribution: metadata.Distribution, key: str) -> str:
+def metadata_field(distribution: metadata.Distribution, key: str) -> str:
     try:
         return str(distribution.metadata.get_all(key, [""])[0])
     except (OSError, ValueError, TypeError):  # what an interrupted install leaves behind

@@ -2,24 +2,62 @@
 
 import importlib
 import importlib.util
+import linecache
+import re
+import signal
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
+
+# A module's top level, in a stack that faulthandler has dumped.
+_DUMPED_FRAME = re.compile(r'File "([^<].*)", line (\d+) in <module>')
+_IMPORT = re.compile(r"\s*(?:from|import) (\w+)")
 
 
 @dataclass(frozen=True)
 class Failure:
+    """`files` are those of the modules that were being imported, outermost first."""
+
     description: str
     error: BaseException | None = None
+    files: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        root = error
-        while root.__cause__ is not None:
-            root = root.__cause__
+        chain = [error]
+        while (cause := chain[-1].__cause__) is not None and cause not in chain:
+            chain.append(cause)
+        root = chain[-1]
         parts = [
-            f"{type(each).__name__}: {each}".rstrip(": ") for each in dict.fromkeys((error, root))
+            f"{type(link).__name__}: {link}".rstrip(": ") for link in dict.fromkeys((error, root))
         ]
-        return cls(", caused by ".join(parts), error)
+        frames = (frame for link in chain for frame, _ in traceback.walk_tb(link.__traceback__))
+        files = [frame.f_code.co_filename for frame in frames if frame.f_code.co_name == "<module>"]
+        # Compiled code has no frame. The loader names it, in the error or in its message.
+        if isinstance(root, ImportError | OSError):
+            named = re.match(r"(/[^:]+\.so[.\d]*): (?!version)", str(root))
+            path = named[1] if named else getattr(root, "path", None)
+            if path and ".so" in Path(path).suffixes and "cannot import name" not in str(root):
+                files.append(path)
+        return cls(", caused by ".join(parts), error, tuple(files))
+
+    @classmethod
+    def of_crash(cls, status: int | None, printed: bytes, stack: bytes) -> "Failure":
+        """Describes a child's death from its exit status, its output and faulthandler's dump."""
+        how = f"exit status {status}"
+        if status is not None and status < 0:
+            how = signal.strsignal(-status) or how
+        last_lines = printed.decode(errors="replace").strip().splitlines()[-2:]
+        description = ": ".join((f"it crashed the process ({how})", *map(str.strip, last_lines)))
+        dump = stack.decode(errors="replace")
+        frames = _DUMPED_FRAME.findall(dump)
+        files = [file for file, _ in reversed(frames)]
+        # An extension that dies while it loads shows only in the line that imports it.
+        if frames and re.search(r" in (create|exec)_module", dump.partition(" in <module>")[0]):
+            statement = _IMPORT.match(linecache.getline(frames[0][0], int(frames[0][1])))
+            if statement and (file := module_file(statement[1])):
+                files.append(str(file))
+        return cls(description, files=tuple(files))
 
 
 # A second attempt would meet half-loaded libraries and hide the first cause.
@@ -40,15 +78,26 @@ def import_failure(module: str) -> Failure | None:
     return _outcomes[module]
 
 
-def assume_failure(module: str, description: str) -> None:
+def known_failure(module: str) -> Failure | None:
+    """Why an earlier import of the module failed. Imports nothing."""
+    return _outcomes.get(module)
+
+
+def assume_failure(module: str, failure: Failure) -> None:
     """Never import this module here: it crashed or hung in another process."""
-    _outcomes[module] = Failure(description)
+    _outcomes[module] = failure
+
+
+def module_file(module: str) -> Path | None:
+    """The file of a top-level module. A bare folder, as an uninstall leaves, has none."""
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        return None
+    return Path(spec.origin) if spec and spec.origin else None
 
 
 def package_directory(package: str) -> Path | None:
-    """Where a top-level package lives. A bare folder, as an uninstall leaves, is no package."""
-    try:
-        spec = importlib.util.find_spec(package)
-    except (ImportError, ValueError):
-        return None
-    return Path(spec.origin).parent if spec and spec.origin else None
+    """Where a top-level package lives."""
+    file = module_file(package)
+    return file.parent if file else None

@@ -3,9 +3,12 @@
 import functools
 import sys
 
+from compat._environment.diagnosis import diagnose
 from compat._environment.distributions import find_distribution, parse_version
-from compat._environment.importing import import_failure, package_directory
-from compat._environment.report import Distribution, Package, Vendor
+from compat._environment.importing import import_failure, known_failure, package_directory
+from compat._environment.report import Package, Vendor
+from compat._environment.te_install import TE_MODULE, TE_PACKAGE, find_te
+from compat._environment.trial import try_without_gpu
 from compat._errors import Unavailable
 
 _DISTRIBUTION_NAMES = {
@@ -17,7 +20,7 @@ def find_package(name: str) -> Package:
     """The package as its metadata describes it, without importing it."""
     if package_directory(name) is None:
         return Package("absent")
-    distribution = _distribution(name)
+    distribution = find_distribution(*_DISTRIBUTION_NAMES.get(name, (name,)))
     return Package("installed", parse_version(distribution.version) if distribution else None)
 
 
@@ -27,8 +30,12 @@ def load_package(name: str) -> Package:
     found = find_package(name)
     if found.state == "absent":
         return found
+    if name == "peft" and te_crashes():  # most releases of PEFT import it
+        try_without_gpu(name)
     if failure := import_failure(name):
-        return Package("broken", found.version, problem=failure.description, remedy=_remedy(name))
+        torch = found if name == "torch" else load_package("torch")
+        problem, remedy = diagnose(name, failure, torch)
+        return Package("broken", found.version, problem=problem, remedy=remedy)
     if name == "torch":
         # The metadata lacks the local part, such as "+cu130", that tells builds apart.
         version = parse_version(getattr(sys.modules[name], "__version__", found.version))
@@ -52,16 +59,27 @@ def require_torch(wanted_by: str) -> None:
         )
 
 
-def _distribution(name: str) -> Distribution | None:
-    return find_distribution(*_DISTRIBUTION_NAMES.get(name, (name,)))
+@functools.cache
+def te_crashes() -> bool:
+    """Whether importing TE would end this process, as some of AMD's builds do with no GPU.
+
+    Only that case costs a trial in a child process. The outcome is kept for `import_failure`.
+    """
+    if TE_PACKAGE in sys.modules or package_directory(TE_PACKAGE) is None:
+        return False
+    torch = load_package("torch")
+    is_for_amd = "rocm" in (torch.vendor, find_te(torch.vendor).vendor)
+    if torch.state != "ready" or not is_for_amd or _sees_amd_gpu():
+        return False
+    try_without_gpu(TE_MODULE)
+    return known_failure(TE_MODULE) is not None
 
 
-def _remedy(name: str) -> str:
-    """Mends its files, then its dependencies. One forced install would replace a vendor's torch."""
-    found = _distribution(name)
-    wanted = f"{found.name}=={found.version}" if found else name
-    source = "  # from your GPU vendor's index" if name in ("torch", "triton") else ""
-    return f"pip install --force-reinstall --no-deps {wanted} && pip install {wanted}{source}"
+def _sees_amd_gpu() -> bool:
+    try:
+        return _torch_vendor() == "rocm" and sys.modules["torch"].cuda.device_count() > 0
+    except Exception:  # `probe` reports it
+        return False
 
 
 def _torch_vendor() -> Vendor | None:

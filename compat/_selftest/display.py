@@ -7,6 +7,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from compat._environment.report import Report
+from compat._printable import printable, printable_lines
 from compat._selftest.records import GroupResult, Race, Run, Status
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "dim"}
@@ -17,7 +18,7 @@ _MOST_FAILURES = 5  # of one group; after a fault on the GPU, all its later case
 def show_machine(report: Report, console: Console) -> None:
     facts = report.facts
     for name in ("gpus", "torch", "triton", "te", "blas"):
-        console.print(f"{name:8}{facts[name]}")
+        console.print(f"{name:8}{printable(facts[name])}")
     console.print()
 
 
@@ -40,7 +41,7 @@ def show_race(race: Race, console: Console) -> None:
             marks = ["auto"] * (name == race.auto) + ["fastest"] * (name == race.fastest)
             text = f"{timing.forward_ms:23.3f} ms{timing.training_ms:11.3f} ms  {', '.join(marks)}"
         else:
-            text = f"{timing.status}: {timing.reason}"
+            text = f"{timing.status}: {printable_lines(timing.reason)}"
         console.print(f"  {name:18}{text}".rstrip(), style=_STYLES[timing.status], soft_wrap=True)
     console.print()
 
@@ -49,7 +50,7 @@ def show_ending(run: Run, console: Console) -> None:
     skipped: dict[str, Counter[str]] = defaultdict(Counter)
     for result in run.groups:
         for outcome in result.having("skipped"):
-            skipped[outcome.reason][result.plan.name] += 1
+            skipped[printable_lines(outcome.reason)][result.plan.name] += 1
     for reason, groups in skipped.items():
         console.print(Text.assemble("\n", (f"Skipped {groups.total()}", "yellow"), f": {reason}"))
         console.print(Padding.indent(", ".join(groups), 2), style="dim")
@@ -68,7 +69,7 @@ def show_ending(run: Run, console: Console) -> None:
 
 
 def _show_failure(title: str, reason: str, console: Console) -> None:
-    console.print(Text.assemble("\n", (title, "bold red"), f": {reason}"))
+    console.print(Text.assemble("\n", (title, "bold red"), f": {printable_lines(reason)}"))
 
 
 def _row(name: str, status: str, *numbers: object) -> str:

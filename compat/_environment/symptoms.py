@@ -1,0 +1,287 @@
+"""The ways in which an import fails, each with its cause and a remedy for this environment."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+
+from compat._environment import libraries, remedies
+from compat._environment.importing import module_file
+from compat._environment.owners import Owner, is_met, owner_named, owner_of
+from compat._environment.report import Package
+
+
+class Diagnosis(NamedTuple):
+    cause: str  # follows "It" or "which"
+    remedy: str
+
+
+class Culprit(NamedTuple):
+    """The package whose code failed, which need not be the one that was asked for."""
+
+    owner: Owner
+    is_te: bool
+    remedies: remedies.Remedies
+    torch: Package
+    cuda: str  # the major version
+
+
+Symptom = Callable[[Culprit, re.Match[str]], Diagnosis | None]
+_NOT_FOUND = ": cannot open shared object"
+_TOOLKIT = "cudnn|nvrtc|curand|cublas|cudart"
+
+
+def recognize(culprit: Culprit, description: str) -> Diagnosis | None:
+    """Applies the first row of `_SYMPTOMS` that matches the error and has an answer."""
+    for pattern, symptom in _SYMPTOMS:
+        if (match := re.search(pattern, description)) and (found := symptom(culprit, match)):
+            return found
+    return None
+
+
+def hidden(owner: Owner, file: Path | None) -> Diagnosis | None:
+    """For a module that another file of its name shadows, which no reinstall would change."""
+    if file is None or not owner.is_hidden_by(file):
+        return None
+    path = file.parent if file.name == "__init__.py" else file
+    rename = shlex.join(["mv", str(path), str(path.with_name(f"local_{path.name}"))])
+    remedy = f"{rename}  # or take its folder off Python's path"
+    return Diagnosis(f"gets {path} in place of the installed {owner}", remedy)
+
+
+def _says(cause: str, remedy: str, only_te: bool = False) -> Symptom:
+    """Both texts can name a pattern's groups and the fields of `Remedies`."""
+
+    def symptom(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
+        words = culprit.remedies._asdict() | match.groupdict()
+        applies = culprit.is_te or not only_te
+        return Diagnosis(cause.format(**words), remedy.format(**words)) if applies else None
+
+    return symptom
+
+
+def _too_old(cause: str, library: str, wheel: str) -> Symptom:
+    """`wheel` is a requirement. If pip has met it already, another copy is being loaded."""
+
+    def symptom(culprit: Culprit, match: re.Match[str]) -> Diagnosis:
+        words = {"cuda": culprit.cuda, **match.groupdict()}
+        text = wheel.format(**words)
+        if library == "libcublasLt" and culprit.cuda == "12":
+            text = "nvidia-cublas-cu12"
+        wanted, why = Requirement(text), cause.format(**words)
+        owner = owner_named(wanted.name)
+        if owner is None or not is_met(wanted):
+            return Diagnosis(why, f'pip install "{text}"')
+        copies = libraries.installed_copies(library)
+        copy = owner.recorded_file(f"{library}.so") or next(iter(copies), None)
+        if copy not in copies or copy is None:
+            return Diagnosis(f"{why}, and {owner} has lost its files", _restore(owner))
+        loaded = libraries.loaded_library(library)
+        if loaded and Path(loaded).resolve() == copy.resolve():
+            wanted.specifier &= f">{owner.release}"
+            return Diagnosis(why, _install(wanted))
+        prefer = libraries.show_to_te if library == "libcudnn" else libraries.put_on_path
+        other = loaded or "another copy"
+        return Diagnosis(f"{why}. {owner} is installed, but {other} comes first", prefer(copy))
+
+    return symptom
+
+
+def _missing_library(culprit: Culprit, match: re.Match[str]) -> Diagnosis:
+    name, version = match["name"], match.groupdict().get("version") or ""
+    name = name if name.startswith("lib") else f"lib{name}"
+    toolkit = re.match(f"lib({_TOOLKIT})", name)
+    title = f"the CUDA library {toolkit[1]}" if toolkit else f"{name}.so{version}"
+    title = {"libcudnn": "cuDNN", "libnccl": "NCCL"}.get(name, title)
+    copies = libraries.installed_copies(name)
+    # With no version in the name, it is TE's own search that has failed, and not the loader's.
+    is_searched = bool(culprit.is_te and toolkit and not version)
+    for copy in copies:
+        if is_searched or copy.name == f"{name}.so{version}":
+            remedy = libraries.show_to_te(copy) if is_searched else libraries.put_on_path(copy)
+            cause = f"cannot find {title}, since {copy} is installed but off the loader's path"
+            return Diagnosis(cause, remedy)
+    stem = toolkit[1].replace("cudart", "cuda-runtime") if toolkit else name[3:].lower()
+    stem = stem.replace("nvrtc", "cuda-nvrtc")
+    for wanted in culprit.owner.unmet_requirements():
+        if stem in wanted.name:
+            return Diagnosis(f"cannot find {title}", _install(wanted))
+    if versions := [copy for copy in copies if version and copy.suffix != ".so"]:
+        cause = f"was built against {name}.so{version}, and only {versions[0]} is installed"
+        return Diagnosis(cause, culprit.remedies.rebuild)
+    wheel = f"nvidia-{stem}-cu{culprit.cuda}"
+    if owner := owner_named(wheel) or owner_named(f"nvidia-{stem}"):
+        return Diagnosis(f"cannot find {title}, which {owner} has lost", _restore(owner))
+    if name in ("libcudnn", "libnccl"):
+        remedy = f"pip install {wheel}"
+    elif is_searched:
+        remedy = f"export CUDA_HOME=/path/to/cuda-{culprit.cuda}  # a CUDA toolkit that has {name}"
+    else:
+        remedy = "export LD_LIBRARY_PATH=/path/to/lib:$LD_LIBRARY_PATH  # the folder with it"
+        remedy += ", such as $CUDA_HOME/lib64" * bool(toolkit)
+    return Diagnosis(f"cannot find {title}", remedy)
+
+
+def _torch_library(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
+    needs = "rocm" if match["kind"] == "hip" else "cuda"
+    if culprit.owner.name == "torch":
+        return None
+    if culprit.torch.vendor not in (None, needs):
+        cause = f"is built for {needs} and torch for {culprit.torch.vendor}"
+        return Diagnosis(cause, culprit.remedies.rebuild)
+    return Diagnosis("needs a GPU build of torch, and this is not one", remedies.INSTALL_GPU_TORCH)
+
+
+def _missing_module(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
+    module = match["module"]
+    owner = owner_of(module)
+    cause = f"needs the Python package {module}"
+    if module.startswith("transformer_engine"):
+        return None
+    if owner.installed and owner.damaged_files() == []:  # a build that left its extension out
+        rebuild = remedies.for_package(owner, culprit.torch).rebuild
+        return Diagnosis(f"{cause}, which this build of {owner} lacks", rebuild)
+    if owner.installed:
+        return Diagnosis(f"{cause}, which {owner} has lost", _restore(owner))
+    # A module's name need not be its distribution's, as with yaml and PyYAML.
+    unmet = culprit.owner.unmet_requirements()
+    if absent := [wanted for wanted in unmet if not owner_named(wanted.name)]:
+        return Diagnosis(cause, _install(*absent))
+    if culprit.owner.name in remedies.FROM_THE_VENDOR and culprit.owner.damaged_files() != []:
+        return None
+    return Diagnosis(cause, f"pip install {module}")
+
+
+def _missing_name(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
+    """One package uses a name that the installed release of another lacks."""
+    module = match["module"]
+    top = module.partition(".")[0]
+    provider = owner_of(top)
+    if shadowed := hidden(provider, module_file(top)):
+        return shadowed
+    is_from_te = top.startswith("transformer_engine")
+    if provider.name == culprit.owner.name or (culprit.is_te and is_from_te):
+        return None
+    if provider.installed is None:  # the standard library, say
+        return Diagnosis(f"uses a name that {top} lacks here", culprit.remedies.upgrade)
+    path = module.replace(".", "/")
+    if {f"{path}.py", f"{path}/__init__.py"} & set(provider.damaged_files() or ()):
+        return Diagnosis(f"needs {module}, which {provider} has lost", _restore(provider))
+    cause, upgrade = f"does not work with {provider}", culprit.remedies.upgrade
+    if provider.name in remedies.FROM_THE_VENDOR or is_from_te:
+        return Diagnosis(cause, f"{upgrade}  # or the release that was made for {provider}")
+    for wanted in culprit.owner.unmet_requirements():
+        if wanted.name == provider.name:
+            return Diagnosis(f"needs {wanted}, and {provider} is installed", _install(wanted))
+    # The error does not say which of the two is too old. An upgrade with nothing newer fails.
+    remedy = remedies.for_package(provider, culprit.torch).upgrade
+    if not (culprit.is_te or culprit.owner.name in remedies.FROM_THE_VENDOR):
+        remedy = f"{upgrade} || {remedy}"
+    return Diagnosis(cause, f"{remedy}  # or install an older {provider.name}")
+
+
+def _unmet_requirement(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
+    """Only one that the error names: many are unmet on purpose, as torch's pin of cuBLAS is."""
+    words = re.split(r"[^\w-]+", match.string.lower().replace("_", "-"))
+    for wanted in culprit.owner.unmet_requirements():
+        if wanted.name in words:
+            found = owner_named(wanted.name)
+            cause = f"needs {wanted}, and {found or 'none'} is installed"
+            keeps_torch = wanted.name == "torch" and found
+            return Diagnosis(cause, culprit.remedies.rebuild if keeps_torch else _install(wanted))
+    return None
+
+
+def _no_gpu(culprit: Culprit, match: re.Match[str]) -> Diagnosis:
+    names = [f"{prefix}_VISIBLE_DEVICES" for prefix in ("HIP", "ROCR", "CUDA")]
+    remedy = (
+        "rocm-smi || nvidia-smi  # run where this lists a GPU; a container needs "
+        "--device /dev/kfd --device /dev/dri, or --gpus all"
+    )
+    if hiding := [name for name in names if name in os.environ]:
+        remedy = f"unset {' '.join(hiding)}  # or run on a machine with a GPU"
+    return Diagnosis("needs a GPU to import, and no GPU is visible", remedy)
+
+
+def _install(*requirements: Requirement) -> str:
+    return "pip install " + " ".join(f'"{wanted}"' for wanted in requirements)
+
+
+def _restore(owner: Owner) -> str:
+    return f"pip install --force-reinstall --no-deps {owner.name}=={owner.release}"
+
+
+NO_GPU = (
+    r"with no GPU visible|no (ROCm|CUDA)-capable device|No (HIP|CUDA) GPUs are available"
+    rf"|Found no NVIDIA driver|libcuda\.so[.\d]*{_NOT_FOUND}"
+)
+# The first row that answers wins.
+_SYMPTOMS: tuple[tuple[str, Symptom], ...] = (
+    (NO_GPU, _no_gpu),
+    (
+        r"undefined symbol: cublas",
+        _too_old(
+            "was built against a newer cuBLAS than the one that is loaded",
+            "libcublasLt",
+            "nvidia-cublas>=13.2,<14",
+        ),
+    ),
+    (
+        r"requires cuDNN (?P<least>\d+(\.\d+)*)",
+        _too_old("needs cuDNN {least} or later", "libcudnn", "nvidia-cudnn-cu{cuda}>={least}"),
+    ),
+    (
+        r"undefined symbol: nccl",
+        _too_old(
+            "needs a newer NCCL than the one that is loaded", "libnccl", "nvidia-nccl-cu{cuda}"
+        ),
+    ),
+    (
+        r"undefined symbol: __nvJitLink\w+_12_",
+        _too_old(
+            "needs a newer nvJitLink than the one that is loaded",
+            "libnvJitLink",
+            "nvidia-nvjitlink-cu12",
+        ),
+    ),
+    (r"lib(torch|c10)_(?P<kind>cuda|hip)\.so", _torch_library),
+    (
+        r"undefined symbol: _Z\w*?(3c10|2at|5torch)|operator \w+::\w+ does not exist",
+        _says("was compiled for another torch (an ABI mismatch)", "{rebuild}"),
+    ),
+    (
+        r"version mismatch|Multiple\s+(core packages|files) found|find `transformer.engine` PyPI",
+        _says("is a mix of different Transformer Engine builds", "{reinstall}", only_te=True),
+    ),
+    (
+        r"^StopIteration|shared object file for Transformer Engine torch|PyPI package but not",
+        _says("is incomplete: its PyTorch extension is not installed", "{reinstall}", only_te=True),
+    ),
+    (
+        r"ROCm [\d.]+ is detected but the library is built for (?P<built>\d+(\.\d+)*)",
+        _says("was built for ROCm {built}, and another major version is installed", "{rebuild}"),
+    ),
+    (
+        r"(?P<needed>GLIBC(XX)?_[\d.]+)' not found",
+        _says("needs {needed}, which this system lacks", "{from_source}"),
+    ),
+    (rf"(?P<name>lib[\w.+-]+?)\.so(?P<version>[.\d]*){_NOT_FOUND}", _missing_library),
+    (rf"(?P<name>{_TOOLKIT}) shared object", _missing_library),
+    (rf"ldconfig -p \| grep \\?'(?P<name>lib({_TOOLKIT}))", _missing_library),
+    (r"No module named '(?P<module>\w+)'", _missing_module),
+    (r"No module named '(?P<module>\w+\.[\w.]+)'", _missing_name),
+    (r"cannot import name '\w+' from (partially \w+ module )?'(?P<module>[\w.]+)'", _missing_name),
+    (r"module '(?P<module>[\w.]+)' has no attribute", _missing_name),
+    (
+        r"^it hung",
+        _says(
+            "does not finish importing",
+            "compat doctor --timeout 600  # if the disk is slow; otherwise: {reinstall}",
+        ),
+    ),
+    ("", _unmet_requirement),
+)
