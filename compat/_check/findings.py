@@ -1,13 +1,16 @@
 """Turns failures into findings: what fails, on which releases, and what to write instead."""
 
+import ast
 import functools
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from compat._check.notebooks import Notebook
 from compat._check.reading import Unreadable
 from compat._check.space import VENDOR, Space
-from compat._check.state import Failure, Mistake
+from compat._check.state import Failure, Mistake, Unchecked
 from compat._errors import did_you_mean
 from compat._registry.absence import suggestions
 from compat._registry.adapting import ADAPTED
@@ -21,6 +24,7 @@ from compat._registry.names import TOP_LEVEL, Meaning, bare_paths, meaning_of
 @dataclass(frozen=True, order=True)
 class Finding:
     file: str
+    cell: int | None  # in a notebook, where `line` then counts from the cell's start
     line: int
     column: int
     kind: str
@@ -33,12 +37,40 @@ class Finding:
 
 def unreadable(path: Path, error: Unreadable) -> Finding:
     message = f"It was not checked, since {error}."
-    return Finding(str(path), error.line, 1, "unreadable", message, "Mend it, or exclude it.")
+    return Finding(str(path), None, error.line, 1, "unreadable", message, "Fix it, or exclude it.")
+
+
+def unreadable_cell(path: Path, error: Unreadable) -> Finding:
+    message = f"This cell was not checked, since {error}."
+    remedy = "Fix it, or add `# compat: ignore` to this line."
+    return Finding(str(path), None, error.line, 1, "unreadable", message, remedy)
 
 
 def mistaken(path: Path, mistake: Mistake) -> Finding:
     node, _, message, remedy = mistake
-    return Finding(str(path), node.lineno, node.col_offset + 1, "unsatisfied", message, remedy)
+    return Finding(str(path), None, *_start(node), "unsatisfied", message, remedy)
+
+
+def warning(path: Path, unchecked: Unchecked) -> Finding:
+    remedy = "Check it yourself, and add `# compat: ignore`."
+    return Finding(
+        str(path), None, *_start(unchecked.node), "unchecked", f"{unchecked.why}.", remedy
+    )
+
+
+def in_cell(finding: Finding, notebook: Notebook) -> Finding:
+    """Moves it, and the gate that it names, from the notebook's whole text to their cells."""
+
+    def gate(match: re.Match[str]) -> str:
+        return "the gate in cell {}, line {},".format(*notebook.place(int(match[1])))
+
+    cell, line = notebook.place(finding.line)
+    message = re.sub(r"the gate on line (\d+)", gate, finding.message)
+    return replace(finding, cell=cell, line=line, message=message)
+
+
+def _start(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "lineno", 1), getattr(node, "col_offset", 0) + 1
 
 
 def describe(path: Path, failures: Iterable[Failure], space: Space) -> list[Finding]:
@@ -67,8 +99,8 @@ def _finding(path: Path, failure: Failure, space: Space) -> Finding:
         message += f", which the gate on line {failure.gate} lets through"
     return Finding(
         str(path),
-        getattr(failure.node, "lineno", 1),
-        getattr(failure.node, "col_offset", 0) + 1,
+        None,
+        *_start(failure.node),
         "gate" if is_gated else failure.kind.replace("ignored", "keyword"),
         f"{message}.",
         _replacement(failure, releases, space.choices(failure.reached_on, package)),

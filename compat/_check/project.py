@@ -4,14 +4,25 @@ import ast
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-from compat._check.findings import Finding, describe, mistaken, unreadable
-from compat._check.reading import Unreadable, check_syntax, parse, read
+from compat._check.findings import (
+    Finding,
+    describe,
+    in_cell,
+    mistaken,
+    unreadable,
+    unreadable_cell,
+    warning,
+)
+from compat._check.notebooks import read_notebook
+from compat._check.reading import NOTEBOOK, Unreadable, check_syntax, parse, read
 from compat._check.scope import File
 from compat._check.space import Space
-from compat._check.state import Failure, Mistake, State
+from compat._check.state import Failure, Mistake, State, Unchecked
 from compat._check.values import Class, Imported, Upstream, Value
 from compat._check.walker import Walker
 
@@ -21,6 +32,14 @@ _IMPORT = re.compile(r"^(?:from ([\w.]+) )?import (\([^)]*|[^#\n]*)", re.MULTILI
 _GATE = re.compile(r"\b\w+_(?:te|transformer_engine|transformers|peft)_(?:min_)?version")
 # A flag is followed even through a file that does not name upstream.
 _FLAG = re.compile(r"_?(HAVE|HAS)_\w+|\w+_(AVAILABLE|SUPPORTED)")
+_Fault = TypeVar("_Fault", Failure, Mistake, Unchecked)
+
+
+class Outcome(NamedTuple):
+    path: Path
+    findings: list[Finding]
+    warnings: list[Finding]
+    is_python: bool = True  # a notebook may have another kernel
 
 
 class Project:
@@ -37,19 +56,46 @@ class Project:
         self._reexports = functools.cache(lambda path: _imports_in(read(path)))
         self._names_upstream = functools.cache(self._file_names_upstream)
 
-    def check(self, path: Path) -> list[Finding]:
+    def check(self, path: Path) -> Outcome:
+        absolute = Path(os.path.abspath(path))  # noqa: PTH100
         try:
-            module = self._module_to_check(Path(os.path.abspath(path)), read(path))  # noqa: PTH100
-            if module is None:
-                return []
-            failures = list(self._failures(module))
+            if path.suffix == NOTEBOOK:
+                return self._check_notebook(path, absolute)
+            module = self._module_to_check(absolute, read(path))
+            return self._outcome(path, module) if module else Outcome(path, [], [])
         except RecursionError:
-            return [unreadable(path, Unreadable("it is nested too deeply"))]
+            return Outcome(path, [unreadable(path, Unreadable("it is nested too deeply"))], [])
         except Unreadable as error:
-            return [unreadable(path, error)]
-        lines, mistakes = module.file.lines, module.file.mistakes
-        found = describe(path, [f for f in failures if not _is_suppressed(f, lines)], self.space)
-        return [*found, *(mistaken(path, m) for m in mistakes if not _is_suppressed(m, lines))]
+            return Outcome(path, [unreadable(path, error)], [])
+
+    def _check_notebook(self, path: Path, absolute: Path) -> Outcome:
+        notebook = read_notebook(path)
+        if notebook is None:
+            return Outcome(path, [], [], is_python=False)
+        module = self._walker(absolute, notebook.text)
+        statements = parse(notebook.text).body
+        for _, cell in groupby(statements, lambda node: notebook.place(node.lineno)[0]):
+            live, gates = module.state.live, module.state.gates
+            module.run(cell)
+            if not module.state.live:  # a cell that always raises does not end the session
+                module.state.live, module.state.gates = live, gates
+        _, findings, warnings, _ = self._outcome(path, module)
+        for error in notebook.errors:
+            if not _SUPPRESSION.search(module.file.lines[error.line - 1]):
+                findings.append(unreadable_cell(path, error))
+        return Outcome(
+            path,
+            [in_cell(finding, notebook) for finding in findings],
+            [in_cell(finding, notebook) for finding in warnings],
+        )
+
+    def _outcome(self, path: Path, module: Walker) -> Outcome:
+        file = module.file
+        failures = _unsuppressed(list(self._failures(module)), file.lines)
+        findings = describe(path, failures, self.space)
+        findings += [mistaken(path, fault) for fault in _unsuppressed(file.mistakes, file.lines)]
+        warnings = {warning(path, use) for use in _unsuppressed(file.unchecked, file.lines)}
+        return Outcome(path, findings, list(warnings))
 
     def _module_to_check(self, path: Path, text: str) -> Walker | None:
         """None if it cannot reach upstream."""
@@ -72,6 +118,12 @@ class Project:
 
     def _run(self, path: Path, text: str) -> Walker:
         self._modules[path] = None  # while it runs, since imports may go in a circle
+        module = self._walker(path, text)
+        module.run(parse(text).body)
+        self._modules[path] = module
+        return module
+
+    def _walker(self, path: Path, text: str) -> Walker:
         lines = text.split("\n")
         gates = _GATE.findall(" ".join(line for line in lines if "_version" in line))
         rebound = set(re.findall(r"\w+", " ".join(_REBOUND.findall(text))))
@@ -79,10 +131,7 @@ class Project:
         ours = (name for name in imports if imports[name].partition(".")[0] == "compat")
         words = self._packages.union(gates, ours, self._borrowed(path, text))
         file = File(path, lines, self.space, self._value_of, words, rebound)
-        module = Walker(file, State(self.space.all, {}))
-        module.run(parse(text).body)
-        self._modules[path] = module
-        return module
+        return Walker(file, State(self.space.all, {}))
 
     def _file_names_upstream(self, path: Path) -> bool:
         try:
@@ -148,7 +197,11 @@ class Project:
         return next(map(Path, filter(os.path.isfile, files)), None)
 
 
-def _is_suppressed(fault: Failure | Mistake, lines: list[str]) -> bool:
+def _unsuppressed(faults: Iterable[_Fault], lines: list[str]) -> list[_Fault]:
+    return [fault for fault in faults if not _is_suppressed(fault, lines)]
+
+
+def _is_suppressed(fault: Failure | Mistake | Unchecked, lines: list[str]) -> bool:
     numbers = [getattr(node, "lineno", 1) for node in (fault.node, fault.statement)]
     numbers += [fault.node.end_lineno or 1] if isinstance(fault.node, ast.Attribute) else []
     return any(_SUPPRESSION.search(lines[number - 1]) for number in numbers)

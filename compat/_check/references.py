@@ -9,6 +9,8 @@ from compat._check.state import UNREADABLE, Catcher, Failure, State
 from compat._check.values import ANYTHING, Constant, Keyword, Murky, Upstream, Value, union
 from compat._registry.catalogue.queries import UNKNOWN
 
+_BEHIND_A_GATE = "{} fails on some releases, and is behind a version gate that cannot be evaluated"
+
 
 class References:
     """Holds the state of one scope. Failures go to the nearest catcher, or else are kept."""
@@ -26,6 +28,9 @@ class References:
 
     def here(self, possibility: Hashable = ANYTHING) -> Value:
         return {possibility: self.state.live}
+
+    def note_unchecked(self, node: ast.AST, why: str) -> None:
+        raise NotImplementedError
 
     def behind_gates(self, value: Value) -> Value:
         """A constant that is chosen behind an unreadable gate tells as little as the gate."""
@@ -73,7 +78,9 @@ class References:
             catcher.states.append(self.state.branch(installs))
             catcher.failures.append(failure)
             self.state.live = self.space.without(self.state.live, failure.dimension, installs)
-        elif gate != UNREADABLE and not (is_refused and failure.is_optional):
+        elif gate == UNREADABLE:
+            self.note_unchecked(failure.node, _BEHIND_A_GATE.format(failure.path))
+        elif not (is_refused and failure.is_optional):
             self.failures.append(failure)
 
     def import_module(self, path: str, node: ast.AST, name: str = "") -> Value:
@@ -172,7 +179,12 @@ class References:
                 gate, passed_on = dict(keyword.gates).get(package), self.space.meet(held, passed_on)
                 is_new = not any(each and keyword.name in each.keywords for each, _ in known)
                 is_rocm = upstream.is_rocm_keyword(callee, keyword.name)
-                if passed_on and gate != UNREADABLE and not (is_new and parameters.drops_keywords):
+                if not passed_on or (is_new and parameters.drops_keywords):
+                    continue
+                if gate == UNREADABLE:
+                    use = f"{callee.path}({keyword.name})"
+                    self.note_unchecked(keyword.node, _BEHIND_A_GATE.format(use))
+                else:
                     wrong = failure._replace(
                         kind="ignored" if parameters.drops_keywords else "keyword",
                         argument=keyword.name,

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from compat._check.flow import Flow
 from compat._check.space import Space
-from compat._check.state import Mistake, State, add_gates
+from compat._check.state import Mistake, State, Unchecked, add_gates
 from compat._check.values import (
     Class,
     Constant,
@@ -40,6 +40,7 @@ class File:
     functions: list[Function] = field(default_factory=list)
     patched: set[tuple[str, str]] = field(default_factory=set)
     mistakes: set[Mistake] = field(default_factory=set)
+    unchecked: set[Unchecked] = field(default_factory=set)
     evaluates_annotations: bool = True
 
 
@@ -75,6 +76,9 @@ class Scope(Flow):
     def note_mistake(self, node: ast.Call, message: str, remedy: str) -> None:
         if not any(each.expects_errors for each in self.catchers):
             self.file.mistakes.add(Mistake(node, self.statement, message, remedy))
+
+    def note_unchecked(self, node: ast.AST, why: str) -> None:
+        self.file.unchecked.add(Unchecked(node, self.statement, why))
 
     def bind(self, target: ast.expr, value: Value) -> None:
         value = self.behind_gates(value)
@@ -137,6 +141,10 @@ class Scope(Flow):
             if module == "__future__" and alias.name == "annotations":
                 self.file.evaluates_annotations = False
             name = "" if alias.name == "*" else alias.name
+            if not name and module.partition(".")[0] in self.space.ranges:
+                self.note_unchecked(
+                    alias, f"the names that `from {module} import *` brings are not checked"
+                )
             self.state.names[alias.asname or alias.name] = self._import(module, alias, name)
 
     def _import(self, module: str, node: ast.alias, name: str = "") -> Value:

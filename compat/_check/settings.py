@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from compat._check.reading import python_files
+from compat._check.reading import Listing, list_files
 from compat._check.space import PACKAGES, VENDORS, Space
 from compat._errors import InvalidValue, did_you_mean
 from compat._registry.catalogue.queries import load
@@ -25,7 +25,7 @@ _TABLE = "[tool.compat.check]"
 
 
 class Settings(NamedTuple):
-    files: list[Path]
+    listing: Listing
     space: Space
 
 
@@ -55,7 +55,7 @@ def _settings(
     if vendor not in VENDORS:
         raise InvalidValue(f"vendor is one of {', '.join(VENDORS)}; got {vendor!r}.")
     exclude = [*stored.get("exclude", ()), *(options.get("exclude") or ())]
-    return Settings(python_files(paths, exclude, root), Space(ranges, vendor))
+    return Settings(list_files(paths, exclude, root), Space(ranges, vendor))
 
 
 def _releases(key: str, text: str) -> int:

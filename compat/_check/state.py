@@ -7,7 +7,7 @@ from typing import NamedTuple
 from compat._check.space import Space
 from compat._check.values import Names, restrict, union
 
-# In place of a gate's line, where the gate could not be evaluated. Nothing behind it is reported.
+# In place of a gate's line, where the gate could not be evaluated. What it guards is no finding.
 UNREADABLE = 0
 _BASES = {"ModuleNotFoundError": ("ImportError",)}
 
@@ -35,6 +35,14 @@ class Mistake(NamedTuple):
     statement: ast.stmt | None
     message: str
     remedy: str
+
+
+class Unchecked(NamedTuple):
+    """Code that may fail, where the checker cannot tell. It gets a warning."""
+
+    node: ast.AST
+    statement: ast.stmt | None
+    why: str
 
 
 @dataclass

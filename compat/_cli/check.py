@@ -4,13 +4,17 @@ import argparse
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 from compat._check.findings import Finding
 from compat._check.processes import check_files
+from compat._check.project import Outcome
+from compat._check.reading import Listing
 from compat._check.settings import group_by_settings
 from compat._check.space import PACKAGES, VENDORS
+from compat._printable import printable
 from compat._registry.catalogue.queries import TITLES, load
 
 _JSON_VERSION = 1
@@ -21,7 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Example: compat check src --te '>=2.8,<2.16'. Only the packages that have a range, here "
         "or in pyproject.toml's [tool.compat.check], are checked; if none has, all are."
     )
-    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="default: this folder")
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        type=Path,
+        metavar="PATH",
+        help="files, notebooks or folders (default: this folder)",
+    )
     for option, package in PACKAGES.items():
         text = f"the releases of {TITLES[package]} to check against, as pip spells them"
         parser.add_argument(f"--{option}", metavar="RANGE", help=text)
@@ -36,44 +46,85 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    groups = group_by_settings(options.paths or [Path()], vars(options))
-    files = [file for group in groups for file in group.files]
-    findings = sorted(finding for group in groups for finding in check_files(*group))
+    paths = options.paths or [Path()]
+    groups = group_by_settings(paths, vars(options))
+    listings = [group.listing for group in groups]
+    outcomes = [
+        outcome for listing, space in groups for outcome in check_files(listing.files, space)
+    ]
+    files = sum(outcome.is_python for outcome in outcomes)
+    findings = sorted(finding for outcome in outcomes for finding in outcome.findings)
+    warnings = sorted(warning for outcome in outcomes for warning in outcome.warnings)
     ranges: dict[str, int] = defaultdict(int)
-    for package, releases in (each for group in groups for each in group.space.ranges.items()):
+    for package, releases in (pair for group in groups for pair in group.space.ranges.items()):
         ranges[package] |= releases
-    checked = {package: load(package).releases.spell(each) for package, each in ranges.items()}
+    checked = {package: load(package).releases.spell(held) for package, held in ranges.items()}
     if options.json or options.format == "json":
-        document = {"format_version": _JSON_VERSION, "files": len(files), "checked": checked}
-        print(json.dumps(document | {"findings": list(map(asdict, findings))}, indent=2))
+        document = {"format_version": _JSON_VERSION, "files": files, "checked": checked}
+        reported = {
+            "findings": list(map(asdict, findings)),
+            "warnings": list(map(asdict, warnings)),
+        }
+        print(json.dumps(document | reported, indent=2))
     else:
+        show = _as_annotation if options.format == "github" else _as_text
+        for warning in warnings:
+            print(show(warning), file=sys.stdout if options.format == "github" else sys.stderr)
         for finding in findings:
-            _print(_as_annotation(finding) if options.format == "github" else _as_text(finding))
+            print(show(finding))
         against = "; ".join(f"{TITLES[package]} {text}" for package, text in checked.items())
-        _print(f"{_count(findings, 'finding')} in {_count(files, 'file')}, against {against}.")
-    return 1 if findings else 0
+        summary = (
+            f"{_count(len(findings), 'finding')} in {_count(files, 'file')}, against {against}."
+        )
+        print(summary if files else "No file was checked.")
+    for note in _unread(listings, outcomes):
+        print(printable(f"compat check: {note}"), file=sys.stderr)
+    if files:
+        return 1 if findings else 0
+    # pre-commit passes the files of a commit, and the settings may well exclude all of them.
+    is_intended = any(listing.excluded for listing in listings) or all(map(Path.is_file, paths))
+    return 0 if is_intended and not any(listing.empty for listing in listings) else 2
+
+
+def _unread(listings: list[Listing], outcomes: list[Outcome]) -> Iterator[str]:
+    """Says what was asked for and not read."""
+    for listing in listings:
+        for folder in listing.empty:
+            yield (
+                f"no file was read in {folder}: it has no .py or .ipynb file outside hidden "
+                "folders and virtual environments. Name the folder that holds the code."
+            )
+        for link in listing.links:
+            yield f"{link} is a link to a package, and was not read. Name it too, or exclude it."
+    if not any(outcome.is_python for outcome in outcomes):
+        if excluded := sum(listing.excluded for listing in listings):
+            yield f"no file was read: `exclude` leaves out {_count(excluded, 'file')}."
+        for outcome in outcomes:
+            yield f"no file was read: the kernel of {outcome.path} is not Python."
 
 
 def _as_text(finding: Finding) -> str:
-    where = f"{finding.file}:{finding.line}:{finding.column}"
-    return f"{where}: {finding.kind}: {finding.message}\n    {finding.replacement}"
+    # GitHub Actions runs a line of output that starts with `::` as a command.
+    file = f"./{finding.file}" if finding.file.lstrip().startswith("::") else finding.file
+    cell = f"cell {finding.cell}:" if finding.cell else ""
+    where = f"{file}:{cell}{finding.line}:{finding.column}"
+    lines = (f"{where}: {finding.kind}: {finding.message}", f"    {finding.replacement}")
+    return "\n".join(map(printable, lines))
 
 
 def _as_annotation(finding: Finding) -> str:
     def escape(text: str, special: str) -> str:
-        return "".join(f"%{ord(each):02X}" if each in special else each for each in text)
+        return printable("".join(f"%{ord(char):02X}" if char in special else char for char in text))
 
-    file = escape(finding.file, "%\r\n:,")
+    place = "file=" + escape(finding.file, "%\r\n:,")
     text = escape(f"{finding.message} {finding.replacement}", "%\r\n")
-    place = f"file={file},line={finding.line},col={finding.column}"
-    return f"::error {place},title=compat {finding.kind}::{text}"
+    if finding.cell:  # GitHub would count the lines of the notebook's JSON
+        text = f"Cell {finding.cell}, line {finding.line}: {text}"
+    else:
+        place += f",line={finding.line},col={finding.column}"
+    level = "warning" if finding.kind == "unchecked" else "error"
+    return f"::{level} {place},title=compat {finding.kind}::{text}"
 
 
-def _count(things: list[Finding] | list[Path], noun: str) -> str:
-    return f"{len(things)} {noun}{'s' * (len(things) != 1)}"
-
-
-def _print(text: str) -> None:
-    """A file's name need not be valid in the terminal's encoding."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
