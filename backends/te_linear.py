@@ -1,22 +1,31 @@
 """`use_te`: every `nn.Linear` becomes a `te.Linear`, in place."""
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from compat._backends.wgrad import LARGEST_BLOCK_K, is_at_risk
+from compat._environment.gpus import current_gpu
 from compat._errors import InvalidValue, Unsupported
 from compat._handle import Handle
 from compat._modules import base_modules, name_list, named_by
 from compat._registry.adapting import adapt
+from compat._registry.cublas import te_drops_split_k_tail
 from compat._registry.formats import SIZE_RULES
+from compat._registry.kernel_support import te_overrides_fp32_precision
 from compat._registry.symbols import resolve
+from compat._registry.te_objects import fp8_is_enabled
 from compat._sharding import is_sharded
 from compat._wrapping import has_foreign_forward
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_UNPADDED_SHAPE = "_compat_unpadded_shape"
 
 
 class Conversion(Handle):
@@ -27,9 +36,13 @@ class Conversion(Handle):
         self.skipped = skipped
         # All that can fail happens before the first layer changes.
         self._added = {layer: _te_attributes(layer) for layer in layers.values()}
+        self._hooks: list[RemovableHandle] = []
         for layer, attributes in self._added.items():
             vars(layer).update(attributes)
             layer.__class__ = resolve("Linear")
+            self._hooks += _keep_every_token(layer)
+            if layer.weight.dtype == torch.float32:
+                self._hooks.append(layer.register_forward_pre_hook(_warn_of_tf32))
         super().__init__(self._restore)
 
     def _restore(self) -> None:
@@ -38,6 +51,8 @@ class Conversion(Handle):
                 "use_te cannot be undone: something, such as fully_shard, has changed a layer's "
                 "class since. Build the model again instead."
             )
+        for hook in self._hooks:
+            hook.remove()
         for layer, attributes in self._added.items():
             layer.__class__ = nn.Linear
             for name in attributes:
@@ -52,7 +67,7 @@ def use_te(model: nn.Module, *, exclude: str | Iterable[str] = ()) -> Conversion
     """
     modules = base_modules(model)
     resolve("Linear")
-    roots = [root for each in name_list(exclude, "exclude") for root in named_by(each, modules)]
+    roots = _named_by_any(name_list(exclude, "exclude"), modules)
     excluded = {module for root in roots for module in modules[root].modules()}
     linears = {
         name: module
@@ -88,6 +103,7 @@ def new_te_linear(
             params_dtype=dtype,
             device="meta" if device.type == "meta" else device,  # TE compares with the string
         )
+    _keep_every_token(layer)
     return layer
 
 
@@ -95,6 +111,59 @@ def device_obstacle(weight: torch.Tensor) -> str | None:
     if not (weight.is_cuda or (weight.is_meta and torch.cuda.is_available())):
         return f"is on {weight.device}, and TE needs a GPU: move the model first"
     return None if weight.dtype in _DTYPES else f"is {weight.dtype}, which TE does not multiply"
+
+
+def _named_by_any(endings: list[str], modules: Mapping[str, nn.Module]) -> set[str]:
+    """The names that have any of these endings, in one pass. An unused ending is an error."""
+    by_ending: dict[str, list[str]] = {ending: [] for ending in endings}
+    for name in modules:
+        parts = name.split(".")
+        for start in range(len(parts)):
+            by_ending.get(".".join(parts[start:]), []).append(name)
+    return {name for end, found in by_ending.items() for name in found or named_by(end, modules)}
+
+
+def _keep_every_token(layer: nn.Module) -> list[RemovableHandle]:
+    """Where TE's cuBLAS could drop tokens from the layer's wgrad, add hooks that pad its input."""
+    if not te_drops_split_k_tail(current_gpu()):
+        return []
+    return [
+        layer.register_forward_pre_hook(_pad_tokens),
+        layer.register_forward_hook(_unpad_tokens, prepend=True),
+    ]
+
+
+def _pad_tokens(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    vars(layer).pop(_UNPADDED_SHAPE, None)  # left by a forward pass that raised
+    # In training even without grad, since a checkpointed layer must get the same rows twice.
+    trains = layer.weight.requires_grad and (layer.training or torch.is_grad_enabled())
+    if not (trains and args and type(args[0]) is Tensor):
+        return None
+    x, tokens = args[0], math.prod(args[0].shape[:-1])
+    if not is_at_risk(tokens):
+        return None
+    vars(layer)[_UNPADDED_SHAPE] = x.shape[:-1]
+    return F.pad(x.reshape(tokens, -1), (0, 0, 0, -tokens % LARGEST_BLOCK_K)), *args[1:]
+
+
+def _unpad_tokens(layer: nn.Module, _args: Any, out: Tensor) -> Tensor | None:
+    shape = vars(layer).pop(_UNPADDED_SHAPE, None)
+    return None if shape is None else out[: math.prod(shape)].view(*shape, -1)
+
+
+def _warn_of_tf32(layer: Any, _args: Any) -> None:
+    if torch.compiler.is_compiling() or layer.weight.dtype != torch.float32:
+        return
+    if (
+        not (torch.is_autocast_enabled("cuda") or fp8_is_enabled())
+        and te_overrides_fp32_precision()
+    ):
+        warnings.warn(
+            "Transformer Engine rounds FP32 operands to TF32, although torch is set to full "
+            "precision. Name the layers that need it in use_te's `exclude`, or allow TF32 with "
+            "torch.set_float32_matmul_precision('high').",
+            stacklevel=1,
+        )
 
 
 def _obstacle(layer: nn.Linear) -> str | None:

@@ -16,6 +16,7 @@ from compat._registry.formats import gpu_at
 LARGEST_BLOCK_K = 128
 _SMALLEST_BLOCK_K = 32
 _SHORTEST_SPLIT = 256  # the shortest that was seen to lose terms had 960
+SHORTEST_AT_RISK = 2 * _SHORTEST_SPLIT
 
 
 def is_at_risk(tokens: int) -> bool:
@@ -29,7 +30,7 @@ def safe_ranges(tokens: int) -> list[slice]:
     if torch.compiler.is_compiling():
         from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-        if tokens < 2 * _SHORTEST_SPLIT or statically_known_true(tokens % LARGEST_BLOCK_K == 0):
+        if tokens < SHORTEST_AT_RISK or statically_known_true(tokens % LARGEST_BLOCK_K == 0):
             return [slice(0, tokens)]
         # Always cut, and leave the tail two rows or more, so that one graph serves every count.
         body = (tokens - 2) // LARGEST_BLOCK_K * LARGEST_BLOCK_K
@@ -45,16 +46,15 @@ def token_ranges(tokens: int, device: torch.device) -> list[slice]:
     return safe_ranges(tokens) if _drops_tail(device) else [slice(0, tokens)]
 
 
-def wgrad(a: Tensor, b: Tensor) -> Tensor:
+def wgrad(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`a.T @ b` for `[tokens, m]` and `[tokens, n]`, with every token in the sum."""
     ranges = token_ranges(a.shape[0], a.device)
     if len(ranges) == 1:
-        return a.T @ b
+        return torch.mm(a.T, b, out=out)
     body, tail = ranges
-    return torch.addmm(a[body].T @ b[body], a[tail].T, b[tail])
+    return torch.addmm(torch.mm(a[body].T, b[body], out=out), a[tail].T, b[tail], out=out)
 
 
 @constant_when_compiled
 def _drops_tail(device: torch.device) -> bool:
-    gpu = gpu_at(device)
-    return gpu is not None and torch_drops_split_k_tail(gpu)
+    return torch_drops_split_k_tail(gpu_at(device))

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from compat._environment.report import Gpu
 
 H100, B200 = Gpu("H100", "sm_90", "cuda"), Gpu("B200", "sm_100", "cuda")
+B300, RUBIN = Gpu("B300", "sm_103", "cuda"), Gpu("Rubin", "sm_107", "cuda")
+RTX5090 = Gpu("RTX5090", "sm_120", "cuda")
 MI300X, MI355X = Gpu("MI300X", "gfx942", "rocm"), Gpu("MI355X", "gfx950", "rocm")
 
 NATIVE, NVFP4, MXFP4 = (

@@ -44,12 +44,12 @@ def capabilities():
 
 
 def faults():
-    yield "Capability", "Fault", "TE", "GPUs", "Answer", "Source"
+    yield "Capability", "Fault", "TE", "cuBLAS", "GPUs", "Answer", "Source"
     for fault in FAULTS:
         gpus = ", ".join(f"`{arch}*`" for arch in fault.archs)
         answer = "no" if fault.is_total else "yes, with a caveat"
-        te = f"`{fault.te}`" if fault.te else "all"
-        yield f"`{fault.capability}`", fault.summary, te, gpus or "all", answer, fault.source
+        ranges = (f"`{versions}`" if versions else "all" for versions in (fault.te, fault.cublas))
+        yield f"`{fault.capability}`", fault.summary, *ranges, gpus or "all", answer, fault.source
 
 
 def alignments():

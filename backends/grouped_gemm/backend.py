@@ -11,7 +11,7 @@ from compat._backends.quantized.weight import QuantizedWeight
 from compat._environment.gpus import torch_gpu
 from compat._environment.report import Gpu
 from compat._registry import capabilities
-from compat._registry.te_recipes import stateless_recipe_name
+from compat._registry.te_recipes import options_of, quantize_groups, stateless_recipe_name
 
 
 def gpu_of(x: Tensor) -> Gpu | None:
@@ -29,6 +29,7 @@ class Problem(NamedTuple):
     n: int
     format: str | None = None  # of a quantised weight
     recipe: str | None = None  # the capability that TE's recipe needs
+    options: tuple[str, ...] = ()  # of the recipe, where they spare it a known fault
 
     @classmethod
     def of(cls, x: Tensor, groups: int, n: int) -> "Problem":
@@ -40,7 +41,7 @@ class Problem(NamedTuple):
         groups, k, n = weight.shape
         format = weight.format if isinstance(weight, QuantizedWeight) else None
         name = None if recipe is None else stateless_recipe_name(recipe)
-        return cls(gpu_of(x), x.dtype, x.shape[0], groups, k, n, format, name)
+        return cls(gpu_of(x), x.dtype, x.shape[0], groups, k, n, format, name, options_of(recipe))
 
     @property
     def dtype_name(self) -> str:
@@ -86,6 +87,10 @@ class TakesQuantized(Backend):
 
 
 class TakesRecipes(Backend):
+    def quantize_groups(self, rows: Tensor, sizes: list[int], quantizer: Any) -> list[Any]:
+        """One of TE's tensors for each group of rows."""
+        return quantize_groups(rows, sizes, quantizer, contiguous=False)
+
     @abstractmethod
     def multiply_quantized(
         self,
@@ -99,13 +104,14 @@ class TakesRecipes(Backend):
         """Each result is `b @ a` of TE's tensors; a "T" in `layout` transposes a, then b."""
 
 
-def recipe_obstacles(problem: Problem) -> list[str]:
+def recipe_obstacles(problem: Problem, *options: str) -> list[str]:
     if problem.recipe is None:
         return []
     # NVFP4's Hadamard transform takes BF16 alone.
     others = () if problem.recipe == "nvfp4" else (torch.float16, torch.float32)
     dtypes = dtype_obstacles(problem, torch.bfloat16, *others)
-    return dtypes or capabilities.obstacles(problem.recipe, problem.gpu)
+    options = (*problem.options, *options)
+    return dtypes or capabilities.obstacles(problem.recipe, problem.gpu, options=options)
 
 
 def dtype_obstacles(problem: Problem, *dtypes: torch.dtype) -> list[str]:

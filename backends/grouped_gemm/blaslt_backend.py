@@ -22,10 +22,13 @@ from compat._backends.grouped_gemm.offsets import finish_rows, group_sizes, safe
 from compat._backends.grouped_gemm.padding import PaddedGroups
 from compat._backends.grouped_gemm.torch_backend import dequantizing_matmul
 from compat._backends.quantized.weight import QuantizedWeight
+from compat._backends.wgrad import is_at_risk, safe_ranges
 from compat._registry import capabilities, formats
 from compat._registry.adapting import adapt
+from compat._registry.cublas import te_drops_split_k_tail
 from compat._registry.kernel_support import GEMM_LIBRARIES, library_obstacles, tf32_is_allowed
 from compat._registry.te_objects import is_te
+from compat._registry.te_recipes import RECIPE_OPTIONS, quantize_groups
 
 _FP4_TENSORS = {"nvfp4": "NVFP4Tensor", "mxfp4": "MXFP4Tensor"}
 
@@ -41,11 +44,15 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         precision = problem.format or problem.recipe or problem.dtype_name
         weight = (problem.k, problem.n)
         obstacles += capabilities.obstacles("grouped_gemm", problem.gpu, precision, weight)
-        is_bf16_only = precision in _FP4_TENSORS and not self._library.groups_fp4
-        others = () if is_bf16_only else (torch.float16, torch.float32)
+        others: tuple[torch.dtype, ...] = (torch.float16, torch.float32)
+        if precision in _FP4_TENSORS:  # TE refuses FP16 output from an FP4 GEMM
+            others = (torch.float32,) if self._library.groups_fp4 else ()
         obstacles += dtype_obstacles(problem, torch.bfloat16, *others)
-        if problem.format:  # each is named as TE's capability is
-            return obstacles or capabilities.obstacles(problem.format, problem.gpu)
+        if problem.format:
+            # A format is named as its capability is, and has no RHT or stochastic rounding.
+            return obstacles or capabilities.obstacles(
+                problem.format, problem.gpu, options=RECIPE_OPTIONS
+            )
         if problem.recipe:
             return obstacles or recipe_obstacles(problem)
         if problem.dtype == torch.float32 and self._library.always_tf32 and not tf32_is_allowed():
@@ -81,7 +88,7 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         if weight._k_last:  # BLAS sums only along the blocks
             return dequantizing_matmul(x, weight, offs, bias)
         packed, gpu = weight._packed, gpu_of(x)
-        multiple = formats.alignment(packed.format, arch=gpu.arch if gpu else None)
+        multiple = formats.padding_multiple(packed.format, gpu.arch if gpu else None)
         groups = PaddedGroups(offs, len(x), multiple, x.device)
         multiply = partial(
             self.multiply_quantized, sizes=groups.sizes, layout="TN", splits_accumulator=True
@@ -91,8 +98,11 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         if packed.format == "fp8":
             out = fp8_product(x, packed, groups, multiply)
         else:
-            out = microscaled_product(x, packed, groups, multiply, self._library.swizzles_scales)
+            out = microscaled_product(x, packed, groups, multiply, self._library)
         return (out if bias is None else finish_rows(out, safe_ends(x, offs), bias)).to(x.dtype)
+
+    def quantize_groups(self, rows: Tensor, sizes: list[int], quantizer: Any) -> list[Any]:
+        return quantize_groups(rows, sizes, quantizer, self._library.wants_contiguous_groups)
 
     def multiply_quantized(
         self,
@@ -114,8 +124,18 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         left, right = (dense(each, self._library.row_alignment) for each in (left, right))
         out = left.new_empty(len(offs), left.shape[1], right.shape[1])
         sizes, results = group_sizes(offs, len(left)), out.unbind()
-        _multiply(right.split(sizes), left.split(sizes), results, sizes[:-1], layout="NT")
-        for result, size in zip(results, sizes, strict=False):
+        lefts, rights, sizes = list(left.split(sizes)), list(right.split(sizes)), sizes[:-1]
+        tails = []
+        if te_drops_split_k_tail(gpu_of(left)):
+            for group in [group for group, size in enumerate(sizes) if is_at_risk(size)]:
+                body, tail = safe_ranges(sizes[group])
+                tails.append((results[group], lefts[group][tail], rights[group][tail]))
+                lefts[group], rights[group] = lefts[group][body], rights[group][body]
+                sizes[group] = body.stop
+        _multiply(rights, lefts, results, sizes, layout="NT")
+        for result, left_tail, right_tail in tails:
+            result.addmm_(left_tail.T, right_tail)
+        for result, size in zip(results, sizes, strict=True):
             if size == 0:
                 result.zero_()
         return unpadded(out, *shape)

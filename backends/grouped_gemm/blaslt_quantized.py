@@ -11,7 +11,8 @@ from compat._backends.quantized import rounding
 from compat._backends.quantized.packed import Packed
 from compat._backends.quantized.te_exchange import to_te
 from compat._registry import scale_layouts
-from compat._registry.te_recipes import rowwise_quantizer, unscaled_fp8
+from compat._registry.kernel_support import GemmLibrary
+from compat._registry.te_recipes import quantize_groups, rowwise_quantizer, unscaled_fp8
 
 Multiply = Callable[[list[Any], list[Any], list[Tensor]], None]  # weights, rows and results
 
@@ -31,12 +32,14 @@ def fp8_product(x: Tensor, packed: Packed, groups: PaddedGroups, multiply: Multi
 
 
 def microscaled_product(
-    x: Tensor, packed: Packed, groups: PaddedGroups, multiply: Multiply, swizzles: bool
+    x: Tensor, packed: Packed, groups: PaddedGroups, multiply: Multiply, library: GemmLibrary
 ) -> Tensor:
     n, quantizer = packed.codes.shape[1], rowwise_quantizer(packed.format)
     used = _padded(packed, groups.experts, groups.rounded(n), groups.rounded(packed.k))
-    weights = to_te(used, x.dtype, swizzles)
-    rows = [quantizer.quantize(each) for each in groups.spread(x).split(groups.sizes)]
+    weights = to_te(used, x.dtype, library.swizzles_scales)
+    rows = quantize_groups(
+        groups.spread(x), groups.sizes, quantizer, library.wants_contiguous_groups
+    )
     out = x.new_empty(sum(groups.sizes), groups.rounded(n))
     multiply(weights, rows, list(out.split(groups.sizes)))
     return groups.gathered(out, n)

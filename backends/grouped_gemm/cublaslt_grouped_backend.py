@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm.backend import Backend, Problem, dtype_obstacles
+from compat._backends.grouped_gemm.backend import Backend, Problem, dtype_obstacles, gpu_of
 from compat._backends.grouped_gemm.layout import dense, dense_weight, padded_size, unpadded
 from compat._backends.grouped_gemm.offsets import finish_rows, safe_ends, zero_empty_groups
+from compat._backends.grouped_gemm.padding import in_whole_blocks, whole_block_ends
+from compat._backends.wgrad import SHORTEST_AT_RISK
 from compat._registry import capabilities
+from compat._registry.cublas import te_drops_split_k_tail
 from compat._registry.kernel_support import GEMM_LIBRARIES, library_obstacles
 from compat._registry.symbols import resolve
 
@@ -42,6 +45,8 @@ class CublasLtGroupedBackend(Backend):
     def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
         shape = (len(offs), left.shape[1], right.shape[1])
         ends = safe_ends(left, offs)
+        if len(left) > SHORTEST_AT_RISK and te_drops_split_k_tail(gpu_of(left)):
+            (left, right), ends = in_whole_blocks(ends, left, right), whole_block_ends(ends)
         left, right = (dense(each, _LIBRARY.row_alignment) for each in (left, right))
         out = left.new_empty(len(offs), left.shape[1], right.shape[1])
         resolve("general_grouped_gemm_for_grouped_tensor")(

@@ -11,6 +11,7 @@ from torch import Tensor
 from compat._backends.grouped_gemm import ops, products
 from compat._backends.grouped_gemm.backend import Problem
 from compat._backends.grouped_gemm.dispatch import BUILT_IN, choose
+from compat._backends.grouped_gemm.offsets import check_first_call
 from compat._backends.quantized.weight import QuantizedWeight
 
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, QuantizedWeight, type(None)}
@@ -37,6 +38,7 @@ class Matmul(torch.autograd.Function):
             chosen = choose(problem, requested)
             if chosen.syncs(problem):
                 offs = offs.cpu()
+            check_first_call(x, weight, offs)
             ctx.requested, ctx.chosen = requested, chosen
             products.save_operands(ctx, x, weight, offs)
             return products.matmul(x, weight, offs, bias, chosen)

@@ -1,11 +1,14 @@
 """Offsets in the form that each kind of backend needs, and what they imply for an output."""
 
+import warnings
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from compat._errors import InvalidValue, Unsupported
+
+_checked_shapes: set[torch.Size] = set()
 
 
 def group_sizes(offs: Tensor, rows: int) -> list[int]:
@@ -22,6 +25,22 @@ def group_sizes(offs: Tensor, rows: int) -> list[int]:
     raise InvalidValue(
         f"grouped_mm: {fault}. `offs` holds each group's end, as `sizes.cumsum(0)` gives."
     )
+
+
+def check_first_call(x: Tensor, weight: Tensor, offs: Tensor) -> None:
+    """Warn of wrong offsets on the GPU, which kernels clamp, once for each shape of weight.
+
+    That call compiles kernels anyway, and mistakes such as passing counts show on every call.
+    """
+    if weight.shape in _checked_shapes or not offs.is_cuda:
+        return
+    if torch.cuda.is_current_stream_capturing():
+        return
+    _checked_shapes.add(weight.shape)
+    try:
+        group_sizes(offs, len(x))
+    except InvalidValue as error:
+        warnings.warn(f"{error} With these offsets the result is wrong.", stacklevel=2)
 
 
 def beside(x: Tensor, offs: Tensor) -> Tensor:

@@ -11,12 +11,16 @@ from torch import Tensor
 from compat._backends.grouped_gemm import products
 from compat._backends.grouped_gemm.backend import Problem
 from compat._backends.grouped_gemm.dispatch import BUILT_IN, choose
+from compat._backends.grouped_gemm.offsets import check_first_call
 from compat._backends.quantized.operators import take_quantized
 
 
 def _matmul(x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     with products.on_device_of(x):
-        chosen = choose(Problem.of_call(x, weight), backend)
+        problem = Problem.of_call(x, weight)
+        chosen = choose(problem, backend)
+        if not chosen.syncs(problem):
+            check_first_call(x, weight, offs)
         return products.matmul(x, weight, offs, bias, chosen)
 
 

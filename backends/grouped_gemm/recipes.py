@@ -16,8 +16,9 @@ from compat._backends.grouped_gemm.backend import Problem, TakesRecipes
 from compat._backends.grouped_gemm.dispatch import choose
 from compat._backends.grouped_gemm.offsets import finish_rows, safe_ends
 from compat._backends.grouped_gemm.padding import PaddedGroups
-from compat._registry.formats import alignment
-from compat._registry.te_recipes import quantizers_of, splits_accumulator
+from compat._registry.cublas import te_drops_split_k_tail, torch_drops_split_k_tail
+from compat._registry.formats import padding_multiple
+from compat._registry.te_recipes import Quantizers, quantizers_of, splits_accumulator
 
 
 def matmul_in_recipe(
@@ -32,26 +33,33 @@ def matmul_in_recipe(
         assert isinstance(backend, TakesRecipes)
         assert problem.gpu
         offs = offs.cpu()
-        groups = PaddedGroups(offs, len(x), alignment(recipe, arch=problem.gpu.arch), x.device)
+        multiple = padding_multiple(recipe, problem.gpu.arch)
+        drops_tail = te_drops_split_k_tail(problem.gpu) or torch_drops_split_k_tail(problem.gpu)
+        groups = PaddedGroups(offs, len(x), multiple, x.device, drops_tail)
+        steps = _Products(recipe, quantizers_of(recipe, problem.gpu), backend, groups)
         multiply: products.Product = _Matmul.apply
-        return multiply(x, weight, offs, bias, _Products(recipe, backend, groups))
+        return multiply(x, weight, offs, bias, steps)
 
 
 class _Products:
     """In TE's terms: a weight is `[N,K]`, and a layout names its operand's transposition first."""
 
-    def __init__(self, recipe: Any, backend: TakesRecipes, groups: PaddedGroups) -> None:
+    def __init__(
+        self, recipe: Any, quantizers: Quantizers, backend: TakesRecipes, groups: PaddedGroups
+    ) -> None:
         self._recipe, self._backend, self.groups = recipe, backend, groups
-        self.quantizers = quantizers_of(recipe)
+        self.quantizers = quantizers
 
     def rows(self, x: Tensor, quantizer: Any, by_columns: bool) -> list[Any]:
-        return _quantized(self.groups.spread(x).split(self.groups.sizes), quantizer, by_columns)
+        _set_usage(quantizer, by_columns)
+        return self._backend.quantize_groups(self.groups.spread(x), self.groups.sizes, quantizer)
 
     def by_weight(self, rows: list[Any], weight: Tensor, like: Tensor, product: str) -> Tensor:
         groups, is_forward = self.groups, product == "fprop"
         n = weight.shape[2 if is_forward else 1]
         matrices = (groups.matrix(weight[expert].T) for expert in groups.experts)
-        weights = _quantized(matrices, self.quantizers.weight, not is_forward)
+        _set_usage(self.quantizers.weight, not is_forward)
+        weights = [self.quantizers.weight.quantize(matrix) for matrix in matrices]
         out = like.new_empty(sum(groups.sizes), groups.rounded(n))
         self._multiply(
             weights, rows, out.split(groups.sizes), "TN" if is_forward else "NN", product
@@ -74,10 +82,9 @@ class _Products:
         self._backend.multiply_quantized(a, b, results, self.groups.sizes, layout, splits)
 
 
-def _quantized(matrices: Any, quantizer: Any, by_columns: bool) -> list[Any]:
+def _set_usage(quantizer: Any, by_columns: bool) -> None:
     # Always by rows too: not every release can quantise by columns alone.
     quantizer.set_usage(rowwise=True, columnwise=by_columns)
-    return [quantizer.quantize(each) for each in matrices]
 
 
 class _Matmul(torch.autograd.Function):

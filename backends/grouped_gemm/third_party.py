@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm.backend import Backend, Problem
+from compat._backends.grouped_gemm.backend import Backend, Problem, gpu_of
 from compat._backends.grouped_gemm.dispatch import BACKENDS, add_backend, remove_backend
 from compat._backends.grouped_gemm.offsets import (
     finish_rows,
@@ -14,9 +14,12 @@ from compat._backends.grouped_gemm.offsets import (
     safe_ends,
     zero_empty_groups,
 )
+from compat._backends.grouped_gemm.padding import in_whole_blocks, whole_block_ends
+from compat._backends.wgrad import is_at_risk
 from compat._environment.report import Gpu
 from compat._errors import InvalidType, InvalidValue
 from compat._handle import Handle
+from compat._registry.cublas import torch_drops_split_k_tail
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,12 @@ class _Registered(Backend):
         return finish_rows(out, safe_ends(x, offs), bias)
 
     def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
+        # Only a backend that knows the sizes on the host can call cuBLAS for each group.
+        if self._syncs and torch_drops_split_k_tail(gpu_of(left)):
+            offs = offs.cpu()
+            if any(map(is_at_risk, group_sizes(offs, len(left))[:-1])):
+                left, right = in_whole_blocks(safe_ends(left, offs), left, right)
+                offs = whole_block_ends(offs)
         out = self._run(self._outer, left, right, offs, (len(offs), left.shape[1], right.shape[1]))
         return zero_empty_groups(out, safe_ends(left, offs))
 

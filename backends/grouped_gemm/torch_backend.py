@@ -22,7 +22,9 @@ from compat._backends.grouped_gemm.offsets import (
     zero_empty_groups,
 )
 from compat._backends.quantized.weight import QuantizedWeight
+from compat._backends.wgrad import wgrad
 from compat._checkpoint.te_tensors import as_quantized
+from compat._registry.faults import NO_BLAS
 from compat._registry.kernel_support import has_torch_grouped_kernel
 
 _ALIGNMENT = 16
@@ -46,7 +48,7 @@ class TorchBackend(TakesQuantized, TakesRecipes):
     def obstacles(self, problem: Problem) -> list[str]:
         if problem.recipe == "mxfp4":
             return ["it cannot read MXFP4 that is shuffled for AMD's kernels"]
-        return recipe_obstacles(problem)
+        return recipe_obstacles(problem, NO_BLAS)
 
     def syncs(self, problem: Problem) -> bool:
         return bool(problem.format or problem.recipe) or not uses_grouped_kernel(problem)
@@ -86,7 +88,7 @@ class TorchBackend(TakesQuantized, TakesRecipes):
         sizes = group_sizes(offs, len(left))
         out = left.new_empty(len(offs), left.shape[1], right.shape[1])
         for result, a, b in zip(out, left.split(sizes), right.split(sizes), strict=False):
-            torch.mm(a.T, b, out=result)
+            wgrad(a, b, out=result)
         return out
 
 

@@ -1,5 +1,6 @@
 """Quantised experts as TE's tensors, with their scales laid out for the installed build."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from compat._backends.quantized.rounding import E4M3_MAX, NAN_SCALES
 from compat._checkpoint.te_layouts import SWIZZLED
 from compat._errors import Unsupported
 from compat._registry import scale_layouts
+from compat._registry.formats import needs_power_of_two_scales
 from compat._registry.te_recipes import rowwise_quantizer
 
 # What TE's tensors need both sizes to be multiples of.
@@ -33,7 +35,11 @@ def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Te
         )
     if format != "fp8" and own_fp8(packed.codes.device) == torch.float8_e4m3fnuz:
         packed = _for_fnuz(packed)
-    quantizer, device = rowwise_quantizer(format), packed.codes.device
+    device = packed.codes.device
+    exponents_only = format == "fp8" and needs_power_of_two_scales(device)
+    if exponents_only:
+        packed = _with_power_of_two_scales(packed)
+    quantizer = rowwise_quantizer(format, exponents_only)
     tensors: list[Any] = [
         quantizer.make_empty((n, k), dtype=dtype, device=device) for _ in range(groups)
     ]
@@ -52,6 +58,24 @@ def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Te
         if packed.amax is not None:
             tensor._amax_rowwise.copy_(packed.amax[expert])
     return tensors
+
+
+def _with_power_of_two_scales(packed: Packed) -> Packed:
+    """Round FP8 scales up to powers of two, and the codes to match."""
+    mantissas, exponents = torch.frexp(packed.scales)
+    inexact = packed.scales.isfinite() & (mantissas > 0.5)
+    if not inexact.any():
+        return packed
+    warnings.warn(
+        "On this GPU, TE keeps only the exponent of each FP8 scale, so to_te() rounds the weight "
+        "again, to scales that are powers of two. Quantize to 'mxfp8' to keep its codes.",
+        stacklevel=4,
+    )
+    scales = torch.ldexp(torch.ones_like(mantissas), exponents).where(inexact, packed.scales)
+    ratios, codes = mantissas.where(inexact, 1).mT, torch.empty_like(packed.codes)
+    for expert, ratio in enumerate(ratios):  # one at a time, since FP32 takes four times the room
+        codes[expert].copy_(packed.codes[expert].float() * ratio)
+    return packed._replace(codes=codes, scales=scales)
 
 
 def _for_fnuz(packed: Packed) -> Packed:

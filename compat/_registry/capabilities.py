@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from packaging.version import Version
@@ -15,7 +16,7 @@ from compat._errors import Unavailable, Unsupported
 from compat._registry import overrides
 from compat._registry.capability_table import CAPABILITIES, Capability
 from compat._registry.compiling import constant_when_compiled
-from compat._registry.faults import FAULTS, Fault
+from compat._registry.faults import FAULTS, SOUND_CUBLAS, Fault
 from compat._registry.keywords import accepts
 from compat._registry.symbols import resolve
 
@@ -65,9 +66,13 @@ def _examine(capability: str) -> tuple[bool, str, tuple[str, ...]]:
 
 
 def obstacles(
-    capability: str, gpu: Gpu | None, dtype: str = "", weight: tuple[int, ...] = ()
+    capability: str,
+    gpu: Gpu | None,
+    dtype: str = "",
+    weight: tuple[int, ...] = (),
+    options: Collection[str] = (),
 ) -> list[str]:
-    """Why not, or nothing. A product's dtype and weight sizes bring in the faults that it meets."""
+    """Why not, or nothing. A GEMM's dtype, weight sizes and options say which faults it meets."""
     forced = overrides.forced(capability)
     if forced is False:
         return [_forced_reason(forced)]
@@ -79,7 +84,7 @@ def obstacles(
     faults = (
         fault.summary
         for fault in faults_on(gpu)
-        if fault.capability == capability and fault.hits(dtype, weight)
+        if fault.capability == capability and fault.hits(dtype, weight, options)
     )
     of_machine = gpu_obstacles(row, gpu) or _setup_obstacles(row, gpu)  # no setup mends a GPU
     found = [*_build_obstacles(row), *of_machine, *faults]
@@ -88,8 +93,9 @@ def obstacles(
 
 
 def faults_on(gpu: Gpu) -> list[Fault]:
-    """Those of the installed TE."""
-    return [fault for fault in FAULTS if fault.affects(load_te().version, gpu)]
+    """Those of the installed TE and the loaded cuBLAS."""
+    te, cublas = load_te().version, _blas_version()
+    return [fault for fault in FAULTS if fault.affects(te, gpu, cublas)]
 
 
 def gpu_obstacles(row: Capability, gpu: Gpu) -> list[str]:
@@ -102,6 +108,11 @@ def gpu_obstacles(row: Capability, gpu: Gpu) -> list[str]:
     if row.least_cublas is not None and gpu.arch not in row.least_cublas:
         return [f"cuBLASLt has no grouped kernel for {gpu.arch}"]
     return []
+
+
+def _blas_version() -> Version | None:
+    blas = find_blas()
+    return blas.version if blas else None
 
 
 def _forced_reason(answer: bool) -> str:
@@ -134,10 +145,12 @@ def _setup_obstacles(row: Capability, gpu: Gpu) -> list[str]:
     if gpu.vendor == "rocm" and row.rocm_switch and os.getenv(row.rocm_switch, "0") == "0":
         return [f"AMD's build needs {row.rocm_switch}=1 in the environment"]
     if least := (row.least_cublas or {}).get(gpu.arch):
-        blas = find_blas()
-        loaded = blas.version if blas else None
+        loaded = _blas_version()
         if loaded is None or loaded < Version(least):
-            return [f"it needs cuBLAS {least} on {gpu.arch}, and {loaded} is loaded"]
+            return [
+                f"it needs cuBLAS {least} on {gpu.arch}, and {loaded} is loaded; install "
+                f"{SOUND_CUBLAS} or later, since those before it have known faults"
+            ]
     return []
 
 

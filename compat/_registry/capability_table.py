@@ -63,7 +63,7 @@ CAPABILITIES = {
         ("general_grouped_gemm_for_grouped_tensor",),
         vendor="cuda",
         # 13.2 has the call, and gets empty groups' gradients wrong.
-        least_cublas={"sm_90": "13.4", "sm_100": "13.3", "sm_103": "13.3", "sm_110": "13.3"},
+        least_cublas={"sm_90": "13.4", **{f"sm_{sm}": "13.3" for sm in range(100, 111)}},
     ),
     "delay_wgrad_compute": Capability("Weight gradients put off until `backward_dw`", (_DELAY,)),
     "delay_wgrad_hooks": Capability(

@@ -1,11 +1,16 @@
 """Known faults: what goes wrong although the name, the signature and the device look right."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from compat._environment.report import Gpu
+
+SOUND_CUBLAS = "13.8.1"  # the first that no row below names
+# What can spare a use of a recipe from a fault: one of its options, or not calling BLAS on it.
+NO_RHT, NO_STOCHASTIC_ROUNDING, NO_BLAS = "disable_rht", "disable_stochastic_rounding", "no_blas"
 
 
 class Fault(NamedTuple):
@@ -19,9 +24,12 @@ class Fault(NamedTuple):
     weight: frozenset[int] | None = None  # both sizes, in either order
     sizes_off: int | None = None  # it hits weights with a size that is no multiple of this
     cublas: str = ""  # a version range; empty for all
+    unless: str | None = None  # the option that spares a use
 
-    def hits(self, dtype: str, weight: tuple[int, ...]) -> bool:
-        """Whether it is certain to spoil a product in this dtype with a weight of these sizes."""
+    def hits(self, dtype: str, weight: tuple[int, ...], options: Collection[str] = ()) -> bool:
+        """Whether it is certain to spoil a GEMM of this dtype and weight, with these options."""
+        if self.unless in options:
+            return False
         if self.is_total or self.dtype != dtype:
             return self.is_total
         if self.sizes_off:
@@ -39,14 +47,24 @@ class Fault(NamedTuple):
 _NVIDIA, _AMD = "NVIDIA/TransformerEngine", "ROCm/TransformerEngine"
 SPLIT_K_TAIL = Fault(
     "grouped_gemm",
-    "cuBLAS from 12.6.3 and before 13.8 can drop the last terms of a split-K sum; compat's "
-    "gradients avoid that, but those of Transformer Engine's own modules can lose tokens",
+    "cuBLAS from 12.6.3 and before 13.8 can drop the last tokens of a long sum; te-compat avoids "
+    f"that, but torch's and Transformer Engine's own gradients need {SOUND_CUBLAS} or later",
     source="NVIDIA bug 6580689; facebookexperimental/triton, pull request 2767",
     archs=("sm_90", "sm_10", "sm_11"),
     cublas=">=12.6.3,<13.8",
     is_total=False,
 )
+SUBNORMAL_BLOCK_SCALES = Fault(
+    "fp8_block_scaling",
+    "before 2.12, a block with a tiny amax corrupts its neighbours' scales on Blackwell; "
+    "`grouped_mm` avoids that, but Transformer Engine's own modules do not",
+    source=f"{_NVIDIA}, pull request 2589",
+    archs=("sm_10", "sm_11", "sm_12"),
+    te=">=2.9,<2.12",
+    is_total=False,
+)
 FAULTS = (
+    SPLIT_K_TAIL,
     Fault(
         "grouped_gemm",
         "hipBLASLt is reported to hang on BF16 experts of 4096 x 7168 on gfx950",
@@ -71,19 +89,33 @@ FAULTS = (
         archs=("sm_90",),
         te=">=2.14,<2.16",
     ),
-    *(
-        Fault(
-            capability,
-            "before 2.16, Transformer Engine's native grouped GEMM misplaces the MXFP8 scales of "
-            "every expert after the first, unless its sizes are multiples of 128",
-            source=f"{_NVIDIA}, pull request 2954",
-            archs=("sm_10", "sm_11"),
-            te=">=2.14,<2.16",
-            is_total=False,
-            dtype="mxfp8",
-            sizes_off=128,
-        )
-        for capability in ("grouped_gemm", "native_grouped_gemm")
+    Fault(
+        "native_grouped_gemm",
+        "from cuBLAS 13.4, grouped GEMMs that share a workspace can hang on Hopper; use "
+        f"Transformer Engine 2.18 or cuBLAS {SOUND_CUBLAS}, or later",
+        source=f"NVIDIA bug 6456362; {_NVIDIA}, pytorch/cpp_extensions/gemm.py",
+        archs=("sm_90",),
+        te=">=2.16,<2.18",
+        cublas=">=13.4,<13.8",  # NVIDIA lists a fix in 13.6.1, but TE still saw it in 13.7
+    ),
+    Fault(
+        "native_grouped_gemm",
+        "cuBLAS 13.7.0 to 13.8.0 can give wrong grouped results on Blackwell and Rubin; use "
+        f"{SOUND_CUBLAS} or later",
+        source="NVIDIA bug 6798616",
+        archs=("sm_10", "sm_11"),
+        cublas=">=13.7,<13.8.1",
+    ),
+    Fault(
+        "native_grouped_gemm",
+        "before 2.16, Transformer Engine's native grouped GEMM misplaces the MXFP8 scales of "
+        "every expert after the first, unless its sizes are multiples of 128",
+        source=f"{_NVIDIA}, pull request 2954",
+        archs=("sm_10", "sm_11"),
+        te=">=2.14,<2.16",
+        is_total=False,
+        dtype="mxfp8",
+        sizes_off=128,
     ),
     Fault(
         "grouped_gemm",
@@ -93,6 +125,14 @@ FAULTS = (
         te=">=2.8,<2.10",
         is_total=False,
         dtype="nvfp4",
+    ),
+    SUBNORMAL_BLOCK_SCALES,
+    Fault(
+        "fp8_block_scaling",
+        "AMD's block-scaled GEMM is reported to reach infinity on a zero or subnormal scale",
+        source=f"{_AMD}, pull request 737",
+        archs=("gfx94", "gfx95"),
+        is_total=False,
     ),
     Fault(
         "mxfp8",
@@ -114,6 +154,33 @@ FAULTS = (
         source=f"{_AMD}, pull request 518",
         archs=("gfx94", "gfx95"),
         is_total=False,
+    ),
+    Fault(
+        "nvfp4",
+        "before 2.19, stochastic rounding gives zeros on sm_120, so the default NVFP4 recipe has "
+        f"zero gradients; upgrade, or give `grouped_mm` a recipe with {NO_STOCHASTIC_ROUNDING}",
+        source=f"{_NVIDIA}, pull request 3281",
+        archs=("sm_12",),
+        te=">=2.8,<2.19",
+        unless=NO_STOCHASTIC_ROUNDING,
+    ),
+    Fault(
+        "nvfp4",
+        "before 2.16, the fused Hadamard transform fails on sm_120 for widths that are multiples "
+        f"of 128; upgrade, or give `grouped_mm` a recipe with {NO_RHT}",
+        source=f"{_NVIDIA}, pull request 2968",
+        archs=("sm_12",),
+        te=">=2.8,<2.16",
+        unless=NO_RHT,
+    ),
+    Fault(
+        "nvfp4",
+        "cuBLAS from 13.5.1 and before 13.8 can give wrong NVFP4 results on B300 and Rubin; use "
+        f"{SOUND_CUBLAS} or later",
+        source="NVIDIA bug CUB-10573",
+        archs=("sm_103", "sm_107"),
+        cublas=">=13.5.1,!=13.6.2,<13.8",
+        unless=NO_BLAS,
     ),
     Fault(
         "delay_wgrad_hooks",

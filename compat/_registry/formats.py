@@ -35,6 +35,9 @@ SIZE_RULES = {
     "nvfp4": SizeRule("NVFP4BlockScaling", 128),
     "mxfp4": SizeRule("MXFP4BlockScaling", 256),
 }
+# Sizes that are legal but not multiples of these miss AMD's own kernels, and hipBLASLt is
+# reported to take minutes to generate a kernel for each.
+FAST_MULTIPLES = {("mxfp8", "gfx950"): 256}
 # In the OCP flavour, and in the MI300's FNUZ one.
 FP8_DTYPE_NAMES = {
     "e4m3": "float8_e4m3fn",
@@ -67,6 +70,12 @@ def alignment(recipe: object, *, arch: str | None = None) -> int:
         f"No size rule is known for {recipe!r}.{did_you_mean(str(recipe), SIZE_RULES)} "
         f"Pass one of TE's recipes, or one of {', '.join(SIZE_RULES)}."
     )
+
+
+def padding_multiple(recipe: object, arch: str | None) -> int:
+    """What we pad sizes to under the recipe: its alignment, or more where that is much faster."""
+    least = alignment(recipe, arch=arch)
+    return FAST_MULTIPLES.get((recipe_name(recipe) or "", _arch(arch)), least)
 
 
 def needs_power_of_two_scales(device: "torch.device") -> bool:

@@ -21,14 +21,27 @@ class GemmLibrary(NamedTuple):
     # AMD's grouped call has no MXFP4, and too small a workspace to widen NVFP4 in. Its single call
     # has both, with results that can be trusted in BF16 alone.
     groups_fp4: bool
+    wants_contiguous_groups: bool  # its grouped MXFP8 kernel, of the activations and their scales
 
 
 GEMM_LIBRARIES = {
     "cublaslt": GemmLibrary(
-        "cuda", "NVIDIA", row_alignment=16, always_tf32=True, swizzles_scales=True, groups_fp4=True
+        "cuda",
+        "NVIDIA",
+        row_alignment=16,
+        always_tf32=True,
+        swizzles_scales=True,
+        groups_fp4=True,
+        wants_contiguous_groups=False,
     ),
     "hipblaslt": GemmLibrary(
-        "rocm", "AMD", row_alignment=16, always_tf32=False, swizzles_scales=False, groups_fp4=False
+        "rocm",
+        "AMD",
+        row_alignment=16,
+        always_tf32=False,
+        swizzles_scales=False,
+        groups_fp4=False,
+        wants_contiguous_groups=True,
     ),
 }
 
@@ -78,6 +91,11 @@ def has_matrix_units_for(format: str, gpu: Gpu | None) -> bool:
     return gpu is not None and gpu.arch.startswith(_MATRIX_UNITS[format])
 
 
+def has_small_shared_memory(gpu: Gpu | None) -> bool:
+    """Whether a program gets only 64 KiB."""
+    return gpu is not None and gpu.arch.startswith(("gfx90", "gfx94"))
+
+
 def converts_ocp_fp8(gpu: Gpu | None) -> bool:
     """Whether it has instructions that widen OCP's E4M3. The MI300's are for FNUZ."""
     return gpu is not None and has_matrix_units_for("fp8", gpu) and not gpu.arch.startswith("gfx94")
@@ -110,6 +128,13 @@ def tf32_is_allowed() -> bool:
         return bool(matmul.fp32_precision == "tf32")
     except AttributeError:  # before torch 2.9; later, reading the old flag can raise
         return bool(matmul.allow_tf32)
+
+
+def te_overrides_fp32_precision() -> bool:
+    """Whether TE rounds FP32 operands to TF32 although the user has not allowed that."""
+    vendor = load_package("torch").vendor
+    rounds = any(row.always_tf32 for row in GEMM_LIBRARIES.values() if row.vendor == vendor)
+    return rounds and not tf32_is_allowed()
 
 
 def _triton_interprets() -> bool:

@@ -19,6 +19,18 @@ def converts_targets_by_name_alone() -> bool:
     return version is not None and (0, 19) <= version.release < (0, 22)
 
 
+def misreads_experts() -> bool:
+    """Whether the installed PEFT exchanges the inputs and outputs of some experts' adapters."""
+    version = find_package("peft").version
+    return version is not None and version < Version(RIGHT_SINCE)
+
+
+def converts_single_experts() -> bool:
+    """Whether the installed transformers stacks its experts, so that PEFT converts their keys."""
+    version = find_package("transformers").version
+    return version is not None and version.major >= 5
+
+
 def exchanges_expert_axes(peft_version: object, is_transposed: bool) -> bool | None:
     """For the `peft_version` of an adapter's config. None where that cannot tell."""
     if (

@@ -5,10 +5,13 @@ that line. Row-wise, the lines are the outputs. Column-wise, they are the inputs
 """
 
 import operator
+import sys
+import warnings
 from collections.abc import Collection, Iterable
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
+from compat._environment.gpus import current_gpu
 from compat._errors import InvalidValue, did_you_mean
 
 if TYPE_CHECKING:
@@ -44,6 +47,12 @@ def scale_offsets(
     """
     _require_one_of(BLOCK_LENGTHS, "format", format)
     _require_one_of(LAYOUTS, "layout", layout)
+    if layout == "hipblaslt" and _runs_on("gfx125"):
+        warnings.warn(
+            "scale_offsets gives gfx950's layout for 'hipblaslt', and this GPU's hipBLASLt has "
+            "another. Leave the scales to Transformer Engine, which swizzles them for it.",
+            stacklevel=2,
+        )
     sizes = []
     for outputs, inputs in _pairs(shapes):
         lines, length = (inputs, outputs) if columnwise else (outputs, inputs)
@@ -71,6 +80,13 @@ def unswizzled(scales: "Tensor", lines: int) -> "Tensor":
     """One matrix's grid, still padded."""
     tiles = -(-lines // 128)
     return scales.reshape(tiles, -1, 32, 4, 4).transpose(-4, -2).reshape(tiles * 128, -1)
+
+
+def _runs_on(arch: str) -> bool:
+    """Whether this process already uses such a GPU. It starts neither torch nor a GPU."""
+    torch = sys.modules.get("torch")
+    gpu = current_gpu() if torch and torch.cuda.is_initialized() else None
+    return gpu is not None and gpu.arch.startswith(arch)
 
 
 def _require_one_of(known: Collection[str], argument: str, given: object) -> None:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import compat
+from compat._backends.grouped_gemm import offsets
 
 GOOD = {"x": torch.ones(6, 4), "weight": torch.ones(2, 4, 8), "offs": torch.tensor([2, 6])}
 
@@ -75,3 +76,21 @@ multiply = torch.compile(lambda *a: compat.grouped_mm(*a), fullgraph=True, backe
 print(multiply(torch.ones(2, 3), torch.ones(1, 3, 4), torch.tensor([2])).sum().item())
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "24.0"
+
+
+def test_counts_on_the_gpu_warn_and_only_a_shapes_first_call_reads_them(monkeypatch, recwarn):
+    class OnGpu(torch.Tensor):
+        is_cuda, reads = True, 0
+
+        def tolist(self):
+            OnGpu.reads += 1
+            return super().tolist()
+
+    monkeypatch.setattr(offsets, "_checked_shapes", set())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    x, counts = torch.ones(8, 4), torch.tensor([5, 3]).as_subclass(OnGpu)
+    for _ in range(3):
+        offsets.check_first_call(x, torch.ones(2, 4, 4), counts.cumsum(0))
+    assert (OnGpu.reads, len(recwarn)) == (1, 0)
+    with pytest.warns(UserWarning, match=r"offs\[1\] is 3, below 5.*result is wrong"):
+        offsets.check_first_call(x, torch.ones(2, 4, 8), counts)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 import compat
@@ -17,9 +18,9 @@ from compat._backends.grouped_gemm.kernels import launching
 from compat._backends.lora import products
 from compat._environment.packages import load_package
 from compat._environment.report import Blas, Gpu, Package, TransformerEngine
-from compat._registry import capabilities, formats, kernel_support
+from compat._registry import capabilities, faults, formats, kernel_support
 from compat._registry.capability_table import CAPABILITIES
-from tests.real_installs import B200, H100, MI300X, MI355X, SOFTWARE
+from tests.real_installs import B200, B300, H100, MI300X, MI355X, RTX5090, RUBIN, SOFTWARE
 
 pytest.importorskip("triton.tools.ragged_tma")
 
@@ -41,7 +42,7 @@ class Install(NamedTuple):
     gpu: Gpu
     also_supports: set[str]
     plain: str = "triton"  # for BF16; torch has a grouped kernel for B200 from 2.9, and AMD none
-    faulty: str | None = None  # the format that BLAS gets wrong for gpt-oss's sizes
+    faulty: str | None = None  # the format that BLAS gets wrong
 
     @property
     def blas(self):
@@ -58,7 +59,7 @@ INSTALLS = [
     Install("v26.8", MI300X, {GRAPHED, BLOCK, "nvfp4"}),
     Install("v26.8", MI355X, {GRAPHED, BLOCK, "nvfp4", "mxfp8", "mxfp4"}),
     Install("te2.9", B200, {BLOCK, "mxfp8", "nvfp4"}, faulty="nvfp4"),
-    Install("te2.14", B200, {GRAPHED, BLOCK, "mxfp8", "nvfp4", NATIVE}, "torch", "mxfp8"),
+    Install("te2.14", B200, {GRAPHED, BLOCK, "mxfp8", "nvfp4", NATIVE}, "torch"),
     Install("te2.21-old-cublas", B200, {GRAPHED, BLOCK, "mxfp8", "nvfp4"}, "torch"),
     Install("te2.21", B200, {GRAPHED, BLOCK, "mxfp8", "nvfp4", NATIVE}, "torch"),
     Install("te2.21", H100, {GRAPHED, BLOCK, NATIVE}),
@@ -68,8 +69,12 @@ INSTALLS = [
 @pytest.fixture(params=INSTALLS, ids=lambda each: f"{each.software}-{each.gpu.name}")
 def install(request, monkeypatch):
     """TE's checks say yes wherever the build can, so the GPU's limits have to come from us."""
-    software, gpu = SOFTWARE[request.param.software], request.param.gpu
+    pose_as(SOFTWARE[request.param.software], request.param.gpu, monkeypatch)
+    with compat.override():  # which forgets the choices made, on the way in and out
+        yield request.param
 
+
+def pose_as(software, gpu, monkeypatch):
     def resolve(name, *default):
         if name in software.lacks:
             raise compat.Unavailable(f"{name} is absent.")
@@ -91,8 +96,6 @@ def install(request, monkeypatch):
     for module in (block, products):
         monkeypatch.setattr(module, "torch_gpu", lambda index: gpu)
     monkeypatch.setenv("NVTE_ROCM_ENABLE_MXFP8", "1")
-    with compat.override():  # which forgets the choices made, on the way in and out
-        yield request.param
 
 
 def explain(install, shape, dtype=torch.bfloat16, backend="auto", **precision):
@@ -118,6 +121,8 @@ def test_the_flavour_of_fp8_and_the_multiples(install):
     assert found == (fnuz if install.gpu == MI300X else ocp)
     mxfp8 = 128 if install.gpu == MI355X else 32
     assert list(map(compat.alignment, RECIPES)) == [16, 16, mxfp8, 128, 256]
+    padded = [formats.padding_multiple(recipe, install.gpu.arch) for recipe in RECIPES]
+    assert padded == [16, 16, 256 if install.gpu == MI355X else 32, 128, 256]
 
 
 def test_plain_products(install):
@@ -150,6 +155,8 @@ def test_quantised_weights(install, format):
     is_sound = in_te and (install.gpu.vendor, format) != ("rocm", "nvfp4")
     wide = explain(install, GPT_OSS, torch.float32, format=format)
     assert wide.backend == (install.blas if is_sound else "torch")
+    in_fp16 = explain(install, GPT_OSS, torch.float16, install.blas, format=format)
+    assert bool(in_fp16.backend) is (in_te and format != "nvfp4")
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -159,6 +166,97 @@ def test_recipes(install, recipe):
     assert explain(install, GPT_OSS, recipe=recipe).backend == (expected if is_supported else None)
     in_fp16 = explain(install, GPT_OSS, torch.float16, install.blas, recipe=recipe).backend
     assert bool(in_fp16) is (is_supported and expected != "torch" and "fp4" not in recipe)
+
+
+@pytest.fixture
+def nvidia(monkeypatch):
+    def pose(gpu, te, cublas):
+        pose_as(SOFTWARE["te2.21"]._replace(te=te, cublas=cublas), gpu, monkeypatch)
+        return Install("", gpu, set())
+
+    return pose
+
+
+@pytest.mark.parametrize(
+    ("gpu", "te", "cublas", "supported"),
+    [
+        (B200, "2.21.0", "13.6.2", True),
+        (B200, "2.21.0", "13.7.0", False),
+        (B300, "2.21.0", "13.8.0", False),
+        (B300, "2.21.0", "13.8.1", True),
+        (RUBIN, "2.21.0", "13.8.0", False),
+        (RUBIN, "2.21.0", "13.8.1", True),
+        (H100, "2.21.0", "13.3.0", False),
+        (H100, "2.17.1", "13.4.0", False),
+        (H100, "2.17.1", "13.8.1", True),
+        (H100, "2.18.0", "13.7.0", True),
+    ],
+)
+def test_the_native_grouped_gemm_by_cublas(nvidia, gpu, te, cublas, supported):
+    nvidia(gpu, te, cublas)
+    answer = compat.supports(NATIVE)
+    assert answer.supported is supported
+    assert supported or "13.8.1" in answer.reason
+
+
+def test_the_cublas_that_we_advise_has_no_known_fault():
+    ranges = [SpecifierSet(fault.cublas) for fault in faults.FAULTS if fault.cublas]
+    assert ranges
+    assert not any(faults.SOUND_CUBLAS in versions for versions in ranges)
+
+
+@pytest.mark.parametrize(
+    ("te", "needed"),
+    [
+        ("2.15.0", ["disable_rht", "disable_stochastic_rounding"]),
+        ("2.18.0", ["disable_stochastic_rounding"]),
+        ("2.19.0", []),
+    ],
+)
+def test_nvfp4_on_sm_120_runs_only_without_what_is_broken(nvidia, te, needed):
+    install = nvidia(RTX5090, te, "13.8.1")
+    assert compat.supports("nvfp4").supported is (not needed)
+    assert explain(install, QWEN, backend="cublaslt", format="nvfp4").backend
+    x, weight = torch.ones(1, 1, dtype=torch.bfloat16), torch.ones(1, 1, 1)
+    for given in range(len(needed) + 1):
+        recipe = type("NVFP4BlockScaling", (), dict.fromkeys(needed[:given], True))()
+        problem = Problem.of_call(x, weight, recipe)._replace(gpu=RTX5090)
+        assert bool(dispatch.explain(problem, "auto").backend) is (given == len(needed))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "cublas", "is_sound"),
+    [
+        *((B300, cublas, True) for cublas in ("13.4.1", "13.6.2", "13.8.0")),
+        *((B300, cublas, False) for cublas in ("13.5.1", "13.7.0")),
+        (RUBIN, "13.7.0", False),
+        (B200, "13.7.0", True),
+    ],
+)
+def test_nvfp4_leaves_a_cublas_that_gets_it_wrong(nvidia, gpu, cublas, is_sound):
+    install = nvidia(gpu, "2.21.0", cublas)
+    assert compat.supports("nvfp4").supported is is_sound
+    assert explain(install, QWEN, recipe="nvfp4").backend == ("cublaslt" if is_sound else "torch")
+    assert bool(explain(install, QWEN, backend="cublaslt", format="nvfp4").backend) is is_sound
+
+
+def test_caveats_of_block_scaling_and_of_split_k(install):
+    if BLOCK in install.also_supports:
+        is_faulty = install.software == "te2.9" or install.gpu.vendor == "rocm"
+        assert bool(compat.supports(BLOCK).caveats) is is_faulty
+    drops_tokens = "last tokens" in str(compat.supports("grouped_gemm").caveats)
+    assert drops_tokens is (install.gpu.vendor == "cuda")
+
+
+@pytest.mark.parametrize(
+    ("arch", "needs"),
+    [("sm_90", False), ("sm_100", True), ("sm_120", True), ("gfx950", False), ("gfx1250", False)],
+)
+def test_where_block_scales_must_be_powers_of_two(monkeypatch, arch, needs):
+    gpu = Gpu("", arch, "cuda" if arch.startswith("sm") else "rocm")
+    monkeypatch.setattr(formats, "torch_gpu", lambda index: gpu)
+    assert formats.needs_power_of_two_scales(torch.device("cuda", 0)) is needs
+    assert not formats.needs_power_of_two_scales(torch.device("cpu"))
 
 
 def test_the_expert_block_is_fused_unless_torch_has_a_kernel_for_the_gpu(install):

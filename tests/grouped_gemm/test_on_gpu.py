@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import compat
+from compat._backends.grouped_gemm import offsets
 from compat._backends.grouped_gemm.backend import Problem
 from compat._backends.grouped_gemm.dispatch import choose
 from compat._selftest.fixtures.products import (
@@ -98,14 +99,17 @@ def test_as_a_threads_first_cuda_call(run):
 
 
 @pytest.mark.parametrize("ends", BAD_OFFSETS, ids=str)
-def test_bad_offsets_on_the_gpu_read_nothing_out_of_bounds(run, ends):
+def test_bad_offsets_on_the_gpu_warn_and_read_nothing_out_of_bounds(run, ends, monkeypatch):
     x, weight, _, bias = (spread(each, 0, margin=512) for each in run.operands([50, 50, 50]))
     offs, grad = torch.tensor(ends, device="cuda"), spread(torch.ones(150, 48).to(x), 0, margin=512)
     if syncs(run, x, weight):
         with pytest.raises(ValueError, match="each group's end"):
             run(x, weight, offs)
         return
-    assert all(each.isfinite().all() for each in step(run, (x, weight, offs, bias), grad))
+    monkeypatch.setattr(offsets, "_checked_shapes", set())
+    with pytest.warns(UserWarning, match="each group's end"):
+        results = step(run, (x, weight, offs, bias), grad)
+    assert all(result.isfinite().all() for result in results)
 
 
 @pytest.mark.xdist_group("huge")

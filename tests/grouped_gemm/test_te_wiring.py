@@ -14,7 +14,10 @@ import compat
 from compat._backends.grouped_gemm import dispatch
 from compat._backends.grouped_gemm.backend import Problem
 from compat._environment.report import Gpu
+from compat._registry.cublas import te_drops_split_k_tail
+from compat._registry.te_recipes import quantizers_of, rowwise_quantizer
 from compat._selftest.fixtures.products import Runner, assert_conforms
+from tests.grouped_gemm.split_k import last_row_gradients, pose_as_faulty
 
 pytestmark = pytest.mark.te
 
@@ -23,7 +26,7 @@ def blas_product(a, transpose_a, b, transpose_b):
     """What column-major BLAS computes, seen from row-major torch."""
     assert a.is_contiguous()
     assert b.is_contiguous()
-    return (b.T if transpose_b else b) @ (a.T if transpose_a else a)
+    return torch.mm(b.T if transpose_b else b, a.T if transpose_a else a)
 
 
 def listed_gemm(a, transpose_a, b, transpose_b, out, dtype, splits, bias, _, single, *rest):
@@ -109,6 +112,51 @@ def test_all_three_products_reach_the_extension_rightly(
     monkeypatch.setattr(dispatch.BACKENDS[name], "obstacles", lambda problem: [])
     run = Runner(name, "cpu", torch.float32)
     assert_conforms(run, *run.operands([0, 13, 0, 51], k, n, unused=3, transposed=transposed))
+
+
+@pytest.mark.parametrize("name", ["cublaslt", "cublaslt_grouped"])
+def test_no_token_is_lost_to_a_faulty_split_k(te_on_cpu, monkeypatch, name):
+    if name == "cublaslt_grouped" and not compat.resolve("GroupedTensorStorage", None):
+        pytest.skip("needs TE 2.14")
+    monkeypatch.setattr(dispatch.BACKENDS[name], "obstacles", lambda problem: [])
+    pose_as_faulty(monkeypatch)
+    run = Runner(name, "cpu", torch.float32)
+    assert last_row_gradients(run, [5, 8193, 513], 8, 4).eq(1).all()
+    assert_conforms(run, *run.operands([0, 1025, 13, 0, 513], unused=3))
+
+
+def test_tes_own_cublas_decides_whether_its_sums_are_cut(te_on_cpu, monkeypatch):
+    extension, answers = compat.resolve("transformer_engine_torch"), []
+    for number in (120602, 130100, 130800):
+        monkeypatch.setattr(extension, "get_cublasLt_version", lambda number=number: number)
+        answers.append(te_drops_split_k_tail.__wrapped__(Gpu("H100", "sm_90", "cuda")))
+    assert answers == [False, True, False]
+
+
+@pytest.mark.parametrize(("name", "calls"), [("cublaslt", [256, 512]), ("hipblaslt", [[256, 512]])])
+def test_amds_mxfp8_groups_are_quantized_into_one_buffer(te_on_cpu, monkeypatch, name, calls):
+    def split_quantize(tensor, sections, quantizers):
+        assert (len(tensor), len(quantizers)) == (sum(sections), len(sections))
+        return [sections]
+
+    monkeypatch.setattr(
+        compat.resolve("transformer_engine_torch"), "split_quantize", split_quantize
+    )
+    quantizer = rowwise_quantizer("mxfp8")
+    monkeypatch.setattr(type(quantizer), "quantize", lambda _, rows: len(rows))
+    backend = dispatch.BACKENDS[name]
+    assert backend.quantize_groups(torch.ones(768, 256), [256, 512], quantizer) == calls
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
+def test_block_scales_stay_normal_where_te_mishandles_others(te_on_cpu, arch):
+    if not compat.resolve("Float8BlockScaling", None):
+        pytest.skip("needs TE 2.3")
+    recipe, release = compat.resolve("Float8BlockScaling")(), compat.probe().te.version.release
+    is_faulty = arch == "sm_100" and (2, 9) <= release < (2, 12)
+    for quantizer in quantizers_of(recipe, Gpu("", arch, "cuda")):
+        least_scale = quantizer.amax_epsilon / torch.finfo(torch.float8_e5m2).max
+        assert least_scale > 2 * torch.finfo(torch.float32).tiny if is_faulty else not least_scale
 
 
 @pytest.mark.parametrize(("name", "entry"), [("cublaslt", "grouped"), ("hipblaslt", "single")])

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import compat
+from compat._environment.report import Gpu
 from compat._registry import scale_layouts
 from tests.checkpoint.microscaled import to_blocked
 
@@ -80,3 +81,15 @@ def test_nvfp4_differs_by_direction():
 def test_bad_arguments(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         compat.scale_offsets(*arguments, **options)
+
+
+def test_gfx950s_layout_is_not_given_on_gfx1250_in_silence(monkeypatch, recwarn):
+    def offsets_on(arch):
+        monkeypatch.setattr(scale_layouts, "current_gpu", lambda: Gpu("", arch, "rocm"))
+        return compat.scale_offsets([(64, 64)], "mxfp8", layout="hipblaslt")
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    expected = offsets_on("gfx950")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="gfx950's layout"):
+        assert offsets_on("gfx1250") == expected

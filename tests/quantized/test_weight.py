@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import compat
-from compat._backends.quantized import packed
+from compat._backends.quantized import packed, te_exchange
 from compat._selftest.fixtures.quantized import FORMATS, Runner, uneven, values
 from tests.quantized.comparing import same_bytes
 
@@ -178,3 +178,17 @@ def test_what_it_cannot_do_says_what_to_do():
     ]:
         with pytest.raises(compat.Error, match=message):
             call()
+
+
+def test_fp8_for_blackwells_te_loses_nothing_when_only_exponents_are_kept():
+    plain = torch.randn(2, 128, 16) * torch.logspace(-3, 3, 16)
+    plain[0, :, 0], plain[0, 0, 1] = 0, torch.nan
+    weight = compat.quantize(plain, "fp8")
+    with pytest.warns(UserWarning, match="only the exponent"):
+        packed = te_exchange._with_power_of_two_scales(weight._packed)
+    exponents = (packed.scales.view(torch.int32) & 0x7F800000).view(torch.float32)
+    read, exact = packed.codes.float().mT * exponents, compat.dequantize(weight)
+    assert torch.equal(read.isfinite(), exact.isfinite())
+    errors = (read - exact).norm(dim=1).nan_to_num()
+    assert (errors <= 0.04 * exact.norm(dim=1).nan_to_num()).all()
+    assert te_exchange._with_power_of_two_scales(packed) is packed

@@ -10,8 +10,11 @@ import torch.nn.functional as F
 import compat
 from compat._backends.grouped_gemm import blaslt_quantized
 from compat._backends.grouped_gemm.padding import PaddedGroups
+from compat._backends.quantized import te_exchange
 from compat._backends.quantized.te_exchange import to_te
 from compat._checkpoint.te_tensors import as_quantized, gpu_uses_fnuz
+from compat._registry.formats import needs_power_of_two_scales, padding_multiple
+from compat._registry.kernel_support import GEMM_LIBRARIES
 from compat._registry.te_recipes import quantizers_of
 from compat._selftest.cases.recipes import IN_RECIPE
 from compat._selftest.fixtures.products import Runner, reference
@@ -54,7 +57,7 @@ def test_all_three_products_are_those_of_tes_own_module(recipe, k, n):
     *actual, grad = step(operands, recipe=recipe)
 
     def padded(matrix):
-        rows, columns = (-size % compat.alignment(recipe) for size in matrix.shape)
+        rows, columns = (-size % padding_multiple(recipe, None) for size in matrix.shape)
         return F.pad(matrix, (0, columns, 0, rows))
 
     spans = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
@@ -110,6 +113,8 @@ def skip_on_fnuz(format):
 
 def test_to_te_and_back_keeps_every_byte(format):
     skip_on_fnuz(format)
+    if format == "fp8" and needs_power_of_two_scales(torch.device("cuda")):
+        pytest.skip("it is rounded again there")
     weight = compat.quantize(uneven(3, 416, 160, device="cuda"), format)
     tensors = weight.to_te()
     assert all(isinstance(each, compat.resolve("QuantizedTensor")) for each in tensors)
@@ -117,6 +122,16 @@ def test_to_te_and_back_keeps_every_byte(format):
     if format == "fp8" or compat.supports(format):  # else TE has no kernel for the values
         theirs = torch.stack([each.dequantize() for each in tensors])
         torch.testing.assert_close(theirs.mT, compat.dequantize(weight))
+
+
+def test_on_blackwell_to_te_gives_scales_that_are_powers_of_two(monkeypatch):
+    monkeypatch.setattr(te_exchange, "needs_power_of_two_scales", lambda device: True)
+    weight = compat.quantize(uneven(2, 256, 128, device="cuda"), "fp8")
+    with pytest.warns(UserWarning, match="only the exponent"):
+        tensors = weight.to_te()
+    for tensor, exact in zip(tensors, values(weight), strict=True):
+        assert not (tensor._rowwise_scale_inv.view(torch.int32) & 0x7FFFFF).any()
+        assert (tensor.dequantize().double().T - exact).norm() < 0.04 * exact.norm()
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
@@ -171,7 +186,10 @@ def test_what_tes_microscaled_gemm_is_handed_holds_the_right_product(format, mul
     monkeypatch.setattr(blaslt_quantized, "rowwise_quantizer", lambda _: unchanged)
     x, plain, offs, _ = BF16.operands(GROUPS, 150, 410, unused=3)
     weight, groups = compat.quantize(plain, format), PaddedGroups(offs, len(x), multiple, x.device)
-    out = blaslt_quantized.microscaled_product(x.detach(), weight._packed, groups, multiply, True)
+    library = GEMM_LIBRARIES["cublaslt"]
+    out = blaslt_quantized.microscaled_product(
+        x.detach(), weight._packed, groups, multiply, library
+    )
     assert_close(out, reference(x.double(), values(weight), offs))
 
 

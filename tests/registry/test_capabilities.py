@@ -57,7 +57,7 @@ def on(monkeypatch):
         ("sm_90", {"fp8": 0, "fp8_current_scaling": 2, "fp8_block_scaling": 3}),
         ("sm_100", {"fp8": 0, "fp8_current_scaling": 2, "fp8_block_scaling": 9,
                     "mxfp8": 0, "nvfp4": 8}),
-        ("sm_120", {"fp8": 0, "fp8_current_scaling": 2, "fp8_block_scaling": 9, "nvfp4": 8}),
+        ("sm_120", {"fp8": 0, "fp8_current_scaling": 2, "fp8_block_scaling": 9, "nvfp4": 19}),
     ],
 )  # fmt: skip
 def test_recipes_by_release_and_gpu(on, arch, first_releases):
@@ -70,7 +70,7 @@ def test_recipes_by_release_and_gpu(on, arch, first_releases):
 @pytest.mark.parametrize(
     ("capability", "arch", "first"),
     [
-        ("native_grouped_gemm", "sm_90", 16),
+        ("native_grouped_gemm", "sm_90", 18),
         ("native_grouped_gemm", "sm_100", 14),
         ("delay_wgrad_compute", "sm_80", 3),
         ("delay_wgrad_hooks", "sm_90", 7),
@@ -142,6 +142,7 @@ def test_doctor_shows_the_answers_and_the_faults_that_apply(rocm):
     assert [each["capability"] for each in document["faults"]] == [
         "grouped_gemm",
         "grouped_linear",
+        "fp8_block_scaling",
         "mxfp8",
         "nvfp4",
     ]
