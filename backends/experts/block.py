@@ -31,10 +31,6 @@ def run_block(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backe
     up, down = (
         _prepared(each, dtype, experts.is_transposed) for each in (experts.up, experts.down)
     )
-    # A bias after the router's weight is one small dense product, added below.
-    bias = None if experts.post_norm else down.bias
-    if bias is not None:
-        down = Projection(down.weight, None, down.a, down.b, down.scale)
     experts = Experts(up, experts.gate, down, experts.is_transposed, experts.post_norm)
 
     gate = experts.gate
@@ -42,10 +38,6 @@ def run_block(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backe
         out = fused(x, index, weights, experts, gate)
     else:
         out = composed(x, index, weights, experts, backend)
-    if bias is not None:
-        is_chosen = index[..., None] == torch.arange(bias.shape[0], device=x.device)
-        shares = (is_chosen * weights[..., None]).sum(1)
-        out = torch.addmm(out, shares.to(out.dtype), bias.to(out.dtype))
     return cast(out, given)
 
 

@@ -32,7 +32,11 @@ def composed(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, backen
     # torch 2.8 cannot trace a call of a named tuple.
     hidden = Gate.__call__(gate, inner) if isinstance(gate, Gate) else gate(inner)
     if experts.post_norm:
-        out = experts.post_norm(project(hidden, experts.down), chosen.clamp(max=count - 1)) * shares
+        out = experts.post_norm(project(hidden, experts.down), chosen.clamp(max=count - 1))
+        # An unused row borrows the last expert's norm, and a zero weight would not hide its NaN.
+        out = out.masked_fill(chosen[:, None] == count, 0) * shares
+    elif experts.down.bias is not None:
+        out = project(hidden.to(rows.dtype), experts.down) * shares.to(rows.dtype)
     else:
         out = project((hidden * shares).to(rows.dtype), experts.down)
     return out[order.argsort()].view(tokens, top_k, out.shape[1]).sum(1)

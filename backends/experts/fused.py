@@ -18,13 +18,13 @@ from compat._backends.quantized.operators import take_quantized
 from compat._backends.quantized.weight import QuantizedWeight
 
 Tensors = Sequence[Tensor | None]
-_HELD = 7  # as in `passes.Parameters`
+_HELD = 8  # as in `passes.Parameters`
 
 
 def fused(x: Tensor, index: Tensor, weights: Tensor, experts: Experts, gate: Gate) -> Tensor:
-    """Sizes and ranks are multiples of 16, and the down projection has no bias."""
+    """Sizes and ranks are multiples of 16."""
     up, down = experts.up, experts.down
-    held = (up.weight, up.bias, up.a, up.b, down.weight, down.a, down.b)
+    held = (up.weight, up.bias, up.a, up.b, down.weight, down.bias, down.a, down.b)
     numbers = (gate.limit, gate.sharpness, gate.offset, float(up.scale), float(down.scale))
     settings = (gate.function, gate.pairing, numbers, experts.is_transposed)
     inputs = (x, weights, *held)
@@ -111,7 +111,7 @@ def _or_empty(tensors: Tensors, like: Tensor) -> list[Tensor]:
 def _fake_forward(x: Tensor, index: Tensor, weights: Tensor, held: Any, *rest: Any) -> list[Tensor]:
     *_settings, is_transposed, keeps = rest
     count, outputs = index.numel(), 2 if is_transposed else 1
-    up, _bias, up_a, _up_b, down, down_a, _down_b = held
+    up, _up_bias, up_a, _up_b, down, _down_bias, down_a, _down_b = held
     kept = [up if keeps else None, up_a, down_a]
     return [
         x.new_empty(x.shape[0], down.shape[outputs]),

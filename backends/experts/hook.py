@@ -76,8 +76,9 @@ def use_experts(
             for name, module in modules.items()
             if not is_sharded(weight := module.get_parameter("down_proj"))
         }
+        for config in {id(module.config): module.config for module in modules.values()}.values():
+            restore.callback(set_attribute(config, _CHOICE, _NAME))
         for module in modules.values():
-            restore.callback(set_attribute(module.config, _CHOICE, _NAME))
             restore.callback(set_attribute(module, BACKEND, backend))
             restore.callback(set_attribute(module, _REGISTRATION, registration))
         unfused = {name: why for name, why in reasons.items() if why}

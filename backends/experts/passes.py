@@ -25,6 +25,7 @@ from compat._registry.kernel_support import has_ragged_tma
 
 _launcher = Launcher()
 _LEAST_RANK = 16
+_NO_BIAS = (None, None, None)
 
 
 class Parameters(NamedTuple):
@@ -33,6 +34,7 @@ class Parameters(NamedTuple):
     up_a: Tensor | None
     up_b: Tensor | None
     down: Tensor
+    down_bias: Tensor | None
     down_a: Tensor | None
     down_b: Tensor | None
 
@@ -79,7 +81,8 @@ def forward(
     down_low = steps.project(hidden, held.down_a, k_last, options.down_scale)
     out = steps.product(hidden, held.down, down_low, held.down_b, k_last)
     del hidden
-    return steps.sum_by_token(out), route, Kept(gate_input, up_low, down_low)
+    bias = _NO_BIAS if held.down_bias is None else (held.down_bias, index, weights)
+    return steps.sum_by_token(out, bias), route, Kept(gate_input, up_low, down_low)
 
 
 def backward(
@@ -112,6 +115,11 @@ def backward(
     if wanted["down_b"]:
         grads["down_b"] = steps.thin_outer(grad, kept.down_low, k_last, is_by_token=True)
     del rows, hidden, operands
+    if wanted["down_bias"]:
+        probs = _as_rank(route.weights.to(grad.dtype))
+        grads["down_bias"] = steps.thin_outer(grad, probs, False, is_by_token=True)[:, 0].clone()
+    if wanted["weights"] and held.down_bias is not None:
+        grads["weights"] += steps.dot_by_choice(grad, held.down_bias)
 
     low = steps.project(inner, held.up_b, not k_last, options.up_scale)
     if wanted["x"]:
@@ -126,6 +134,11 @@ def backward(
         ones = inner.new_ones(len(inner), _LEAST_RANK)
         grads["up_bias"] = steps.thin_outer(inner, ones, False)[:, 0].clone()
     return [grads[name] if is_wanted else None for name, is_wanted in wanted.items()]
+
+
+def _as_rank(tensor: Tensor) -> Tensor:
+    """Repeat it along a new second dimension, as often as the thin kernels need."""
+    return tensor[:, None].expand(-1, _LEAST_RANK, *tensor.shape[1:]).contiguous()
 
 
 class _Steps:
@@ -148,13 +161,22 @@ class _Steps:
         """The tokens in the experts' order, and their product with any factor."""
         rows = self._new(self._count, x.shape[1])
         if factor is None:
-            self.run(routing.move, (x, self._route.rows, rows), False)
+            self.run(routing.move, (x, self._route.rows, rows, *_NO_BIAS), False)
         return rows, self.project(x, factor, k_last, scale, rows)
 
-    def sum_by_token(self, rows: Tensor) -> Tensor:
+    def sum_by_token(self, rows: Tensor, bias: Sequence[Tensor | None] = _NO_BIAS) -> Tensor:
+        """Sum each token's rows. `bias` is the experts' biases, the index and the weights."""
         out = self._new(self._route.rows.shape[0], rows.shape[1])
-        self.run(routing.move, (out, self._route.rows, rows), True)
+        self.run(routing.move, (out, self._route.rows, rows, *bias), True)
         return out
+
+    def dot_by_choice(self, x: Tensor, vectors: Tensor) -> Tensor:
+        """For each choice, its token's row of x times its expert's vector; zero with no expert."""
+        route, dots = self._route, self._new(self._count, _LEAST_RANK)
+        self.run(
+            thin.project, (x, route.tokens, _as_rank(vectors), route.ends, None, dots), True, 1.0
+        )
+        return dots[:, 0][route.rows].masked_fill_(route.rows < 0, 0)
 
     def project(
         self,

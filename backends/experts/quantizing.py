@@ -1,5 +1,6 @@
 """Swaps experts' weights for frozen, quantised ones, and back."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from compat._backends.experts.modules import expert_weight_names
+from compat._backends.experts.replicas import warn_if_replicas_differ
 from compat._backends.quantized.quantizing import quantize
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._checkpoint.te_tensors import dequantize
@@ -36,6 +38,7 @@ def quantize_experts(
         would_train = {k for k, each in weights.items() if each.requires_grad or k in frozen}
         earlier = vars(module).get(FROZEN_BY_QUANTIZING, set())
         restore.callback(set_attribute(module, FROZEN_BY_QUANTIZING, earlier | would_train))
+        restore.callback(module.register_load_state_dict_pre_hook(_warn_if_replaced).remove)
         for name, original in weights.items():
             if isinstance(original, QuantizedWeight):
                 continue
@@ -48,6 +51,7 @@ def quantize_experts(
     inner = unwrapped(model)
     ignored = _IgnoredByDdp(inner, getattr(inner, _DDP_IGNORES, ()))
     restore.callback(set_attribute(inner, _DDP_IGNORES, ignored))
+    restore.callback(inner.register_forward_pre_hook(warn_if_replicas_differ).remove)
     for each in inner.modules():
         if hasattr(type(each), "save_pretrained"):
             save = partial(_save_values, each, each.save_pretrained)
@@ -64,6 +68,23 @@ class _IgnoredByDdp:
         yield from self._others
         named = self._model.named_parameters(remove_duplicate=False)
         yield from (name for name, each in named if isinstance(each, QuantizedWeight))
+
+
+def _warn_if_replaced(
+    module: nn.Module, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any], *_: Any
+) -> None:
+    """Warn when `load_state_dict(assign=True)` is about to make a quantized weight plain."""
+    if metadata.get("assign_to_params_buffers") and any(
+        is_packed(getattr(module, name)) and not is_packed(state[prefix + name])
+        for name in expert_weight_names(module)
+        if prefix + name in state
+    ):
+        warnings.warn(
+            "load_state_dict(assign=True) replaces quantized experts with plain weights, which "
+            "stay frozen and take their full size. To quantize them, load without `assign`, or "
+            "call use_experts(quantize=...) again. To train them, call the handle's undo().",
+            stacklevel=1,
+        )
 
 
 def _save_values(
@@ -84,14 +105,16 @@ def _quantized(weight: Tensor, is_transposed: bool, format: str) -> nn.Parameter
 def _put_back(module: nn.Module, name: str, original: nn.Parameter, would_train: bool) -> None:
     """Whatever has been merged or loaded since is kept, as values."""
     now = module.get_parameter(name)
+    trains = would_train and name not in vars(module).get(FROZEN_BY_LORA, ())
     if not isinstance(now, QuantizedWeight):
+        now.requires_grad_(trains or now.requires_grad)
         return
     if original.is_meta == now.is_meta:
         original.data = original.data.to(now.device)
     if original.is_meta != now.is_meta or not (now.is_meta or _is_made_from(now, original)):
         original = nn.Parameter(dequantize(now))
     original.data = original.data.to(now.dtype)
-    original.requires_grad_(would_train and name not in vars(module).get(FROZEN_BY_LORA, ()))
+    original.requires_grad_(trains)
     module._parameters[name] = original
 
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import compat
+from compat._backends.experts import hook
 from tests.hf import zoo
 from tests.hf.test_fsdp_ranks import assert_trains_as, mesh
 from tests.lora.models import as_if_trained
@@ -210,3 +211,11 @@ def test_bad_input():
     with pytest.raises(NotImplementedError, match="needs an NVIDIA GPU"):
         compat.use_experts(model.bfloat16(), backend="cublaslt")
     assert model.config._experts_implementation == "eager"
+
+
+def test_layers_that_share_a_config_change_it_once(monkeypatch):
+    """Undoing one change for each layer would take quadratic time."""
+    model, owners, real = moe(), [], hook.set_attribute
+    monkeypatch.setattr(hook, "set_attribute", lambda *args: owners.append(args[0]) or real(*args))
+    assert len(compat.use_experts(model).converted) > 1
+    assert sum(owner is model.config for owner in owners) == 1

@@ -1,6 +1,7 @@
 """`use_experts(quantize=...)`: a model with frozen, quantised experts trains, saves and merges."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -86,10 +87,21 @@ def test_another_library_s_save_pretrained_still_runs_and_gets_the_values(tmp_pa
 
 
 def test_an_assigning_load_replaces_the_weights_with_what_it_is_given():
-    model = quantized()
-    model.load_state_dict(base().state_dict(), assign=True)
+    model, plain, codes = base(), base().state_dict(), quantized().state_dict()
+    handle = compat.use_experts(model, quantize="nvfp4")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model.load_state_dict(plain)
+        model.load_state_dict(codes, assign=True)
+    with pytest.warns(UserWarning, match="replaces quantized experts with plain weights"):
+        model.load_state_dict(plain, assign=True)
     assert not packed(model)
     assert not any(each.down_proj.requires_grad for each in experts_in(model))
+    assert_close(logits(model), logits(base()))
+    with compat.use_experts(model, quantize="nvfp4"):
+        assert packed(model)
+    handle.undo()
+    assert all(experts.down_proj.requires_grad for experts in experts_in(model))
     assert_close(logits(model), logits(base()))
 
 
@@ -216,7 +228,15 @@ def trains_on_ranks():
     assert_close((out, {name: each.full_tensor() for name, each in grads.items()}), expected)
     with pytest.raises(compat.Error, match="sharded"):
         compat.merge_lora(sharded)
-    assert_close(step(replicated, DistributedDataParallel(replicated)), expected)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "DDP's ranks")
+        assert_close(step(replicated, DistributedDataParallel(replicated)), expected)
+    differing = quantized(lora=True)
+    if torch.distributed.get_rank():
+        weight = experts_in(differing)[-1].down_proj
+        weight.copy_(torch.randn(weight.shape))
+    with pytest.warns(UserWarning, match="ranks hold different quantized experts"):
+        step(differing, DistributedDataParallel(differing))
     with pytest.raises(compat.Error, match="init_sync=False"):
         DistributedDataParallel(nn.Sequential(replicated))
     compat.merge_lora(merged := quantized(lora=True))

@@ -42,6 +42,7 @@ def main():
     for arch, found in recorded.items():
         own = list(launches.pick(found))
         gaps += [f"{name} on {arch}" for name in coverage.gaps(TARGETS[arch].gpu, own)]
+        own += launches.under_te_knobs(own, every="te-knobs" in options.words)
         picked += [each for each in own if all(w in each.configuration for w in options.words)]
     if not picked:
         parser.error(f"no configuration has all of {options.words}; run it with none to list them")

@@ -99,7 +99,7 @@ def block_step(gate, dtype, rank, is_transposed, *, format=None, tokens=1024, gr
 
     # As in transformers, where the experts that are transposed have a bias.
     up = projection(size if gate.pairing == "none" else 2 * size, is_transposed)
-    experts = Experts(up, gate, projection(size, False), is_transposed)
+    experts = Experts(up, gate, projection(size, is_transposed), is_transposed)
     x, index = trained(tokens, size, dtype=dtype), torch.zeros(tokens, 8, dtype=torch.int64)
     weights = trained(tokens, 8, dtype=torch.float32 if is_transposed else dtype)
     with torch.no_grad():

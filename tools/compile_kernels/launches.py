@@ -1,6 +1,7 @@
 """Finds out what the cases launch on a GPU, and picks which of those launches to compile."""
 
 import importlib
+import math
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -19,16 +20,22 @@ class Launch(NamedTuple):
     tiles: tuple[int, ...]  # height, width, depth, warps and stages
     arguments: dict[str, str]  # each constant's value, or else a type and what is known of it
     specialization: str  # as Triton serialises it
+    with_te_knobs: bool = False
 
     @property
     def configuration(self):
         shaping = (self.arguments[name] for name in _SHAPING if name in self.arguments)
-        return " ".join((self.arch, short(self.kernel), "x".join(map(str, self.tiles)), *shaping))
+        words = (self.arch, short(self.kernel), "x".join(map(str, self.tiles)), *shaping)
+        return " ".join((*words, "te-knobs") if self.with_te_knobs else words)
 
     def compile(self):
         compile_for(TARGETS[self.arch])
         module, _, name = self.kernel.rpartition(".")
-        return getattr(importlib.import_module(module), name).preload(self.specialization)
+        kernel = getattr(importlib.import_module(module), name)
+        with triton.knobs.amd.scope():
+            for knob in TARGETS[self.arch].te_knobs if self.with_te_knobs else ():
+                setattr(triton.knobs.amd, knob, True)
+            return kernel.preload(self.specialization)
 
 
 def short(name):
@@ -84,3 +91,16 @@ def pick(launches):
             launch, traits = max(candidates, key=lambda each: len(each[1] & missing))
             missing -= traits
             yield launch
+
+
+def under_te_knobs(launches, *, every):
+    """AMD's launches again, under the compiler settings that AMD's TE can leave switched on.
+
+    Those change how loads are pipelined, so without `every` it takes each kernel's largest tiles.
+    """
+    on_amd = (launch for launch in launches if TARGETS[launch.arch].te_knobs)
+    again = [launch._replace(with_te_knobs=True) for launch in on_amd]
+    if every:
+        return again
+    by_size = sorted(again, key=lambda launch: math.prod(launch.tiles))
+    return list({(launch.arch, launch.kernel): launch for launch in by_size}.values())

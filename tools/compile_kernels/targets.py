@@ -21,6 +21,7 @@ class Target(NamedTuple):
     shared_kib: int
     matrix_instruction: str
     scaled_instruction: str | None = None
+    te_knobs: tuple[str, ...] = ()  # of `triton.knobs.amd`; AMD's TE can leave these switched on
 
     @property
     def is_amd(self):
@@ -32,9 +33,11 @@ class Target(NamedTuple):
         return Gpu(arch, arch, "rocm" if self.is_amd else "cuda")
 
 
+_GFX942_KNOBS = ("use_async_copy", "scalarize_packed_fops")
+_GFX950_KNOBS = (*_GFX942_KNOBS, "use_block_pingpong")
 TARGETS = {
-    "gfx942": Target(GPUTarget("hip", "gfx942", 64), 64, "v_mfma"),
-    "gfx950": Target(GPUTarget("hip", "gfx950", 64), 160, "v_mfma", "v_mfma_scale"),
+    "gfx942": Target(GPUTarget("hip", "gfx942", 64), 64, "v_mfma", None, _GFX942_KNOBS),
+    "gfx950": Target(GPUTarget("hip", "gfx950", 64), 160, "v_mfma", "v_mfma_scale", _GFX950_KNOBS),
     "sm_80": Target(GPUTarget("cuda", 80, 32), 163, "mma.sync"),
     "sm_90": Target(GPUTarget("cuda", 90, 32), 227, "wgmma"),
     "sm_100": Target(GPUTarget("cuda", 100, 32), 227, "tcgen05.mma", "block_scale"),

@@ -57,6 +57,9 @@ def _move(
     by_token: tl.tensor,
     rows: tl.tensor,
     by_row: tl.tensor,
+    bias: tl.tensor,
+    index: tl.tensor,
+    weights: tl.tensor,
     count: tl.int32,
     n: tl.int32,
     SUMS: tl.constexpr,
@@ -75,6 +78,10 @@ def _move(
             row = tl.load(rows + down * TOP_K + choice, down < count, -1).to(tl.int64)
             if SUMS:
                 values += tl.load(by_row + row * n + columns, exists & (row >= 0), 0)
+                if bias is not None:
+                    expert = tl.load(index + down * TOP_K + choice, row >= 0, 0).to(tl.int64)
+                    weight = tl.load(weights + down * TOP_K + choice, row >= 0, 0).to(tl.float32)
+                    values += weight * tl.load(bias + expert * n + columns, exists & (row >= 0), 0)
             else:
                 tl.store(by_row + row * n + columns, values, exists & (row >= 0))
         if SUMS:
@@ -90,7 +97,18 @@ def sort(
     return launch(_sort, _SORT, index.device, operands, *sizes)
 
 
-def move(by_token: Tensor, rows: Tensor, by_row: Tensor, sums: bool) -> Repeat:
-    """Gives each token the sum of its rows, or else copies each token to its rows."""
-    operands = (by_token, rows, by_row)
+def move(
+    by_token: Tensor,
+    rows: Tensor,
+    by_row: Tensor,
+    bias: Tensor | None,
+    index: Tensor | None,
+    weights: Tensor | None,
+    sums: bool,
+) -> Repeat:
+    """Gives each token the sum of its rows, or else copies each token to its rows.
+
+    With a bias, the sum also gets `weights * bias[index]` for each choice that has a row.
+    """
+    operands = (by_token, rows, by_row, bias, index, weights)
     return launch(_move, _MOVE, rows.device, operands, *by_token.shape, sums, rows.shape[1])

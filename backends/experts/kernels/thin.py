@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from compat._backends.grouped_gemm.backend import gpu_of
 from compat._backends.grouped_gemm.kernels.blocks import weight_block
 from compat._backends.grouped_gemm.kernels.launching import Repeat, launch
 from compat._backends.grouped_gemm.kernels.schedule import (
@@ -14,6 +15,7 @@ from compat._backends.grouped_gemm.kernels.schedule import (
     span,
 )
 from compat._backends.grouped_gemm.kernels.tiles import Tiles, power_of_two_from
+from compat._registry.kernel_support import has_small_shared_memory
 
 _PROJECT = Tiles(64, 16, 128, warps=4, stages=3, programs_per_unit=4)
 _OUTER = Tiles(128, 16, 64, warps=4, stages=3, programs_per_unit=4)
@@ -120,7 +122,7 @@ def project(
     rows, rank = low.shape
     sizes = (rows, len(ends), x.shape[1], rank)
     operands = (x, tokens, factor, ends, gathered, low)
-    tiles = _for_rank(_PROJECT, rank)
+    tiles = _for_rank(_PROJECT, rank, x)
     return launch(_project, tiles, x.device, operands, *sizes, scale, k_last, slots(len(ends)))
 
 
@@ -131,9 +133,12 @@ def outer(
     (rows, rank), n = narrow.shape, wide.shape[1]
     numbers = (rows, len(ends), n, rank, *((rank, 1) if rank_last else (1, n)))
     operands = (wide, tokens, narrow, ends, out)
-    return launch(_outer, _for_rank(_OUTER, rank), wide.device, operands, *numbers)
+    return launch(_outer, _for_rank(_OUTER, rank, wide), wide.device, operands, *numbers)
 
 
-def _for_rank(tiles: Tiles, rank: int) -> Tiles:
+def _for_rank(tiles: Tiles, rank: int, operand: Tensor) -> Tiles:
     width = min(power_of_two_from(rank), _WIDEST)
+    if width > tiles.width and has_small_shared_memory(gpu_of(operand)):
+        # With asynchronous copies, which AMD's TE can switch on, every stage has a buffer.
+        tiles = tiles._replace(stages=2)
     return tiles._replace(width=width, warps=8 if width == _WIDEST else tiles.warps)
