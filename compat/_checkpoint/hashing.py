@@ -5,9 +5,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from compat._checkpoint.files import values
 from compat._checkpoint.files.entries import Entries, is_tensor
 from compat._checkpoint.files.extra_state import is_extra_state
 from compat._checkpoint.files.safetensors_files import Progress
@@ -55,6 +57,12 @@ def _canonical(value: Any) -> Any:
         return {"dict": sorted((str(key), _digest(each)) for key, each in value.items())}
     if isinstance(value, list | tuple):
         return [_canonical(each) for each in value]
+    if isinstance(value, np.longdouble | np.clongdouble):  # their padding bytes are arbitrary
+        return str(value)
+    if described := values.taken_apart(value):
+        kind, parts = described
+        # As the plain data that earlier versions read, so that a file's hash stays.
+        return _canonical(parts[0] if kind == "bytearray" else parts[kind == "deque" :])
     return {"bytes": value.hex()} if isinstance(value, bytes) else value
 
 

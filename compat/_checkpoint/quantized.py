@@ -1,7 +1,9 @@
 """Quantised tensors as codes and scales, free of any release's padding, and their values."""
 
 import math
+import re
 import sys
+import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -24,6 +26,7 @@ BLOCKS = {
     "mxfp4": (1, 32),
     "nvfp4": (1, BLOCK_LENGTHS["nvfp4"]),
 }
+_ANY_BLOCK = re.compile(r"block_([1-9]\d{0,14})x([1-9]\d{0,14})", re.ASCII)
 PICKLE_VERSION = 1  # of a weight from `quantize`
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # What the bytes of a scale stand for. The last is NaN in both.
@@ -45,6 +48,12 @@ class Encoding(NamedTuple):
         return 2 if self.element == "e2m1" else 1
 
     @property
+    def block(self) -> tuple[int, int] | None:
+        """The rows and columns that share a scale. None if all do."""
+        found = _ANY_BLOCK.fullmatch(self.scheme)
+        return (int(found[1]), int(found[2])) if found else BLOCKS[self.scheme]
+
+    @property
     def is_known(self) -> bool:
         scheme, element, scale, scale_max = self
         if scheme == "nvfp4":
@@ -52,7 +61,8 @@ class Encoding(NamedTuple):
             return has_max and element == "e2m1" and scale in ("e4m3", "ue5m3")
         elements = {"mxfp8": ["e4m3", "e5m2"], "mxfp4": ["e2m1"]}.get(scheme, FP8_DTYPES)
         own_scale = "e8m0" if scheme.startswith("mx") else "float32"
-        return scheme in BLOCKS and element in elements and (scale, scale_max) == (own_scale, None)
+        has_block = scheme in BLOCKS or bool(_ANY_BLOCK.fullmatch(scheme))
+        return has_block and element in elements and (scale, scale_max) == (own_scale, None)
 
     @property
     def could_be_fnuz(self) -> bool:
@@ -67,7 +77,7 @@ class Encoding(NamedTuple):
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of a matrix's scales."""
-        block = BLOCKS[self.scheme]
+        block = self.block
         return (-(-rows // block[0]), -(-columns // block[1])) if block else (1, 1)
 
     def __str__(self) -> str:
@@ -95,6 +105,7 @@ class Quantized:
     identity: Hashable = None
     is_flavour_known: bool = True  # TE's pickles give OCP and FNUZ codes one name
     is_swapped: bool = False  # the layouts are those of the tensor's `mT`
+    key: str | None = None  # if it is in a file
 
     def __post_init__(self) -> None:
         encoding, (rows, columns) = self.encoding, matrix_shape(self.stored_shape)
@@ -142,13 +153,19 @@ class Quantized:
     def read(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, computed in FP32 as TE's kernels do."""
         length = matrix_shape(self.stored_shape)[1 if self.rowwise else 0]
-        values = _dequantized(self.layout, self.encoding, dtype or self.dtype, length)
+        values = _dequantized(self.layout, self.encoding, dtype or self.dtype, length, self.key)
         values = (values if self.rowwise else values.T).reshape(self.stored_shape)
         return (values.mT if self.is_swapped else values).contiguous()
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def block_scheme(rows: int, columns: int) -> str:
+    """The scheme of FP8 with an FP32 scale for each such block."""
+    names = {BLOCKS[scheme]: scheme for scheme in ("block_1d", "block_2d")}
+    return names.get((rows, columns), f"block_{rows}x{columns}")
 
 
 def has_nan(codes: Tensor, fnuz: bool) -> bool:
@@ -170,15 +187,18 @@ def _fits(layout: Layout, encoding: Encoding, rows: int, columns: int) -> bool:
     )
 
 
-def _dequantized(layout: Layout, encoding: Encoding, dtype: torch.dtype, columns: int) -> Tensor:
+def _dequantized(
+    layout: Layout, encoding: Encoding, dtype: torch.dtype, columns: int, key: str | None
+) -> Tensor:
+    """With a key, it warns of values that overflow the dtype."""
     codes, scales = layout.codes.read(), layout.scales.read()
     rows = len(codes)
     values = codes.new_empty((rows, columns), dtype=dtype)
     if not values.numel():
         return values
     amax = layout.amax.read().expand(rows, 1) if layout.amax else None
-    block = BLOCKS[encoding.scheme]
-    height = block[0] if block else 1
+    block, overflowed = encoding.block, 0
+    height = min(block[0], rows) if block else 1
     step = max(_SLAB // columns // height, 1) * height
     for start in range(0, rows, step):
         slab = slice(start, start + step)
@@ -191,6 +211,16 @@ def _dequantized(layout: Layout, encoding: Encoding, dtype: torch.dtype, columns
             if block[1] < columns:
                 factors = factors.repeat_interleave(block[1], 1)[:, :columns]
         values[slab] = elements.mul_(factors)
+        if key is not None and dtype.itemsize > 1 and not values[slab].sum().isfinite():
+            was_finite = _decoded(codes[slab], encoding.element)[:, :columns].isfinite()
+            overflowed += int((values[slab].isinf() & was_finite).sum())
+    if overflowed:
+        warnings.warn(
+            f"{overflowed:,} values of {key!r} overflow {dtype}, and are read as infinite. Save "
+            "the weight with a dtype of a wider range, such as bfloat16.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return values
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from compat._checkpoint.files.companions import refuse_unread
 from compat._checkpoint.files.entries import is_tensor, with_tensors_read
 from compat._checkpoint.files.extra_state import module_of
 from compat._checkpoint.files.opening import PathLike, open_checkpoint
@@ -65,6 +66,7 @@ def read_checkpoint(
     """
     tensors, states, values = {}, {}, {}
     opened = open_checkpoint(path, fnuz, allow)
+    refuse_unread(opened.entries)
     for key, entry in opened.entries.items():
         if isinstance(entry, Fp8State):
             public = (getattr(entry, each.name) for each in fields(SavedFp8))

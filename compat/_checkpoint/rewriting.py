@@ -1,5 +1,6 @@
 """Writes a checkpoint's entries in another form, with no model."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ def convert(entries: Entries, path: Path, fnuz: bool | None, progress: Progress)
     changed = [key for key, entry in entries.items() if converted[key] is not entry]
     quantized = [key for key in changed if isinstance(entries[key], Quantized)]
     rounded = {key: count for key in quantized if (count := flavours.count_rounded(entries[key]))}
-    with replacing_file(path) as file:
-        portable.write(file, converted, progress)
+    with replacing_file(path) as file, ThreadPoolExecutor(1) as writer:
+        portable.write(file, converted, progress, writer)
     return {"changed_flavour": changed, "rounded": rounded}
 
 
@@ -29,8 +30,8 @@ def strip(entries: Entries, path: Path, progress: Progress) -> dict[str, Any]:
     """To a safetensors file of plain tensors."""
     kept = {k: each for k, each in entries.items() if is_tensor(each) and not is_extra_state(k)}
     tensors = {key: Lazy(each.shape, each.dtype, each.read) for key, each in kept.items()}
-    with replacing_file(path) as file:
-        safetensors_files.write(file, tensors, progress=progress)
+    with replacing_file(path) as file, ThreadPoolExecutor(1) as writer:
+        safetensors_files.write(file, tensors, progress=progress, executor=writer)
     return {
         "dequantized": [key for key, each in kept.items() if isinstance(each, Quantized)],
         "removed": [key for key in entries if key not in kept],

@@ -1,15 +1,20 @@
 """`save_checkpoint`."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from compat._atomic import replacing_file
-from compat._checkpoint import weights
+from compat._checkpoint import ranks, weights
 from compat._checkpoint.files import portable
+from compat._checkpoint.files.extra_state import is_extra_state
+from compat._checkpoint.files.limits import warn
 from compat._checkpoint.files.opening import PathLike, as_path
 from compat._checkpoint.lazy import Lazy
+from compat._checkpoint.matching import some
 from compat._checkpoint.model_entries import TeModule, model_entries
 from compat._checkpoint.module_state import state_of
 from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized
@@ -29,14 +34,44 @@ def save_checkpoint(model: nn.Module, path: PathLike) -> None:
     groups = [group for each in sharded.values() for group in each.device_mesh.get_all_groups()]
     is_writer = is_first_rank(groups)
     gathered = {identity: _gathered(each, is_writer) for identity, each in sharded.items()}
+    # Data-parallel replicas may differ in these, as in a batch norm's statistics.
+    buffers = set(map(id, model.buffers()))
+    per_rank = {key for key, value in state.items() if id(value) in buffers or is_extra_state(key)}
+    differing = []
+    if groups:
+        plain = (key for key in state if key not in per_rank and id(state[key]) not in sharded)
+        tensors = {key: _entry(state[key]) for key in plain if isinstance(state[key], Tensor)}
+        differing = ranks.differing(tensors, groups)
 
     def write() -> None:
         entries = {key: gathered.get(id(each)) or _entry(each) for key, each in state.items()}
         kept = {k: v for k, v in entries.items() if v is not None or state[k] is None}
-        with replacing_file(destination) as file:
-            portable.write(file, kept)
+        _write(kept, destination, per_rank)
 
     on_first_rank(groups, write)
+    if differing:
+        warn(
+            f"The ranks hold different values of {some(differing)}, which are not DTensors, and "
+            f"{destination} has only the first rank's. Save those from each rank to a path of its "
+            "own, or shard them as DTensors."
+        )
+
+
+def _write(entries: dict[str, Any], destination: Path, per_rank: set[str]) -> None:
+    try:
+        with replacing_file(destination) as file:
+            portable.write(file, entries)
+            file.flush()
+            ranks.claim(destination, Path(file.name), per_rank)
+    except ranks.PathTaken as taken:
+        own_path = destination.with_stem(f"{destination.stem}.rank{dist.get_rank()}")
+        with replacing_file(own_path) as file:
+            portable.write(file, entries)
+        warn(
+            f"Rank {taken.rank} saved other parameters to {destination}, so this rank's are in "
+            f"{own_path}. With tensor, pipeline or expert parallelism, give each rank a path of "
+            "its own."
+        )
 
 
 def _entry(value: Any) -> Any:

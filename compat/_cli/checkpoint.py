@@ -3,10 +3,11 @@
 import argparse
 import json
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from compat._environment.packages import require_torch
 from compat._errors import Error, MissingFile
@@ -43,12 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     try:
         require_torch("compat checkpoint")
-        from compat._cli import checkpoint_actions as actions  # which imports torch
+        # These import torch.
+        from compat._checkpoint.files.limits import allocating
+        from compat._cli import checkpoint_actions as actions
 
         source = actions.Source(
             options.source, _FLAVOURS[options.flavour], options.allow, options.prefix
         )
-        with _progress(options.action) as progress:
+        with (
+            _warnings_as_text() as warned,
+            _progress(options.action) as progress,
+            allocating(options.source),
+        ):
             match options.action:
                 case "inspect":
                     result = actions.inspect(source)
@@ -60,20 +67,45 @@ def run(options: argparse.Namespace) -> int:
                     result = actions.strip(source, options.destination, progress)
                 case _:
                     result = actions.hash_values(source, options.other, progress)
-    except MissingFile:
-        raise
+    except MissingFile as error:
+        raise MissingFile(_printable(str(error))) from error
     except Error as error:
         if options.json:
             _print_json({"error": str(error)})
-        print(f"compat checkpoint: {error}", file=sys.stderr)
+        _print(f"compat checkpoint: {error}", sys.stderr)
         return 1
     if options.json:
-        _print_json(result.document)
+        _print_json(result.document | ({"warnings": warned} if warned else {}))
     else:
-        # A file chooses its keys, and must not get to send a terminal its control codes.
         for line in result.lines:
-            print(line if line.isprintable() and line.isascii() else ascii(line)[1:-1])
+            _print(line, sys.stdout)
     return 1 if result.document.get("differences") else 0
+
+
+def _printable(text: str) -> str:
+    """Escapes control characters and surrogates, which any key or file name may hold."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _print(line: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    print(_printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+@contextmanager
+def _warnings_as_text() -> Iterator[list[str]]:
+    """Prints the warnings on stderr at the end, and puts them in the list."""
+    texts: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        try:
+            yield texts
+        finally:
+            texts += dict.fromkeys(str(warning.message) for warning in caught)
+            for text in texts:
+                _print(f"compat checkpoint: warning: {text}", sys.stderr)
 
 
 def _print_json(document: dict[str, Any]) -> None:

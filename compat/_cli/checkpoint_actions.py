@@ -1,9 +1,13 @@
 """What each action of `compat checkpoint` does, and says as JSON and as text."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from compat._atomic import written_path
 from compat._checkpoint import hashing, rewriting
+from compat._checkpoint.files.companions import UnreadCodes, refuse_unread
 from compat._checkpoint.files.entries import is_tensor, under
 from compat._checkpoint.files.extra_state import module_of
 from compat._checkpoint.files.opening import Opened, open_checkpoint
@@ -41,8 +45,11 @@ class Source(NamedTuple):
 
     def open_to_write(self, destination: Path) -> Opened:
         opened = self.open()
-        if destination.exists() and any(map(destination.samefile, opened.files)):
-            raise InvalidValue(f"{destination} is what is being read. Name a new file.")
+        refuse_unread(opened.entries)
+        with suppress(OSError):  # it does not exist, or the write will say what is wrong
+            target = written_path(destination).stat()
+            if any(os.path.samestat(target, file.stat()) for file in opened.files):
+                raise InvalidValue(f"{destination} is what is being read. Name a new file.")
         return opened
 
 
@@ -102,6 +109,8 @@ def hash_values(source: Source, other: Path | None, progress: Progress) -> Resul
         each if any(has_part) and not has else source.part_of(each)
         for each, has in zip(wholes, has_part, strict=True)
     )
+    for part in (opened, *others):
+        refuse_unread(part.entries)
     ours = hashing.digests(opened.entries, progress)
     by_kind = {kind: hashing.combined(each) for kind, each in ours.items()}
     document: dict[str, Any] = {"hash": hashing.combined(by_kind), **by_kind}
@@ -124,10 +133,11 @@ def _result(opened: Opened, document: dict[str, Any], lines: list[str]) -> Resul
 
 
 def _of_tensor(entry: Any) -> dict[str, Any]:
+    unread = "codes that are not read" if isinstance(entry, UnreadCodes) else None
     return {
         "shape": list(entry.shape),
         "dtype": str(entry.dtype).removeprefix("torch."),
-        "quantized": str(entry.encoding) if isinstance(entry, Quantized) else None,
+        "quantized": str(entry.encoding) if isinstance(entry, Quantized) else unread,
         "bytes": entry.nbytes,
     }
 

@@ -123,7 +123,12 @@ def damaged(data, rng):
 def samples(folder):
     """Pairs of a checkpoint and a file in it."""
     state = {"w": torch.ones(4, 3).T, "rng": np.arange(4), "groups": [{"betas": (0.9, 0.99)}]}
+    state |= {"plain": [{1, "a"}, 1j, range(3), np.datetime64("2020"), np.array([["a"], ["b"]])]}
+    state |= {"weight": torch.ones(2, 130, 3).to(torch.float8_e4m3fn)}
+    state |= {"weight_scale_inv": torch.ones(2, 2, 1)}
     torch.save(state, folder / "nested")
+    with (folder / "converted").open("wb") as file:
+        portable.write(file, open_checkpoint(folder / "nested", None, ()).entries)
     torch.save(state, folder / "old", _use_new_zipfile_serialization=False)
     for form in older_forms.STATES:
         older_forms.write_linear(folder / form, form)
@@ -150,11 +155,11 @@ def fuzz(seed, count):
             try:
                 read_all(checkpoint)
                 outcomes["read"] += 1
-            except compat.Error:
+            except BaseException as error:
+                if not isinstance(error, compat.Error) or isinstance(error, MemoryError):
+                    print(f"Case {index} of seed {seed}, from {file.name}", file=sys.stderr)
+                    raise
                 outcomes["refused"] += 1
-            except BaseException:
-                print(f"Case {index} of seed {seed}, from {file.name}", file=sys.stderr)
-                raise
             slowest = max(slowest, time.perf_counter() - start)
             file.write_bytes(intact)
     return {**outcomes, "slowest_seconds": round(slowest, 2)}

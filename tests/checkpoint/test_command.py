@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import pytest
 import torch
@@ -43,6 +44,22 @@ def test_a_key_cannot_drive_the_terminal(path, capsys):
     torch.save({"\x1b[2J": 1}, path)
     main(["checkpoint", "inspect", str(path)])
     assert "\x1b" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("action", ["inspect", "convert", "strip", "hash"])
+def test_file_names_and_keys_stay_text_in_every_output(action, tmp_path, capfd):
+    odd = "[red]é\x1b[2J\n\udcff"
+    (folder := tmp_path / odd).mkdir()
+    torch.save({odd: torch.ones(1)}, folder / "pytorch_model.bin")
+    torch.save({}, folder / "pytorch_model-00001-of-00002.bin")  # for a warning
+    (folder / "damaged").write_text("text")
+    destination = [str(folder / "out")] * (action in ("convert", "strip"))
+    for source in (folder, folder / "damaged", folder / "absent"):
+        with suppress(SystemExit):
+            main(["checkpoint", action, str(source), *destination])
+        printed = capfd.readouterr()
+        assert r"[red]é\x1b[2J\n\udcff" in printed.err
+        assert "\x1b" not in printed.out + printed.err
 
 
 def test_strip_leaves_plain_weights_with_the_same_digest(run, path):

@@ -82,7 +82,7 @@ def test_a_training_state(protocol, path):
     assert found["grid"].tolist() == [[0, 1, 2], [3, 4, 5]]
     expected = {"args.dtype": "torch.bfloat16", "args.out": "/runs/a", "args.on": "cuda:1"}
     expected |= {"optimizer.param_groups.0.betas": (0.9, 0.999), "loss": 0.5, "seen.a": 2}
-    expected |= {"rng.0.python": state["rng"][0]["python"], "sizes": (1, 2), "names": ["a"]}
+    expected |= {"rng.0.python": state["rng"][0]["python"], "sizes": (1, 2), "names": {"a"}}
     expected |= {"version": str(torch.__version__), "lists.a": [1], "labels": ["a", None]}
     assert {key: checkpoint.values[key] for key in expected} == expected
 

@@ -1,5 +1,7 @@
+import enum
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -64,6 +66,7 @@ def test_the_first_fusible_operations_kept_a_state_for_each_tensor(path):
     assert_same(state.amax_history_bwd, histories[2])
 
 
+@pytest.mark.filterwarnings("ignore:.*is read as OCP")
 @pytest.mark.parametrize("is_first_generation", [False, True])
 @pytest.mark.parametrize(
     ("kind", "dtype"), [("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)]
@@ -90,6 +93,32 @@ def test_amd_s_mxfp4_has_unpadded_scales(path):
         torch.save({"w": Call(MXFP4Tensor._make_in_reduce_ex, *layouts, *rest)}, path)
     expected = torch.tensor([1.0, -6.0]).repeat(2, 32) * scales.repeat_interleave(32, 1)
     assert_same(compat.read_checkpoint(path).tensors["w"], expected.bfloat16())
+
+
+def test_swizzled_scales_that_may_be_gfx1250_s_are_not_read_in_silence(path):
+    class MXFP8Tensor:
+        @classmethod
+        def _make_in_reduce_ex(cls):
+            raise AssertionError("never called")
+
+    class DType(enum.IntEnum):
+        kFloat8E4M3 = 7
+
+    def read(rows, padded_rows):
+        codes, scales = (torch.zeros(shape).byte() for shape in ((rows, 512), (padded_rows, 16)))
+        rest = (None, None, DType.kFloat8E4M3, torch.bfloat16, codes.shape, None, True)
+        module = "transformer_engine.pytorch.tensor.mxfp8_tensor"
+        with defined(module, MXFP8Tensor=MXFP8Tensor, DType=DType):
+            torch.save({"w": Call(MXFP8Tensor._make_in_reduce_ex, codes, scales, *rest)}, path)
+        return compat.read_checkpoint(path)
+
+    with pytest.raises(ValueError, match="another layout than cuBLAS's"):
+        read(64, 64)
+    with pytest.warns(RuntimeWarning, match="If gfx1250 did"):
+        read(128, 128)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        read(64, 128)  # only cuBLAS pads so
 
 
 def test_fnuz_codes_in_a_file_that_does_not_say_so_are_not_read_as_nan(path):

@@ -9,12 +9,15 @@ from safetensors.torch import load_file
 from torch import nn
 
 import compat
+from compat._checkpoint.files.regions import Storage
 from compat._cli import main
 from compat._selftest.fixtures.te_models import read_as_held
 from compat._selftest.judging import assert_same
 from tests.checkpoint.cases import DATA, HOOKED, RECORDED, expected_for
 
 FILES = [*RECORDED, *sorted(DATA.glob("microscaled*.pt")), *HOOKED]
+# Their weights are too small to hold the -0 that would prove OCP.
+pytestmark = pytest.mark.filterwarnings("ignore:.*is read as OCP")
 each_file = pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
 
 
@@ -64,6 +67,13 @@ def test_any_linear_takes_a_hooked_state_while_hooks_are_installed(file):
     assert vars(first).keys() == vars(nn.ReLU()).keys()
     with pytest.raises(RuntimeError, match="_extra_state"):
         model.load_state_dict(state)
+
+
+def test_a_member_of_a_grouped_tensor_reads_only_its_share(monkeypatch):
+    tensors = compat.read_checkpoint(DATA / "te2.21.0-grouped-bf16.pt").tensors
+    sizes, read = [], Storage.read
+    monkeypatch.setattr(Storage, "read", lambda *args: sizes.append(args[2]) or read(*args))
+    assert sum(tensor.nbytes for tensor in tensors.values()) == sum(sizes)
 
 
 def test_a_block_scaled_weight_loads_into_torch():

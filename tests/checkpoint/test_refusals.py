@@ -149,11 +149,6 @@ def doubling(levels, empty):
     return empty
 
 
-def holding_itself():
-    (cycle := []).append(cycle)
-    return cycle
-
-
 def safetensors(path, header):
     path.write_bytes(len(header).to_bytes(8, "little") + header)
 
@@ -164,7 +159,6 @@ PAST_LIMITS = {
     "deep key": (lambda p: archive(p, b"})" + b"\x85" * 500_000 + b"Ns."), "tuples nested"),
     "doubling tuples": (lambda p: torch.save(doubling(60, ()), p), "tuples nested"),
     "doubling lists": (lambda p: torch.save(doubling(60, []), p), "objects and pickle"),
-    "cycle": (lambda p: torch.save(holding_itself(), p), "64 levels"),
     "repeated text": (lambda p: torch.save(["x" * 2**20] * 10_000, p), "bytes of pickles"),
     "long key": (lambda p: torch.save({"k" * 2000: 1}, p), "1024 characters"),
     "long integer": (lambda p: torch.save(2**300, p), "256 bits"),

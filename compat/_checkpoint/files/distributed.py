@@ -1,13 +1,14 @@
 """The folder that `torch.distributed.checkpoint` writes: a pickled index, and chunks.
 
 Each chunk of a tensor, and each value that is no tensor, is a whole `torch.save` file in a shard.
+With `use_collectives=False` every rank writes an index of its own chunks, replicas included.
 """
 
 import io
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,16 +16,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compat._checkpoint.files.allowed import TORCH_DTYPES
-from compat._checkpoint.files.limits import Budget, Refusal, refusing, shape_of, sizes
-from compat._checkpoint.files.pickles import Reading, unpickle
+from compat._checkpoint.files.allowed import dtype_of
+from compat._checkpoint.files.limits import Budget, Refusal, refusing, shape_of, sizes, warn
+from compat._checkpoint.files.pickles import AllowList, Reading, unpickle
 from compat._checkpoint.files.records import Interpreter
 from compat._checkpoint.files.regions import Region, sibling
 from compat._checkpoint.files.safetensors_files import is_safetensors
 from compat._checkpoint.files.torch_files import read_torch_file
 from compat._checkpoint.lazy import Lazy
+from compat._checkpoint.matching import some
 
-INDEX = ".metadata"
 Values = Callable[[Any], Tensor]  # of a chunk, which may be one of TE's tensors
 
 
@@ -32,30 +33,86 @@ class _Chunk(NamedTuple):
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
     region: Region
+    replicas: list[Region]  # the same chunk, as later ranks wrote it
 
 
-def read_distributed(folder: Path, reading: Reading, values: Values) -> dict[str, Any]:
-    index = Region.of_file(folder / INDEX)
+class _Saved(NamedTuple):
+    """A tensor, or with no dtype a plain value in one chunk."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None
+    chunks: dict[Hashable, _Chunk]  # by offsets and shape
+
+
+def read_distributed(indexes: list[Path], reading: Reading, values: Values) -> dict[str, Any]:
+    """Several indexes are those of the ranks, in order. Of a replica, the first rank's is read."""
+    merged: dict[str, _Saved] = {}
+    differing: dict[str, None] = {}
+    for index in indexes:
+        for key, saved in _read_index(index, reading):
+            if (first := merged.setdefault(key, saved)) is saved:
+                continue
+            if (first.shape, first.dtype) != (saved.shape, saved.dtype):
+                differing[key] = None
+                continue
+            for box, chunk in saved.chunks.items():
+                if (original := first.chunks.setdefault(box, chunk)) is not chunk:
+                    original.replicas.append(chunk.region)
+    entries, folder = {}, indexes[0].parent
+    for key, (shape, dtype, by_box) in merged.items():
+        chunks = list(by_box.values())
+        if dtype is None:
+            entries[key] = _contents(chunks[0].region, reading)
+            if _has_other_replica(chunks[0]):
+                differing[key] = None
+            continue
+        if not _is_covered(shape, chunks, reading.budget):
+            if indexes[0].name == ".metadata":
+                raise ValueError("a tensor's chunks overlap, or leave a gap")
+            raise Refusal(
+                f"has chunks of {key!r} that overlap or leave a gap. Pass a folder with the files "
+                "of every rank, all from one save."
+            )
+        assemble = partial(_assembled, folder, key, shape, dtype, chunks, reading, values)
+        entries[key] = Lazy(shape, dtype, assemble)
+    if differing:
+        _warn_of_replicas(folder, differing)
+    return entries
+
+
+def _read_index(path: Path, reading: Reading) -> Iterator[tuple[str, _Saved]]:
+    index = Region.of_file(path)
     reading.budget.spend(size=index.size)
     metadata = unpickle(io.BytesIO(index.read()), reading).fields
-    regions = _regions(folder, metadata["storage_data"])
-    entries = {}
+    regions = _regions(path.parent, metadata["storage_data"])
     for key, record in metadata["state_dict_metadata"].items():
         if record.name.endswith(".BytesStorageMetadata"):
-            entries[key] = _contents(regions.pop((key, None)), reading)
+            yield key, _Saved((), None, {(): _Chunk((), (), regions.pop((key, None)), [])})
             continue
-        fields, chunks = record.fields, []
+        fields, chunks = record.fields, dict[Hashable, _Chunk]()
         for chunk in fields["chunks"]:
             offsets, size = sizes(chunk.fields["offsets"]), shape_of(chunk.fields["sizes"])
             reading.budget.spend(1)
             if math.prod(size):
-                chunks.append(_Chunk(offsets, size, regions.pop((key, offsets))))
-        shape, properties = shape_of(fields["size"]), fields["properties"]
-        dtype = TORCH_DTYPES[(properties.fields.get("dtype") or properties.state[0]).name]
-        _check_cover(shape, chunks, reading.budget)
-        assemble = partial(_assembled, shape, dtype, chunks, reading, values)
-        entries[key] = Lazy(shape, dtype, assemble)
-    return entries
+                chunks[offsets, size] = _Chunk(offsets, size, regions.pop((key, offsets)), [])
+        properties = fields["properties"]
+        dtype = dtype_of((properties.fields.get("dtype") or properties.state[0]).name)
+        yield key, _Saved(shape_of(fields["size"]), dtype, chunks)
+
+
+def _has_other_replica(chunk: _Chunk) -> bool:
+    return any(
+        own != theirs
+        for replica in chunk.replicas
+        for own, theirs in itertools.zip_longest(chunk.region.pieces(), replica.pieces())
+    )
+
+
+def _warn_of_replicas(folder: Path, keys: Collection[str]) -> None:
+    warn(
+        f"The ranks that wrote {folder} saved different values of {some(keys)}, and the first "
+        "rank's are read. For another rank's, pass its own __N.metadata."
+    )
 
 
 def _regions(folder: Path, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Region]:
@@ -82,10 +139,10 @@ def _contents(region: Region, reading: Reading) -> Any:
         return Interpreter(reading, region.name).plain(read_torch_file(region, reading))
 
 
-def _check_cover(shape: tuple[int, ...], chunks: list[_Chunk], budget: Budget) -> None:
+def _is_covered(shape: tuple[int, ...], chunks: list[_Chunk], budget: Budget) -> bool:
     """Boxes tile a box exactly when their corners, counted with signs, cancel its own."""
     if not math.prod(shape):
-        return
+        return True
     for chunk in chunks:
         if len(chunk.shape) != len(shape) or math.prod(chunk.shape) > chunk.region.size * 2:
             raise ValueError("a chunk does not fit its tensor or its bytes")
@@ -102,11 +159,12 @@ def _check_cover(shape: tuple[int, ...], chunks: list[_Chunk], budget: Budget) -
             each[axis][0] + end * each[axis][1] for axis, end in zip(split, ends, strict=True)
         )
         corners[tuple(corner)] += sign * (-1) ** sum(ends)
-    if any(corners.values()):
-        raise ValueError("a tensor's chunks overlap, or leave a gap")
+    return not any(corners.values())
 
 
 def _assembled(
+    folder: Path,
+    key: str,
     shape: tuple[int, ...],
     dtype: torch.dtype,
     chunks: list[_Chunk],
@@ -114,16 +172,20 @@ def _assembled(
     values: Values,
 ) -> Tensor:
     def read(chunk: _Chunk) -> Tensor:
-        own = Reading(Budget(chunk.region.size), reading.also_allowed)
-        with refusing(chunk.region.name):
-            found = _contents(chunk.region, own)
+        allow_list = AllowList(reading.allow_list.also_allowed)
+        with refusing(chunk.region.name), allow_list.enforced():
+            found = _contents(chunk.region, Reading(Budget(chunk.region.size), allow_list))
             if (found.shape, found.dtype) != (chunk.shape, dtype):
                 raise ValueError("a chunk is not what the index says")
             return values(found)
 
+    with refusing(folder):
+        is_different = any(map(_has_other_replica, chunks))
+        whole = torch.empty(shape if len(chunks) != 1 else (), dtype=dtype, device="cpu")
+    if is_different:
+        _warn_of_replicas(folder, [key])
     if len(chunks) == 1:
         return read(chunks[0])
-    whole = torch.empty(shape, dtype=dtype, device="cpu")
     for chunk in chunks:
         box = (slice(start, start + size) for start, size in zip(*chunk[:2], strict=True))
         whole[tuple(box)] = read(chunk)

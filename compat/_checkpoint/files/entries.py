@@ -1,7 +1,7 @@
 """Flattens a nested state to dotted keys, as `torch.distributed.checkpoint` does."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -77,7 +77,8 @@ def with_tensors_read(value: Any) -> Any:
 
     def visit(node: Any) -> Any:
         if isinstance(node, dict):
-            return {key: visit(each) for key, each in node.items()}
+            items = {key: visit(child) for key, child in node.items()}
+            return Counter(items) if isinstance(node, Counter) else items
         if isinstance(node, list | tuple):
             return (tuple if isinstance(node, tuple) else list)(map(visit, node))
         return read(node) if is_tensor(node) else node

@@ -7,7 +7,7 @@ import torch
 
 from compat._checkpoint.files import embedded
 from compat._checkpoint.files.limits import Budget, refusing
-from compat._checkpoint.files.pickles import Named, Reading, Record, unpickle
+from compat._checkpoint.files.pickles import AllowList, Named, Reading, Record, unpickle
 from compat._checkpoint.files.records import Interpreter
 from compat._checkpoint.files.regions import Region
 from compat._checkpoint.files.torch_files import PICKLE_STARTS, ZIP_START, read_torch_file
@@ -70,8 +70,8 @@ def decode_in_memory(value: Any, name: str) -> Any:
     """As `decode`, for a value in a state dict."""
     data = value.getvalue() if isinstance(value, io.BytesIO) else value
     data = Lazy.of(data) if isinstance(data, torch.Tensor) else data
-    with refusing(name):
-        state = decode(data, Interpreter(Reading(Budget(0)), name))
+    with refusing(name), AllowList().enforced() as allow_list:
+        state = decode(data, Interpreter(Reading(Budget(0), allow_list), name))
     return state if isinstance(state, Fp8State | None) else value
 
 

@@ -1,11 +1,15 @@
 """What a file may ask of the reader, and how one that asks for more, or is damaged, is refused."""
 
+import errno
 import math
 import struct
+import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from compat._errors import Error, FileFailure, InvalidValue
 
@@ -29,10 +33,20 @@ _MISMATCHES = (
     struct.error,
     zipfile.BadZipFile,
 )
+_NO_MEMORY = ("DefaultCPUAllocator", "bad_alloc")
+_REMEDIES: dict[int | None, str] = {
+    errno.EIO: "Check the disk or the mount, and try again",
+    errno.ESTALE: "Check the disk or the mount, and try again",
+    errno.EMFILE: "Close some files or raise their limit (ulimit -n)",
+}
 
 
 class Refusal(Exception):
     """Completes the sentence that starts with the file's name."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """The machine has no room for what a sound file holds."""
 
 
 class Budget:
@@ -87,10 +101,34 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return shape
 
 
+def warn(text: str) -> None:
+    warnings.warn(text, RuntimeWarning, stacklevel=2)
+
+
+@contextmanager
+def allocating(name: object) -> Iterator[None]:
+    """Reports a lack of memory as such. torch's CPU allocator raises a plain RuntimeError."""
+    try:
+        yield
+    except Error:
+        raise
+    except (MemoryError, OSError, RuntimeError) as error:
+        if not (
+            isinstance(error, MemoryError | torch.OutOfMemoryError)
+            or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+            or any(text in str(error) for text in _NO_MEMORY)
+        ):
+            raise
+        raise OutOfMemory(
+            f"There is not enough memory to read {name}. Free some, or raise the process's limit."
+        ) from error
+
+
 @contextmanager
 def refusing(name: object) -> Iterator[None]:
     try:
-        yield
+        with allocating(name):
+            yield
     except Error:
         raise
     except Refusal as refusal:
@@ -98,7 +136,8 @@ def refusing(name: object) -> Iterator[None]:
     except RecursionError:
         raise InvalidValue(f"{name} {over_limit(f'{MAX_DEPTH} levels of nesting')}") from None
     except OSError as error:
-        raise FileFailure(f"Cannot read {name}: {error}. Check its path and rights.") from error
+        remedy = _REMEDIES.get(error.errno, "Check its path and rights")
+        raise FileFailure(f"Cannot read {name}: {error}. {remedy}.") from error
     except _MISMATCHES as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise InvalidValue(

@@ -6,13 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from compat._checkpoint.files import distributed, portable
+from compat._checkpoint.files import distributed, folders, portable
+from compat._checkpoint.files.companions import with_scales_applied
 from compat._checkpoint.files.entries import Entries, add, flatten
 from compat._checkpoint.files.extra_state import is_extra_state
-from compat._checkpoint.files.limits import Budget, Refusal, refusing
-from compat._checkpoint.files.pickles import Reading
+from compat._checkpoint.files.limits import Budget, Refusal, refusing, warn
+from compat._checkpoint.files.pickles import AllowList, Reading
 from compat._checkpoint.files.records import Interpreter
 from compat._checkpoint.files.regions import Region, sibling
 from compat._checkpoint.files.safetensors_files import is_safetensors, read_header, read_json
@@ -20,19 +22,11 @@ from compat._checkpoint.files.torch_files import PICKLE_STARTS, ZIP_START, read_
 from compat._checkpoint.flavours import has_flavours, is_fnuz, settled
 from compat._checkpoint.fp8_state import Fp8State
 from compat._checkpoint.quantized import Quantized
-from compat._errors import InvalidType, InvalidValue, MissingFile
+from compat._errors import InvalidType, InvalidValue
 from compat._modules import one_or_many
 
 PathLike = str | os.PathLike[str]
-# What is looked for in a folder, in this order.
-_NAMES = (
-    distributed.INDEX,
-    "model.safetensors",
-    "*.safetensors.index.json",
-    "*.safetensors",
-    "pytorch_model.bin",
-    "*.bin.index.json",
-)
+_OCP_MINUS_ZERO = -0x80  # as a signed byte; in FNUZ it is NaN, which no weight holds
 
 
 class Opened(NamedTuple):
@@ -68,26 +62,15 @@ def open_checkpoint(path: PathLike, fnuz: bool | None, allow: str | Iterable[str
         raise InvalidType(f"`allow` takes dotted names, such as ['my.Config']; got {allow!r}.")
     given = as_path(path)
     with refusing(given):
-        reader = _Reader(_main_file(given), frozenset(names))
-        kind, entries = reader.read()
+        with AllowList(frozenset(names)).enforced() as allow_list:
+            reader = _Reader(folders.main_files(given), allow_list)
+            kind, entries = reader.read()
+        if given.is_dir():
+            folders.warn_of_unread(given, reader.files)
         reader.fnuz = _flavour(entries, fnuz)
+        entries = with_scales_applied(entries, str(given), reader.config)
         entries = {key: reader.settled(entry, key) for key, entry in entries.items()}
         return Opened(kind, entries, reader.files)
-
-
-def _main_file(path: Path) -> Path:
-    if not path.exists():
-        raise MissingFile(f"{path} does not exist. Pass a local checkpoint's file or folder.")
-    if not path.is_dir():
-        return path
-    for pattern in _NAMES:
-        if len(found := sorted(path.glob(pattern))) > 1:
-            raise InvalidValue(
-                f"{path} holds {found[0].name}, {found[1].name} and no one index. Pass one file."
-            )
-        if found:
-            return found[0]
-    raise MissingFile(f"{path} holds none of {', '.join(_NAMES)}. Pass the checkpoint's own file.")
 
 
 def _flavour(entries: Entries, given: bool | None) -> bool | None:
@@ -100,25 +83,54 @@ def _flavour(entries: Entries, given: bool | None) -> bool | None:
 
 
 class _Reader:
-    def __init__(self, path: Path, also_allowed: frozenset[str]) -> None:
-        self._path, self._also_allowed = path, also_allowed
-        self.files = [path]
+    def __init__(self, main_files: list[Path], allow_list: AllowList) -> None:
+        self._path, self._allow_list = main_files[0], allow_list
+        self.files = main_files
+        self._is_ocp_in_doubt = True
         self.fnuz: bool | None = None  # known once all the FP8 states have been read
 
     def read(self) -> tuple[str, Entries]:
-        if self._path.name == distributed.INDEX:
+        if folders.DCP_INDEX.fullmatch(self._path.name):
             return "torch.distributed.checkpoint", self._distributed()
-        if self._path.name.endswith(".index.json"):
+        if folders.is_index(self._path):
             return self._shards()
         return self._file(self._path)
 
     def settled(self, entry: Any, key: str) -> Any:
         if isinstance(entry, Fp8State) and entry.fnuz is None:
             return replace(entry, fnuz=self.fnuz)
-        return settled(entry, self.fnuz, key) if isinstance(entry, Quantized) else entry
+        if not isinstance(entry, Quantized):
+            return entry
+        tensor = replace(settled(entry, self.fnuz, key), key=key)
+        if tensor.is_flavour_known or not has_flavours(tensor):
+            return tensor
+        way = "rowwise" if tensor.rowwise else "columnwise"
+        watched: Any = tensor.layout._replace(codes=tensor.layout.codes.changed(self._as_ocp))
+        return replace(tensor, **{way: watched})
+
+    def config(self) -> Any:
+        """The contents of the config.json that transformers writes beside a checkpoint."""
+        if not (path := self._path.with_name("config.json")).is_file():
+            return {}
+        self.files.append(path)
+        with refusing(path):
+            config = read_json(Region.of_file(path))
+        return config if isinstance(config, dict) else {}
+
+    def _as_ocp(self, codes: Tensor) -> Tensor:
+        """Warns once that FP8 is taken to be OCP, unless the first codes that are read prove it."""
+        if self._is_ocp_in_doubt and codes.numel():
+            self._is_ocp_in_doubt = False
+            if codes.view(torch.int8).min() != _OCP_MINUS_ZERO:
+                warn(
+                    f"{self._path} does not say which variant of FP8 it holds, and is read as OCP. "
+                    "If an MI300 wrote it, that doubles the weights: pass fnuz=True (--from fnuz). "
+                    "Otherwise pass fnuz=False (--from ocp)."
+                )
+        return codes
 
     def _interpreter(self, path: Path, size: int) -> Interpreter:
-        return Interpreter(Reading(Budget(size), self._also_allowed), str(path))
+        return Interpreter(Reading(Budget(size), self._allow_list), str(path))
 
     def _file(self, path: Path) -> tuple[str, Entries]:
         with refusing(path):
@@ -136,9 +148,11 @@ class _Reader:
 
     def _shards(self) -> tuple[str, Entries]:
         places = read_json(Region.of_file(self._path))["weight_map"]
+        if not places:
+            raise ValueError("its index names no tensors")
         kind = ""
         entries: Entries = {}
-        for path in sorted({sibling(self._path.parent, name) for name in places.values()}):
+        for path in sorted({sibling(self._path.parent, name) for name in set(places.values())}):
             self.files.append(path)
             kind, of_shard = self._file(path)
             for key, entry in of_shard.items():
@@ -153,9 +167,9 @@ class _Reader:
             tensor: Tensor = self.settled(chunk, "A chunk").read()
             return tensor
 
-        folder = self._path.parent
+        folder, indexes = self._path.parent, self.files[:]
         self.files += folder.glob("*.distcp")
         size = sum(each.stat().st_size for each in self.files)
         interpreter = self._interpreter(folder, size)
-        state = distributed.read_distributed(folder, interpreter.reading, values)
+        state = distributed.read_distributed(indexes, interpreter.reading, values)
         return flatten(state, interpreter)

@@ -6,7 +6,8 @@ memo index asks for, sets attributes on what it is given, and hashes keys of any
 
 import io
 import pickletools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,12 +22,14 @@ from compat._checkpoint.files.limits import (
 )
 
 _LITERALS = {
-    *("INT", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"),
+    *("INT", "BININT", "BININT1", "BININT2", "LONG1", "LONG4", "BINFLOAT"),
     *("SHORT_BINSTRING", "BINSTRING", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
-    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8"),
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _DICTS = ("builtins.dict", "collections.OrderedDict", "collections.defaultdict")
+_PYTHON_2 = {"long": "int", "unicode": "str", "xrange": "range"}  # torch.save's default protocol
+_MAX_UNLISTED = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +56,44 @@ class Record:
 
 
 @dataclass
+class AllowList:
+    """Collects the names that are not allowed, so that one refusal can give them all.
+
+    Reading goes on meanwhile, which is safe since no name is imported or called.
+    """
+
+    also_allowed: Collection[str] = ()
+    unlisted: dict[str, None] = field(default_factory=dict)
+
+    def note(self, name: str) -> None:
+        if not (is_allowed(name) or any(f"{name}.".startswith(f"{n}.") for n in self.also_allowed)):
+            self.unlisted[name] = None
+            if len(self.unlisted) > _MAX_UNLISTED:
+                raise over_limit(f"{_MAX_UNLISTED:,} classes that are not allowed")
+
+    @contextmanager
+    def enforced(self) -> Iterator["AllowList"]:
+        """The refusal replaces any other error, which an unknown class may have caused."""
+        try:
+            yield self
+        except Exception:
+            if not self.unlisted:
+                raise
+        if self.unlisted:
+            raise Refusal(
+                f"names {', '.join(map(repr, self.unlisted))}, which "
+                f"{'are' if len(self.unlisted) > 1 else 'is'} not on the allow-list. Nothing was "
+                "run. To read such objects as plain data, still running nothing, pass each name "
+                "or its package in `allow`."
+            )
+
+
+@dataclass
 class Reading:
     """What all the pickles of one checkpoint share."""
 
     budget: Budget
-    also_allowed: Collection[str] = ()
+    allow_list: AllowList
     storages: dict[Record, Any] = field(default_factory=dict)  # each is parsed once
 
     def named(self, module: Any, name: Any) -> Named:
@@ -66,13 +102,9 @@ class Reading:
         if len(module) + len(name) > MAX_KEY:
             raise over_limit(f"{MAX_KEY} characters in a name")
         self.budget.spend(size=len(module) + len(name))
-        full = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        if not (is_allowed(full) or any(f"{full}.".startswith(f"{n}.") for n in self.also_allowed)):
-            raise Refusal(
-                f"names {full!r}, which is not on the allow-list. Nothing was run. To read such "
-                "objects as plain data, still running nothing, pass the name or its package in "
-                "`allow`."
-            )
+        if module == "__builtin__":
+            module, name = "builtins", _PYTHON_2.get(name, name)
+        self.allow_list.note(full := f"{module}.{name}")
         return Named(full)
 
 
@@ -102,7 +134,7 @@ class _Machine:
             elif name in _LITERALS:
                 if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
                     raise over_limit(f"{MAX_INTEGER_BITS} bits in an integer")
-                stack.append(bytes(value) if isinstance(value, bytearray) else value)
+                stack.append(value)
             elif name in _CONSTANTS:
                 stack.append(_CONSTANTS[name])
             elif name not in ("PROTO", "FRAME", "STOP"):
@@ -116,10 +148,14 @@ class _Machine:
                 self._marks.append(len(self._stack))
             case "EMPTY_DICT":
                 push({})
-            case "EMPTY_LIST" | "EMPTY_SET":
+            case "EMPTY_LIST":
                 push([])
+            case "EMPTY_SET":
+                push(Record("builtins.set", ()))
             case "FROZENSET":
-                push(self._take())
+                push(Record("builtins.frozenset", (self._take(),)))
+            case "BYTEARRAY8":
+                push(Record("builtins.bytearray", (bytes(argument),)))
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
                 push(self._tuple(self._take(int(instruction[5:] or 0))))
             case "APPEND" | "APPENDS" | "ADDITEMS":
@@ -134,6 +170,9 @@ class _Machine:
                 push(self._reading.named(*(argument.split(" ", 1) if argument else self._take(2))))
             case "REDUCE" | "NEWOBJ":
                 push(self._call(*self._take(2)))
+            case "NEWOBJ_EX":
+                function, args, keywords = self._take(3)
+                push(self._call(function, (*args, keywords)))
             case "BUILD":
                 (state,) = self._take(1)
                 if not isinstance(self._stack[-1], dict):  # a state dict's is its `_metadata`
@@ -177,6 +216,8 @@ class _Machine:
         return record.items
 
     def _call(self, function: Any, args: Any) -> Any:
+        if isinstance(function, Record) and isinstance(args, tuple):  # as a partial is called
+            return Record(function.name, (function, *args))
         if not (isinstance(function, Named) and isinstance(args, tuple)):
             raise TypeError("a pickle calls something that it has not named")
         match function.name, args:
@@ -189,7 +230,7 @@ class _Machine:
             case "_codecs.encode", (str(text), "latin1"):
                 self._reading.budget.spend(size=len(text))
                 return text.encode("latin1")
-            case "builtins.bytes" | "builtins.bytearray", () | (bytes(),):
+            case "builtins.bytes", () | (bytes(),):
                 return args[0] if args else b""
             case "torch.Size", (tuple(sizes),):
                 return sizes
@@ -201,5 +242,5 @@ def _key(key: Any) -> Any:
     parts = key if isinstance(key, tuple) and len(key) <= 16 else (key,)
     for part in parts:
         if isinstance(part, tuple | list | dict) or (isinstance(part, int) and abs(part) >> 64):
-            raise ValueError("a dict has a key that is neither a scalar nor a short tuple of them")
+            raise over_limit("16 scalars of 64 bits in a dict's key")
     return key

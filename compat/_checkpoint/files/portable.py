@@ -3,13 +3,15 @@
 import base64
 import json
 import zlib
+from collections import Counter
 from collections.abc import Hashable, Mapping
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, BinaryIO
 
 from torch import Tensor
 
-from compat._checkpoint.files import safetensors_files
+from compat._checkpoint.files import safetensors_files, values
 from compat._checkpoint.files.allowed import TORCH_DTYPES
 from compat._checkpoint.files.limits import MAX_DEPTH, MAX_KEY, check_depth, check_key, shape_of
 from compat._checkpoint.files.safetensors_files import Header, Progress
@@ -29,7 +31,12 @@ def is_portable(header: Header) -> bool:
     return bool(header.metadata.keys() & {_VERSION_KEY, _CONTENTS_KEY, _CHECKSUM_KEY})
 
 
-def write(file: BinaryIO, entries: Mapping[str, Any], progress: Progress | None = None) -> None:
+def write(
+    file: BinaryIO,
+    entries: Mapping[str, Any],
+    progress: Progress | None = None,
+    executor: Executor | None = None,
+) -> None:
     for key, entry in entries.items():
         if len(key) > MAX_KEY or _is_deeper(entry, MAX_DEPTH):
             raise Unsupported(f"{key[:80]!r} is too long or too deeply nested to be read back.")
@@ -41,7 +48,7 @@ def write(file: BinaryIO, entries: Mapping[str, Any], progress: Progress | None 
         text = json.dumps({"entries": described, "crc32": crc32}, separators=(",", ":"))
         return {_VERSION_KEY: VERSION, _CONTENTS_KEY: text, _CHECKSUM_KEY: _checksum(table, text)}
 
-    safetensors_files.write(file, encoder.tensors, metadata, progress)
+    safetensors_files.write(file, encoder.tensors, metadata, progress, executor)
 
 
 def read(header: Header) -> dict[str, Any]:
@@ -57,6 +64,11 @@ def read(header: Header) -> dict[str, Any]:
         check_key(key)
     decoder = _Decoder(tensors)
     return {key: decoder.decode(node, 0) for key, node in contents["entries"].items()}
+
+
+def checksums(header: Header) -> tuple[str, dict[str, str]]:
+    """The checksum of the header, and those of the stored tensors by name."""
+    return header.metadata[_CHECKSUM_KEY], json.loads(header.metadata[_CONTENTS_KEY])["crc32"]
 
 
 def _is_deeper(value: Any, levels: int) -> bool:
@@ -98,7 +110,8 @@ class _Encoder:
                 items = [self.encode(each, f"{name}:{i}") for i, each in enumerate(value)]
                 return items if isinstance(value, list) else {"tuple": items}
             case dict():
-                return {"dict": self.encode([list(item) for item in value.items()], name)}
+                kind = "counter" if isinstance(value, Counter) else "dict"
+                return {kind: self.encode([list(item) for item in value.items()], name)}
             case Tensor():
                 return self._encode(Lazy.of(value), name)
             case Lazy():
@@ -110,6 +123,8 @@ class _Encoder:
                 fields = {key: self.encode(each, f"{name}:{key}") for key, each in recipe.items()}
                 scales = {"weight_scales": value.weight_scales} if value.weight_scales else {}
                 return {"fp8": {"recipe": fields, "fnuz": fnuz, "tensors": tensors, **scales}}
+        if described := values.taken_apart(value):
+            return {"value": self.encode([described[0], *described[1]], name)}
         raise InvalidType(
             f"{name.partition(':')[0]!r} holds a {type(value).__name__}, which only a pickle could "
             "store. Have get_extra_state return tensors, numbers, text, lists and dicts."
@@ -153,6 +168,12 @@ class _Decoder:
                 return tuple(self.decode(items, depth))
             case {"dict": list(items)}:
                 return dict(self.decode(items, depth - 1))
+            case {"counter": list(items)}:
+                return Counter(dict(self.decode(items, depth - 1)))
+            case {"value": [str(kind), *parts]}:
+                if (value := values.put_together(kind, self.decode(parts, depth - 1))) is None:
+                    raise ValueError("a value's parts do not fit its kind")
+                return value
             case {"tensor": str(name)}:
                 return self._tensors[name]
             case {"quantized": dict(described)}:

@@ -1,11 +1,14 @@
 """Turns what a pickle gave into plain data and tensors that are read on demand."""
 
+import math
+from collections import Counter
 from pathlib import PurePosixPath
 from typing import Any
 
-import torch
+import numpy as np
 
-from compat._checkpoint.files.allowed import OWN_WEIGHT, TORCH_DTYPES
+from compat._checkpoint.files import values
+from compat._checkpoint.files.allowed import OWN_WEIGHT, TORCH_DTYPES, dtype_of
 from compat._checkpoint.files.limits import Refusal, check_depth, shape_of, sizes
 from compat._checkpoint.files.pickles import Named, Reading, Record
 from compat._checkpoint.files.regions import Region, Storage
@@ -14,7 +17,7 @@ from compat._checkpoint.files.torch_files import TypedStorage, read_torch_file
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import PICKLE_VERSION, Encoding, Layout, Quantized
 
-_NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
+_CYCLE = "<cycle>"  # stands for a reference to an object from inside itself
 _COST_OF_A_TENSOR = 10  # in a budget's steps
 
 
@@ -22,6 +25,7 @@ class Interpreter:
     def __init__(self, reading: Reading, name: str) -> None:
         self.reading, self.name = reading, name
         self._done: dict[tuple[int, int], tuple[Any, Any, int, int]] = {}
+        self._ancestors: set[int] = set()
 
     def plain(self, node: Any, depth: int = 0) -> Any:
         """An object becomes its fields, or else its arguments; a class or a constant its name."""
@@ -30,12 +34,16 @@ class Interpreter:
         budget.spend(1, len(node) if isinstance(node, str | bytes) else 0)
         if not isinstance(node, dict | list | tuple | Record | Named):
             return node
+        if id(node) in self._ancestors:
+            return _CYCLE
         # What a pickle refers to again costs as much again, since whoever walks the result pays.
         if done := self._done.get((id(node), depth)):
             budget.spend(*done[2:])
             return done[1]
         steps, size = budget.steps, budget.bytes
+        self._ancestors.add(id(node))
         result = self._plain(node, depth)
+        self._ancestors.remove(id(node))
         self._done[id(node), depth] = (node, result, steps - budget.steps, size - budget.bytes)
         return result
 
@@ -47,13 +55,16 @@ class Interpreter:
             case TypedStorage(storage, dtype):
                 return storage.tensor(dtype, (storage.size // dtype.itemsize,))
             case dict():
-                return {self._key(key): self.plain(each, depth + 1) for key, each in node.items()}
+                items = {self._key(key): self.plain(item, depth + 1) for key, item in node.items()}
+                if len(items) < len(node):
+                    raise Refusal("has a dict with two keys that read alike. Use text as its keys.")
+                return items
             case list() | tuple():
                 return type(node)(self.plain(each, depth + 1) for each in node)
             case Named(name):
                 return self.plain(name)
             case Record():
-                return self.plain(self._contents(node), depth + 1)
+                return _as_itself(node, self.plain(self._contents(node), depth + 1))
         return node
 
     def tensor(self, node: Any) -> Any:
@@ -85,8 +96,9 @@ class Interpreter:
                 data, dtype, shape, order = node.args
                 return self._array(data, dtype, shape, order == "F")
             case "scalar":
-                scalar = self._array(node.args[1], node.args[0], (), False)
-                return scalar.read().item() if isinstance(scalar, Lazy) else scalar
+                return self._scalar(*node.args)
+            case "dtype" if (dtype := _numpy_dtype(node)) is not None:
+                return str(dtype)
         return node
 
     def _own_weight(self, version: Any, *fields: Any) -> Quantized:
@@ -100,7 +112,8 @@ class Interpreter:
     def _key(self, key: Any) -> Any:
         if isinstance(key, tuple):
             return tuple(map(self._key, key))
-        return str(self.plain(key)) if isinstance(key, Record) else self.plain(key)
+        plain = self.plain(key)
+        return plain if values.is_key(plain) else str(plain)
 
     def _contents(self, record: Record) -> Any:
         if record.name == "_io.BytesIO":
@@ -109,6 +122,11 @@ class Interpreter:
             return str(PurePosixPath(*self.plain(record.args)))
         if record.name == "torch.device":
             return ":".join(map(str, self.plain(record.args)))
+        if record.name.startswith("omegaconf."):  # without its parent and its type hints
+            for name in record.fields.keys() & {"_content", "_val"}:
+                return record.fields[name]
+        if record.name in ("builtins.set", "builtins.frozenset", "collections.deque"):
+            return record.items or [*(record.args[0] if record.args else ())]
         if record.items is not None or record.state is not None:
             return record.items or record.fields or record.state
         return record.args[0] if len(record.args) == 1 else record.args
@@ -120,7 +138,7 @@ class Interpreter:
         typed = self.tensor(storage)
         if not isinstance(typed, TypedStorage):
             raise TypeError("a tensor has no storage")
-        dtype = TORCH_DTYPES[dtype.name] if dtype else typed.dtype
+        dtype = dtype_of(dtype.name) if dtype else typed.dtype
         tensor = typed.storage.tensor(dtype, shape_of(shape), sizes([offset])[0], sizes(strides))
         self.reading.budget.spend(size=max(tensor.nbytes - typed.storage.size, 0))  # if expanded
         return tensor
@@ -146,16 +164,68 @@ class Interpreter:
             self.reading.storages[record] = read_torch_file(region, self.reading)
         return self.reading.storages[record]
 
-    def _array(self, data: Any, dtype: Record, shape: Any, is_fortran: bool) -> Any:
-        """One that torch has no dtype for is its objects, or its bytes."""
-        code, order = dtype.args[0], dtype.state[1]
-        is_number = code[0] in _NUMPY_KINDS and code[1:].isdigit()
-        name = _NUMPY_KINDS[code[0]] + str(8 * int(code[1:])) if is_number else None
-        found = torch.bool if code == "b1" else TORCH_DTYPES.get(f"torch.{name}")
-        if found is None or order == ">" or not isinstance(data, bytes):
+    def _scalar(self, dtype: Record, data: Any) -> Any:
+        """Python's own number or text, where that holds the same value."""
+        if (found := _numpy_dtype(dtype)) is None:
             return data
-        storage, shape = Storage.of(Region.of_bytes(data, self.name)), shape_of(shape)
+        self.reading.budget.spend(size=len(data))
+        scalar = np.ndarray((), found, data)[()]
+        return scalar if found.kind in "Mm" else scalar.item()
+
+    def _array(self, data: Any, dtype: Record, shape: Any, is_fortran: bool) -> Any:
+        """A tensor if torch has the dtype, and else nested lists. Records stay bytes."""
+        shape, found = shape_of(shape), _numpy_dtype(dtype)
+        data = data.args[0] if isinstance(data, Record) else data  # a bytearray
+        if isinstance(data, list):  # of objects, which NumPy lists in C order
+            return self._nested(data, shape)
+        if found is None:
+            return data
+        native = found.newbyteorder("=")
+        torch_dtype = TORCH_DTYPES.get(f"torch.{native.name}")
+        if torch_dtype is None or not found.isnative:
+            self.reading.budget.spend(size=len(data))
+            array = np.ndarray(shape, found, data, order="F" if is_fortran else "C")
+            if torch_dtype is None:
+                self.reading.budget.spend(array.size)
+                items = array.ravel()
+                return self._nested([*items] if found.kind in "Mm" else items.tolist(), shape)
+            data, is_fortran = array.astype(native).tobytes(), False
+        storage = Storage.of(Region.of_bytes(data, self.name))
         if not is_fortran:
-            return storage.tensor(found, shape)
+            return storage.tensor(torch_dtype, shape)
         axes = range(len(shape))[::-1]
-        return storage.tensor(found, shape[::-1]).viewed(lambda array: array.permute(*axes))
+        return storage.tensor(torch_dtype, shape[::-1]).viewed(lambda array: array.permute(*axes))
+
+    def _nested(self, items: list[Any], shape: tuple[int, ...]) -> Any:
+        if len(items) != math.prod(shape):
+            raise ValueError("an array's shape does not match its items")
+        self.reading.budget.spend(len(items) * len(shape))
+        for size in reversed(shape[1:] if items else ()):
+            items = [items[start : start + size] for start in range(0, len(items), size)]
+        return items
+
+
+def _numpy_dtype(record: Record) -> "np.dtype[Any] | None":
+    code, order = record.args[0], record.state[1]
+    if code in ("M8", "m8"):
+        unit, count, *_ = record.state[8][1]
+        code += "" if unit == b"generic" else f"[{count}{unit.decode()}]"
+    return values.numpy_dtype(order + code)
+
+
+def _as_itself(record: Record, contents: Any) -> Any:
+    """One of Python's own values, from its plain contents. Other objects stay their contents."""
+    module, _, kind = record.name.rpartition(".")
+    match module, kind, contents:
+        case "collections", "Counter", dict():
+            return Counter(contents)
+        case "collections", "deque", list():
+            parts = [record.args[1] if len(record.args) > 1 else None, *contents]
+        case "builtins", "bytearray", bytes() | ():
+            parts = [contents or b""]
+        case "builtins", _, list() | tuple():
+            parts = [*contents]
+        case _:
+            return contents
+    value = values.put_together(kind, parts)
+    return contents if value is None else value

@@ -7,7 +7,7 @@ import io
 import math
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,10 @@ class Region:
         self.fill(memoryview(data), self.start)
         return bytes(data)
 
+    def pieces(self) -> Iterator[bytes]:
+        for offset in range(0, self.size, _PIECE):
+            yield self.part(offset, min(_PIECE, self.size - offset)).read()
+
 
 class RegionFile(io.RawIOBase):
     """For `zipfile`, which would read a directory of any size that the file claims."""
@@ -120,8 +124,8 @@ class Storage:
         return cls(region.name, region.size, lambda: region, crc32)
 
     def read(self, offset: int, size: int) -> Tensor:
-        data = torch.empty(size, dtype=torch.uint8, device="cpu")
         with refusing(self.name):
+            data = torch.empty(size, dtype=torch.uint8, device="cpu")
             region = self.locate()
             region.fill(bytes_of(data), region.part(offset, size).start)
             if self.crc32 is not None:
@@ -152,7 +156,25 @@ class Storage:
             flat = self.read(start, size).view(dtype)
             return flat.view(shape) if strides is None else flat.as_strided(shape, strides)
 
-        return Lazy(shape, dtype, read, (self, dtype, shape, offset, strides))
+        identity = (self, dtype, shape, offset, strides)
+        if strides is None or strides == _contiguous(shape):
+            return Stored(shape, dtype, read, identity, storage=self, offset=offset)
+        return Lazy(shape, dtype, read, identity)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stored(Lazy):
+    """A contiguous tensor in a storage, of which a part can be read alone."""
+
+    storage: Storage
+    offset: int
+
+    def share(self, index: int, count: int) -> Lazy:
+        """One of `count` equal parts of its elements."""
+        size, rest = divmod(math.prod(self.shape), count)
+        if rest:
+            raise ValueError("a buffer does not divide among its tensors")
+        return self.storage.tensor(self.dtype, (size,), self.offset + index * size, (1,))
 
 
 def sibling(folder: Path, name: Any) -> Path:
@@ -162,12 +184,16 @@ def sibling(folder: Path, name: Any) -> Path:
     return folder / name
 
 
+def _contiguous(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def _version(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
 def _crc32(region: Region) -> int:
     crc32 = 0
-    for offset in range(0, region.size, _PIECE):
-        crc32 = zlib.crc32(region.part(offset, min(_PIECE, region.size - offset)).read(), crc32)
+    for piece in region.pieces():
+        crc32 = zlib.crc32(piece, crc32)
     return crc32

@@ -7,7 +7,7 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
@@ -30,7 +30,10 @@ class Header(NamedTuple):
         entry = self.table[name]
         start, end = sizes(entry["data_offsets"])
         if entry["dtype"] not in DTYPES:
-            raise Refusal(f"holds {name!r} in a dtype that is not read. Save it as bytes.")
+            raise Refusal(
+                f"holds {name!r} as {entry['dtype']!s:.20}, a dtype that is not read. Load it with "
+                "safetensors, and save that tensor dequantized or as bytes."
+            )
         storage = Storage.of(self.data.part(start, end - start), crc32)
         return storage.tensor(DTYPES[entry["dtype"]], shape_of(entry["shape"]))
 
@@ -64,10 +67,12 @@ def write(
     tensors: Mapping[str, Lazy],
     metadata: Callable[[dict[str, Any], dict[str, int]], dict[str, str]] | None = None,
     progress: Progress | None = None,
+    executor: Executor | None = None,
 ) -> None:
     """`metadata` gets the table and the checksums, and gives text of one length whatever they are.
 
-    One tensor is fetched while the one before it is written.
+    With an executor, one tensor is fetched while the one before it is written. Without, no thread
+    is started, which Python forbids while it exits.
     """
     table = _table(tensors)
     checksums = dict.fromkeys(table, 0)
@@ -96,13 +101,17 @@ def write(
 
     start, total = file.tell(), sum(tensor.nbytes for tensor in tensors.values())
     file.write(header())
-    with ThreadPoolExecutor(1) as writer:
-        writing = writer.submit(lambda: None)
-        for name in table:
-            data = bytes_of(tensors[name].read())
+    writing = None
+    for name in table:
+        data = bytes_of(tensors[name].read())
+        if writing:
             writing.result()
-            writing = writer.submit(append, name, data)
-            del data
+        if executor:
+            writing = executor.submit(append, name, data)
+        else:
+            append(name, data)
+        del data
+    if writing:
         writing.result()
     file.seek(start)
     file.write(header())

@@ -1,16 +1,19 @@
 """Makes sense of the records of TE's pickled tensors."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from compat._checkpoint.files.allowed import TORCH_DTYPES
-from compat._checkpoint.files.limits import Refusal, shape_of, sizes
+from compat._checkpoint.files.limits import Refusal, shape_of, sizes, warn
 from compat._checkpoint.files.pickles import Named, Record
+from compat._checkpoint.files.regions import Stored
 from compat._checkpoint.lazy import Lazy
-from compat._checkpoint.quantized import Quantized
+from compat._checkpoint.quantized import Quantized, matrix_shape
 from compat._checkpoint.te_layouts import SWIZZLED, from_fields
+from compat._registry.scale_layouts import BLOCK_LENGTHS, LAYOUTS, ScaleLayout
 
 Interpret = Callable[[Any], Any]
 
@@ -30,6 +33,7 @@ _BUFFERS = ("data", "transpose", "scale_inv", "amax_rowwise", "amax_columnwise",
 _ELEMENTS = {"kFloat8E4M3": "e4m3", "kFloat8E5M2": "e5m2", "kFloat8UE5M3": "ue5m3"}
 _NUMBERS = {6: "e4m3", 7: "e4m3", 8: "e5m2", 11: "ue5m3"}
 _OLD_NUMBERS = {6: "e4m3", 7: "e5m2"}  # before kInt16 took a number
+_GFX1250 = ScaleLayout(4, 4)  # the padding of its scales, whose swizzle is not cuBLAS's
 
 
 class Members(list[Lazy | Quantized]):
@@ -63,7 +67,9 @@ def grouped_members(fields: dict[str, Any], shape: Any, interpret: Interpret) ->
     (member_shape,) = shapes
 
     def share(buffer: Any, index: int) -> Any:
-        return buffer and interpret(buffer).viewed(lambda whole: whole.reshape(count, -1)[index])
+        if isinstance(stored := interpret(buffer), Stored):  # or each member reads all of them
+            return stored.share(index, count)
+        return stored and stored.viewed(lambda whole: whole.reshape(count, -1)[index])
 
     def member(index: int) -> Lazy | Quantized:
         codes: Lazy = share(data, index)
@@ -117,8 +123,30 @@ def _tensor(
     if fields.get("scale_dtype"):
         own["scale_dtype"] = _element(fields["scale_dtype"], _NUMBERS)
     own["data_format"] = _is_compact(fields)
+    if kind == "MXFP8" and fields.get(SWIZZLED):
+        _check_swizzle(own, *matrix_shape(shape))
     tensor = from_fields(kind, own, shape, dtype).essential()
     return replace(tensor, is_flavour_known=not tensor.encoding.could_be_fnuz)
+
+
+def _check_swizzle(fields: dict[str, Any], rows: int, columns: int) -> None:
+    """A file does not say which GPU swizzled its scales. Only their padding can tell."""
+    is_ambiguous = True
+    for way, lines, length in (("rowwise", rows, columns), ("columnwise", columns, rows)):
+        if scales := fields.get(f"{way}_scale_inv"):
+            grid = (lines, -(-length // BLOCK_LENGTHS["mxfp8"]))
+            if scales.nbytes != math.prod(LAYOUTS["cublaslt"].padded(*grid)):
+                raise Refusal(
+                    "holds MXFP8 scales that are swizzled in another layout than cuBLAS's, as on "
+                    "gfx1250. Save the weights in high precision."
+                )
+            is_ambiguous &= scales.nbytes == math.prod(_GFX1250.padded(*grid))
+    if is_ambiguous:
+        warn(
+            "The checkpoint holds swizzled MXFP8 scales, which are read in cuBLAS's layout. That "
+            "is right if an NVIDIA GPU wrote them. If gfx1250 did, the weights are wrong: save "
+            "them in high precision there."
+        )
 
 
 def _is_compact(fields: dict[str, Any]) -> bool:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compat._checkpoint.files.allowed import STORAGE_DTYPES
-from compat._checkpoint.files.limits import Refusal, sizes
+from compat._checkpoint.files.allowed import dtype_of
+from compat._checkpoint.files.limits import Refusal, over_limit, sizes
 from compat._checkpoint.files.pickles import Reading, unpickle
 from compat._checkpoint.files.regions import Region, RegionFile, Storage
 from compat._checkpoint.lazy import bytes_of
@@ -54,7 +54,7 @@ def _read_zip(region: Region, reading: Reading) -> Any:
 
     def find_storage(identifier: Any) -> TypedStorage:
         _, kind, key, *_ = identifier
-        return TypedStorage(storage("data/" + key), STORAGE_DTYPES[kind.name])
+        return TypedStorage(storage("data/" + key), dtype_of(kind.name))
 
     if "byteorder" in members and whole("byteorder") != b"little":
         raise Refusal("was saved on a big-endian machine. Save it again on a little-endian one.")
@@ -79,14 +79,19 @@ def _read_old(region: Region, reading: Reading) -> Any:
         _, kind, key, _, count, view = identifier
         if view is not None or not isinstance(key, str):
             raise ValueError("a storage is described in an unknown way")
-        dtype = STORAGE_DTYPES[kind.name]
+        dtype = dtype_of(kind.name)
         storage = Storage(region.name, sizes([count])[0] * dtype.itemsize, lambda: regions[key])
         return storages.setdefault(key, TypedStorage(storage, dtype))
 
     if unpickle(stream, reading) != _OLD_MAGIC:
         raise ValueError("it is a pickle that torch.save did not write")
     _protocol, _machine = unpickle(stream, reading), unpickle(stream, reading)
-    saved = unpickle(stream, reading, find_storage)
+    try:
+        saved = unpickle(stream, reading, find_storage)
+    except ValueError:
+        if stream.tell() == _OLD_HEAD < region.size:
+            raise over_limit(f"{_OLD_HEAD:,} bytes of pickle in torch's older form") from None
+        raise
     keys, offset = unpickle(stream, reading), stream.tell()
     for key in keys:  # each storage follows its length, in eight bytes
         regions[key] = region.part(offset + 8, storages[key].storage.size)
