@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from compat._checkpoint.te_tensors import is_quantized, members_of
 from compat._modules import base_modules
-from compat._sharding import local_part
+from compat._sharding import is_sharded, local_part
 from compat._skeleton import build_skeleton
 
 # What PEFT adds to the path of a module that it wraps.
@@ -62,6 +62,8 @@ def plan_buffers(model: nn.Module) -> BufferPlan:
         else:  # drawn at random, so a new draw is not the one that was trained with
             unknown.append(buffer)
 
+    if not unknown and all(map(_is_longrope, differing)):
+        return BufferPlan({}, [])
     is_blank = is_unwritten(model)
     is_emptied = is_blank or any(
         buffer.tensor.is_meta or (_is_garbage(buffer.tensor) and not _is_garbage(values))
@@ -92,14 +94,15 @@ def restore_buffers(model: nn.Module, restored: dict[Buffer, Tensor]) -> None:
 def is_unwritten(model: nn.Module) -> bool:
     """Whether most of the weights have never been written in place, as initializing them does."""
     total = written = 0
-    for parameter in _plain_parameters(model):
-        local = local_part(parameter)
-        # FSDP2 copies an uneven shard into padded memory, even in `to_empty`.
-        if not local.is_inference() and local.untyped_storage().nbytes() == local.nbytes:
-            is_loaded = getattr(parameter, "_is_hf_initialized", False)  # by `from_pretrained`
-            total += local.numel()
-            written += local.numel() if local._version or is_loaded else 0
-    return 2 * written <= total
+    parameters = [tensor for tensor in _plain_parameters(model) if not tensor.is_inference()]
+    for parameter in parameters:
+        is_loaded = getattr(parameter, "_is_hf_initialized", False)  # by `from_pretrained`
+        total += parameter.numel()
+        written += parameter.numel() if parameter._version or is_loaded else 0
+    if 2 * written > total:
+        return False
+    # Sharding makes new parameters, so those of a sound model look unwritten too.
+    return not any(map(is_sharded, parameters)) or _has_garbage_weights(model)
 
 
 class _Twins:

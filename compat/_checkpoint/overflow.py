@@ -27,7 +27,7 @@ def overflow_warning(overflows: dict[str, str]) -> Iterator[str]:
         key, first = next(iter(overflows.items()))
         yield (
             f"Loading overflows {some(overflows, 3)}: {key!r} goes from {first}. Such values "
-            "become infinite, NaN, clamped or wrapped. Give the model the saved dtype, or a wider one."
+            "become infinite, NaN, clamped or wrapped. Load into the saved dtype."
         )
 
 

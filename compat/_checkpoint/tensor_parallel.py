@@ -17,7 +17,7 @@ def shared_path_warning(
     split = next(filter(_holds_a_slice, modules), None)
     if split is None or not dist.is_initialized():
         return
-    rank = str(dist.get_rank(getattr(split, "tp_group", None)))
+    rank = str(dist.get_rank(vars(split)["tp_group"]))
     key = f"te-compat/{socket.gethostname()}/{os.path.realpath(path)}"
     owner = dist.distributed_c10d._get_default_store().compare_set(key, "", rank).decode()
     if owner != rank:
@@ -28,7 +28,8 @@ def shared_path_warning(
 
 
 def _holds_a_slice(module: nn.Module) -> bool:
-    return vars(module).get("tp_size", 1) != 1 and any(
+    is_parallel = vars(module).get("tp_size", 1) != 1 and vars(module).get("tp_group") is not None
+    return is_parallel and any(
         getattr(parameter, "tensor_model_parallel", False) and not is_sharded(parameter)
         for parameter in module.parameters(recurse=False)
     )

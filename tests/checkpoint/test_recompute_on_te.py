@@ -201,3 +201,46 @@ def test_under_fsdp(is_on_meta, tmp_path):
         torch.testing.assert_close([g.to_local() for g in grads[-1]], expected[-1], rtol=0, atol=0)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_forward_that_gets_no_backward_leaves_no_stale_scales():
+    def loss_of(model, step):
+        if step == 1:
+            stack_loss(model, step)
+        return stack_loss(model, step)
+
+    model = te_stack()
+    compat.enable_recompute(model)
+    expected, _ = train(te_stack(), loss_of, "delayed")
+    torch.testing.assert_close(train(model, loss_of, "delayed")[0], expected, rtol=0, atol=0)
+
+
+def test_each_backward_replays_the_scales_of_its_own_forward():
+    compat.resolve("FP8GlobalStateManager").reset()
+    layer = compat.resolve("Linear")(256, 256, params_dtype=torch.bfloat16)
+    autocast, outputs, losses = precision("delayed"), [], []
+
+    def run(x):
+        outputs.append(y := layer(x))
+        return y.float().square().sum()
+
+    for step in range(3):
+        with autocast():
+            losses.append(compat.recompute(run, stack_input(step)))
+    for loss in reversed(losses):
+        loss.backward()
+    torch.testing.assert_close(outputs[3:], outputs[:3][::-1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "current"])
+def test_an_autocast_inside_warns_if_its_scales_are_delayed(recipe, recwarn):
+    compat.resolve("FP8GlobalStateManager").reset()
+    block, autocast = te_stack()[0], precision(recipe)
+
+    def run(x):
+        with autocast():
+            return block(x)
+
+    compat.recompute(run, stack_input(0))
+    is_warned = any("autocast itself" in str(warning.message) for warning in recwarn)
+    assert is_warned == (recipe == "delayed")

@@ -174,3 +174,12 @@ def test_apply_fsdp_refuses_before_it_shards_anything():
     model.scale = nn.Parameter(torch.tensor(1.0))
     with pytest.raises(NotImplementedError, match="'scale', which is a scalar"):
         compat.apply_fsdp(model)
+
+
+@pytest.mark.filterwarnings("error::UserWarning:tests")
+def test_a_planned_unit_that_trains_and_that_the_sample_never_runs_is_named():
+    model = Outer(lambda text, ids: text.embed(ids))
+    with pytest.warns(UserWarning, match=r"never runs 1 of the planned units.*'text\.prelude'"):
+        compat.fsdp_units(model, ["text.prelude", *PLAN[1:]], IDS)
+    model.text.prelude.requires_grad_(False)
+    assert compat.fsdp_units(model, ["text.prelude"], IDS) == ["text.prelude"]

@@ -194,3 +194,30 @@ def test_bad_input():
         compat.layer_masks(model, EMBEDS, None, position_ids=torch.zeros(3, 2, 12))
     with pytest.raises(NotImplementedError, match="ALiBi"):
         compat.layer_masks(zoo.small_model("falcon", alibi=True), EMBEDS, None)
+
+
+@pytest.mark.filterwarnings("error::UserWarning:tests")
+def test_a_window_that_only_custom_code_could_confirm_warns():
+    assert compat.mask_kinds(CustomConfig(num_hidden_layers=2)) == ["full"] * 2
+    with pytest.warns(UserWarning, match="Pass the model"):
+        kinds = compat.mask_kinds(CustomConfig(num_hidden_layers=2, sliding_window=4))
+    assert kinds == ["sliding"] * 2
+
+
+@pytest.mark.filterwarnings("error::UserWarning:tests")
+def test_masks_that_are_built_after_a_layer_has_run_warn():
+    model, cache = zoo.small_model("llama").model, transformers.DynamicCache()
+    rope = model.rotary_emb(EMBEDS, torch.arange(12)[None])
+    keywords = compat.layer_masks(model, EMBEDS, None, cache=cache)
+    model.layers[0](EMBEDS, position_embeddings=rope, **keywords[0])
+    with pytest.warns(UserWarning, match="before the first layer runs"):
+        compat.layer_masks(model, EMBEDS, None, cache=cache)
+
+
+@pytest.mark.filterwarnings("error::UserWarning:tests")
+def test_packed_sequences_warn_where_the_model_builds_a_mask_of_its_own():
+    model = zoo.small_model("llama").model
+    model._update_causal_mask = lambda attention_mask, input_tensor: None
+    compat.layer_masks(model, EMBEDS, None, position_ids=torch.arange(12)[None])
+    with pytest.warns(UserWarning, match="packed sequences"):
+        compat.layer_masks(model, EMBEDS, None, position_ids=torch.arange(12)[None] % 6)

@@ -203,3 +203,53 @@ def test_what_cannot_be_recomputed():
         compat.enable_recompute(nn.Linear(2, 2))
     with pytest.raises(NotImplementedError, match="cannot be checkpointed"):
         compat.enable_recompute(zoo.small_model("openai-gpt"))
+
+
+def test_a_forward_that_is_replaced_afterwards_warns_if_it_no_longer_recomputes(recwarn):
+    model = llama()
+    compat.enable_recompute(model)
+    layer = model.model.layers[0]
+    original = type(layer).forward
+    layer.forward = types.MethodType(original, layer)
+    assert step(model)[1] == 2
+    assert not [warning for warning in recwarn if "no longer" in str(warning.message)]
+    if "checkpoint" in original.__code__.co_name:
+        layer.forward = types.MethodType(original.__wrapped__, layer)
+        with pytest.warns(UserWarning, match="LlamaDecoderLayer was replaced"):
+            assert step(model)[1] == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda block, x: compat.recompute(block, x),
+        lambda block, x: compat.recompute(block.forward, x),
+        lambda block, x: compat.recompute(lambda: block(x)),
+        lambda block, x: compat.recompute(compat.recompute, block, x),
+        lambda block, x: compat.enable_recompute(block) and block(x),
+        lambda block, x: torch.compile(compat.recompute, backend="aot_eager")(block, x),
+    ],
+    ids=["module", "method", "closure", "nested", "enabled", "compiled"],
+)
+def test_running_statistics_are_updated_once(call):
+    plain, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()), torch.randn(4, 8)
+    block = copy.deepcopy(plain)
+    buffers = list(block.buffers())
+    plain(x).square().sum().backward()
+    call(block, x).square().sum().backward()
+    torch.testing.assert_close(block.state_dict(), plain.state_dict())
+    torch.testing.assert_close(block[0].weight.grad, plain[0].weight.grad)
+    assert all(a is b for a, b in zip(block.buffers(), buffers, strict=True))
+
+
+def test_another_buffer_that_is_written_twice_is_named():
+    class Router(nn.Linear):
+        def forward(self, x):
+            self.tokens += len(x)
+            return super().forward(x).tanh()
+
+    router = Router(8, 8)
+    router.register_buffer("tokens", torch.zeros(()))
+    loss = compat.recompute(router, torch.randn(4, 8)).sum()
+    with pytest.warns(UserWarning, match=r"Router\.tokens a second time"):
+        loss.backward()

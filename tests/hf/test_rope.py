@@ -91,11 +91,20 @@ def test_a_write_takes_effect(model_type, change, fields, tmp_path):
     assert compat.rope_parameters(saved) == compat.rope_parameters(model)
 
 
+@pytest.mark.filterwarnings("error::UserWarning:tests")
+def test_a_config_that_no_model_holds_is_changed_without_a_warning():
+    model = zoo.small_model("llama")
+    for config in (zoo.small_config("llama"), copy.deepcopy(model.config)):
+        compat.set_rope_parameters(config, rope_theta=5e5)
+        assert compat.rope_parameters(config)["rope_theta"] == 5e5
+
+
 @pytest.mark.parametrize("model_type", ["llama", "deepseek_v3"])
 def test_a_model_catches_up_with_its_config(model_type):
     scaling = {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0}
     model = zoo.small_model(model_type, **LARGE)
-    compat.set_rope_parameters(model.config, **scaling)
+    with pytest.warns(UserWarning, match="pass the model"):
+        compat.set_rope_parameters(model.config, **scaling)
     compat.set_rope_parameters(model, **scaling)
     reference = zoo.small_model(model_type, **LARGE, rope_scaling=scaling)
     assert torch.equal(logits(model), logits(reference))

@@ -74,10 +74,12 @@ class Masks:
 
     def warn_if_mid_forward(self, attention_layers: list[Any]) -> None:
         """Warn if the first of these layers has cached the new tokens, and the last has not."""
-        cached: dict[int | None, Any] = dict(enumerate(getattr(self.cache, "layers", ())))
-        ends = [*attention_layers[:1], *attention_layers[-1:]] if cached else []
-        held = [cached[index] for index in map(index_of, ends) if index in cached]
-        lengths = [layer.get_seq_length() for layer in held if hasattr(layer, "get_seq_length")]
+        cached = getattr(self.cache, "layers", None)
+        if not isinstance(cached, list) or getattr(self._decoder.config, "num_kv_shared_layers", 0):
+            return
+        ends = map(index_of, [*attention_layers[:1], *attention_layers[-1:]])
+        lengths = [_cached_length(cached, index) for index in ends if index is not None]
+        # A static cache counts in tensors, which it would take a host sync to compare.
         are_known = len(lengths) == 2 and all(isinstance(length, int) for length in lengths)
         if are_known and lengths[0] - lengths[1] == self._embeds.shape[1]:
             warnings.warn(
@@ -173,6 +175,13 @@ def _as_filled(cache: Any, decoder: Decoder) -> Any:
     view, any_own = copy.copy(cache), next(iter(own.values()))
     view.layers = [own.get(type(layer), any_own) for layer in layers]
     return view
+
+
+def _cached_length(cache_layers: list[Any], index: int) -> Any:
+    if index >= len(cache_layers):  # a dynamic cache adds a layer when that first runs
+        return 0
+    layer = cache_layers[index]
+    return layer.get_seq_length() if hasattr(layer, "get_seq_length") else None
 
 
 def _is_2d(mask: object) -> bool:

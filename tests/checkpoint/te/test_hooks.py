@@ -284,3 +284,25 @@ def test_save_pretrained_and_from_pretrained(has_fp8_weights, tmp_path):
     assert_same(held_by(plain), {key: expected[key] for key in plain.state_dict()})
     for handle in handles:
         handle.undo()
+
+
+def test_megatron_s_sharded_state_dict_warns_under_the_hooks():
+    class Sharded(compat.resolve("transformer_engine.pytorch.Linear")):
+        def sharded_state_dict(self, prefix=""):
+            return self.state_dict(prefix=prefix, keep_vars=True)
+
+    model = Sharded(32, 32)
+    with compat.install_state_dict_hooks(model), pytest.warns(UserWarning, match="Undo the hooks"):
+        assert model.sharded_state_dict(prefix="fc.")["fc.weight"] is model.weight
+
+
+@pytest.mark.parametrize("reduce_amax", [False, True])
+def test_scales_that_differ_between_ranks_warn(reduce_amax, monkeypatch, recwarn):
+    model = linear()
+    with compat.adapt("autocast")(recipe=compat.resolve("DelayedScaling")(reduce_amax=reduce_amax)):
+        model(torch.randn(ROWS, 144, device="cuda", dtype=torch.bfloat16))
+    with compat.install_state_dict_hooks(model), monkeypatch.context() as patch:
+        patch.setattr(dist, "is_initialized", lambda: True)
+        patch.setattr(dist, "get_world_size", lambda: 2)
+        model.state_dict()
+    assert any("one rank's" in str(warning.message) for warning in recwarn) != reduce_amax

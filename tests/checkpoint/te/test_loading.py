@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import compat
+from compat._checkpoint import weights
 from compat._selftest.cases.checkpoints import MODELS, OF_TE, round_trip
 from compat._selftest.fixtures.surroundings import forget_other_models
 from compat._selftest.fixtures.te_models import (
@@ -203,3 +204,30 @@ def test_dequantize_takes_a_tensor_with_only_its_columns(recipe, path):
     if recipe != "current":  # of which older releases pickle no data at all
         torch.save({"weight": weight}, path)
         assert_same(read_as_held(path), {"weight": compat.dequantize(weight).cpu()})
+
+
+@pytest.mark.parametrize("is_blackwell", [False, True], ids=["any scales", "powers of two"])
+def test_published_block_scales_reach_te_only_where_its_gemm_reads_them(
+    is_blackwell, path, monkeypatch
+):
+    if not is_blackwell and weights.needs_power_of_two_scales(torch.device("cuda")):
+        pytest.skip("this GPU keeps only exponents")
+    monkeypatch.setattr(weights, "needs_power_of_two_scales", lambda device: is_blackwell)
+    codes = (100 * torch.randn(256, 256)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = torch.tensor([[3e-4, 7e-4], [11e-4, 13e-4]])
+    torch.save({"weight": codes, "weight_scale_inv": scales}, path)
+    model = Case(lambda: linear(256, 256, bias=False), "block", True).build(seed=0)
+    report = compat.load_checkpoint(model, path)
+    mantissas = model.weight._rowwise_scale_inv[:2, :2].cpu().frexp().mantissa
+    assert bool(mantissas.eq(0.5).all()) == is_blackwell
+    assert ("powers of two" in report.converted.get("weight", "")) == is_blackwell
+    expected = codes.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    assert error(held_by(model)["weight"].float(), expected) < (0.04 if is_blackwell else 0.004)
+
+
+@pytest.mark.parametrize("is_centered", [False, True])
+@pytest.mark.parametrize("sizes", [("RMSNorm", 32), ("LayerNormLinear", 32, 32)], ids=str)
+def test_gammas_of_the_other_convention_are_named(sizes, is_centered, path):
+    compat.save_checkpoint(te(*sizes, zero_centered_gamma=is_centered, **BF16), path)
+    with pytest.warns(UserWarning, match=f"saved with zero_centered_gamma={is_centered}"):
+        compat.load_checkpoint(te(*sizes, zero_centered_gamma=not is_centered, **BF16), path)

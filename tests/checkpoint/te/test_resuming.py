@@ -101,3 +101,20 @@ def test_fp8_weights_resume_within_a_tenth_of_the_steady_memory(recipe, has_step
     )
     assert peak < 1.1 * steady
     assert_same((held_by(model), state_of(optimizer)), expected)
+
+
+@pytest.mark.parametrize("refreshes", [False, True])
+def test_a_loop_that_leaves_transposes_stale_is_warned(refreshes, path, recwarn):
+    case = CASES["delayed-fp8weights"]
+    saved_run(case, path, master_weights=True)
+    forget_other_models()
+    optimizer = adam(model := case.build(seed=1), master_weights=True)
+    compat.low_memory_resume(model, optimizer, path)
+    for _ in range(3):
+        train(case, model, optimizer, 1)
+        for parameter in model.parameters():
+            if refreshes and hasattr(parameter, "_create_transpose"):
+                parameter._create_transpose()
+    is_warned = any("cached transposes" in str(warning.message) for warning in recwarn)
+    keeps_transposes = getattr(model.linear.weight, "_transpose", None) is not None
+    assert is_warned == (keeps_transposes and not refreshes)
