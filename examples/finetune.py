@@ -131,8 +131,9 @@ def main():
     model = load_model(options, device)
     if on_te:
         compat.use_te(model, exclude="lm_head")
-    sizes = {"r": options.rank, "alpha": 2 * options.rank}
-    say(compat.apply_lora(model, options.targets, **sizes, adapters=options.adapters))
+    # FP32 adapters, since BF16 ones round small steps away.
+    settings = {"r": options.rank, "alpha": 2 * options.rank, "dtype": torch.float32}
+    say(compat.apply_lora(model, options.targets, **settings, adapters=options.adapters))
     if is_sharded:
         say(f"FSDP2: {len(compat.apply_fsdp(model))} units over {RANKS} ranks.")
 

@@ -1,19 +1,24 @@
 """An adapter of one weight, and a layer's set of them."""
 
+import copy
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from compat._backends.experts.modules import forget_unused_gate, gate_of
+from compat._backends.lora import idle
 from compat._backends.lora.arithmetic import Update
 from compat._backends.lora.factors import Factors, new_factors
 from compat._backends.lora.forwards import FORWARDS
 from compat._backends.lora.forwards.direct import direct, is_direct
+from compat._backends.lora.forwards.merged_weight import needs_merged_weight, with_merged_weight
 from compat._backends.lora.settings import Settings
-from compat._backends.lora.sites import PLAIN_KEY, Kind, Site, kind_of
+from compat._backends.lora.sites import ADAPTERS, PLAIN_KEY, Kind, Site, kind_of
 from compat._backends.lora.tensor_parallel import Split, split_of
 from compat._backends.te_linear import new_te_linear
 from compat._modules import ADAPTER_CHILDREN
@@ -22,7 +27,7 @@ from compat._wrapping import unwrap_forward, wrap_forward
 
 Arithmetic = Literal["torch", "te", "grouped"]
 DEFAULT_NAME = "default"
-_ATTRIBUTE = "_compat_adapters"
+_REMEMBERED_SWITCHES = 8
 
 
 @dataclass
@@ -55,7 +60,7 @@ class Adapter:
         return Update(layer, a, b, settings.scale, dropout, self.split, on_te)
 
 
-@dataclass
+@dataclass(eq=False)
 class Adapters:
     """All of one layer's. A and B are children named as PEFT names them."""
 
@@ -64,10 +69,22 @@ class Adapters:
     active: tuple[str, ...] = ()
     is_on: bool = True
     sole: Adapter | None = None  # the only active one, if it is of the simplest kind
+    merges_weight: bool = False  # in each forward pass
+    watched: frozenset[str] = frozenset()  # the adapters that `idle` has seen through training
+    is_watched: bool = False  # whether an active one is not among those
+    # For each `disable_adapters` that still holds, all that it has disabled.
+    disabled_by: "tuple[WeakSet[Adapters], ...]" = ()
+    # The adapters that ran before the latest switches, with autograd's node numbers of that time.
+    history: tuple[tuple[range, tuple[str, ...]], ...] = ()
+    switched_at: int | None = None
+
+    def running(self) -> list[Adapter]:
+        return [adapter for name in self.active for adapter in self.by_name[name].values()]
 
     def activate(self, names: Collection[object]) -> None:
-        self.active = tuple(name for name in self.by_name if name in names)
-        running = [each for name in self.active for each in self.by_name[name].values()]
+        self._switch(tuple(name for name in self.by_name if name in names))
+        self.is_watched = not self.watched.issuperset(self.active)
+        running = self.running()
         is_simple = [
             (each.key, each.arithmetic, each.split, each.settings.dropout)
             == (PLAIN_KEY, "torch", None, 0)
@@ -75,9 +92,60 @@ class Adapters:
         ]
         self.sole = running[0] if is_simple == [True] else None
 
+    def mark_watched(self) -> None:
+        self.watched, self.is_watched = self.watched.union(self.active), False
+
+    def disable(self, group: "WeakSet[Adapters]") -> None:
+        group.add(self)
+        self.disabled_by = (*self.disabled_by, group)
+        self._switch(self.active)
+
+    def enable(self, group: "WeakSet[Adapters]") -> None:
+        self.disabled_by = tuple(other for other in self.disabled_by if other is not group)
+        self._switch(self.active)
+
+    def warn_if_recomputed_differently(self) -> None:
+        if (node := torch._C._current_autograd_node()) is None:
+            return
+        now = self.active if self.is_on else ()
+        if any(node._sequence_nr() in nodes and then != now for nodes, then in self.history):
+            warnings.warn(
+                "Activation checkpointing is recomputing a layer with other LoRA adapters than its "
+                "forward pass had, so the gradients are wrong. Call backward before set_adapter, "
+                "and on the same side of disable_adapters as the forward pass.",
+                stacklevel=2,
+            )
+
+    def _switch(self, active: tuple[str, ...]) -> None:
+        at = torch._C._autograd._get_sequence_nr()
+        if self.switched_at is not None and self.switched_at < at:
+            ended = range(self.switched_at, at), self.active if self.is_on else ()
+            self.history = (*self.history, ended)[-_REMEMBERED_SWITCHES:]
+        self.active, self.is_on, self.switched_at = active, not self.disabled_by, at
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"disabled_by": (), "history": (), "switched_at": 0}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not self.is_on:
+            warnings.warn(
+                "This model was pickled under disable_adapters, and runs without its adapters. "
+                "Call compat.set_adapter to turn them on.",
+                stacklevel=2,
+            )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Adapters":
+        """A copy is disabled for as long as its original is."""
+        twin = memo[id(self)] = object.__new__(Adapters)
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        for group in self.disabled_by:
+            twin.disable(group)
+        return twin
+
 
 def adapters_of(layer: nn.Module) -> Adapters | None:
-    return vars(layer).get(_ATTRIBUTE)
+    return vars(layer).get(ADAPTERS)
 
 
 def attach(site: Site, name: str, adapter: Adapter) -> None:
@@ -95,14 +163,15 @@ def attach(site: Site, name: str, adapter: Adapter) -> None:
 
 def detach(layer: nn.Module, name: str) -> dict[str, Adapter]:
     """The adapter's parts, which `attach` takes again."""
-    adapters: Adapters = getattr(layer, _ATTRIBUTE)
+    adapters: Adapters = getattr(layer, ADAPTERS)
     parts = adapters.by_name.pop(name)
+    adapters.watched -= {name}
     adapters.activate(adapters.active)
     for child in ADAPTER_CHILDREN:
         del getattr(layer, child)[name]
     if not adapters.by_name:
         unwrap_forward(layer, _adapted_forward)
-        for attribute in (*ADAPTER_CHILDREN, _ATTRIBUTE):
+        for attribute in (*ADAPTER_CHILDREN, ADAPTERS):
             delattr(layer, attribute)
         forget_unused_gate(layer)
     return parts
@@ -122,7 +191,8 @@ def _te_holder(factor: nn.Parameter) -> nn.Module:
 
 
 def _patch(layer: nn.Module) -> Adapters:
-    adapters = vars(layer)[_ATTRIBUTE] = Adapters(kind_of(layer))
+    adapters = Adapters(kind_of(layer), merges_weight=needs_merged_weight(layer))
+    vars(layer)[ADAPTERS] = adapters
     for child in ADAPTER_CHILDREN:
         layer.add_module(child, nn.ModuleDict().train(layer.training))
     wrap_forward(layer, _adapted_forward, innermost=True)  # so that recomputation replays it
@@ -140,7 +210,14 @@ def _do_nothing(*_: Any) -> None:
 def _adapted_forward(
     layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    adapters: Adapters = getattr(layer, _ATTRIBUTE)
+    adapters: Adapters = getattr(layer, ADAPTERS)
+    if torch.compiler.is_compiling():
+        idle.note_trace()
+    else:
+        if adapters.is_watched and adapters.is_on:
+            idle.note_call(layer)
+        if adapters.history:
+            adapters.warn_if_recomputed_differently()
     if adapters.kind != "experts" and not isinstance(layer, nn.Linear):
         ignore_dtypes_of_children(layer)
     if (sole := adapters.sole) and adapters.is_on and len(args) == 1:
@@ -153,4 +230,5 @@ def _adapted_forward(
             updates.setdefault(part, []).append(adapter.update(layer))
     if not updates:
         return forward(*args, **kwargs)
-    return FORWARDS[adapters.kind](layer, forward, updates, *args, **kwargs)
+    run = with_merged_weight if adapters.merges_weight else FORWARDS[adapters.kind]
+    return run(layer, forward, updates, *args, **kwargs)

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from compat._backends.experts.operands import cast
-from compat._backends.lora import in_place, tensor_parallel
+from compat._backends.lora import gemm, in_place, tensor_parallel
 from compat._backends.lora.products import as_rows
+from compat._backends.wgrad import safe_ranges
 from compat._errors import InvalidValue, Unsupported
 from compat._hf.casting import cast_input
 from compat._registry.adapting import adapt
@@ -66,7 +67,7 @@ def projected(
         elif is_in_place and feeds_base and source is x and x.requires_grad and x.dtype == a.dtype:
             x, low = in_place.project(x, a)
         else:
-            low = F.linear(source, a)
+            low = gemm.linear(source, a)
         if update.split:
             low = tensor_parallel.exchanged_product(update.split, low, bool(update.dropout))
         projections.append((update, low, is_in_place))
@@ -91,8 +92,8 @@ def added(out: Any, projections: Sequence[Projection]) -> Tensor:
         elif is_in_place and dtype == out.dtype:
             out = in_place.add(out, cast(low, dtype), cast(b, dtype), update.scale)
         else:
-            rows = (as_rows(cast(out, dtype)), as_rows(cast(low, dtype)), cast(b, dtype).T)
-            out = torch.addmm(*rows, alpha=update.scale).to(out.dtype).view(out.shape)
+            rows = (as_rows(cast(low, dtype)), cast(b, dtype), as_rows(cast(out, dtype)))
+            out = gemm.linear(*rows, update.scale).to(out.dtype).view(out.shape)
     total: Tensor = out
     return total
 
@@ -104,5 +105,7 @@ def product_dtype(low: Tensor, out: Tensor) -> torch.dtype:
 
 def _outside_fp8(linear: nn.Module, x: Tensor) -> Tensor:
     with adapt("autocast")(enabled=False):  # FP8 would refuse most ranks
-        product: Tensor = linear(x)
-    return product
+        if len(ranges := safe_ranges(x.numel() // x.shape[-1])) == 1:
+            product: Tensor = linear(x)
+            return product
+        return torch.cat([linear(as_rows(x)[rows]) for rows in ranges]).view(*x.shape[:-1], -1)

@@ -1,6 +1,6 @@
 """The modules that hold A and B, and the values that those start from."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from compat._backends.lora.sites import Site
 from compat._backends.lora.tensor_parallel import Split, split_of, whole_shape
+from compat._errors import Unsupported
 from compat._sharding import copy_into
 
 # Megatron reads these from a parameter, to reduce its gradient and to count it once in a norm.
@@ -47,6 +48,12 @@ class Factors(nn.Module):
         for key in waiting:
             fill(getattr(self, key), self._starts[key])
         return self
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise Unsupported(
+            "nn.DataParallel cannot replicate LoRA adapters over several GPUs. Use DDP, through "
+            "torchrun, or make one GPU visible."
+        )
 
     def extra_repr(self) -> str:
         return ", ".join(f"{key}={list(getattr(self, key).shape)}" for key in self._starts)

@@ -72,6 +72,17 @@ def fold(site: Site, updates: Sequence[Update], requantize: bool) -> Rounding:
     return total(roundings)
 
 
+@torch.no_grad()
+def checksum(site: Site) -> tuple[torch.dtype, int]:
+    """The dtype of the site's weights, and a sum of their bits that is the same on any device."""
+    matrices = (
+        _values(weight, expert, torch.float32)
+        for weight in site.weights
+        for expert in (range(len(weight)) if site.kind == "experts" else [None])
+    )
+    return site.weights[0].dtype, sum(int(values.view(torch.int32).sum()) for values in matrices)
+
+
 def _values(weight: Tensor, expert: int | None, dtype: torch.dtype) -> Tensor:
     if expert is not None and isinstance(weight, QuantizedWeight):
         return weight._expert_values(expert, dtype)

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 from compat._backends.grouped_gemm.eager import is_plain
 from compat._backends.lora.products import add_, as_rows, gradients, plan_for
+from compat._backends.wgrad import wgrad
 from compat._registry.te_weights import high_precision
 
 
@@ -38,7 +39,7 @@ class _Project(torch.autograd.Function):
         else:
             x_grad = high_precision(x_grad).contiguous()
             add_(ctx.plan, x_grad, low_grad, a, False, 1.0)
-        return x_grad, None if x is None else torch.mm(as_rows(low_grad).t(), as_rows(x))
+        return x_grad, None if x is None else wgrad(as_rows(low_grad), as_rows(x))
 
 
 class _Add(torch.autograd.Function):

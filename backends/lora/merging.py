@@ -1,5 +1,6 @@
 """`merge_lora` and `unmerge_lora`."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from compat._backends.lora.finding import (
 from compat._backends.lora.folding import (
     KEEP_UNMERGED,
     Kept,
+    checksum,
     fold,
     keep_weights,
     require_foldable,
@@ -25,12 +27,13 @@ from compat._backends.lora.folding import (
 )
 from compat._backends.lora.freezing import unfreeze_base
 from compat._backends.lora.sites import Site
-from compat._backends.lora.switching import activate
+from compat._backends.lora.switching import activate, release
 from compat._errors import InvalidValue, Unsupported
 from compat._modules import base_modules
 from compat._sharding import is_sharded, reshard
 
 _ORIGINAL = "_compat_unmerged"
+_MOSTLY_LOST = 0.5
 _Updates = dict[str, tuple[Site, list[Update]]]  # by the name of their site
 
 
@@ -55,6 +58,15 @@ class _Original:
 
     weights: list[Kept]
     adapters: dict[str, dict[str, Adapter]] = field(default_factory=dict)
+    checksums: dict[str, tuple[torch.dtype, int]] | None = None  # of the merged weights, by part
+
+    def has_changed(self, layer: nn.Module) -> bool:
+        """Whether the merged weights have other values now, other than by a cast."""
+        for part, (dtype, then) in (self.checksums or {}).items():
+            dtype_now, now = checksum(Site(layer, part))
+            if dtype_now == dtype and now != then:
+                return True
+        return False
 
 
 def merge_lora(
@@ -81,6 +93,9 @@ def merge_lora(
             original.adapters = {name: detach(layer, name) for name in adapters.active}
             for weight in original.weights:
                 weight.release(layer)
+            if layer in originals:
+                sites = (site for site, _ in planned[layer].values())
+                original.checksums = {site.part: checksum(site) for site in sites}
     except BaseException:
         if reversible:
             _restore(model, originals)
@@ -89,8 +104,17 @@ def merge_lora(
         vars(layer)[_ORIGINAL] = original
     if not reversible and not adapted_layers(model):
         unfreeze_base(model)
+    release(model)
     lost = {path: rounding.lost for path, rounding in roundings.items()}
-    return MergeReport(total(list(roundings.values())).lost, lost)
+    report = MergeReport(total(list(roundings.values())).lost, lost)
+    if report.lost > _MOSTLY_LOST:
+        again = "Call unmerge_lora" if reversible else "Load the model and the adapter again"
+        warnings.warn(
+            f"merge_lora: rounding to the weights' format lost {report.lost:.0%} of the update. "
+            f"{again}, and keep the adapter unmerged or merge it into FP32 weights.",
+            stacklevel=2,
+        )
+    return report
 
 
 def unmerge_lora(model: nn.Module) -> None:
@@ -109,6 +133,12 @@ def unmerge_lora(model: nn.Module) -> None:
         )
     if any(is_sharded(each) for layer in originals for each in layer.parameters()):
         raise Unsupported("unmerge_lora: the model has been sharded since. Unmerge before that.")
+    if any(original.has_changed(layer) for layer, original in originals.items()):
+        warnings.warn(
+            "unmerge_lora: weights have been loaded or trained since the merge, and go back to "
+            "their values from before it. Unmerge first, and load them then.",
+            stacklevel=2,
+        )
     _restore(model, originals)
     forget_originals(model)
 

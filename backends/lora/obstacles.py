@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from compat._backends.lora.adapter import adapters_of
+from compat._backends.lora.forwards.subclasses import may_reach_te
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import PLAIN_KEY, TE_KINDS, Site
 from compat._backends.lora.tensor_parallel import parallel_mode
@@ -65,6 +66,11 @@ def _taken(site: Site, name: str) -> str | None:
 
 def _te_obstacle(site: Site) -> str | None:
     layer = site.module
+    if not may_reach_te(layer, str(site.kind).removeprefix("te.")):
+        return (
+            f"{type(layer).__name__}.forward does not reach TE's through super().forward. "
+            "Leave it out"
+        )
     if overlaps := [name for name, on in vars(layer).items() if name.startswith(_OVERLAPS) and on]:
         return f"it uses userbuffer overlap ({overlaps[0]}). Build it without"
     if getattr(layer, "return_layernorm_output_gathered", False):

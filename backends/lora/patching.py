@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import nn
 
+from compat._backends.lora import unsaved
 from compat._backends.lora.adapter import DEFAULT_NAME, Adapter, Arithmetic, attach, detach
 from compat._backends.lora.finding import adapted_layers, require_adapters
 from compat._backends.lora.freezing import freeze_base, unfreeze_base
@@ -18,9 +19,10 @@ from compat._backends.lora.obstacles import (
 from compat._backends.lora.report import LoraReport, report_on
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import Site
-from compat._backends.lora.switching import activate, require_valid_name
-from compat._backends.lora.targets import Target, find_sites, for_each_site
+from compat._backends.lora.switching import activate, release, require_valid_name
+from compat._backends.lora.targets import Target, find_sites, for_each_site, warn_of_missed_experts
 from compat._errors import InvalidType, InvalidValue, Unsupported
+from compat._modules import one_or_many
 from compat._registry.symbols import resolve
 from compat._sharding import reshard
 
@@ -43,11 +45,14 @@ def apply_lora(
     "all-linear". The adapter `name` becomes the active one. `adapters` says what multiplies by a
     linear layer's A and B: "torch", "te", or "auto" for the faster. On an error nothing changes.
     """
+    targets = one_or_many(targets)
     sites = find_sites(model, targets)
     ranks, alphas = for_each_site("r", r, sites), for_each_site("alpha", alpha, sites)
     settings = {path: Settings(ranks[path], alphas[path], dropout, rslora) for path in sites}
     reshard(model)
-    install(model, sites, name, build_adapters(sites, settings, dtype, name, adapters))
+    built = build_adapters(sites, settings, dtype, name, adapters)
+    warn_of_missed_experts(model, targets, sites)
+    install(model, sites, name, built)
     return report_on(model, name, sites)
 
 
@@ -66,6 +71,7 @@ def remove_lora(model: nn.Module, *, name: str | None = None) -> None:
     if not adapted_layers(model) and not has_originals(model):
         reshard(model)
         unfreeze_base(model)
+    release(model)
 
 
 def build_adapters(
@@ -94,6 +100,9 @@ def build_adapters(
 def install(
     model: nn.Module, sites: Mapping[str, Site], name: str, built: Mapping[str, Adapter]
 ) -> None:
+    if built:  # first, so that nothing has changed if warnings are errors
+        unsaved.warn_of_peft_adapters(model, stacklevel=3)
+        unsaved.warn_of_new_heads(model, stacklevel=3)
     for path, adapter in built.items():
         attach(sites[path], name, adapter)
     if built:

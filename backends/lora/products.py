@@ -13,6 +13,7 @@ from torch import Tensor
 
 from compat._backends.grouped_gemm.kernels import launching
 from compat._backends.grouped_gemm.kernels.tiles import Tiles, power_of_two_from
+from compat._backends.wgrad import token_ranges, wgrad
 from compat._environment.gpus import torch_gpu
 from compat._registry.kernel_support import adapter_kernels_are_faster, triton_obstacles
 
@@ -85,6 +86,8 @@ def gradients(
     # With `beta=0` the first operand gives only the shape, and scaling costs no kernel.
     grad, low_rows = as_rows(grad), as_rows(low)
     low_grad = torch.addmm(low_rows, grad, b, beta=0, alpha=scale).view(low.shape)
+    if len(token_ranges(len(grad), grad.device)) > 1:
+        return low_grad, wgrad(grad, low_rows) * scale
     return low_grad, torch.addmm(b, grad.T, low_rows, beta=0, alpha=scale)
 
 

@@ -17,6 +17,7 @@ TE_KINDS: tuple[Kind, ...] = (
     "te.LayerNormMLP",
     "te.GroupedLinear",
 )
+ADAPTERS = "_compat_adapters"  # the attribute of an adapted layer
 PLAIN_KEY = "weight"
 MLP_PARTS = ("fc1", "fc2")
 # Stock PEFT's adapters on fused modules mean something else, so ours go by other keys.

@@ -2,14 +2,16 @@
 
 import warnings
 from collections.abc import Collection, Iterable
-from contextlib import ExitStack
+from weakref import WeakSet
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from compat._backends.lora import idle, unsaved
+from compat._backends.lora.adapter import Adapters
 from compat._backends.lora.finding import adapted_layers, require_adapters
 from compat._errors import InvalidType, InvalidValue
-from compat._handle import Handle, set_attribute
+from compat._handle import Handle
 from compat._modules import one_or_many
 from compat._sharding import reshard
 
@@ -26,10 +28,22 @@ def set_adapter(model: nn.Module, names: str | Iterable[str]) -> None:
 def disable_adapters(model: nn.Module) -> Handle:
     """Run the base model alone, until `.undo()` or the end of the `with` block."""
     require_adapters(model, "disable_adapters")
-    restore = ExitStack()
-    for _, adapters in adapted_layers(model).values():
-        restore.callback(set_attribute(adapters, "is_on", False))
-    return Handle(restore.close)
+    originals = {adapters for _, adapters in adapted_layers(model).values()}
+    group: WeakSet[Adapters] = WeakSet()  # which deep copies join
+    for adapters in originals:
+        adapters.disable(group)
+
+    def enable() -> None:
+        for adapters in group:
+            adapters.enable(group)
+        if any(adapters.active for adapters in group if adapters not in originals):
+            warnings.warn(
+                "A copy of the model was made under disable_adapters, and its adapters now run "
+                "again too. To keep it as the base model, call compat.remove_lora on it.",
+                stacklevel=3,
+            )
+
+    return Handle(enable)
 
 
 def require_valid_name(name: object) -> None:
@@ -42,28 +56,23 @@ def require_valid_name(name: object) -> None:
         )
 
 
+def release(model: nn.Module) -> None:
+    """Take the hooks that `activate` added off a model that has lost its last adapter."""
+    if not adapted_layers(model):
+        idle.stop_watching(model)
+        unsaved.unguard_save_pretrained(model)
+
+
 def activate(model: nn.Module, names: Collection[object]) -> None:
     reshard(model)
-    trained: list[Tensor] = []
     for _, adapters in adapted_layers(model).values():
         adapters.activate(names)
         for name, parts in adapters.by_name.items():
             for adapter in parts.values():
                 for factor in adapter.factors:
                     factor.requires_grad_(name in names)
-                trained += adapter.factors if name in names else ()
-    _warn_if_ddp_misses_any(model, trained)
-
-
-def _warn_if_ddp_misses_any(model: nn.Module, factors: list[Tensor]) -> None:
-    wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
-    if wrapper is None:
-        return
-    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
-    reduced = {id(each) for bucket in buckets for each in bucket.parameters()}
-    if not reduced.issuperset(map(id, factors)):
-        warnings.warn(
-            "DDP averages the gradients only of what trained when it wrapped the model, so each "
-            "rank would train this adapter apart. Make it active first, and wrap the model then.",
-            stacklevel=4,
-        )
+    idle.watch(model)
+    unsaved.guard_save_pretrained(model)
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            idle.warn_if_ddp_misses_any(module, model)

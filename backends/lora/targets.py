@@ -1,29 +1,41 @@
 """Which weights a user's targets name, and the value that an option gives each."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from compat._backends.lora.sites import Site, kind_of, module_name, parts_of, possible_sites
+from compat._backends.lora.names import by_ending, endings_of
+from compat._backends.lora.sites import (
+    Site,
+    kind_of,
+    module_name,
+    parts_of,
+    possible_sites,
+    site_name,
+)
 from compat._errors import InvalidType, InvalidValue
-from compat._modules import base_modules, is_named_by, named_by, one_or_many, unwrapped
+from compat._modules import base_modules, named_by, unwrapped
 
 Target = str | re.Pattern[str]
 _ALL_LINEAR = "all-linear"
 _CLASSIFIER_HEADS = ("score", "classifier")
+_GATE_UP = "gate_up_proj"
+_HALVES = ("gate_proj", "up_proj", "w1", "w3")  # of that, in models that keep them apart
 
 
-def find_sites(model: nn.Module, targets: Target | Iterable[Target]) -> dict[str, Site]:
+def find_sites(model: nn.Module, targets: Sequence[Target]) -> dict[str, Site]:
     """In the model's order. A module that has parts stands for all of them."""
-    wanted = one_or_many(targets)
-    if not wanted:
+    if not targets:
         raise InvalidValue(f"`targets` is empty. Name some layers, or pass {_ALL_LINEAR!r}.")
     possible = possible_sites(model)
-    named = {name for target in wanted for name in _named(model, target, possible)}
+    index = by_ending(possible)
+    named = {name for target in targets for name in _named(model, target, possible, index)}
     return {
         name: site
         for name, site in possible.items()
@@ -37,25 +49,66 @@ def for_each_site(option: str, value: Any, sites: Mapping[str, Site]) -> dict[st
     if not isinstance(value, Mapping):
         return dict.fromkeys(sites, value)
     found: dict[str, Any] = {}
-    for target, each in value.items():
-        names = [
-            name
-            for name, site in sites.items()
-            if _matches(name, target) or _matches(module_name(name, site), target)
-        ]
+    index = defaultdict(list)
+    for name, site in sites.items():
+        for ending in {*endings_of(name), *endings_of(module_name(name, site))}:
+            index[ending].append(name)
+    for target, own in value.items():
+        if _is_name(target):
+            names = index[target]
+        else:
+            names = [
+                name
+                for name, site in sites.items()
+                if _matches(name, target) or _matches(module_name(name, site), target)
+            ]
         if not names:
             raise InvalidValue(f"`{option}` names {target!r}, which is none of the targets.")
-        found = dict.fromkeys(names, each) | found
+        for name in names:
+            found.setdefault(name, own)
     if missing := [name for name in sites if name not in found]:
         raise InvalidValue(f"`{option}` has no value for {missing[0]!r}. End it with '*': VALUE.")
     return found
 
 
-def _named(model: nn.Module, target: Any, possible: Mapping[str, Site]) -> Collection[str]:
+def warn_of_missed_experts(
+    model: nn.Module, targets: Sequence[Target], sites: Mapping[str, Site]
+) -> None:
+    """Warn of a target such as "gate_proj" where routed experts hold that in `gate_up_proj`."""
+    names = set(filter(_is_name, targets))
+    patterns = [target for target in targets if target not in names]
+    for path, module in base_modules(model).items():
+        fused = site_name(path, _GATE_UP)
+        if _GATE_UP not in module._parameters or fused in sites:
+            continue
+        for half in (site_name(path, name) for name in _HALVES):
+            if names.intersection(endings_of(half)) or any(_matches(half, p) for p in patterns):
+                remedy = (
+                    f"Add {_GATE_UP!r} to the targets"
+                    if kind_of(module) == "experts"
+                    else "Only experts in transformers 5's registry take one; use PEFT's "
+                    "target_parameters for others"
+                )
+                warnings.warn(
+                    f"The targets name {half.rpartition('.')[2]}, which the routed experts hold in "
+                    f"{fused!r}, so they get no adapter there. {remedy}.",
+                    stacklevel=3,
+                )
+                return
+
+
+def _named(
+    model: nn.Module, target: Any, possible: Mapping[str, Site], index: Mapping[str, list[str]]
+) -> Collection[str]:
     if target == _ALL_LINEAR:
         return _all_linear(model)
-    if isinstance(target, str) and not _is_pattern(target):
-        return named_by(target, possible)
+    if _is_name(target):
+        if target in _HALVES and target not in index and _GATE_UP in index:
+            raise InvalidValue(
+                f"{target!r} matches no module of the model, which holds it in {_GATE_UP!r}. "
+                "Name that."
+            )
+        return index.get(target) or named_by(target, possible)  # which raises
     # A pattern also catches containers and norms, which nobody means by it.
     if names := [
         n for n, site in possible.items() if _matches(n, target) and _is_called(site.module)
@@ -73,13 +126,11 @@ def _matches(name: str, target: Any) -> bool:
         raise InvalidType(
             f"Targets are module names, such as 'q_proj', or patterns for them; got {target!r}."
         )
-    if _is_pattern(target):
-        return fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")
-    return is_named_by(name, target)
+    return fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")
 
 
-def _is_pattern(target: str) -> bool:
-    return any(sign in target for sign in "*?[")
+def _is_name(target: Any) -> bool:
+    return isinstance(target, str) and not any(sign in target for sign in "*?[")
 
 
 def _is_called(module: nn.Module) -> bool:

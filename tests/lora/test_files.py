@@ -1,10 +1,12 @@
 import errno
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
@@ -59,6 +61,19 @@ def test_a_file_of_format_version_1_loads():
     model.load_state_dict({key: expected[key] for key in model.state_dict()})
     compat.load_adapter(model, DATA / "adapter-v1")
     assert_close(model(expected["input"]), expected["output"])
+
+
+def test_a_pickled_model_of_version_1_runs_trains_and_unmerges():
+    kept = torch.load(DATA / "pickled-model-v1.pt", weights_only=False)
+    model, x = kept["model"], kept["input"]
+    assert_close(model(x), kept["both"])
+    model(x).sum().backward()
+    assert model[2].lora_B["active"].weight.grad.any()
+    with compat.disable_adapters(model):
+        assert_close(model(x), kept["merged"])
+    compat.unmerge_lora(model)
+    compat.set_adapter(model, "active")
+    assert_close(model(x), kept["active"])
 
 
 def test_a_config_from_a_windows_editor_loads(saved):
@@ -182,3 +197,59 @@ def test_an_adapter_that_training_never_reached_is_warned_of(tmp_path):
     factors(model[1].up)[1].data.zero_()
     with pytest.warns(UserWarning, match=r"1 of 4 adapters never trained, such as '1\.up'"):
         compat.save_adapter(model, tmp_path)
+
+
+@pytest.mark.parametrize("earlier", ["ours", "version 1"])
+def test_a_kill_between_the_two_renames_is_noticed_and_loses_nothing(saved, monkeypatch, earlier):
+    if earlier == "version 1":
+        shutil.copytree(DATA / "adapter-v1", saved, dirs_exist_ok=True)
+    model, replace = adapted(alpha=128), os.replace
+
+    def killed_at_the_config(source, target):
+        if Path(target).name == CONFIG:
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", killed_at_the_config)
+        with pytest.raises(KeyboardInterrupt):
+            compat.save_adapter(model, saved)
+    with pytest.raises(ValueError, match=r"from another.*'te_compat_adapter_config'"):
+        compat.load_adapter(two_blocks(), saved)
+    with safe_open(saved / TENSORS, "pt") as file:
+        (saved / CONFIG).write_text(file.metadata()["te_compat_adapter_config"])
+    compat.load_adapter(loaded := two_blocks(), saved)
+    assert_close(loaded(X), model(X))
+
+
+def test_tensors_of_version_1_beside_a_later_config_are_noticed(saved):
+    shutil.copy(DATA / "adapter-v1" / TENSORS, saved)
+    with pytest.raises(ValueError, match=r"from one save and adapter_config\.json from another"):
+        compat.load_adapter(two_blocks(), saved)
+
+
+def test_an_edited_alpha_counts_with_a_warning(saved):
+    set_config(lora_alpha=4)(saved)
+    with pytest.warns(UserWarning, match="edited since the save.*lora_alpha"):
+        compat.load_adapter(model := two_blocks(), saved)
+    assert_close(model(X), adapted(alpha=4)(X))
+
+
+def test_values_that_overflow_the_adapters_dtype_are_refused(saved):
+    set_tensors({KEY: torch.full((8, 64), 1e6)})(saved)
+    with pytest.raises(ValueError, match=r"overflow torch\.float16"):
+        compat.load_adapter(two_blocks(), saved, dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "alphas"),
+    [
+        ({"up": 1, "0.up": 2}, [1, 16, 1, 16]),
+        ({"0.up": 2, "u.": 1, r"^1\.down": 3, "own": 4}, [2, 16, 1, 3]),
+        ({"^up": 1, r"\d\.d.*": 2, "1.down$": 3}, [16, 2, 16, 2]),
+    ],
+)
+def test_the_first_pattern_that_matches_counts(saved, patterns, alphas):
+    set_tensors({})(saved)
+    set_config(alpha_pattern=patterns)(saved)
+    assert [layer.alpha for layer in compat.load_adapter(two_blocks(), saved).layers] == alphas

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -118,3 +120,21 @@ def test_if_one_layer_cannot_merge_none_does(spoil, message):
     with pytest.raises(compat.Error, match=message):
         compat.merge_lora(model)
     assert snapshot(model) == before
+
+
+def test_a_merge_that_rounds_the_update_away_warns():
+    model = adapted(alpha=1e-4).bfloat16()
+    with pytest.warns(UserWarning, match=r"lost \d+% of the update. Call unmerge_lora"):
+        assert compat.merge_lora(model, reversible=True).lost > 0.9
+
+
+def test_unmerging_over_weights_that_were_loaded_since_warns():
+    model = adapted()
+    compat.merge_lora(model, reversible=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        compat.unmerge_lora(model.double())
+    compat.merge_lora(model, reversible=True)
+    model.load_state_dict(two_blocks().state_dict())
+    with pytest.warns(UserWarning, match="loaded or trained since the merge"):
+        compat.unmerge_lora(model)

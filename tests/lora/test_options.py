@@ -108,3 +108,17 @@ def test_a_starts_as_peft_s_does_and_differs_between_layers():
     theirs = nn.init.kaiming_uniform_(torch.empty(32, 400), a=5**0.5)
     assert_close([first.std(), first.max()], [theirs.std(), theirs.max()], rtol=0.02, atol=0)
     assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize(("dtype", "still"), [(None, 0.98), (torch.float32, 0)])
+def test_the_report_says_when_small_steps_would_round_away(dtype, still):
+    torch.manual_seed(0)
+    layer = nn.Linear(4096, 8, dtype=torch.bfloat16)
+    report = compat.apply_lora(layer, "all-linear", dtype=dtype)
+    a = factors(as_if_trained(layer))[0]
+    before, optimizer = a.detach().clone(), torch.optim.AdamW([a], lr=1e-6, weight_decay=0)
+    for _ in range(5):
+        layer(torch.randn(8, 4096, dtype=torch.bfloat16)).sum().backward()
+        optimizer.step()
+    assert (a == before).float().mean().item() == pytest.approx(still, abs=0.02)
+    assert ("98% of A never moves" in str(report)) == (dtype is None)

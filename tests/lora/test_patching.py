@@ -220,3 +220,11 @@ def test_layers_that_cannot_take_an_adapter_are_named():
 def test_a_model_with_no_adapters_is_an_error(function):
     with pytest.raises(ValueError, match="has no adapters"):
         getattr(compat, function)(two_blocks())
+
+
+@pytest.mark.gpu
+def test_data_parallel_is_refused_by_name():
+    model = nn.Sequential(nn.Linear(16, 16, device="cuda"))
+    compat.apply_lora(model, "all-linear")
+    with pytest.raises(NotImplementedError, match="Use DDP"):
+        nn.DataParallel(model, device_ids=[0, 0])(torch.ones(4, 16, device="cuda"))

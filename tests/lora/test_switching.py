@@ -1,5 +1,8 @@
 """Several named adapters, and running without any."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -51,6 +54,39 @@ def test_disabling_nests_and_survives_an_error(model):
     assert torch.equal(model(X), two_blocks()(X))
     handle.undo()
     assert torch.equal(model(X), adapted)
+
+
+def test_a_deep_copy_is_disabled_for_as_long_as_its_original(model):
+    adapted, handle = model(X), compat.disable_adapters(model)
+    twin, reference = copy.deepcopy(model), copy.deepcopy(model)
+    compat.set_adapter(twin, "second")
+    assert torch.equal(twin(X), two_blocks()(X))
+    compat.remove_lora(reference)
+    with pytest.warns(UserWarning, match="copy of the model.*remove_lora"):
+        handle.undo()
+    assert torch.equal(twin(X), adapted)
+    assert torch.equal(reference(X), two_blocks()(X))
+    with compat.disable_adapters(twin):
+        assert torch.equal(model(X), adapted)
+
+
+def test_a_model_pickled_while_disabled_can_be_enabled(model):
+    with compat.disable_adapters(model):
+        data = pickle.dumps(model)
+    with pytest.warns(UserWarning, match="pickled under disable_adapters"):
+        twin = pickle.loads(data)
+    assert torch.equal(twin(X), two_blocks()(X))
+    compat.set_adapter(twin, "second")
+    assert torch.equal(twin(X), model(X))
+
+
+def test_a_deep_copy_of_a_reversible_merge_unmerges_alone(model):
+    adapted = model(X)
+    compat.merge_lora(model, reversible=True)
+    merged, twin = snapshot(model), copy.deepcopy(model)
+    compat.unmerge_lora(twin)
+    assert torch.equal(twin(X), adapted)
+    assert snapshot(model) == merged
 
 
 def test_merging_takes_the_active_adapters_and_keeps_the_others(model):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from compat._backends.lora.files.saving import require_storable
 from compat._backends.lora.files.storage import Entry, Pair
 from compat._backends.lora.files.unfused import Layouts, Unfused
 from compat._backends.lora.finding import adapted_sites, meant_name
+from compat._backends.lora.forwards.merged_weight import needs_merged_weight
 from compat._backends.lora.obstacles import require_adaptable, require_no_dropout_on_experts
 from compat._backends.lora.patching import build_adapters, install
 from compat._backends.lora.report import LoraReport, report_on
@@ -54,7 +56,8 @@ def load_adapter(
     name = meant_name(model, name, "load_adapter")
     reshard(model)
     sites, existing = possible_sites(model), adapted_sites(model, name)
-    stored = _read(as_path(dir), sites, unfused)
+    config = storage.read_config(as_path(dir))
+    stored = _read(as_path(dir), config, sites, unfused)
     if extra := [path for path in existing if path not in stored]:
         raise InvalidValue(
             f"The model has an adapter on {extra[0]!r}, and {dir} has none. Call remove_lora "
@@ -74,6 +77,10 @@ def load_adapter(
         _require_writable(path, adapter, stored[path][1].r, dtype, adapters)
     settings = {path: own for path, (_, own) in stored.items()}
     new = build_adapters(unpatched, settings, dtype, name, adapters)
+    for path, adapter in (loaded | new).items():
+        _require_in_range(dir, path, stored[path][0], adapter.factors[0].dtype)
+    if not storage.has_digest(config):
+        _warn_of_updates_to_outputs(dir, {path: sites[path] for path in stored})
 
     for path, adapter in (loaded | new).items():
         shards.scatter(adapter, rows_of(path, sites), stored[path][0])
@@ -82,22 +89,24 @@ def load_adapter(
     return report_on(model, name, (path for path in sites if path in stored))
 
 
-def _read(directory: Path, sites: Mapping[str, Site], unfused: Layouts | None) -> _Stored:
-    config = storage.read_config(directory)
+def _read(
+    directory: Path, config: Mapping[str, Any], sites: Mapping[str, Site], unfused: Layouts | None
+) -> _Stored:
     require_supported(config)
-    entries = storage.read_pairs(directory)
+    entries = storage.read_pairs(directory, config)
     other = Unfused({} if unfused is None else unfused, sites)
     plain = {layer: pair for (layer, key), pair in entries.items() if key == PLAIN_KEY}
     fused = {entry: pair for entry, pair in entries.items() if entry.key != PLAIN_KEY}
     stacked = other.stacked()
     pairs = peft_experts.from_file(plain, config, {new: sites[old] for new, old in stacked.items()})
-    settings = {layer: peft_config.settings_for(config, layer) for layer in pairs}
+    reader = peft_config.SettingsReader(config)
+    settings = {layer: reader.of(layer) for layer in pairs}
     if unfused is None:
         _require_known(directory, [layer for layer in pairs if layer not in sites])
         for layer in pairs:
             _require_weight_update(directory, layer, sites[layer])
         own = {layer: (pairs[layer], settings[layer]) for layer in pairs}
-        return own | _on_fused_modules(directory, fused, config, sites)
+        return own | _on_fused_modules(directory, fused, reader, sites)
     if fused:
         raise InvalidValue(f"{directory} was saved for TE's fused modules. Leave `unfused` out.")
 
@@ -114,7 +123,7 @@ def _read(directory: Path, sites: Mapping[str, Site], unfused: Layouts | None) -
 def _on_fused_modules(
     directory: Path,
     pairs: Mapping[Entry, Pair],
-    config: Mapping[str, Any],
+    reader: peft_config.SettingsReader,
     sites: Mapping[str, Site],
 ) -> _Stored:
     _require_known(directory, [layer for layer, _ in pairs if layer not in sites])
@@ -126,7 +135,7 @@ def _on_fused_modules(
                 f"{directory} was saved for a fused TE module at {layer!r}, where this model has a "
                 f"{type(sites[layer].module).__name__}. Save it again with `unfused`."
             )
-        stored[path] = pair, peft_config.settings_for(config, layer, sites[path].part)
+        stored[path] = pair, reader.of(layer, sites[path].part)
     return stored
 
 
@@ -168,6 +177,24 @@ def _require_fit(dir: object, path: str, site: Site, pair: Pair, settings: Setti
             f"{dir} has an A and a B of {found} for {path!r}, and at rank {settings.r}, which its "
             f"config gives, the model needs {needed}. Load it into the base model that it was "
             "trained on, or save it again."
+        )
+
+
+def _require_in_range(dir: object, path: str, pair: Pair, dtype: torch.dtype) -> None:
+    narrowed = (values for values in pair if values.dtype != dtype)
+    if any((values.to(dtype).isinf() != values.double().isinf()).any() for values in narrowed):
+        raise InvalidValue(
+            f"{dir} has values for {path!r} that overflow {dtype}. Use dtype=torch.float32."
+        )
+
+
+def _warn_of_updates_to_outputs(dir: object, sites: Mapping[str, Site]) -> None:
+    if paths := [path for path, site in sites.items() if needs_merged_weight(site.module)]:
+        warnings.warn(
+            f"{dir} adapts {paths[0]!r}, which does more than its GEMM. The update was added to "
+            "that layer's output in training, and now goes into its weight, as a merge would put "
+            "it. Evaluate the adapter again.",
+            stacklevel=3,
         )
 
 

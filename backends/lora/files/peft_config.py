@@ -1,22 +1,26 @@
 """Our settings to and from PEFT's `adapter_config.json`."""
 
+import functools
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
 
+from compat._backends.lora.names import endings_of
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import Site, module_name, site_name
 from compat._errors import InvalidValue, Unsupported
-from compat._modules import is_named_by, unwrapped
+from compat._modules import unwrapped
 from compat._registry.peft_layouts import (
     EXPERT_LAYER_NAMES,
     RIGHT_SINCE,
     converts_targets_by_name_alone,
 )
+
+_PLAIN_PATTERN = re.compile(r"\^?((?:\w|\\?[.-])+)\$?")
 
 
 def to_config(
@@ -26,7 +30,7 @@ def to_config(
     weights: list[str],
 ) -> dict[str, Any]:
     """For the model that has these `sites`, of which `weights` hold all experts."""
-    experts = [name for name in weights if name in settings]
+    experts = {name for name in weights if name in settings}
     usual = Counter(settings.values()).most_common(1)[0][0]
     if any(
         (each.dropout, each.rslora) != (usual.dropout, usual.rslora) for each in settings.values()
@@ -76,29 +80,69 @@ def to_config(
     }
 
 
-def settings_for(config: Mapping[str, Any], name: str, part: str = "") -> Settings:
-    """PEFT's patterns match modules. A part's own value is under its exact name, as we write it."""
-    names = (name, _exactly(site_name(name, part)))
-    return Settings(
-        _for_layer(names, config, "rank_pattern", config.get("r", 8)),
-        _for_layer(names, config, "alpha_pattern", config.get("lora_alpha", 8)),
-        config.get("lora_dropout") or 0.0,
-        bool(config.get("use_rslora")),
-    )
+class SettingsReader:
+    """Gives each layer's settings in a config."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._ranks = _Patterns(config, "rank_pattern", config.get("r", 8))
+        self._alphas = _Patterns(config, "alpha_pattern", config.get("lora_alpha", 8))
+        self._others = config.get("lora_dropout") or 0.0, bool(config.get("use_rslora"))
+
+    def of(self, module: str, part: str = "") -> Settings:
+        return Settings(self._ranks.of(module, part), self._alphas.of(module, part), *self._others)
+
+
+class _Patterns:
+    """PEFT's regular expressions for modules, of which the first that matches counts.
+
+    A config can have one for each layer, so those that only spell out a name are looked up by it.
+    """
+
+    def __init__(self, config: Mapping[str, Any], key: str, usual: Any) -> None:
+        self._values, self._usual = config.get(key) or {}, usual
+        self._regex = functools.cache(lambda pattern: re.compile(rf"(.*\.)?({pattern})"))
+        # By the lengths of the name's dotted parts, since a dot can match any character.
+        self._index: dict[tuple[int, ...], dict[str, list[tuple[int, str]]]] = defaultdict(dict)
+        try:
+            for order, pattern in enumerate(self._values.keys()):
+                if plain := _PLAIN_PATTERN.fullmatch(pattern):
+                    name = plain[1].replace("\\", "")
+                else:
+                    name = ""
+                    self._regex(pattern)  # so that a bad one is refused here
+                lengths = tuple(map(len, name.split(".")))
+                self._index[lengths].setdefault(name, []).append((order, pattern))
+        except (AttributeError, re.error) as error:
+            raise InvalidValue(
+                f"{key} must map regular expressions to numbers: {error}."
+            ) from error
+
+    def of(self, module: str, part: str) -> Any:
+        """A part's own value is under its exact name, as we write it."""
+        if part and (exact := _exactly(site_name(module, part))) in self._values:
+            return self._values[exact]
+        candidates = [
+            candidate
+            for lengths, by_name in self._index.items()
+            for candidate in by_name.get(_ending(module, lengths), ())
+        ]
+        for _, pattern in sorted(candidates):
+            if pattern == _exactly(module) or self._regex(pattern).fullmatch(module):
+                return self._values[pattern]
+        return self._usual
+
+
+def _ending(name: str, lengths: tuple[int, ...]) -> str:
+    """The name's last characters, with dots put in so that its parts have these lengths."""
+    parts, start = [], len(name) - sum(lengths) - len(lengths) + 1
+    for length in lengths:
+        parts.append(name[start : start + length])
+        start += length + 1
+    return ".".join(parts)
 
 
 def _exactly(name: str) -> str:
     return f"^{re.escape(name)}"
-
-
-def _for_layer(names: tuple[str, str], config: Mapping[str, Any], key: str, usual: Any) -> Any:
-    (module, exact), patterns = names, config.get(key) or {}
-    try:
-        values = (v for p, v in patterns.items() if re.fullmatch(rf"(.*\.)?({p})", module))
-        value = next(values, usual)
-        return value if exact == _exactly(module) else patterns.get(exact, value)
-    except (AttributeError, re.error) as error:
-        raise InvalidValue(f"{key} must map regular expressions to numbers: {error}.") from error
 
 
 def _by_module(settings: Mapping[str, Settings], modules: Mapping[str, str]) -> dict[str, Settings]:
@@ -110,18 +154,21 @@ def _by_module(settings: Mapping[str, Settings], modules: Mapping[str, str]) -> 
     }
 
 
-def _target_modules(adapted: Collection[str], every: Collection[str]) -> list[str] | str:
+def _target_modules(adapted: set[str], every: Collection[str]) -> list[str] | str:
     """Short names, which inference servers expect, if they pick out just the adapted layers."""
-    for endings in ({name.rpartition(".")[2] for name in adapted}, set(adapted)):
-        if {n for n in every if any(is_named_by(n, end) for end in endings)} == set(adapted):
+    for endings in ({name.rpartition(".")[2] for name in adapted}, adapted):
+        if _named(endings, every) == adapted:
             return sorted(endings)
     return "|".join(map(re.escape, sorted(adapted)))
 
 
-def _target_parameters(adapted: Collection[str], every: Collection[str]) -> list[str]:
+def _target_parameters(adapted: set[str], every: Collection[str]) -> list[str]:
     endings = {".".join(name.split(".")[-2:]) for name in adapted}
-    named = [name for name in every if any(is_named_by(name, ending) for ending in endings)]
-    return sorted(endings if named == adapted else adapted)
+    return sorted(endings if _named(endings, every) == adapted else adapted)
+
+
+def _named(endings: set[str], names: Collection[str]) -> set[str]:
+    return {name for name in names if not endings.isdisjoint(endings_of(name))}
 
 
 def _is_causal_lm(model: nn.Module) -> bool:

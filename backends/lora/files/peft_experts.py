@@ -10,9 +10,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from compat._backends.lora.files.storage import Pair
+from compat._backends.lora.names import endings_of
 from compat._backends.lora.sites import Site, site_name
 from compat._errors import InvalidValue, Unsupported
-from compat._modules import is_named_by
 from compat._registry.peft_layouts import RIGHT_SINCE, exchanges_expert_axes
 
 
@@ -47,10 +47,12 @@ def from_file(
             "through transformers' registry. Load this adapter with PEFT, or say in `unfused` "
             "which GroupedLinear stands for each weight."
         )
-    adapted = [name for name in weights if any(is_named_by(name, each) for each in wanted)]
+    endings = set(wanted)
+    adapted = {name for name in weights if not endings.isdisjoint(endings_of(name))}
     stored = {name: key for name, key in stored_names(weights, adapted).items() if key in pairs}
     by_shape = {_is_exchanged(name, pairs[key], weights[name]) for name, key in stored.items()}
-    result = {key: pair for key, pair in pairs.items() if key not in stored.values()}
+    of_experts = set(stored.values())
+    result = {key: pair for key, pair in pairs.items() if key not in of_experts}
     for name, key in stored.items():
         is_exchanged = _orientation(name, by_shape - {None}, config, weights[name])
         result[name] = _unpacked(pairs[key], is_exchanged, weights[name])

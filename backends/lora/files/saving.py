@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import nn
 
@@ -14,10 +14,12 @@ from compat._backends.lora.files.unfused import Layouts, Unfused
 from compat._backends.lora.finding import adapted_sites, meant_name, require_adapters
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import PLAIN_KEY, Site, module_name, possible_sites
+from compat._backends.lora.unsaved import warn_of_peft_adapters
 from compat._checkpoint.files.opening import as_path
 from compat._errors import InvalidValue, Unsupported
 from compat._first_rank import on_first_rank
 from compat._modules import base_modules
+from compat._registry.peft_layouts import RIGHT_SINCE, converts_single_experts, misreads_experts
 from compat._sharding import reshard
 
 
@@ -48,7 +50,7 @@ def save_adapter(
     settings: dict[str, Settings] = {}
     stacked = other.stacked()
     weights = {theirs: sites[path] for theirs, path in stacked.items()}
-    keys = peft_experts.stored_names(weights, [n for n, path in stacked.items() if path in adapted])
+    keys = peft_experts.stored_names(weights, {n for n, path in stacked.items() if path in adapted})
     for path, (site, adapter) in adapted.items():
         if stacked.get(theirs := other.renamed(path)) == path:
             pair = peft_experts.to_file(wholes[path], site)
@@ -67,6 +69,8 @@ def save_adapter(
 
     _warn_of_unsaved_parameters(model)
     _warn_of_untrained_adapters(wholes)
+    warn_of_peft_adapters(model, stacklevel=2)
+    _warn_where_peft_would_misread(pairs, bool(keys), other.has_single_experts)
     layout = sites if unfused is None else other.sites()
     config = peft_config.to_config(model, settings, layout, list(weights))
     adapters = (adapter for _, adapter in adapted.values())
@@ -96,6 +100,31 @@ def _warn_of_unsaved_parameters(model: nn.Module) -> None:
         warnings.warn(
             f"save_adapter saves adapters only, but {len(trainable)} other parameters train, "
             f"such as {trainable[0]!r}. Save those yourself.",
+            stacklevel=3,
+        )
+
+
+def _warn_where_peft_would_misread(
+    entries: Collection[Entry], has_stacked_experts: bool, has_single_experts: bool
+) -> None:
+    if fused := [entry.layer for entry in entries if entry.key != PLAIN_KEY]:
+        warnings.warn(
+            f"Stock PEFT would leave TE's fused modules, such as {fused[0]!r}, without this "
+            "adapter. Load it with compat.load_adapter or under compat.register_peft_layers(), or "
+            "save it with `unfused`.",
+            stacklevel=3,
+        )
+    if has_stacked_experts and misreads_experts():
+        warnings.warn(
+            "The installed PEFT can load the experts' adapters with inputs and outputs exchanged. "
+            f"Load this adapter with PEFT {RIGHT_SINCE} or later, or with compat.load_adapter.",
+            stacklevel=3,
+        )
+    if has_single_experts and converts_single_experts():
+        warnings.warn(
+            "This adapter has a layer for each expert, which PEFT can drop or mis-scale on the "
+            "installed transformers 5. For that, give `unfused` one name for all experts, such "
+            "as 'experts.down_proj'.",
             stacklevel=3,
         )
 

@@ -1,7 +1,9 @@
 """Reads and writes an adapter's two files."""
 
+import hashlib
 import json
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +25,11 @@ _KEY = re.compile(
 )
 # In the tensor file's metadata, because PEFT warns of unknown keys in the config.
 _VERSION_KEY, _VERSION = "te_compat_adapter_version", "1"
+# The two files are tied together: the tensor file's metadata has a copy of the config, and the
+# config has its own digest as it was saved. PEFT passes over this field, and an edit keeps it.
+_CONFIG_KEY = "te_compat_adapter_config"
+_DIGEST_FIELD, _DIGEST_KEY = "auto_mapping", "te_compat_digest"
+_SCALE_FIELDS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 
 Pair = tuple[Tensor, Tensor]  # A and B
 
@@ -42,11 +49,18 @@ def write(directory: Path, config: Mapping[str, Any], pairs: Mapping[Entry, Pair
         for (layer, key), pair in pairs.items()
         for factor, values in zip("AB", pair, strict=True)
     }
-    contents = {
-        _TENSORS: save(tensors, {"format": "pt", _VERSION_KEY: _VERSION}),
-        _CONFIG: (json.dumps(config, indent=2) + "\n").encode(),
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
+    text = json.dumps({**config, _DIGEST_FIELD: {_DIGEST_KEY: digest}}, indent=2) + "\n"
+    contents = {  # the tensors first, so that a kill in between leaves a copy of their config
+        _TENSORS: save(tensors, {"format": "pt", _VERSION_KEY: _VERSION, _CONFIG_KEY: text}),
+        _CONFIG: text.encode(),
     }
     replace_files(directory, contents)
+
+
+def has_digest(config: Mapping[str, Any]) -> bool:
+    """False for PEFT's configs, and for those of te-compat's first release."""
+    return _digest(config) is not None
 
 
 def read_config(directory: Path) -> dict[str, Any]:
@@ -61,13 +75,14 @@ def read_config(directory: Path) -> dict[str, Any]:
     return config
 
 
-def read_pairs(directory: Path) -> dict[Entry, Pair]:
+def read_pairs(directory: Path, config: Mapping[str, Any]) -> dict[Entry, Pair]:
     factors: defaultdict[Entry, dict[str, Tensor]] = defaultdict(dict)
     try:
         with _reading(directory / _TENSORS) as path, safe_open(path, "pt") as file:
-            version = (file.metadata() or {}).get(_VERSION_KEY, _VERSION)
-            if version != _VERSION:
+            metadata = file.metadata() or {}
+            if (version := metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
                 raise Unsupported(f"{path} has format version {version}. Upgrade te-compat.")
+            _require_same_save(directory, config, metadata)
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 if not (found := _KEY.fullmatch(key)):
                     raise Unsupported(
@@ -76,13 +91,41 @@ def read_pairs(directory: Path) -> dict[Entry, Pair]:
                     )
                 entry = Entry(found["layer"] or "", found["key"])
                 factors[entry][found["factor"]] = file.get_tensor(key)
-    except SafetensorError as error:
+    except (SafetensorError, json.JSONDecodeError) as error:
         raise InvalidValue(f"{path} is damaged ({error}). Copy or save it again.") from error
     if not factors:
         raise InvalidValue(f"{directory} holds no tensors. Save the adapter again.")
     if halves := [entry.layer for entry, both in factors.items() if len(both) < 2]:
         raise InvalidValue(f"{path} needs A and B for {halves[0]!r}, and has one. Save it again.")
     return {entry: (both["A"], both["B"]) for entry, both in factors.items()}
+
+
+def _digest(config: Mapping[str, Any]) -> Any:
+    field = config.get(_DIGEST_FIELD)
+    return field.get(_DIGEST_KEY) if isinstance(field, dict) else None
+
+
+def _require_same_save(
+    directory: Path, config: Mapping[str, Any], metadata: Mapping[str, str]
+) -> None:
+    mixed = f"{directory} has {_TENSORS} from one save and {_CONFIG} from another"
+    if _CONFIG_KEY not in metadata:
+        if _VERSION_KEY in metadata and has_digest(config):
+            raise InvalidValue(f"{mixed}. Copy both files from the same save.")
+        return
+    saved = json.loads(metadata[_CONFIG_KEY])
+    changed = [key for key in _SCALE_FIELDS if (config.get(key) or None) != (saved[key] or None)]
+    if _digest(config) != _digest(saved) and (changed or has_digest(config)):
+        raise InvalidValue(
+            f"{mixed}, as a save or a copy that was cut short leaves it. The tensors' own config "
+            f"is in their metadata under {_CONFIG_KEY!r}: write that to {_CONFIG}."
+        )
+    if changed:
+        warnings.warn(
+            f"{directory / _CONFIG} has been edited since the save. With another "
+            f"{' and '.join(changed)}, the adapter's scale is not that of its training.",
+            stacklevel=5,
+        )
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Between our model's adapters and those of the same model with separate layers and other names."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,11 +10,11 @@ from torch import Tensor
 
 from compat._backends.lora.files.rows import rows_of
 from compat._backends.lora.files.storage import Pair
+from compat._backends.lora.names import by_ending, endings_of
 from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import PLAIN_KEY, Site, parts_of
 from compat._backends.lora.tensor_parallel import whole_shape
 from compat._errors import InvalidType, InvalidValue, did_you_mean
-from compat._modules import is_named_by
 
 Layout = str | Sequence[str] | Mapping[str, int]
 Layouts = Mapping[str, Layout]
@@ -34,11 +33,21 @@ class Unfused:
         _require_valid(layouts, sites)
         self._layouts, self._sites = layouts, sites
         self._renames = {key: new for key, new in layouts.items() if isinstance(new, str)}
-        keys = "|".join(map(re.escape, sorted(self._renames, key=len, reverse=True)))
-        self._renamed_parts = re.compile(rf"(?<![^.])({keys})(?![^.])" if keys else "$^")
+
+    @property
+    def has_single_experts(self) -> bool:
+        layouts = ([names] if isinstance(names, str) else names for names in self._layouts.values())
+        return any(_EXPERT in name for names in layouts for name in names)
 
     def renamed(self, name: str) -> str:
-        return self._renamed_parts.sub(lambda found: self._renames[found[0]], name) if name else ""
+        """From the left, each longest run of dotted parts that has a new name is replaced."""
+        parts, result = name.split(".") if name else [], []
+        while parts:
+            runs = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+            run = next((run for run in runs if run in self._renames), parts[0])
+            result.append(self._renames.get(run, run))
+            del parts[: run.count(".") + 1]
+        return ".".join(result)
 
     def stacked(self) -> dict[str, str]:
         """Our names for the other model's weights that hold all experts."""
@@ -152,7 +161,7 @@ class Unfused:
             )
 
     def _key_for(self, name: str) -> str | None:
-        return max((key for key in self._layouts if is_named_by(name, key)), key=len, default=None)
+        return next((ending for ending in endings_of(name) if ending in self._layouts), None)
 
     def _runs(self, name: str, layout: Sequence[str] | Mapping[str, int]) -> Mapping[str, int]:
         if isinstance(layout, Mapping):
@@ -193,6 +202,7 @@ def _over_experts(
 def _require_valid(layouts: Layouts, sites: Mapping[str, Site]) -> None:
     if not isinstance(layouts, Mapping):
         raise InvalidType(f"`unfused` maps the model's names to others; got {layouts!r}.")
+    known = by_ending(sites if layouts else ())
     for key, layout in layouts.items():
         sizes = layout.values() if isinstance(layout, Mapping) else ()
         if not (
@@ -207,7 +217,7 @@ def _require_valid(layouts: Layouts, sites: Mapping[str, Site]) -> None:
             )
         if not isinstance(layout, str) and len(set(layout)) < len(layout):
             raise InvalidValue(f"`unfused` names a layer twice for {key!r}. Name each once.")
-        if not any(is_named_by(name, key) for name in sites):
+        if key not in known:
             raise InvalidValue(
                 f"`unfused` names {key!r}, which the model lacks.{did_you_mean(key, sites)}"
             )

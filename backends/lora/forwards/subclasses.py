@@ -5,8 +5,10 @@ the subclass's `super().forward` reaches first.
 """
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +26,27 @@ _INTERCEPT = "_compat_intercept"
 _locks: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()
 
 
+def lock_of(layer: nn.Module) -> Any:
+    return _locks.get(layer) or _locks.setdefault(layer, threading.RLock())
+
+
+def may_reach_te(layer: nn.Module, class_name: str) -> bool:
+    """False if the layer overrides TE's `forward`, and no method of its names `super().forward`."""
+    te_class, classes = resolve(class_name), type(layer).__mro__
+    forward = inspect.unwrap(type(layer).forward)
+    is_decorated = not inspect.isfunction(forward) or forward.__name__ != "forward"
+    if type(layer).forward is te_class.forward or is_decorated:
+        return True
+    members = (value for cls in classes[: classes.index(te_class)] for value in vars(cls).values())
+    methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    return any({"super", "forward"} <= _names_in(method.__code__) for method in methods)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(value) for value in code.co_consts if isinstance(value, CodeType))
+    return set(code.co_names).union(*inner)
+
+
 def around_te(class_name: str) -> Callable[[Forward], Forward]:
     """The function decorated gets TE's own `forward`, and the arguments that were meant for it."""
 
@@ -32,7 +55,7 @@ def around_te(class_name: str) -> Callable[[Forward], Forward]:
             if torch.compiler.is_compiling():  # as TE keeps its own modules out of the graph
                 return torch.compiler.disable(adapted)(layer, forward, *args, **kwargs)
             te_class = resolve(class_name)
-            with _locks.get(layer) or _locks.setdefault(layer, threading.RLock()):
+            with lock_of(layer):
                 if type(layer).forward is te_class.forward:
                     return run(layer, forward, *args, **kwargs)
                 return _through_subclass(run, te_class, layer, forward, *args, **kwargs)

@@ -1,0 +1,224 @@
+"""Warns, in the first training steps, of active adapters that the model bypasses.
+
+The evidence is B's gradient, which is the same under `torch.compile`, FSDP2 and recomputation, and
+in a loop that never calls the model as a whole. A watch ends with the second backward pass, and
+takes its hooks with it.
+"""
+
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from compat._backends.lora.sites import ADAPTERS
+from compat._modules import base_modules, has_forward, unwrapped
+from compat._registry.compiling import constant_when_compiled
+from compat._wrapping import has_foreign_forward
+
+if TYPE_CHECKING:
+    from compat._backends.lora.adapter import Adapters
+
+_HEADS = ("lm_head", "output_layer")
+_EXPERT_NUMBER = re.compile(r"(?<=expert)s?[._]\d+")
+
+# By model and by layer. Nothing of a watch is in the model, so copies and pickles leave it behind.
+_watches: "WeakKeyDictionary[nn.Module, _Watch]" = WeakKeyDictionary()
+
+
+def watch(model: nn.Module) -> None:
+    """Watch the model's adapters that are active and have not been watched before."""
+    root = unwrapped(model)
+    layers = {path: layer for path, layer in base_modules(root).items() if _is_watched(layer)}
+    if not layers:
+        stop_watching(root)
+        return
+    current = _watches.get(root)
+    if current is None or current.model() is not root:
+        current = _watches[root] = _Watch(root)
+    current.layers.update(layers)
+    _watches.update(dict.fromkeys(layers.values(), current))
+    if _after_forward not in root._forward_hooks.values():
+        root.register_forward_hook(_after_forward)
+
+
+def stop_watching(model: nn.Module, *, keep_hook: bool = False) -> None:
+    root = unwrapped(model)
+    if current := _watches.get(root):
+        for handle in current.hooks.values():
+            handle.remove()
+        for module in (root, *current.layers.values()):
+            _watches.pop(module, None)
+    for key, hook in list(root._forward_hooks.items()):
+        if hook is _after_forward and not keep_hook:
+            del root._forward_hooks[key]
+
+
+def note_call(layer: nn.Module) -> None:
+    """For the forward pass of a layer that is watched."""
+    if current := _watches.get(layer):
+        current.note_call(layer)
+
+
+@constant_when_compiled
+def note_trace() -> None:
+    """For a forward pass that is being compiled, whose calls will not be seen."""
+    for current in set(_watches.values()):
+        if not current.is_traced:
+            current.is_traced = True
+            current.hook_gradients(current.layers.values())
+
+
+def warn_if_ddp_misses_any(wrapper: DistributedDataParallel, model: nn.Module) -> None:
+    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    reduced = {id(parameter) for bucket in buckets for parameter in bucket.parameters()}
+    inside = set(wrapper.modules()).intersection(model.modules())
+    if any(id(b) not in reduced for layer in inside for b in _training_bs(layer)):
+        warnings.warn(
+            "DDP averages the gradients only of what trained when it wrapped the model, so each "
+            "rank would train this adapter apart. Make it active first, and wrap the model then.",
+            stacklevel=5,
+        )
+
+
+class _Watch:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = ref(model)
+        self.layers: WeakValueDictionary[str, nn.Module] = WeakValueDictionary()
+        # By B's id, since a weak reference would keep `Module.to` from swapping the tensor.
+        self.hooks: dict[int, RemovableHandle] = {}
+        self.is_traced = self._has_run = self._has_asked_ddp = False
+        self._idle_passes = 0
+        self._calls: Counter[int] = Counter()  # with gradients enabled, by the layer's id
+        self._got_gradient: set[int] = set()
+        self._first_gradient: int | None = None
+
+    def note_call(self, layer: nn.Module) -> None:
+        self._has_run = True
+        self._calls[id(layer)] += torch.is_grad_enabled()
+        if not torch.is_grad_enabled():
+            return
+        # This layer's on every call, since FSDP2 and `to_empty` replace parameters.
+        self.hook_gradients([layer] if self.hooks else self.layers.values())
+        wrapper, model = DistributedDataParallel._get_active_ddp_module(), self.model()
+        if wrapper is not None and model is not None and not self._has_asked_ddp:
+            self._has_asked_ddp = True
+            warn_if_ddp_misses_any(wrapper, model)
+
+    def note_model_call(self, is_training: bool) -> None:
+        if not self.hooks:
+            self.hook_gradients(self.layers.values())
+        has_run, self._has_run = self._has_run or self.is_traced or bool(self._got_gradient), False
+        if is_training and not has_run and self.due():
+            self._idle_passes += 1
+            if self._idle_passes == 2:
+                self.finish()
+
+    def hook_gradients(self, layers: Iterable[nn.Module]) -> None:
+        for layer in layers:
+            for b in _training_bs(layer):
+                handle = self.hooks.get(id(b))
+                is_hooked = handle and handle.id in (b._post_accumulate_grad_hooks or ())
+                if b.is_leaf and not is_hooked:
+                    hook = partial(self._note_gradient, id(layer))
+                    self.hooks[id(b)] = b.register_post_accumulate_grad_hook(hook)
+
+    def _note_gradient(self, layer_id: int, b: Tensor) -> None:
+        self._got_gradient.add(layer_id)
+        if self._first_gradient is None:
+            self._first_gradient = id(b)
+        elif self._first_gradient == id(b) and torch._C._current_graph_task_id() != -1:
+            torch.autograd.Variable._execution_engine.queue_callback(self.finish)
+
+    def finish(self) -> None:
+        model = self.model()
+        if model is None or _watches.get(model) is not self:
+            return
+        due = self.due()
+        # Taking a hook off a compiled module would compile it again.
+        stop_watching(model, keep_hook=self.is_traced)
+        for layer in due.values():
+            vars(layer)[ADAPTERS].mark_watched()
+        # Experts count together, since a few batches need not reach them all. In a list of
+        # pipeline stages, a layer's backward pass may be yet to come.
+        has_stages = not has_forward(model)
+        working = {
+            _EXPERT_NUMBER.sub("", path)
+            for path, layer in due.items()
+            if id(layer) in self._got_gradient or (has_stages and self._calls[id(layer)] > 1)
+        }
+        modules, by_cause = base_modules(model), defaultdict(list)
+        for path, layer in due.items():
+            if _EXPERT_NUMBER.sub("", path) not in working:
+                by_cause[_likely_cause(path, modules, id(layer) in self._calls)].append(path)
+        if by_cause:
+            findings = (
+                f"{paths[0]!r}{f' and {len(paths) - 1} more' if paths[1:] else ''}: {cause}."
+                for cause, paths in by_cause.items()
+            )
+            warnings.warn(
+                "Some active LoRA adapters got no gradient in the first steps, and do not train. "
+                + " ".join(findings),
+                stacklevel=2,
+            )
+
+    def due(self) -> dict[str, nn.Module]:
+        """The layers whose adapters should be training now."""
+        return {
+            path: layer
+            for path, layer in self.layers.items()
+            if _is_watched(layer) and vars(layer)[ADAPTERS].is_on and list(_training_bs(layer))
+        }
+
+
+def _after_forward(model: nn.Module, *_: Any) -> None:
+    """Notices a model that bypasses all its adapters, and so gives no B a gradient."""
+    if torch.compiler.is_compiling():
+        return
+    if model not in _watches:
+        watch(model)  # a copy has this hook, and no watch yet
+    if (current := _watches.get(model)) and torch.is_grad_enabled():
+        current.note_model_call(model.training)
+
+
+def _is_watched(layer: nn.Module) -> bool:
+    adapters: Adapters | None = vars(layer).get(ADAPTERS)
+    return adapters is not None and adapters.is_watched
+
+
+def _training_bs(layer: nn.Module) -> Iterator[Tensor]:
+    adapters: Adapters | None = vars(layer).get(ADAPTERS)
+    for adapter in adapters.running() if adapters else ():
+        if (b := adapter.factors[1]).requires_grad:
+            yield b
+
+
+def _likely_cause(path: str, modules: dict[str, nn.Module], was_called: bool) -> str:
+    leave_out = "or leave it out of the targets"
+    parts = path.split(".")
+    for length in range(len(parts), 0, -1):
+        owner = modules.get(".".join(parts[:length]))
+        name = type(owner).__name__
+        # A device map's forward calls the one that it found.
+        if owner is not None and has_foreign_forward(owner) and not hasattr(owner, "_hf_hook"):
+            return (
+                f"something, such as Liger's kernels (use_liger_kernel), has replaced the forward "
+                f"of its {name}. Turn that off for this module, {leave_out}"
+            )
+        if length < len(parts) and "Fused" in name:
+            return f"{name} reads its weight and never calls it. Use an unfused one, {leave_out}"
+    if parts[-1] in _HEADS:
+        return f"a fused loss may read its weight and never call it. Turn that off, {leave_out}"
+    if was_called:
+        return "the loss has no gradient by its output. Leave it out of the targets"
+    return (
+        "the model reads its weight and never calls it, or the first batches did not reach it. "
+        "Unless later ones do, leave it out of the targets"
+    )
