@@ -61,8 +61,9 @@ def _canonical(value: Any) -> Any:
         return str(value)
     if described := values.taken_apart(value):
         kind, parts = described
-        # As the plain data that earlier versions read, so that a file's hash stays.
-        return _canonical(parts[0] if kind == "bytearray" else parts[kind == "deque" :])
+        # Only the contents count, as they do for lists and tuples.
+        contents = parts[1:] if kind == "deque" else parts
+        return _canonical(contents[0] if kind == "bytearray" else contents)
     return {"bytes": value.hex()} if isinstance(value, bytes) else value
 
 

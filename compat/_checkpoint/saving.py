@@ -27,7 +27,8 @@ def save_checkpoint(model: nn.Module, path: PathLike) -> None:
     """Write the model's weights and FP8 state as one safetensors file, with no pickle in it.
 
     The file that was there stays whole until the new one is on the disk. If the model is sharded,
-    every rank calls and the first writes.
+    every rank calls and the first writes. A rank whose parameters would replace another rank's
+    writes beside the path, and warns.
     """
     destination, state = as_path(path), model_entries(model)
     sharded = {id(value): value for value in state.values() if is_sharded(value)}

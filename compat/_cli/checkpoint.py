@@ -7,10 +7,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from compat._environment.packages import require_torch
 from compat._errors import Error, MissingFile
+from compat._printable import printable
 
 _JSON_VERSION = 1
 _LARGE = 2**28  # bytes, from which progress is shown
@@ -67,31 +68,19 @@ def run(options: argparse.Namespace) -> int:
                     result = actions.strip(source, options.destination, progress)
                 case _:
                     result = actions.hash_values(source, options.other, progress)
-    except MissingFile as error:
-        raise MissingFile(_printable(str(error))) from error
+    except MissingFile:
+        raise
     except Error as error:
         if options.json:
             _print_json({"error": str(error)})
-        _print(f"compat checkpoint: {error}", sys.stderr)
+        print(printable(f"compat checkpoint: {error}"), file=sys.stderr)
         return 1
     if options.json:
         _print_json(result.document | ({"warnings": warned} if warned else {}))
     else:
         for line in result.lines:
-            _print(line, sys.stdout)
+            print(printable(line))
     return 1 if result.document.get("differences") else 0
-
-
-def _printable(text: str) -> str:
-    """Escapes control characters and surrogates, which any key or file name may hold."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def _print(line: str, stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
-    print(_printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 @contextmanager
@@ -105,7 +94,7 @@ def _warnings_as_text() -> Iterator[list[str]]:
         finally:
             texts += dict.fromkeys(str(warning.message) for warning in caught)
             for text in texts:
-                _print(f"compat checkpoint: warning: {text}", sys.stderr)
+                print(printable(f"compat checkpoint: warning: {text}"), file=sys.stderr)
 
 
 def _print_json(document: dict[str, Any]) -> None:

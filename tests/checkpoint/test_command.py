@@ -58,7 +58,7 @@ def test_file_names_and_keys_stay_text_in_every_output(action, tmp_path, capfd):
         with suppress(SystemExit):
             main(["checkpoint", action, str(source), *destination])
         printed = capfd.readouterr()
-        assert r"[red]é\x1b[2J\n\udcff" in printed.err
+        assert r"[red]é\x1b[2J\n\xff" in printed.err
         assert "\x1b" not in printed.out + printed.err
 
 

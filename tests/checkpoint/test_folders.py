@@ -64,6 +64,13 @@ def test_weights_beside_the_ones_that_transformers_reads_are_named(main, other, 
         assert other not in compat.read_checkpoint(tmp_path).tensors
 
 
+def test_an_index_that_leaves_out_shards_is_reported(tmp_path):
+    fill(tmp_path, [SHARD])
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {SHARD: SHARD}}))
+    with pytest.warns(RuntimeWarning, match="names only 1 of 2 shards"):
+        compat.read_checkpoint(tmp_path)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["model.safetensors", INDEX, "model-00001-of-00001.safetensors"])
 def test_a_trainer_s_other_files_are_no_candidates(name, tmp_path):

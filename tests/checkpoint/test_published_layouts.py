@@ -130,6 +130,7 @@ def test_an_unknown_block_size_is_not_guessed(path):
 
 @pytest.mark.parametrize("block", [(128, 128), (64, 32), None], ids=str)
 def test_transformers_fp8_linear_keeps_its_codes_and_scales(block, tmp_path):
+    pytest.importorskip("transformers", minversion="5.27")  # FP8Linear changed often before
     fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
 
     def build():

@@ -1,7 +1,6 @@
 """Finds the one checkpoint in a folder, and refuses a folder that holds part of one, or several."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path
 
 from compat._checkpoint.files.limits import warn
@@ -49,13 +48,19 @@ def main_files(path: Path) -> list[Path]:
     )
 
 
-def warn_of_unread(folder: Path, files: Collection[Path]) -> None:
-    """Warns of weights in the folder that are no part of the checkpoint that was read."""
+def warn_of_unread(folder: Path, files: list[Path]) -> None:
+    """Warns of weights that are no part of what was read. The first file is the main one."""
     read = set(files)
+    counts = [int(count) for file in files[1:] for _, count in _NUMBERED.findall(file.name)]
     if unread := [n for n in _names(folder) if _WEIGHTS.fullmatch(n) and folder / n not in read]:
         warn(
-            f"{folder} was read from {next(iter(files)).name!r}, and also holds {some(unread)}, "
+            f"{folder} was read from {files[0].name!r}, and also holds {some(unread)}, "
             "which were not read. Pass the file that you mean."
+        )
+    elif len(counts) < max(counts, default=0):
+        warn(
+            f"{files[0]} names only {len(counts)} of {max(counts)} shards, so the checkpoint may "
+            "be incomplete. If the others were left out on purpose, pass the index itself."
         )
 
 
