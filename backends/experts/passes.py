@@ -106,7 +106,11 @@ def backward(
     hidden = steps.product(rows, held.down, low, held.down_a, not k_last)
     inner = kept.gate_input if may_overwrite else torch.empty_like(kept.gate_input)
     grads["weights"] = route.weights.new_empty(route.rows.shape)
-    operands = (kept.gate_input, hidden, route.rows, route.weights, inner, grads["weights"])
+    from_bias = None
+    if wanted["weights"] and held.down_bias is not None:
+        from_bias = steps.dot_by_row(grad, held.down_bias)
+    results = (inner, grads["weights"])
+    operands = (kept.gate_input, hidden, route.rows, route.weights, from_bias, *results)
     steps.run(gate_gradient, operands, options.gate)  # `hidden` is the activation from here on
     if wanted["down"]:
         grads["down"] = steps.weight_gradient(hidden, rows, k_last)
@@ -118,8 +122,6 @@ def backward(
     if wanted["down_bias"]:
         probs = _as_rank(route.weights.to(grad.dtype))
         grads["down_bias"] = steps.thin_outer(grad, probs, False, is_by_token=True)[:, 0].clone()
-    if wanted["weights"] and held.down_bias is not None:
-        grads["weights"] += steps.dot_by_choice(grad, held.down_bias)
 
     low = steps.project(inner, held.up_b, not k_last, options.up_scale)
     if wanted["x"]:
@@ -170,13 +172,12 @@ class _Steps:
         self.run(routing.move, (out, self._route.rows, rows, *bias), True)
         return out
 
-    def dot_by_choice(self, x: Tensor, vectors: Tensor) -> Tensor:
-        """For each choice, its token's row of x times its expert's vector; zero with no expert."""
+    def dot_by_row(self, x: Tensor, vectors: Tensor) -> Tensor:
+        """For each row, its token's row of x times its expert's vector."""
         route, dots = self._route, self._new(self._count, _LEAST_RANK)
-        self.run(
-            thin.project, (x, route.tokens, _as_rank(vectors), route.ends, None, dots), True, 1.0
-        )
-        return dots[:, 0][route.rows].masked_fill_(route.rows < 0, 0)
+        operands = (x, route.tokens, _as_rank(vectors), route.ends, None, dots)
+        self.run(thin.project, operands, True, 1.0)
+        return dots[:, 0].contiguous()
 
     def project(
         self,

@@ -2,6 +2,7 @@
 
 import warnings
 import zlib
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakSet
 
@@ -38,7 +39,7 @@ def warn_if_replicas_differ(model: nn.Module, _args: Any) -> None:
         )
 
 
-def _checksum(weights: list[QuantizedWeight]) -> int:
+def _checksum(weights: Iterable[QuantizedWeight]) -> int:
     """Of a sample of each weight's codes and scales."""
     checksum = 0
     for weight in weights:

@@ -78,6 +78,7 @@ def posing_as(target):
         torch._C: {"_cuda_getDevice": lambda: index},
         torch.cuda: {
             "device": nullcontext,
+            "is_current_stream_capturing": lambda: True,  # so that no offsets are read
             "device_count": lambda: index + 1,
             "current_device": lambda: index,
             "get_device_properties": lambda _: properties,

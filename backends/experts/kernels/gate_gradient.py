@@ -19,6 +19,7 @@ def _gate_gradient(
     grad: tl.tensor,
     rows: tl.tensor,
     row_weights: tl.tensor,
+    from_bias: tl.tensor,
     kept_grad: tl.tensor,
     weights_grad: tl.tensor,
     choices: tl.int32,
@@ -62,7 +63,10 @@ def _gate_gradient(
                 tl.store(kept_grad + pair_at, pairs, pair_exists)
             total += incoming * value
             tl.store(grad + at, value * weight, exists)
-        tl.store(weights_grad + choice, tl.sum(total, 1), choice < choices)
+        weight_grad = tl.sum(total, 1)
+        if from_bias is not None:
+            weight_grad += tl.sum(tl.load(from_bias + row, row >= 0, 0).to(tl.float32), 1)
+        tl.store(weights_grad + choice, weight_grad, choice < choices)
 
 
 def gate_gradient(
@@ -70,10 +74,14 @@ def gate_gradient(
     grad: Tensor,
     rows: Tensor,
     row_weights: Tensor,
+    from_bias: Tensor | None,
     kept_grad: Tensor,
     weights_grad: Tensor,
     gate: Gate,
 ) -> Repeat:
-    """`grad` is overwritten with the weighted activation. `kept_grad` may be `kept` itself."""
-    operands = (kept, grad, rows, row_weights, kept_grad, weights_grad)
+    """`grad` is overwritten with the weighted activation. `kept_grad` may be `kept` itself.
+
+    `from_bias` is what the down bias adds to the gradient of each row's weight.
+    """
+    operands = (kept, grad, rows, row_weights, from_bias, kept_grad, weights_grad)
     return launch(_gate_gradient, _TILES, grad.device, operands, *grad.shape, *gate)
