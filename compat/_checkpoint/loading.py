@@ -17,6 +17,7 @@ from compat._checkpoint.files.entries import Entries, is_tensor, nested, under, 
 from compat._checkpoint.files.extra_state import KEY, is_extra_state, module_of
 from compat._checkpoint.files.opening import Opened, PathLike, lacks_flavour, open_checkpoint
 from compat._checkpoint.fp8_state import Fp8State
+from compat._checkpoint.held_scales import as_model_holds
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.load_report import LoadReport
 from compat._checkpoint.matching import find_prefix, some
@@ -56,7 +57,7 @@ class ModelLoad:
         entries = {without_wrappers(key): entry for key, entry in opened.entries.items()}
         tensors = {key: id(own) for key, own in self._own.items() if not is_extra_state(key)}
         prefix = find_prefix(tensors, entries, prefix, "prefix")
-        self._entries = self._regrouped(under(entries, prefix))
+        self._entries = as_model_holds(self._regrouped(under(entries, prefix)), self._own)
         self._pairs: dict[str, tuple[Tensor, Any]] = {
             key: (self._own[key], self._entries[key]) for key in tensors if key in self._entries
         }

@@ -8,7 +8,7 @@ import torch
 
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.matching import some
-from compat._checkpoint.quantized import Quantized
+from compat._checkpoint.quantized import FP8_DTYPES, Quantized
 
 _CHUNK = 2**22  # elements at a time, since each takes an FP64 copy
 
@@ -37,6 +37,11 @@ def _count_overflows(source: Lazy | Quantized, dtype: torch.dtype) -> int:
     (low, high), (source_low, source_high) = _limits(dtype), _limits(source.dtype)
     if low <= source_low and source_high <= high:
         return 0
+    if isinstance(source, Quantized) and source.encoding.scale == "float32":
+        # The scales bound the values, which saves dequantizing them.
+        largest_code = torch.finfo(FP8_DTYPES[source.encoding.element]).max
+        if float(source.layout.scales.read().abs().max()) * largest_code < min(-low, high):
+            return 0
     count = 0
     for chunk in source.read().flatten().split(_CHUNK):
         # Nearly every chunk fits, and its extremes show that sooner than a count does.

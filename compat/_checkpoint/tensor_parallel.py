@@ -1,4 +1,4 @@
-"""Notices two tensor-parallel ranks that save to, or load from, one file."""
+"""Notices two tensor-parallel ranks that load one file."""
 
 import os
 import socket
@@ -13,16 +13,19 @@ from compat._sharding import is_sharded
 def shared_path_warning(
     modules: Iterable[nn.Module], path: str | os.PathLike[str]
 ) -> Iterator[str]:
-    """The first rank to use a path claims it in the job's store, so no rank waits for another."""
+    """The first rank to load a path claims it in the job's store, so no rank waits for another."""
     split = next(filter(_holds_a_slice, modules), None)
     if split is None or not dist.is_initialized():
         return
     rank = str(dist.get_rank(vars(split)["tp_group"]))
-    key = f"te-compat/{socket.gethostname()}/{os.path.realpath(path)}"
-    owner = dist.distributed_c10d._get_default_store().compare_set(key, "", rank).decode()
+    key = f"te_compat/load/{socket.gethostname()}/{os.path.realpath(path)}"
+    try:
+        owner = dist.distributed_c10d._get_default_store().compare_set(key, "", rank).decode()
+    except RuntimeError:  # the rank that held the store has exited, which must not stop a load
+        return
     if owner != rank:
         yield (
-            f"Tensor-parallel ranks {owner} and {rank} both use {os.fspath(path)!r}. Each holds a "
+            f"Tensor-parallel ranks {owner} and {rank} both load {os.fspath(path)!r}. Each holds a "
             "different slice of the weights, and a file holds one. Give each rank its own path."
         )
 

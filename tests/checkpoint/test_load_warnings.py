@@ -50,6 +50,15 @@ def test_a_cast_that_overflows_is_reported(saved, dtype, fits, overflows, path):
     assert "2 values overflow" in report.converted["values"]
 
 
+@pytest.mark.parametrize("scale", [1.0, 256.0])
+def test_dequantized_values_that_overflow_are_reported(scale, path, recwarn):
+    codes = torch.tensor([[448.0, 1.0, -448.0]]).to(torch.float8_e4m3fn)
+    torch.save({"weight": codes, "weight_scale_inv": torch.tensor([[scale]])}, path)
+    report = compat.load_checkpoint(model := nn.Linear(3, 1, bias=False).half(), path)
+    assert ("2 values overflow" in str(report)) == bool(recwarn) == (scale > 1)
+    assert model.weight.isinf().sum() == 2 * (scale > 1)
+
+
 def test_as_an_error_the_warning_leaves_the_model_as_it_was(path):
     torch.save({"weight": torch.ones(2, 2), "bias": torch.full((2,), 1e6)}, path)
     before = copy.deepcopy(model := nn.Linear(2, 2).half())
@@ -162,7 +171,7 @@ def tensor_parallel(folder):
         dist.barrier()
         assert not caught
         compat.load_checkpoint(layer, folder / "rank0")
-    assert ["ranks 0 and 1 both use" in str(w.message) for w in caught] == [True] * dist.get_rank()
+    assert ["ranks 0 and 1 both load" in str(w.message) for w in caught] == [True] * dist.get_rank()
 
 
 def test_a_tensor_parallel_rank_that_loads_another_s_file_is_warned(tmp_path):
