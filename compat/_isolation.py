@@ -3,6 +3,7 @@
 import faulthandler
 import multiprocessing
 import os
+import signal
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -38,7 +39,10 @@ def run_steps(steps: Steps, timeout: float) -> dict[str, Any]:
                     if receiver.poll(timeout):
                         results[name] = receiver.recv()
                     else:
-                        results[name] = Accident(f"it hung for {timeout:g} s")
+                        child.terminate()  # which makes it dump its stack
+                        child.join(timeout=1)
+                        hang = Failure.of_hang(timeout, stack.read())
+                        results[name] = Accident(hang.description, hang.files)
                 except EOFError:
                     child.join(timeout)
                     crash = Failure.of_crash(child.exitcode, log.read(), stack.read())
@@ -55,7 +59,9 @@ def _serve(steps: Steps, sender: Connection, log: str, stack: str) -> None:
     with Path(log).open("ab") as file:  # native code prints, and would spoil our own output
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    faulthandler.enable(os.open(stack, os.O_WRONLY), all_threads=False)
+    dump = os.open(stack, os.O_WRONLY)
+    faulthandler.enable(dump, all_threads=False)
+    faulthandler.register(signal.SIGTERM, dump, all_threads=False, chain=True)
     for step in steps.values():
         os.ftruncate(2, 0)  # so that the last words are this step's
         try:

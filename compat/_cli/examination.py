@@ -116,8 +116,11 @@ def _capabilities() -> dict[str, Answer]:
 
 
 def _faults() -> list[Fault]:
-    gpus = find_gpus() if load_te().state == "ready" else ()
-    return list(dict.fromkeys(fault for gpu in gpus for fault in faults_on(gpu)))
+    """With no working TE only cuBLAS's own, which torch meets too."""
+    has_te = load_te().state == "ready"
+    gpus = find_gpus() if has_te or load_package("torch").vendor else ()
+    faults = dict.fromkeys(fault for gpu in gpus for fault in faults_on(gpu))
+    return [fault for fault in faults if has_te or (fault.cublas and not fault.te)]
 
 
 def _with_consequences_of_te(report: Report) -> Report:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from compat._environment import remedies
 from compat._environment.importing import Failure, known_failure, module_file, package_directory
-from compat._environment.owners import owner_of, top_module
+from compat._environment.owners import Owner, installed_owners, owner_of, top_module
 from compat._environment.report import Package, TransformerEngine
 from compat._environment.symptoms import NO_GPU, Culprit, Diagnosis, hidden, recognize
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE, find_te, mixed_parts
@@ -45,7 +45,7 @@ def _diagnose(package: str, failure: Failure, torch: Package) -> tuple[str, str]
         return f"It {found.cause or 'fails to import'} ({failure.description})", found.remedy
     problem = f"It imports {culprit.owner}, which {found.cause or 'fails'} ({failure.description})"
     remedy = found.remedy
-    if _is_optional(culprit, [package, *imported]):
+    if _is_optional(culprit.owner):
         lead = ";" if "  # " in remedy else "  #"
         remedy += f"{lead} or, if you do not use it: pip uninstall {culprit.owner.name}"
     return problem, remedy
@@ -63,8 +63,11 @@ def _imported_modules(failure: Failure) -> dict[str, Path]:
     """The top-level modules that were being imported, with the one that failed last."""
     modules: dict[str, Path] = {}
     for file in (Path(name) for name in failure.files if not name.startswith("<")):
-        module = TE_PACKAGE if TE_PACKAGE in file.name else top_module(file)
-        if module not in sys.stdlib_module_names and module != "compat":
+        is_compiled = ".so" in file.suffixes
+        module = TE_PACKAGE if is_compiled and TE_PACKAGE in file.name else top_module(file)
+        # For a library of the system, the package that loads it is the one that pip can change.
+        is_system = is_compiled and module.startswith("lib") and not module_file(module)
+        if not (is_system or module in sys.stdlib_module_names or module == "compat"):
             modules.pop(module, None)
             modules[module] = file
     return modules
@@ -126,11 +129,10 @@ def _only_meta_package(te: TransformerEngine, culprit: Culprit) -> Diagnosis | N
     return Diagnosis(cause, culprit.remedies.reinstall)
 
 
-def _is_optional(culprit: Culprit, importers: list[str]) -> bool:
-    """Whether the packages that import it would do without it."""
-    name = culprit.owner.name
-    if culprit.owner.installed is None or name in remedies.FROM_THE_VENDOR:
+def _is_optional(owner: Owner) -> bool:
+    """Whether it is installed, and no other distribution requires it."""
+    name = owner.name
+    if owner.installed is None or name in remedies.FROM_THE_VENDOR or name.startswith("nvidia-"):
         return False
-    owners = [owner_of(module) for module in importers]
-    is_required = any(wanted.name == name for owner in owners for wanted in owner.requirements())
-    return not (is_required or name.startswith("nvidia-"))
+    required = (wanted.name for other in installed_owners() for wanted in other.requirements())
+    return name not in required

@@ -49,15 +49,23 @@ class Failure:
             how = signal.strsignal(-status) or how
         last_lines = printed.decode(errors="replace").strip().splitlines()[-2:]
         description = ": ".join((f"it crashed the process ({how})", *map(str.strip, last_lines)))
-        dump = stack.decode(errors="replace")
-        frames = _DUMPED_FRAME.findall(dump)
-        files = [file for file, _ in reversed(frames)]
-        # An extension that dies while it loads shows only in the line that imports it.
-        if frames and re.search(r" in (create|exec)_module", dump.partition(" in <module>")[0]):
-            statement = _IMPORT.match(linecache.getline(frames[0][0], int(frames[0][1])))
-            if statement and (file := module_file(statement[1])):
-                files.append(str(file))
-        return cls(description, files=tuple(files))
+        return cls(description, files=_files_in_dump(stack.decode(errors="replace")))
+
+    @classmethod
+    def of_hang(cls, seconds: float, stack: bytes) -> "Failure":
+        files = _files_in_dump(stack.decode(errors="replace"))
+        return cls(f"it hung for {seconds:g} s", files=files)
+
+
+def _files_in_dump(dump: str) -> tuple[str, ...]:
+    frames = _DUMPED_FRAME.findall(dump)
+    files = [file for file, _ in reversed(frames)]
+    # An extension that dies while it loads shows only in the line that imports it.
+    if frames and re.search(r" in (create|exec)_module", dump.partition(" in <module>")[0]):
+        statement = _IMPORT.match(linecache.getline(frames[0][0], int(frames[0][1])))
+        if statement and (file := module_file(statement[1])):
+            files.append(str(file))
+    return tuple(files)
 
 
 # A second attempt would meet half-loaded libraries and hide the first cause.

@@ -62,7 +62,9 @@ class Owner:
         """The first of its files whose name starts so, whether or not it is still there."""
         files = (line.partition(",")[0] for line in self._text("RECORD").splitlines())
         file = next((file for file in files if file.rpartition("/")[2].startswith(name)), None)
-        return Path(str(self.installed.locate_file(file))) if file and self.installed else None
+        if not (file and self.installed):
+            return None
+        return Path(str(self.installed.locate_file(file))).absolute()
 
     def is_hidden_by(self, file: Path) -> bool:
         """Whether the module was loaded from this file in place of the one that pip installed."""
@@ -94,6 +96,10 @@ class Owner:
             return ""
 
 
+def installed_owners() -> list[Owner]:
+    return [owner for owner in map(_owner, metadata.distributions()) if owner.name]
+
+
 def owner_named(name: str) -> Owner | None:
     return next(map(_owner, metadata.distributions(name=name)), None)
 
@@ -102,7 +108,7 @@ def owner_of(module: str, file: Path | None = None) -> Owner:
     """The distribution of a top-level module. The file decides where several share a folder."""
     if named := owner_named(module):
         return named
-    owners = [owner for owner in map(_owner, metadata.distributions()) if owner.name]
+    owners = installed_owners()
     paths = ["/".join(_parts_in_site(file)), module] if file else [module]
     listing = (owner for path in paths for owner in owners if owner._lists(path))
     declaring = (owner for owner in owners if module in owner._text("top_level.txt").split())

@@ -23,7 +23,7 @@ class Remedies(NamedTuple):
 
 
 def for_package(owner: Owner, torch: Package) -> Remedies:
-    """None of these lets pip replace a vendor's torch."""
+    """A forced install leaves dependencies out, since it would replace a vendor's torch."""
     name = owner.name
     pinned = f"{name}=={owner.release}" if owner.release else name
     later = f'"{name}>{owner.release}"' if owner.release else name
@@ -32,18 +32,22 @@ def for_package(owner: Owner, torch: Package) -> Remedies:
         index = "  # from your GPU vendor's index"
         other = f"pip install --upgrade {later}{index}"
         return Remedies(reinstall + index, other, other, other)
+    if owner.installed is None:  # a package of this name on the index may be anyone's
+        own = f"{_BUILD} --no-deps /path/to/its/source  # pip has no record of {name}"
+        return Remedies(own, own, own, own)
     # flash-attn's setup script would download a wheel in place of compiling.
     force = "FLASH_ATTENTION_FORCE_BUILD=TRUE " * name.startswith("flash-attn")
     source = owner.source() or f"--no-binary {name} {pinned}"
     rebuild = from_source = f"{force}{_BUILD} --force-reinstall --no-deps --no-cache-dir {source}"
+    upgrade = f"pip install --upgrade {later}"
     torch_pins = [wanted for wanted in owner.requirements() if wanted.name == "torch"]
     if torch.version and any(str(wanted.specifier).startswith("==") for wanted in torch_pins):
         # As torchvision, it has one release for each torch and no source on the index.
-        rebuild = (
+        rebuild = upgrade = (
             f'pip uninstall -y {name} && pip install {name} "torch=={torch.version.public}"'
             "  # from the index that torch came from"
         )
-    return Remedies(reinstall, rebuild, from_source, f"pip install --upgrade {later}")
+    return Remedies(reinstall, rebuild, from_source, upgrade)
 
 
 def for_te(te: TransformerEngine, torch: Package) -> Remedies:

@@ -13,6 +13,7 @@ from compat._environment import libraries, remedies
 from compat._environment.importing import module_file
 from compat._environment.owners import Owner, is_met, owner_named, owner_of
 from compat._environment.report import Package
+from compat._environment.trial import WITHOUT_A_GPU
 
 
 class Diagnosis(NamedTuple):
@@ -33,6 +34,8 @@ class Culprit(NamedTuple):
 Symptom = Callable[[Culprit, re.Match[str]], Diagnosis | None]
 _NOT_FOUND = ": cannot open shared object"
 _TOOLKIT = "cudnn|nvrtc|curand|cublas|cudart"
+_TITLES = {"libcudnn": "cuDNN", "libnccl": "NCCL"}  # those that a CUDA toolkit does not bring
+_WHEEL_STEMS = {"cudart": "cuda-runtime", "nvrtc": "cuda-nvrtc"}
 
 
 def recognize(culprit: Culprit, description: str) -> Diagnosis | None:
@@ -64,26 +67,27 @@ def _says(cause: str, remedy: str, only_te: bool = False) -> Symptom:
     return symptom
 
 
-def _too_old(cause: str, library: str, wheel: str) -> Symptom:
-    """`wheel` is a requirement. If pip has met it already, another copy is being loaded."""
+def _too_old(cause: str, library: str, wheel: str, advised: str = "") -> Symptom:
+    """`wheel` is the least that would do. If pip has that already, another copy is being loaded."""
 
     def symptom(culprit: Culprit, match: re.Match[str]) -> Diagnosis:
         words = {"cuda": culprit.cuda, **match.groupdict()}
-        text = wheel.format(**words)
-        if library == "libcublasLt" and culprit.cuda == "12":
-            text = "nvidia-cublas-cu12"
-        wanted, why = Requirement(text), cause.format(**words)
-        owner = owner_named(wanted.name)
-        if owner is None or not is_met(wanted):
-            return Diagnosis(why, f'pip install "{text}"')
+        why, least = cause.format(**words), wheel.format(**words)
+        best = advised or least
+        if library == "libcublasLt" and culprit.cuda == "12":  # from 13, its name has no suffix
+            least = best = "nvidia-cublas-cu12"
+        owner = owner_named(Requirement(least).name)
+        if owner is None or not is_met(Requirement(least)):
+            return Diagnosis(why, _install(best))
         copies = libraries.installed_copies(library)
         copy = owner.recorded_file(f"{library}.so") or next(iter(copies), None)
-        if copy not in copies or copy is None:
+        if copy is None or not copy.is_file():
             return Diagnosis(f"{why}, and {owner} has lost its files", _restore(owner))
         loaded = libraries.loaded_library(library)
         if loaded and Path(loaded).resolve() == copy.resolve():
-            wanted.specifier &= f">{owner.release}"
-            return Diagnosis(why, _install(wanted))
+            later = Requirement(best)
+            later.specifier &= f">{owner.release}"
+            return Diagnosis(why, _install(later))
         prefer = libraries.show_to_te if library == "libcudnn" else libraries.put_on_path
         other = loaded or "another copy"
         return Diagnosis(f"{why}. {owner} is installed, but {other} comes first", prefer(copy))
@@ -92,38 +96,38 @@ def _too_old(cause: str, library: str, wheel: str) -> Symptom:
 
 
 def _missing_library(culprit: Culprit, match: re.Match[str]) -> Diagnosis:
-    name, version = match["name"], match.groupdict().get("version") or ""
-    name = name if name.startswith("lib") else f"lib{name}"
-    toolkit = re.match(f"lib({_TOOLKIT})", name)
-    title = f"the CUDA library {toolkit[1]}" if toolkit else f"{name}.so{version}"
-    title = {"libcudnn": "cuDNN", "libnccl": "NCCL"}.get(name, title)
+    name, version = f"lib{match['name']}", match.groupdict().get("version") or ""
+    toolkit = re.match(_TOOLKIT, match["name"])
+    title = f"the CUDA library {toolkit[0]}" if toolkit else f"{name}.so{version}"
+    cause = f"cannot find {_TITLES.get(name, title)}"
     copies = libraries.installed_copies(name)
     # With no version in the name, it is TE's own search that has failed, and not the loader's.
     is_searched = bool(culprit.is_te and toolkit and not version)
     for copy in copies:
         if is_searched or copy.name == f"{name}.so{version}":
             remedy = libraries.show_to_te(copy) if is_searched else libraries.put_on_path(copy)
-            cause = f"cannot find {title}, since {copy} is installed but off the loader's path"
-            return Diagnosis(cause, remedy)
-    stem = toolkit[1].replace("cudart", "cuda-runtime") if toolkit else name[3:].lower()
-    stem = stem.replace("nvrtc", "cuda-nvrtc")
+            return Diagnosis(
+                f"{cause}, since {copy} is installed but off the loader's path", remedy
+            )
+
+    stem = toolkit[0] if toolkit else match["name"].lower()
+    wheel = f"nvidia-{_WHEEL_STEMS.get(stem, stem)}"
     for wanted in culprit.owner.unmet_requirements():
-        if stem in wanted.name:
-            return Diagnosis(f"cannot find {title}", _install(wanted))
-    if versions := [copy for copy in copies if version and copy.suffix != ".so"]:
-        cause = f"was built against {name}.so{version}, and only {versions[0]} is installed"
+        if wanted.name.startswith(wheel):
+            return Diagnosis(cause, _install(wanted))
+    if others := [copy for copy in copies if version and copy.suffix != ".so"]:
+        cause = f"was built against {name}.so{version}, and only {others[0]} is installed"
         return Diagnosis(cause, culprit.remedies.rebuild)
-    wheel = f"nvidia-{stem}-cu{culprit.cuda}"
-    if owner := owner_named(wheel) or owner_named(f"nvidia-{stem}"):
-        return Diagnosis(f"cannot find {title}, which {owner} has lost", _restore(owner))
-    if name in ("libcudnn", "libnccl"):
-        remedy = f"pip install {wheel}"
+    if owner := owner_named(f"{wheel}-cu{culprit.cuda}") or owner_named(wheel):
+        return Diagnosis(f"{cause}, which {owner} has lost", _restore(owner))
+    if name in _TITLES:
+        remedy = f"pip install {wheel}-cu{culprit.cuda}"
     elif is_searched:
         remedy = f"export CUDA_HOME=/path/to/cuda-{culprit.cuda}  # a CUDA toolkit that has {name}"
     else:
-        remedy = "export LD_LIBRARY_PATH=/path/to/lib:$LD_LIBRARY_PATH  # the folder with it"
-        remedy += ", such as $CUDA_HOME/lib64" * bool(toolkit)
-    return Diagnosis(f"cannot find {title}", remedy)
+        folder = "a CUDA toolkit's $CUDA_HOME/lib64" if toolkit else f"the folder with {title}"
+        remedy = f"export LD_LIBRARY_PATH=/path/to/lib:$LD_LIBRARY_PATH  # {folder}"
+    return Diagnosis(cause, remedy)
 
 
 def _torch_library(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
@@ -207,7 +211,7 @@ def _no_gpu(culprit: Culprit, match: re.Match[str]) -> Diagnosis:
     return Diagnosis("needs a GPU to import, and no GPU is visible", remedy)
 
 
-def _install(*requirements: Requirement) -> str:
+def _install(*requirements: Requirement | str) -> str:
     return "pip install " + " ".join(f'"{wanted}"' for wanted in requirements)
 
 
@@ -216,7 +220,7 @@ def _restore(owner: Owner) -> str:
 
 
 NO_GPU = (
-    r"with no GPU visible|no (ROCm|CUDA)-capable device|No (HIP|CUDA) GPUs are available"
+    rf"{WITHOUT_A_GPU}|no (ROCm|CUDA)-capable device|No (HIP|CUDA) GPUs are available"
     rf"|Found no NVIDIA driver|libcuda\.so[.\d]*{_NOT_FOUND}"
 )
 # The first row that answers wins.
@@ -228,6 +232,7 @@ _SYMPTOMS: tuple[tuple[str, Symptom], ...] = (
             "was built against a newer cuBLAS than the one that is loaded",
             "libcublasLt",
             "nvidia-cublas>=13.2,<14",
+            advised="nvidia-cublas>=13.8.1,<14",  # those before it have known faults
         ),
     ),
     (
@@ -269,18 +274,18 @@ _SYMPTOMS: tuple[tuple[str, Symptom], ...] = (
         r"(?P<needed>GLIBC(XX)?_[\d.]+)' not found",
         _says("needs {needed}, which this system lacks", "{from_source}"),
     ),
-    (rf"(?P<name>lib[\w.+-]+?)\.so(?P<version>[.\d]*){_NOT_FOUND}", _missing_library),
+    (rf"\blib(?P<name>[\w.+-]+?)\.so(?P<version>[.\d]*){_NOT_FOUND}", _missing_library),
     (rf"(?P<name>{_TOOLKIT}) shared object", _missing_library),
-    (rf"ldconfig -p \| grep \\?'(?P<name>lib({_TOOLKIT}))", _missing_library),
+    (rf"ldconfig -p \| grep \\?'lib(?P<name>{_TOOLKIT})", _missing_library),
     (r"No module named '(?P<module>\w+)'", _missing_module),
     (r"No module named '(?P<module>\w+\.[\w.]+)'", _missing_name),
     (r"cannot import name '\w+' from (partially \w+ module )?'(?P<module>[\w.]+)'", _missing_name),
     (r"module '(?P<module>[\w.]+)' has no attribute", _missing_name),
     (
-        r"^it hung",
+        r"it hung for",
         _says(
             "does not finish importing",
-            "compat doctor --timeout 600  # if the disk is slow; otherwise: {reinstall}",
+            "compat doctor --timeout 600  # if the disk is slow; otherwise: {rebuild}",
         ),
     ),
     ("", _unmet_requirement),

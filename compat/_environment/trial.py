@@ -16,7 +16,9 @@ import faulthandler, os, resource, signal, sys
 module, stack, *sys.path[:] = sys.argv[1:]
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 signal.alarm({_TIMEOUT})
-faulthandler.enable(open(stack, "w"), all_threads=False)
+dump = open(stack, "w")
+faulthandler.enable(dump, all_threads=False)
+faulthandler.register(signal.SIGALRM, dump, all_threads=False, chain=True)
 try:
     import torch
     __import__(module)
@@ -41,7 +43,7 @@ def try_without_gpu(module: str) -> None:
     except OSError:  # no child can start, and most builds import well
         return
     if child.returncode == -signal.SIGALRM:
-        assume_failure(module, Failure(f"it hung for {_TIMEOUT} s"))
+        assume_failure(module, Failure.of_hang(_TIMEOUT, dump))
     elif child.returncode:
         crash = Failure.of_crash(child.returncode, child.stdout, dump)
         assume_failure(module, Failure(f"{WITHOUT_A_GPU}, {crash.description}", files=crash.files))

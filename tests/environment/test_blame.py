@@ -72,6 +72,23 @@ def test_an_extension_that_crashes_while_it_loads(machine):
     assert "transformer-engine" not in finding["remedy"]
 
 
+def test_a_package_that_hangs_inside_tes_import(machine):
+    add_torch(machine)
+    machine.add_te(pytorch="import profiler")
+    machine.add_package("profiler", "1.0", "import time; time.sleep(600)")
+    (finding,) = doctor(machine, "--timeout", "5")[1]["findings"]
+    assert finding["problem"].startswith("It imports profiler 1.0, which does not finish")
+
+
+def test_names_that_only_look_like_a_package_are_not_blamed(machine):
+    files = {
+        "peft/__init__.py": "from . import transformer_engine",
+        "peft/transformer_engine.py": "raise OSError('/usr/lib/libfoo.so.1: undefined symbol: x')",
+    }
+    machine.install("peft", "0.22.0", files)
+    assert package(machine, "peft")["remedy"] == 'pip install --upgrade "peft>0.22.0"'
+
+
 def test_torchvision_for_another_torch_behind_a_lazy_import(machine):
     machine.add_torch()
     machine.write(
@@ -251,3 +268,18 @@ def test_a_path_with_control_characters_is_shown_as_text(machine):
     done = machine.python("-m", "compat", "doctor")
     assert (done.returncode, done.stderr) == (1, "")
     assert r"/a\x1b[2J[red]:smile:\xff.py" in done.stdout
+
+
+@needs_compiler
+@pytest.mark.parametrize(("number", "is_faulty"), [(130100, True), (130801, False)])
+def test_faults_of_the_loaded_cublas_are_shown_even_without_te(machine, number, is_faulty):
+    source = f"int cublasLtGetVersion(void) {{ return {number}; }}"
+    library = compile_library(machine, "libcublasLt.so.13", source)
+    add_torch(machine, "cuda", [H100])
+    with (machine.site / "torch/__init__.py").open("a") as torch:
+        torch.write(f"import ctypes; ctypes.CDLL({str(library)!r})\n")
+    done = machine.python("-m", "compat", "doctor")
+    assert (done.returncode, "NVIDIA bug 6580689" in " ".join(done.stdout.split())) == (
+        0,
+        is_faulty,
+    )

@@ -1,5 +1,6 @@
 import pytest
 
+from compat._registry import faults
 from tools.te_installs import write_metadata
 
 REINSTALL = 'pip install --no-build-isolation "transformer-engine[pytorch]==2.21.0"'
@@ -11,7 +12,7 @@ FAILURES = [
     (
         f"OSError('{CORE}: undefined symbol: cublasLtGroupedMatrixLayoutInit_internal')",
         "newer cuBLAS",
-        'pip install "nvidia-cublas>=13.2,<14"',
+        f'pip install "nvidia-cublas>={faults.SOUND_CUBLAS},<14"',
     ),
     (f"OSError('libnccl.so.2: {NOT_FOUND}')", "NCCL", "nvidia-nccl-cu13"),
     (f"OSError('libcudnn.so: {NOT_FOUND}')", "cuDNN", "nvidia-cudnn-cu13"),
