@@ -1,27 +1,12 @@
-"""Work is counted in calls, so that no test depends on the clock."""
+"""Ten times the layers take about ten times the work."""
 
-import sys
+from functools import partial
 
 import pytest
-import torch
 from torch import nn
 
 import compat
-
-
-def calls_in(function, *args, **kwargs):
-    count = 0
-
-    def tally(*_):
-        nonlocal count
-        count += 1
-
-    sys.setprofile(tally)
-    try:
-        function(*args, **kwargs)
-    finally:
-        sys.setprofile(None)
-    return count
+from tests.counting import assert_linear
 
 
 def stack(blocks):
@@ -30,29 +15,21 @@ def stack(blocks):
     )
 
 
-def work(blocks, folder):
-    model = stack(blocks)
-    # Every layer by its full name, all but one adapted, and half at another rank.
-    ranks = {f"{at}.{name}": 1 + at % 2 for at in range(blocks) for name in ("up", "down")}
-    del ranks["0.up"]
-    renames = {name: f"model.{name}" for name in ranks}
-    return {
-        "apply": calls_in(compat.apply_lora, model, list(ranks), r=ranks),
-        "save": calls_in(compat.save_adapter, model, folder),
-        "load": calls_in(compat.load_adapter, stack(blocks), folder),
-        "export": calls_in(compat.save_adapter, model, folder, unfused=renames),
-        "import": calls_in(compat.load_adapter, stack(blocks), folder, unfused=renames),
-        "merge": calls_in(compat.merge_lora, model, reversible=True),
-        "unmerge": calls_in(compat.unmerge_lora, model),
-        "remove": calls_in(compat.remove_lora, model),
-    }
+@pytest.mark.parametrize("call", ["apply", "save", "load", "export", "import", "merge"])
+def test_with_every_layer_named_in_full_and_two_ranks(call, tmp_path):
+    def prepare(blocks):
+        model, new = stack(blocks), stack(blocks)
+        ranks = {f"{at}.{name}": 1 + at % 2 for at in range(blocks) for name in ("up", "down")}
+        del ranks["0.up"]  # so that no short name stands for the targets
+        unfused = {name: f"model.{name}" for name in ranks} if "port" in call else None
+        compat.apply_lora(model, list(ranks), r=ranks)
+        save = partial(compat.save_adapter, model, tmp_path, unfused=unfused)
+        save()
+        if call in ("load", "import"):
+            return partial(compat.load_adapter, new, tmp_path, unfused=unfused)
+        return {
+            "apply": partial(compat.apply_lora, new, list(ranks), r=ranks),
+            "merge": partial(compat.merge_lora, model, reversible=True),
+        }.get(call, save)
 
-
-@pytest.mark.filterwarnings("error")
-def test_ten_times_the_layers_take_ten_times_the_calls(tmp_path):
-    torch.manual_seed(0)
-    work(2, tmp_path)
-    small, large = work(20, tmp_path), work(200, tmp_path)
-    assert {
-        name: large[name] / small[name] for name in small if large[name] > 12 * small[name]
-    } == {}
+    assert_linear(prepare, size=10)

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 import triton
+from packaging.version import Version
 
 from tools.compile_kernels.cases import CASES
 from tools.compile_kernels.targets import TARGETS, compile_for, posing_as, tensors_over_2_gib
@@ -98,6 +99,9 @@ def under_te_knobs(launches, *, every):
 
     Those change how loads are pipelined, so without `every` it takes each kernel's largest tiles.
     """
+    # Triton 3.4 cannot lower asynchronous copies in the decoding kernel, and predates that TE.
+    if Version(triton.__version__).release < (3, 5):
+        return []
     on_amd = (launch for launch in launches if TARGETS[launch.arch].te_knobs)
     again = [launch._replace(with_te_knobs=True) for launch in on_amd]
     if every:
