@@ -16,7 +16,12 @@ from compat._errors import InvalidType, Unsupported
 from compat._registry.adapting import adapt
 from compat._registry.symbols import resolve
 from compat._registry.te_objects import fp8_is_enabled, holds_te_modules
-from compat._registry.te_recompute import StashedScales, delayed_autocasts, lacks_stashed_scales
+from compat._registry.te_recompute import (
+    StashedScales,
+    delayed_autocasts,
+    lacks_stashed_scales,
+    without_unneeded_transposes,
+)
 
 _Result = TypeVar("_Result")
 
@@ -132,7 +137,7 @@ def _inside() -> Iterator[None]:
 
 @contextmanager
 def _recording(scales: StashedScales) -> Iterator[None]:
-    with _inside(), scales.taking():
+    with _inside(), scales.taking(), without_unneeded_transposes():
         yield
 
 

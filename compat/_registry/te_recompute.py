@@ -39,6 +39,27 @@ class StashedScales:
             queue.extendleft(newest_first)
 
 
+@contextmanager
+def without_unneeded_transposes() -> Iterator[None]:
+    """Makes the first run save the same tensors as the second.
+
+    For the reentrant checkpoint's sake, these modules transpose their FP8 weight in the first run
+    even if the input needs no gradient. The other checkpoint matches saved tensors by position.
+    """
+    name = "is_fp8_activation_recompute_enabled"
+    modules = (
+        sys.modules.get(f"{TE_MODULE}.module.{file}") for file in ("linear", "grouped_linear")
+    )
+    originals = {module: getattr(module, name) for module in modules if hasattr(module, name)}
+    for module in originals:
+        setattr(module, name, lambda: False)
+    try:
+        yield
+    finally:
+        for module, original in originals.items():
+            setattr(module, name, original)
+
+
 def lacks_stashed_scales(error: LookupError) -> bool:
     """Whether TE raised it on finding no scales for a recomputation."""
     *_, (frame, _) = walk_tb(error.__traceback__)

@@ -215,6 +215,23 @@ def test_a_forward_that_gets_no_backward_leaves_no_stale_scales():
     torch.testing.assert_close(train(model, loss_of, "delayed")[0], expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("kind", ["Linear", "GroupedLinear"])
+def test_a_trainable_layer_whose_input_needs_no_gradient(kind, recipe):
+    experts, splits = ((2,), ([4096, 4096],)) if kind == "GroupedLinear" else ((), ())
+
+    def build():
+        torch.manual_seed(0)
+        return compat.resolve(kind)(*experts, 256, 256, params_dtype=torch.bfloat16)
+
+    def loss_of(layer, step):
+        return layer(stack_input(step), *splits).float().square().sum() / 64
+
+    expected, _ = train(build(), loss_of, recipe)
+    grads, _ = train(build(), partial(compat.recompute, loss_of), recipe)
+    torch.testing.assert_close(grads, expected, rtol=0, atol=0)
+
+
 def test_each_backward_replays_the_scales_of_its_own_forward():
     compat.resolve("FP8GlobalStateManager").reset()
     layer = compat.resolve("Linear")(256, 256, params_dtype=torch.bfloat16)
