@@ -8,10 +8,10 @@ from torch import Tensor
 
 from compat._checkpoint.lazy import Lazy
 from compat._checkpoint.quantized import Quantized
-from compat._checkpoint.te_layouts import from_fields, is_for_aiter
+from compat._checkpoint.te_layouts import SWIZZLED, from_fields, is_for_aiter
 from compat._errors import InvalidType
 from compat._modules import is_packed
-from compat._registry.formats import fp8_format
+from compat._registry.formats import fp8_format, gpu_at
 from compat._registry.te_objects import is_te
 from compat._sharding import is_sharded, local_part, sharded_like
 
@@ -75,7 +75,8 @@ def as_quantized(tensor: Any) -> Quantized | None:
     if kind is None or not is_quantized(tensor):
         return None
     fields = {name.removeprefix("_"): _field(value) for name, value in vars(tensor).items()}
-    if is_for_aiter(kind, fields):
+    gpu = gpu_at(tensor.device) if fields.get(SWIZZLED) else None
+    if is_for_aiter(kind, fields) or (gpu and gpu.vendor == "rocm"):  # not cuBLAS's swizzle
         return None
     shape = tuple(Tensor.size(tensor))  # some releases' own `shape` is that of the transpose
     found = from_fields(kind, fields, shape, tensor.dtype)
