@@ -35,7 +35,7 @@ def written_path(path: Path) -> Path:
 
 
 @contextmanager
-def _replacing(directory: Path, *names: str) -> Iterator[dict[str, Path]]:
+def replacing_files(directory: Path, *names: str) -> Iterator[dict[str, Path]]:
     """Gives a temporary path for each name. Once all are on the disk, each replaces its file."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
@@ -73,13 +73,13 @@ def _replacing(directory: Path, *names: str) -> Iterator[dict[str, Path]]:
 
 @contextmanager
 def replacing_file(path: Path) -> Iterator[BinaryIO]:
-    with _replacing(path.parent, path.name) as staged, staged[path.name].open("wb") as file:
+    with replacing_files(path.parent, path.name) as staged, staged[path.name].open("wb") as file:
         yield file
 
 
 def replace_files(directory: Path, contents: Mapping[str, bytes]) -> None:
     """Replaces the files in the order of `contents`."""
-    with _replacing(directory, *contents) as staged:
+    with replacing_files(directory, *contents) as staged:
         for name, content in contents.items():
             staged[name].write_bytes(content)
 

@@ -18,7 +18,7 @@ from compat._checkpoint.matching import some
 from compat._checkpoint.model_entries import TeModule, model_entries
 from compat._checkpoint.module_state import state_of
 from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized
-from compat._first_rank import is_first_rank, on_first_rank
+from compat._first_rank import PathTaken, claim, is_first_rank, on_first_rank
 from compat._sharding import is_sharded, local_part
 
 
@@ -63,8 +63,8 @@ def _write(entries: dict[str, Any], destination: Path, per_rank: set[str]) -> No
         with replacing_file(destination) as file:
             portable.write(file, entries)
             file.flush()
-            ranks.claim(destination, Path(file.name), per_rank)
-    except ranks.PathTaken as taken:
+            claim(destination, Path(file.name), lambda path: ranks.checksums(path, per_rank))
+    except PathTaken as taken:
         own_path = destination.with_stem(f"{destination.stem}.rank{dist.get_rank()}")
         with replacing_file(own_path) as file:
             portable.write(file, entries)

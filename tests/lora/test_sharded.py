@@ -131,3 +131,33 @@ def test_ddp_averages_the_adapter_that_it_knows_and_warns_of_another():
 
 def test_fp32_adapters_shard_with_a_bf16_base():
     on_two_ranks(mixed_dtypes)
+
+
+def stage(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    compat.apply_lora(model, "all-linear")
+    return model
+
+
+def save_replicas_and_stages(folder):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compat.save_adapter(stage(0), folder / "replicas")
+        assert not caught
+        compat.save_adapter(stage(dist.get_rank()), folder / "stages")
+    dist.all_gather_object(by_rank := [None, None], [str(found.message) for found in caught])
+    (text,) = by_rank[0] + by_rank[1]
+    assert "give each stage a directory of its own" in text
+
+
+def test_stages_that_save_to_one_directory_keep_both_adapters(tmp_path):
+    on_two_ranks(save_replicas_and_stages, tmp_path)
+    assert len(list((tmp_path / "replicas").iterdir())) == 2
+    (second,) = (tmp_path / "stages").glob("rank?")
+    rank = int(second.name[-1])
+    for directory, seed in ((second, rank), (second.parent, 1 - rank)):
+        model = stage(2)
+        compat.load_adapter(model, directory)
+        for name, tensor in stage(seed).state_dict().items():
+            assert "lora" not in name or torch.equal(model.state_dict()[name], tensor)

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from compat._atomic import replace_files
+from compat._atomic import replacing_files
 from compat._errors import FileFailure, InvalidValue, MissingFile, Unsupported
+from compat._first_rank import PathTaken, claim
 
 _CONFIG = "adapter_config.json"
 _TENSORS = "adapter_model.safetensors"
@@ -55,7 +56,27 @@ def write(directory: Path, config: Mapping[str, Any], pairs: Mapping[Entry, Pair
         _TENSORS: save(tensors, {"format": "pt", _VERSION_KEY: _VERSION, _CONFIG_KEY: text}),
         _CONFIG: text.encode(),
     }
-    replace_files(directory, contents)
+    try:
+        with replacing_files(directory, *contents) as staged:
+            for name, content in contents.items():
+                staged[name].write_bytes(content)
+            claim(directory / _TENSORS, staged[_TENSORS], _checksums)
+    except PathTaken as taken:
+        own = directory / f"rank{torch.distributed.get_rank()}"
+        write(own, config, pairs)
+        warnings.warn(
+            f"Rank {taken.rank} saved another adapter to {directory}, so this rank's is in {own}. "
+            "With pipeline parallelism, give each stage a directory of its own.",
+            stacklevel=5,
+        )
+
+
+def _checksums(path: Path) -> tuple[str, str]:
+    # Not of the file's bytes: safetensors orders the metadata differently in each process.
+    digest = hashlib.sha256()
+    for name, tensor in sorted(deserialize(path.read_bytes())):
+        digest.update(name.encode() + tensor["data"])
+    return digest.hexdigest(), digest.hexdigest()
 
 
 def has_digest(config: Mapping[str, Any]) -> bool:
