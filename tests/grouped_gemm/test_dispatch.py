@@ -63,7 +63,9 @@ def test_without_a_working_te_auto_goes_on_and_says_why(explain):
     [
         (H100, "2.21.0", "13.1", "needs cuBLAS 13.4 on sm_90, and 13.1 is loaded"),
         (H100, "2.15.0", "13.4", "before 2.16"),
-        (H100, "2.16.0.dev0+abc", "13.4", None),
+        (H100, "2.16.0.dev0+abc", "13.4", "can hang on Hopper"),
+        (H100, "2.16.0.dev0+abc", "13.8.1", None),
+        (H100, "2.18.0", "13.4", None),
         (B200, "2.14.1", "13.2", "needs cuBLAS 13.3"),
         (Gpu("RTX 5090", "sm_120", "cuda"), "2.21.0", "13.6", "no grouped kernel for sm_120"),
         (MI355X, "2.17.0", "13.6", "needs an NVIDIA GPU"),

@@ -33,11 +33,10 @@ def test_our_kernels_take_every_format_on_a_gpu_without_fp8(explain, format):
 
 
 @pytest.mark.parametrize("te", ["2.14.0", "2.14.1", "2.15.0"])
-@pytest.mark.parametrize(("way", "instead"), [("format", "triton"), ("recipe", "torch")])
-def test_the_offset_fault_is_given_as_the_reason_and_auto_goes_on(explain, te, way, instead):
-    explanation = explain(B200, GPT_OSS, te, **{way: "mxfp8"})
-    assert explanation.backend == instead
-    assert "misplaces the MXFP8 scales" in explanation.obstacles["cublaslt"][0]
+@pytest.mark.parametrize("way", ["format", "recipe"])
+def test_the_offset_fault_spares_the_call_with_a_scale_pointer_for_each_expert(explain, te, way):
+    assert explain(B200, GPT_OSS, te, **{way: "mxfp8"}).obstacles["cublaslt"] == ()
+    assert explain(B200, GPT_OSS, te, recipe="mxfp8").backend == "cublaslt"
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ class Masks:
     def warn_if_mid_forward(self, attention_layers: list[Any]) -> None:
         """Warn if the first of these layers has cached the new tokens, and the last has not."""
         cached = getattr(self.cache, "layers", None)
-        if not isinstance(cached, list) or getattr(self._decoder.config, "num_kv_shared_layers", 0):
+        shared_layers = getattr(self._decoder.config, "num_kv_shared_layers", 0)
+        if not isinstance(cached, list) or shared_layers:
             return
         ends = map(index_of, [*attention_layers[:1], *attention_layers[-1:]])
         lengths = [_cached_length(cached, index) for index in ends if index is not None]
