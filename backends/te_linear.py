@@ -10,19 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from compat._backends.wgrad import LARGEST_BLOCK_K, is_at_risk
+from compat._backends.split_k import LARGEST_BLOCK_K, is_at_risk
 from compat._environment.gpus import current_gpu
-from compat._errors import InvalidValue, Unsupported
-from compat._handle import Handle
-from compat._modules import base_modules, name_list, named_by
-from compat._registry.adapting import adapt
-from compat._registry.cublas import te_drops_split_k_tail
-from compat._registry.formats import SIZE_RULES
-from compat._registry.kernel_support import te_overrides_fp32_precision
+from compat._registry.kernel_support import te_drops_split_k_tail, te_overrides_fp32_precision
+from compat._registry.precision import SIZE_RULES
+from compat._registry.signatures import adapt
 from compat._registry.symbols import resolve
-from compat._registry.te_objects import fp8_is_enabled
-from compat._sharding import is_sharded
-from compat._wrapping import has_foreign_forward
+from compat._te.objects import fp8_is_enabled
+from compat._utils.distributed import is_sharded
+from compat._utils.errors import InvalidValue, Unsupported
+from compat._utils.handle import Handle
+from compat._utils.modules import base_modules, name_list, named_by
+from compat._utils.wrapping import has_foreign_forward
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _UNPADDED_SHAPE = "_compat_unpadded_shape"

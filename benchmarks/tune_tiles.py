@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from workloads import HEADLINE, OTHERS, make_operands, print_header, print_machine, print_row, race
 
-from compat._backends.grouped_gemm.kernels.tiles import Tiles
+from compat._backends.kernels.configs import Tiles
 
 CANDIDATES = {
     "hopper": [Tiles(128, 256, 64, 8, 4), Tiles(128, 256, 64, 8, 3), Tiles(64, 256, 64, 4, 4),
@@ -32,7 +32,7 @@ def main():
     parser.add_argument("kernels", choices=CANDIDATES)
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=list(shapes))
     options = parser.parse_args()
-    kernels = importlib.import_module(f"compat._backends.grouped_gemm.kernels.{options.kernels}")
+    kernels = importlib.import_module(f"compat._backends.kernels.{options.kernels}")
     candidates = CANDIDATES[options.kernels]
     print_machine()
     print_header("Shape", "TFLOP/s", *(tuple(tiles) for tiles in candidates))

@@ -6,122 +6,125 @@ Every name loads on first use, so importing this package imports neither torch n
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from compat._utils.moved import add_former_modules as _add_former_modules
+
 __version__ = "0.1.0"
+_add_former_modules()
 
 _HOMES = {
-    "Error": "_errors",
-    "Unavailable": "_errors",
+    "Error": "_utils.errors",
+    "Unavailable": "_utils.errors",
     "probe": "_environment.survey",
     "resolve": "_registry.symbols",
-    "adapt": "_registry.adapting",
+    "adapt": "_registry.signatures",
     "accepts": "_registry.keywords",
     "supports": "_registry.capabilities",
     "require": "_registry.capabilities",
-    "override": "_registry.overrides",
-    "fp8_format": "_registry.formats",
-    "alignment": "_registry.formats",
+    "override": "_registry.capabilities",
+    "fp8_format": "_registry.precision",
+    "alignment": "_registry.precision",
     "compare_ranks": "_registry.ranks",
     "install_aliases": "_registry.aliases",
     "mask_kinds": "_hf.masks.kinds",
     "register_layer_type": "_hf.masks.layer_types",
-    "layer_masks": "_hf.masks.keywords",
-    "rope_parameters": "_hf.rope.access",
-    "set_rope_parameters": "_hf.rope.access",
+    "layer_masks": "_hf.masks.building",
+    "rope_parameters": "_hf.rope",
+    "set_rope_parameters": "_hf.rope",
     "fix_tied_weights": "_hf.tied_weights",
-    "fsdp_units": "_hf.fsdp.units",
-    "apply_fsdp": "_hf.fsdp.applying",
+    "fsdp_units": "_training.fsdp",
+    "apply_fsdp": "_training.fsdp",
     "disable_input_dtype_casting": "_hf.casting",
-    "recompute": "_checkpoint.recomputation",
-    "enable_recompute": "_checkpoint.layers",
+    "recompute": "_training.recomputation",
+    "enable_recompute": "_training.layers",
     "read_checkpoint": "_checkpoint.reading",
     "save_checkpoint": "_checkpoint.saving",
     "load_checkpoint": "_checkpoint.loading",
     "low_memory_resume": "_checkpoint.resuming",
-    "install_state_dict_hooks": "_checkpoint.hooks.installing",
-    "is_quantized": "_checkpoint.te_tensors",
-    "dequantize": "_checkpoint.te_tensors",
-    "quantize": "_backends.quantized.quantizing",
-    "scale_offsets": "_registry.scale_layouts",
+    "install_state_dict_hooks": "_checkpoint.hooks",
+    "is_quantized": "_te.tensors",
+    "dequantize": "_te.tensors",
+    "quantize": "_backends.quantized.weight",
+    "scale_offsets": "_quant.scale_layouts",
     "grouped_mm": "_backends.grouped_gemm.api",
     "explain_grouped_mm": "_backends.grouped_gemm.api",
     "register_backend": "_backends.grouped_gemm.third_party",
     "use_te": "_backends.te_linear",
-    "use_experts": "_backends.experts.hook",
+    "use_experts": "_backends.integrations.transformers",
     "apply_lora": "_backends.lora.patching",
     "remove_lora": "_backends.lora.patching",
     "merge_lora": "_backends.lora.merging",
     "unmerge_lora": "_backends.lora.merging",
     "set_adapter": "_backends.lora.switching",
     "disable_adapters": "_backends.lora.switching",
-    "save_adapter": "_backends.lora.files.saving",
-    "load_adapter": "_backends.lora.files.loading",
-    "register_peft_layers": "_backends.lora.peft_hook",
+    "save_adapter": "_backends.lora.io.saving",
+    "load_adapter": "_backends.lora.io.loading",
+    "register_peft_layers": "_backends.integrations.peft.register",
 }
 
 if _TYPE_CHECKING:
-    from compat._backends.experts.hook import use_experts as use_experts
     from compat._backends.grouped_gemm.api import explain_grouped_mm as explain_grouped_mm
     from compat._backends.grouped_gemm.api import grouped_mm as grouped_mm
     from compat._backends.grouped_gemm.third_party import register_backend as register_backend
-    from compat._backends.lora.files.loading import load_adapter as load_adapter
-    from compat._backends.lora.files.saving import save_adapter as save_adapter
+    from compat._backends.integrations.peft.register import (
+        register_peft_layers as register_peft_layers,
+    )
+    from compat._backends.integrations.transformers import use_experts as use_experts
+    from compat._backends.lora.io.loading import load_adapter as load_adapter
+    from compat._backends.lora.io.saving import save_adapter as save_adapter
     from compat._backends.lora.merging import merge_lora as merge_lora
     from compat._backends.lora.merging import unmerge_lora as unmerge_lora
     from compat._backends.lora.patching import apply_lora as apply_lora
     from compat._backends.lora.patching import remove_lora as remove_lora
-    from compat._backends.lora.peft_hook import register_peft_layers as register_peft_layers
     from compat._backends.lora.switching import disable_adapters as disable_adapters
     from compat._backends.lora.switching import set_adapter as set_adapter
-    from compat._backends.quantized.quantizing import quantize as quantize
+    from compat._backends.quantized.weight import quantize as quantize
     from compat._backends.te_linear import use_te as use_te
-    from compat._checkpoint.hooks.installing import (
-        install_state_dict_hooks as install_state_dict_hooks,
-    )
-    from compat._checkpoint.layers import enable_recompute as enable_recompute
+    from compat._checkpoint.hooks import install_state_dict_hooks as install_state_dict_hooks
     from compat._checkpoint.loading import load_checkpoint as load_checkpoint
     from compat._checkpoint.reading import read_checkpoint as read_checkpoint
-    from compat._checkpoint.recomputation import recompute as recompute
     from compat._checkpoint.resuming import low_memory_resume as low_memory_resume
     from compat._checkpoint.saving import save_checkpoint as save_checkpoint
-    from compat._checkpoint.te_tensors import dequantize as dequantize
-    from compat._checkpoint.te_tensors import is_quantized as is_quantized
     from compat._environment.survey import probe as probe
-    from compat._errors import Error as Error
-    from compat._errors import Unavailable as Unavailable
     from compat._hf.casting import disable_input_dtype_casting as disable_input_dtype_casting
-    from compat._hf.fsdp.applying import apply_fsdp as apply_fsdp
-    from compat._hf.fsdp.units import fsdp_units as fsdp_units
-    from compat._hf.masks.keywords import layer_masks as layer_masks
+    from compat._hf.masks.building import layer_masks as layer_masks
     from compat._hf.masks.kinds import mask_kinds as mask_kinds
     from compat._hf.masks.layer_types import register_layer_type as register_layer_type
-    from compat._hf.rope.access import rope_parameters as rope_parameters
-    from compat._hf.rope.access import set_rope_parameters as set_rope_parameters
+    from compat._hf.rope import rope_parameters as rope_parameters
+    from compat._hf.rope import set_rope_parameters as set_rope_parameters
     from compat._hf.tied_weights import fix_tied_weights as fix_tied_weights
-    from compat._registry.adapting import adapt as adapt
+    from compat._quant.scale_layouts import scale_offsets as scale_offsets
     from compat._registry.aliases import install_aliases as install_aliases
+    from compat._registry.capabilities import override as override
     from compat._registry.capabilities import require as require
     from compat._registry.capabilities import supports as supports
-    from compat._registry.formats import alignment as alignment
-    from compat._registry.formats import fp8_format as fp8_format
     from compat._registry.keywords import accepts as accepts
-    from compat._registry.overrides import override as override
+    from compat._registry.precision import alignment as alignment
+    from compat._registry.precision import fp8_format as fp8_format
     from compat._registry.ranks import compare_ranks as compare_ranks
-    from compat._registry.scale_layouts import scale_offsets as scale_offsets
+    from compat._registry.signatures import adapt as adapt
     from compat._registry.symbols import resolve as resolve
+    from compat._te.tensors import dequantize as dequantize
+    from compat._te.tensors import is_quantized as is_quantized
+    from compat._training.fsdp import apply_fsdp as apply_fsdp
+    from compat._training.fsdp import fsdp_units as fsdp_units
+    from compat._training.layers import enable_recompute as enable_recompute
+    from compat._training.recomputation import recompute as recompute
+    from compat._utils.errors import Error as Error
+    from compat._utils.errors import Unavailable as Unavailable
 else:
     __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'compat' has no attribute {name!r}")
-        if _HOMES[name].startswith(("_backends.", "_checkpoint.", "_hf.")):
+        if _HOMES[name].startswith(("_backends.", "_checkpoint.", "_hf.", "_te.", "_training.")):
             from compat._environment.packages import require_torch
 
             require_torch(f"compat.{name}")
         try:
             home = _import_module(f"compat.{_HOMES[name]}")
         except ModuleNotFoundError as error:
-            from compat._errors import Unavailable
+            from compat._utils.errors import Unavailable
 
             message = f"compat.{name} needs {error.name}. Install it: pip install {error.name}"
             raise Unavailable(message, name=error.name) from error

@@ -56,13 +56,13 @@ def machine(tmp_path):
 def few_slots(monkeypatch):
     """Triton's interpreter sums a kernel's slots one by one."""
     if find_spec("triton") and not HAS_GPU:
-        monkeypatch.setattr("compat._backends.grouped_gemm.kernels.schedule._LEAST_SLOTS", 4)
+        monkeypatch.setattr("compat._backends.kernels.scheduler._LEAST_SLOTS", 4)
 
 
 @pytest.fixture
 def dirty_memory():
-    from compat._selftest.fixtures import surroundings  # which needs torch
+    from compat._selftest.fixtures import recipes  # which needs torch
 
-    with surroundings.dirty_memory():
+    with recipes.dirty_memory():
         assert torch.empty(1).isnan()
         yield

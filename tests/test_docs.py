@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from compat._handle import Handle
+from compat._utils.handle import Handle
 from tools.support_tables import with_tables
 
 pytest.importorskip("torch")

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 import compat
-from compat import _errors
-from compat._handle import set_attribute
+from compat._utils import errors
+from compat._utils.handle import set_attribute
 
 DATA = Path(__file__).parent / "data"
 API_PAGE = Path(__file__).parents[1] / "docs/api.md"
@@ -54,7 +54,7 @@ def test_the_api_page_has_each_signature():
 
 def test_the_api_page_has_each_attribute_of_what_is_returned(tmp_path):
     torch = pytest.importorskip("torch")
-    from compat._backends.experts.hook import ExpertsHandle
+    from compat._backends.integrations.transformers import ExpertsHandle
     from compat._backends.te_linear import Conversion
     from compat._registry.aliases import Aliases
     from compat._registry.ranks import differences
@@ -106,9 +106,9 @@ def test_an_unknown_attribute_is_an_attribute_error():
     assert not hasattr(compat, "grouped_gemm")
 
 
-@pytest.mark.parametrize("error", _errors.Error.__subclasses__())
+@pytest.mark.parametrize("error", errors.Error.__subclasses__())
 def test_every_error_is_also_a_built_in(error):
-    assert [base.__module__ for base in error.__bases__] == ["compat._errors", "builtins"]
+    assert [base.__module__ for base in error.__bases__] == ["compat._utils.errors", "builtins"]
 
 
 def test_a_name_that_needs_torch_says_so_when_torch_is_absent(machine):

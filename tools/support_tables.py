@@ -6,14 +6,14 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from compat._environment.report import Gpu
-from compat._registry.adapting import ADAPTED
 from compat._registry.capabilities import gpu_obstacles
 from compat._registry.capability_table import CAPABILITIES
 from compat._registry.catalogue.queries import TITLES, load
-from compat._registry.catalogue.releases import indices
+from compat._registry.catalogue.records import indices
 from compat._registry.faults import FAULTS
-from compat._registry.formats import SIZE_RULES
 from compat._registry.names import meaning_of, path_for
+from compat._registry.precision import SIZE_RULES
+from compat._registry.signatures import ADAPTED
 
 DOCS = Path(__file__).parents[1] / "docs"
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -1,12 +1,125 @@
-"""`grouped_mm` and `explain_grouped_mm`."""
+"""`grouped_mm` and `explain_grouped_mm`, and the checks of their arguments."""
 
+import os
+
+import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm import dispatch, eager, ops
-from compat._backends.grouped_gemm.arguments import checked_operands, requested_backend
-from compat._backends.grouped_gemm.backend import Problem
-from compat._backends.grouped_gemm.products import Product
+from compat._backends.grouped_gemm import autograd, dispatch
+from compat._backends.grouped_gemm.autograd import Product
+from compat._backends.grouped_gemm.dispatch import BACKENDS
 from compat._backends.grouped_gemm.recipes import matmul_in_recipe
+from compat._backends.problem import Problem
+from compat._backends.quantized.weight import QuantizedWeight
+from compat._utils.errors import InvalidType, InvalidValue, Unsupported
+
+_VARIABLE = "COMPAT_GROUPED_GEMM"
+_AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
+
+
+def requested_backend(argument: str) -> str:
+    """The argument, unless that is "auto" and the environment names a backend."""
+    name = (os.environ.get(_VARIABLE, "").strip() or "auto") if argument == "auto" else argument
+    if name != "auto" and name not in BACKENDS:
+        source = _VARIABLE if argument == "auto" else "backend"
+        raise InvalidValue(
+            f"grouped_mm: {source}={name!r} names no backend. Use auto, {', '.join(BACKENDS)}."
+        )
+    return name
+
+
+def checked_operands(
+    x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, recipe: object
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """x, weight and bias as they will be multiplied."""
+    _check_rank("x", x, 2, "[M, K]")
+    _check_rank("weight", weight, 3, "[E, K, N]")
+    _check_rank("offs", offs, 1, "[E]")
+    if bias is not None:
+        _check_rank("bias", bias, 2, "[E, N]")
+    _check_sizes(x, weight, offs, bias)
+    if isinstance(weight, QuantizedWeight):
+        require_frozen(weight)
+        if recipe is not None:
+            raise InvalidValue(
+                "grouped_mm: a recipe quantises the weight itself, and this one is quantised "
+                "already. Leave out the recipe, or pass the weight's values."
+            )
+
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        x, weight = _autocast(x, dtype), _autocast(weight, dtype)
+        bias = None if bias is None else _autocast(bias, dtype)
+
+    if x.dtype not in _DTYPES:
+        raise InvalidType(f"grouped_mm: x is {x.dtype}. Cast it to one of {_DTYPES}.")
+    if offs.dtype not in (torch.int32, torch.int64):
+        raise InvalidType(f"grouped_mm: offs is {offs.dtype}. Cast it to torch.int32 or int64.")
+    _check_like_x("weight", weight, x)
+    if bias is not None:
+        _check_like_x("bias", bias, x)
+    if offs.device != x.device and offs.device.type != "cpu":
+        raise InvalidValue(
+            f"grouped_mm: offs is on {offs.device} and x on {x.device}. "
+            "Move offs to x's device or to the CPU."
+        )
+    return x, weight, bias
+
+
+def require_frozen(weight: QuantizedWeight) -> None:
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise Unsupported(
+            "A quantised weight gets no gradient. Call its requires_grad_(False); or to train in "
+            "low precision, give grouped_mm the values and a `recipe`."
+        )
+
+
+def _check_rank(name: str, tensor: object, rank: int, shape: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise InvalidType(
+            f"grouped_mm: {name} must be a tensor of shape {shape}, not {type(tensor).__name__}."
+        )
+    if tensor.ndim != rank:
+        raise InvalidValue(f"grouped_mm: {name} must have shape {shape}, not {list(tensor.shape)}.")
+
+
+def _check_sizes(x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> None:
+    groups, k, n = weight.shape
+    if x.shape[1] != k:
+        hint = " For a weight stored as [E, N, K], pass weight.mT." if x.shape[1] == n else ""
+        raise InvalidValue(
+            f"grouped_mm: x {list(x.shape)} and weight {list(weight.shape)} differ in K; "
+            f"they must be [M, K] and [E, K, N].{hint}"
+        )
+    if offs.shape[0] != groups:
+        raise InvalidValue(
+            f"grouped_mm: offs has {offs.shape[0]} entries and weight has {groups} groups. "
+            "Give each group's end, with no leading zero."
+        )
+    if bias is not None and bias.shape != (groups, n):
+        raise InvalidValue(
+            f"grouped_mm: bias must have shape [E, N] = {[groups, n]}, not {list(bias.shape)}."
+        )
+
+
+def _check_like_x(name: str, tensor: Tensor, x: Tensor) -> None:
+    if tensor.dtype != x.dtype and not isinstance(tensor, QuantizedWeight):
+        raise InvalidType(
+            f"grouped_mm: {name} is {tensor.dtype} and x is {x.dtype}. "
+            "Cast them to one dtype, or call under torch.autocast."
+        )
+    if tensor.device != x.device:
+        raise InvalidValue(
+            f"grouped_mm: {name} is on {tensor.device} and x on {x.device}. "
+            "Move them to one device."
+        )
+
+
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    is_cast = tensor.dtype in _AUTOCAST_DTYPES and not isinstance(tensor, QuantizedWeight)
+    return tensor.to(dtype) if is_cast else tensor
 
 
 def grouped_mm(
@@ -28,7 +141,11 @@ def grouped_mm(
     x, weight, bias = checked_operands(x, weight, offs, bias, recipe)
     if recipe is not None:
         return matmul_in_recipe(x, weight, offs, bias, recipe, backend)
-    multiply: Product = eager.Matmul.apply if eager.is_plain(x, weight, offs, bias) else ops.matmul
+    multiply: Product = (
+        autograd.Matmul.apply
+        if autograd.is_plain(x, weight, offs, bias)
+        else autograd.grouped_mm_op
+    )
     return multiply(x, weight, offs, bias, backend)
 
 

@@ -2,54 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from compat._backends.problem import Problem
 from compat._backends.quantized.weight import QuantizedWeight
-from compat._environment.gpus import torch_gpu
-from compat._environment.report import Gpu
 from compat._registry import capabilities
-from compat._registry.te_recipes import options_of, quantize_groups, stateless_recipe_name
-
-
-def gpu_of(x: Tensor) -> Gpu | None:
-    return torch_gpu(x.get_device()) if x.is_cuda else None
-
-
-class Problem(NamedTuple):
-    """`rows` rows in `groups` groups, each group with a `k` x `n` matrix."""
-
-    gpu: Gpu | None
-    dtype: torch.dtype
-    rows: int
-    groups: int
-    k: int
-    n: int
-    format: str | None = None  # of a quantised weight
-    recipe: str | None = None  # the capability that TE's recipe needs
-    options: tuple[str, ...] = ()  # of the recipe, where they spare it a known fault
-
-    @classmethod
-    def of(cls, x: Tensor, groups: int, n: int) -> "Problem":
-        rows, k = x.shape
-        return cls(gpu_of(x), x.dtype, rows, groups, k, n)
-
-    @classmethod
-    def of_call(cls, x: Tensor, weight: Tensor, recipe: object = None) -> "Problem":
-        groups, k, n = weight.shape
-        format = weight.format if isinstance(weight, QuantizedWeight) else None
-        name = None if recipe is None else stateless_recipe_name(recipe)
-        return cls(gpu_of(x), x.dtype, x.shape[0], groups, k, n, format, name, options_of(recipe))
-
-    @property
-    def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
-
-    def has_aligned_rows(self, alignment: int) -> bool:
-        """Whether rows of `k` and of `n` elements are whole multiples of `alignment` bytes."""
-        return all(size * self.dtype.itemsize % alignment == 0 for size in (self.k, self.n))
+from compat._te.recipes import quantize_groups
 
 
 class Backend(ABC):

@@ -1,6 +1,6 @@
 """cuBLASLt or hipBLASLt through Transformer Engine: one call a group, over several streams."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -9,26 +9,74 @@ import torch
 from torch import Tensor
 
 from compat._backends.grouped_gemm.backend import (
-    Problem,
     TakesQuantized,
     TakesRecipes,
     dtype_obstacles,
-    gpu_of,
     recipe_obstacles,
 )
-from compat._backends.grouped_gemm.blaslt_quantized import fp8_product, microscaled_product
-from compat._backends.grouped_gemm.layout import dense, dense_weight, padded_size, unpadded
-from compat._backends.grouped_gemm.offsets import finish_rows, group_sizes, safe_ends
-from compat._backends.grouped_gemm.padding import PaddedGroups
+from compat._backends.grouped_gemm.groups import PaddedGroups, finish_rows, group_sizes, safe_ends
 from compat._backends.grouped_gemm.torch_backend import dequantizing_matmul
+from compat._backends.layout import dense, dense_weight, padded_size, unpadded
+from compat._backends.problem import Problem, gpu_of
+from compat._backends.quantized.packed import Packed
+from compat._backends.quantized.te_exchange import to_te
 from compat._backends.quantized.weight import QuantizedWeight
-from compat._backends.wgrad import is_at_risk, safe_ranges
-from compat._registry import capabilities, formats
-from compat._registry.adapting import adapt
-from compat._registry.cublas import te_drops_split_k_tail
-from compat._registry.kernel_support import GEMM_LIBRARIES, library_obstacles, tf32_is_allowed
-from compat._registry.te_objects import is_te
-from compat._registry.te_recipes import RECIPE_OPTIONS, quantize_groups
+from compat._backends.split_k import is_at_risk, safe_ranges
+from compat._quant import reference, scale_layouts
+from compat._registry import capabilities
+from compat._registry import precision as formats
+from compat._registry.kernel_support import (
+    GEMM_LIBRARIES,
+    GemmLibrary,
+    library_obstacles,
+    te_drops_split_k_tail,
+    tf32_is_allowed,
+)
+from compat._registry.signatures import adapt
+from compat._te.objects import is_te
+from compat._te.recipes import RECIPE_OPTIONS, quantize_groups, rowwise_quantizer, unscaled_fp8
+
+Multiply = Callable[[list[Any], list[Any], list[Tensor]], None]  # weights, rows and results
+
+
+def fp8_product(x: Tensor, packed: Packed, groups: PaddedGroups, multiply: Multiply) -> Tensor:
+    """TE takes one scale a tensor. So it multiplies bare codes, and the scales come after."""
+    n, rows = packed.codes.shape[1], groups.spread(x).float()
+    rows = scale_layouts.padded(rows, len(rows), packed.codes.shape[2])
+    codes, row_scales = reference.fp8(rows, packed.codes.dtype)
+    weights = [groups.matrix(packed.codes[each].view(torch.uint8)) for each in groups.experts]
+    out = rows.new_empty(len(rows), groups.rounded(n))
+    results = list(out.split(groups.sizes))
+    multiply(unscaled_fp8(weights), unscaled_fp8(list(codes.split(groups.sizes))), results)
+    for expert, result in zip(groups.experts, results, strict=True):
+        result[:, :n] *= packed.scales[expert]
+    return groups.gathered(out.mul_(row_scales), n)
+
+
+def microscaled_product(
+    x: Tensor, packed: Packed, groups: PaddedGroups, multiply: Multiply, library: GemmLibrary
+) -> Tensor:
+    n, quantizer = packed.codes.shape[1], rowwise_quantizer(packed.format)
+    used = _padded(packed, groups.experts, groups.rounded(n), groups.rounded(packed.k))
+    weights = to_te(used, x.dtype, library.swizzles_scales)
+    rows = quantize_groups(
+        groups.spread(x), groups.sizes, quantizer, library.wants_contiguous_groups
+    )
+    out = x.new_empty(sum(groups.sizes), groups.rounded(n))
+    multiply(weights, rows, list(out.split(groups.sizes)))
+    return groups.gathered(out, n)
+
+
+def _padded(packed: Packed, experts: list[int], n: int, k: int) -> Packed:
+    count, lines, length = packed.codes.shape
+    if (len(experts), n, k) == (count, lines, packed.k):
+        return packed
+    larger = Packed.zeros(packed.format, len(experts), n, k, packed.codes.device)
+    for place, expert in enumerate(experts):
+        larger.codes[place, :lines, :length] = packed.codes[expert]
+    larger.scales[:, : packed.scales.shape[1], :lines] = packed.scales[experts]
+    return larger._replace(amax=None if packed.amax is None else packed.amax[experts])
+
 
 _FP4_TENSORS = {"nvfp4": "NVFP4Tensor", "mxfp4": "MXFP4Tensor"}
 

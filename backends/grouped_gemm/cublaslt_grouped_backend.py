@@ -5,14 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm.backend import Backend, Problem, dtype_obstacles, gpu_of
-from compat._backends.grouped_gemm.layout import dense, dense_weight, padded_size, unpadded
-from compat._backends.grouped_gemm.offsets import finish_rows, safe_ends, zero_empty_groups
-from compat._backends.grouped_gemm.padding import in_whole_blocks, whole_block_ends
-from compat._backends.wgrad import SHORTEST_AT_RISK
+from compat._backends.grouped_gemm.backend import Backend, dtype_obstacles
+from compat._backends.grouped_gemm.groups import (
+    finish_rows,
+    in_whole_blocks,
+    safe_ends,
+    whole_block_ends,
+    zero_empty_groups,
+)
+from compat._backends.layout import dense, dense_weight, padded_size, unpadded
+from compat._backends.problem import Problem, gpu_of
+from compat._backends.split_k import SHORTEST_AT_RISK
 from compat._registry import capabilities
-from compat._registry.cublas import te_drops_split_k_tail
-from compat._registry.kernel_support import GEMM_LIBRARIES, library_obstacles
+from compat._registry.kernel_support import GEMM_LIBRARIES, library_obstacles, te_drops_split_k_tail
 from compat._registry.symbols import resolve
 
 _LIBRARY = GEMM_LIBRARIES["cublaslt"]

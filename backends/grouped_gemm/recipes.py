@@ -11,24 +11,24 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from compat._backends.grouped_gemm import ops, products
-from compat._backends.grouped_gemm.backend import Problem, TakesRecipes
+from compat._backends.grouped_gemm import autograd
+from compat._backends.grouped_gemm.backend import TakesRecipes
 from compat._backends.grouped_gemm.dispatch import choose
-from compat._backends.grouped_gemm.offsets import finish_rows, safe_ends
-from compat._backends.grouped_gemm.padding import PaddedGroups
-from compat._registry.cublas import te_drops_split_k_tail, torch_drops_split_k_tail
-from compat._registry.formats import padding_multiple
-from compat._registry.te_recipes import Quantizers, quantizers_of, splits_accumulator
+from compat._backends.grouped_gemm.groups import PaddedGroups, finish_rows, safe_ends
+from compat._backends.problem import Problem
+from compat._registry.kernel_support import te_drops_split_k_tail, torch_drops_split_k_tail
+from compat._registry.precision import padding_multiple
+from compat._te.recipes import Quantizers, quantizers_of, splits_accumulator
 
 
 def matmul_in_recipe(
     x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, recipe: Any, requested: str
 ) -> Tensor:
     if torch.compiler.is_compiling():  # not as a decorator, which would import Dynamo for everyone
-        eager: products.Product = torch.compiler.disable(matmul_in_recipe)
+        eager: autograd.Product = torch.compiler.disable(matmul_in_recipe)
         return eager(x, weight, offs, bias, recipe, requested)
     problem = Problem.of_call(x, weight, recipe)
-    with products.on_device_of(x):
+    with autograd.on_device_of(x):
         backend = choose(problem, requested)
         assert isinstance(backend, TakesRecipes)
         assert problem.gpu
@@ -37,7 +37,7 @@ def matmul_in_recipe(
         drops_tail = te_drops_split_k_tail(problem.gpu) or torch_drops_split_k_tail(problem.gpu)
         groups = PaddedGroups(offs, len(x), multiple, x.device, drops_tail)
         steps = _Products(recipe, quantizers_of(recipe, problem.gpu), backend, groups)
-        multiply: products.Product = _Matmul.apply
+        multiply: autograd.Product = _Matmul.apply
         return multiply(x, weight, offs, bias, steps)
 
 
@@ -94,7 +94,7 @@ class _Matmul(torch.autograd.Function):
     ) -> Tensor:
         ctx.steps, ctx.shape = steps, weight.shape
         ctx.is_empty = not (steps.groups.sizes and weight.numel())
-        products.save_operands(ctx, x, weight, offs)
+        autograd.save_operands(ctx, x, weight, offs)
         if ctx.is_empty:
             out = x.new_zeros(len(x), weight.shape[2])
         else:
@@ -113,5 +113,5 @@ class _Matmul(torch.autograd.Function):
             x_grad = steps.by_weight(grads, weight, grad, "dgrad") if needs[0] else None
             weight_grad = steps.weight_gradient(x, grads, ctx.shape) if needs[1] else None
         if needs[3]:
-            bias_grad = products.bias_gradient(grad, offs, ops.outer, "auto")
+            bias_grad = autograd.bias_gradient(grad, offs, autograd.wgrad_op, "auto")
         return x_grad, weight_grad, None, bias_grad, None

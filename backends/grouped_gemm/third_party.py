@@ -6,20 +6,22 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm.backend import Backend, Problem, gpu_of
+from compat._backends.grouped_gemm.backend import Backend
 from compat._backends.grouped_gemm.dispatch import BACKENDS, add_backend, remove_backend
-from compat._backends.grouped_gemm.offsets import (
+from compat._backends.grouped_gemm.groups import (
     finish_rows,
     group_sizes,
+    in_whole_blocks,
     safe_ends,
+    whole_block_ends,
     zero_empty_groups,
 )
-from compat._backends.grouped_gemm.padding import in_whole_blocks, whole_block_ends
-from compat._backends.wgrad import is_at_risk
+from compat._backends.problem import Problem, gpu_of
+from compat._backends.split_k import is_at_risk
 from compat._environment.report import Gpu
-from compat._errors import InvalidType, InvalidValue
-from compat._handle import Handle
-from compat._registry.cublas import torch_drops_split_k_tail
+from compat._registry.kernel_support import torch_drops_split_k_tail
+from compat._utils.errors import InvalidType, InvalidValue
+from compat._utils.handle import Handle
 
 
 @dataclass(frozen=True)

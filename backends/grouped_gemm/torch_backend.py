@@ -8,24 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm.backend import (
-    Problem,
-    TakesQuantized,
-    TakesRecipes,
-    recipe_obstacles,
-)
-from compat._backends.grouped_gemm.layout import dense, dense_weight
-from compat._backends.grouped_gemm.offsets import (
+from compat._backends.grouped_gemm.backend import TakesQuantized, TakesRecipes, recipe_obstacles
+from compat._backends.grouped_gemm.groups import (
     finish_rows,
     group_sizes,
     safe_ends,
     zero_empty_groups,
 )
+from compat._backends.layout import dense, dense_weight
+from compat._backends.problem import Problem
 from compat._backends.quantized.weight import QuantizedWeight
-from compat._backends.wgrad import wgrad
-from compat._checkpoint.te_tensors import as_quantized
+from compat._backends.split_k import wgrad
 from compat._registry.faults import NO_BLAS
 from compat._registry.kernel_support import has_torch_grouped_kernel
+from compat._te.tensors import as_quantized
 
 _ALIGNMENT = 16
 _MOST_GROUPS = 1023

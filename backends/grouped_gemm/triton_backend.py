@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm.backend import Problem, TakesQuantized, dtype_obstacles, gpu_of
-from compat._backends.grouped_gemm.kernels import tiles
-from compat._backends.grouped_gemm.kernels.launching import TMA_ALIGNMENT, Launcher, Repeat
-from compat._backends.grouped_gemm.layout import aligned, is_transposed
-from compat._backends.grouped_gemm.offsets import beside
+from compat._backends.grouped_gemm.backend import TakesQuantized, dtype_obstacles
+from compat._backends.grouped_gemm.groups import beside
+from compat._backends.kernels import configs
+from compat._backends.kernels.launch import TMA_ALIGNMENT, Launcher, Repeat
+from compat._backends.layout import aligned, is_transposed
+from compat._backends.problem import Problem, gpu_of
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._registry.kernel_support import has_ragged_tma, tf32_is_allowed, triton_obstacles
 
@@ -71,7 +72,7 @@ def _launch_matmul(
     problem = Problem.of(x, weight.shape[0], weight.shape[2])
     access = _access(problem, x, weight.mT if is_transposed(weight) else weight, out)
     repeat: Repeat = _kernels(access).matmul(
-        x, weight, offs, bias, out, tiles.for_matmul(problem, access)
+        x, weight, offs, bias, out, configs.for_matmul(problem, access)
     )
     return repeat
 
@@ -80,27 +81,27 @@ def launch_outer(left: Tensor, right: Tensor, offs: Tensor, out: Tensor) -> Repe
     problem = Problem.of(left, offs.shape[0], right.shape[1])
     access = _access(problem, left, right, out)
     repeat: Repeat = _kernels(access).outer(
-        left, right, offs, out, tiles.for_outer(problem, access)
+        left, right, offs, out, configs.for_outer(problem, access)
     )
     return repeat
 
 
-def _kernels(access: tiles.Access) -> ModuleType:
+def _kernels(access: configs.Access) -> ModuleType:
     # Imported late, so that a missing or broken Triton leaves the other backends working.
     if access == "tma":
-        from compat._backends.grouped_gemm.kernels import hopper
+        from compat._backends.kernels import hopper
 
         return hopper
-    from compat._backends.grouped_gemm.kernels import portable
+    from compat._backends.kernels import portable
 
     return portable
 
 
 @functools.cache
 def _quantized() -> ModuleType:
-    from compat._backends.quantized import multiplying
+    from compat._backends.quantized import gemm
 
-    return multiplying
+    return gemm
 
 
 def _dense_rows(activations: Tensor) -> Tensor:
@@ -108,7 +109,7 @@ def _dense_rows(activations: Tensor) -> Tensor:
     return activations if activations.stride(1) == 1 else activations.contiguous()
 
 
-def _access(problem: Problem, *operands: Tensor) -> tiles.Access:
+def _access(problem: Problem, *operands: Tensor) -> configs.Access:
     if any(each.stride(-1) != 1 or each.data_ptr() % TMA_ALIGNMENT for each in operands):
         return "narrow"
     strides = [stride for each in operands for stride in each.stride()[:-1]]

@@ -1,29 +1,57 @@
-"""An adapter of one weight, and a layer's set of them."""
+"""An adapter of one weight, a layer's set of them, and finding them in a model."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any, Literal
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from compat._backends.experts.modules import forget_unused_gate, gate_of
+from compat._backends.expert_modules import forget_unused_gate, gate_of
 from compat._backends.lora import idle
-from compat._backends.lora.arithmetic import Update
 from compat._backends.lora.factors import Factors, new_factors
-from compat._backends.lora.forwards import FORWARDS
-from compat._backends.lora.forwards.direct import direct, is_direct
-from compat._backends.lora.forwards.merged_weight import needs_merged_weight, with_merged_weight
-from compat._backends.lora.settings import Settings
-from compat._backends.lora.sites import ADAPTERS, PLAIN_KEY, Kind, Site, kind_of
+from compat._backends.lora.forwards import FORWARDS, direct, is_direct
+from compat._backends.lora.sites import ADAPTERS, PLAIN_KEY, Kind, Site, kind_of, site_name
+from compat._backends.lora.subclasses import needs_merged_weight, with_merged_weight
 from compat._backends.lora.tensor_parallel import Split, split_of
+from compat._backends.lora.update import Update
 from compat._backends.te_linear import new_te_linear
-from compat._modules import ADAPTER_CHILDREN
-from compat._registry.te_objects import ignore_dtypes_of_children
-from compat._wrapping import unwrap_forward, wrap_forward
+from compat._te.objects import ignore_dtypes_of_children
+from compat._utils.errors import InvalidValue, did_you_mean
+from compat._utils.modules import ADAPTER_CHILDREN, base_modules
+from compat._utils.wrapping import unwrap_forward, wrap_forward
+
+
+@dataclass(frozen=True)
+class Settings:
+    r: int
+    alpha: float
+    dropout: float = 0.0
+    rslora: bool = False
+
+    def __post_init__(self) -> None:
+        if not _is(self.r, Integral) or self.r < 1:
+            raise InvalidValue(f"The rank r must be a whole number from 1, not {self.r!r}.")
+        if not _is(self.alpha, Real) or not math.isfinite(self.alpha):
+            raise InvalidValue(f"alpha must be a finite number, not {self.alpha!r}.")
+        if not _is(self.dropout, Real) or not 0 <= self.dropout < 1:
+            raise InvalidValue(f"Dropout must be at least 0 and below 1, not {self.dropout!r}.")
+        if not isinstance(self.rslora, bool):
+            raise InvalidValue(f"rslora must be True or False, not {self.rslora!r}.")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (math.sqrt(self.r) if self.rslora else self.r)
+
+
+def _is(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
 
 Arithmetic = Literal["torch", "te", "grouped"]
 DEFAULT_NAME = "default"
@@ -232,3 +260,51 @@ def _adapted_forward(
         return forward(*args, **kwargs)
     run = with_merged_weight if adapters.merges_weight else FORWARDS[adapters.kind]
     return run(layer, forward, updates, *args, **kwargs)
+
+
+def adapted_layers(model: nn.Module) -> dict[str, tuple[nn.Module, Adapters]]:
+    modules = base_modules(model).items()
+    return {path: (layer, found) for path, layer in modules if (found := adapters_of(layer))}
+
+
+def adapted_sites(model: nn.Module, name: str) -> dict[str, tuple[Site, Adapter]]:
+    return {
+        site_name(path, part): (Site(layer, part), adapter)
+        for path, (layer, adapters) in adapted_layers(model).items()
+        for part, adapter in adapters.by_name.get(name, {}).items()
+    }
+
+
+def adapter_names(model: nn.Module, *, only_active: bool = False) -> list[str]:
+    names = (
+        name
+        for _, adapters in adapted_layers(model).values()
+        for name in adapters.by_name
+        if name in adapters.active or not only_active
+    )
+    return list(dict.fromkeys(names))
+
+
+def require_adapters(model: nn.Module, caller: str, *names: str) -> None:
+    """That the model has adapters, and among them any that are named."""
+    if not (known := adapter_names(model)):
+        raise InvalidValue(
+            f"{caller}: the model has no adapters. apply_lora, load_adapter and unmerge_lora add "
+            "them; merge_lora and remove_lora take them away."
+        )
+    for name in names:
+        if name not in known:
+            raise InvalidValue(
+                f"{caller}: the model has no adapter {name!r}, only {known}."
+                f"{did_you_mean(str(name), known)}"
+            )
+
+
+def meant_name(model: nn.Module, name: str | None, caller: str) -> str:
+    """Unless one is given, that of the model's only adapter, or of its only active one."""
+    if name is not None:
+        return name
+    candidates = adapter_names(model, only_active=True) or adapter_names(model) or [DEFAULT_NAME]
+    if len(candidates) > 1:
+        raise InvalidValue(f"{caller} takes one adapter, and could mean {candidates}. Pass `name`.")
+    return candidates[0]

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from compat._backends.lora.sites import Site
 from compat._backends.lora.tensor_parallel import Split, split_of, whole_shape
-from compat._errors import Unsupported
-from compat._sharding import copy_into
+from compat._utils.distributed import copy_into
+from compat._utils.errors import Unsupported
 
 # Megatron reads these from a parameter, to reduce its gradient and to count it once in a norm.
 _GROUP_MARKS = ("allreduce", "sequence_parallel")

@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from compat._backends.lora.sites import ADAPTERS
-from compat._modules import base_modules, has_forward, unwrapped
-from compat._registry.compiling import constant_when_compiled
-from compat._wrapping import has_foreign_forward
+from compat._utils.compiling import constant_when_compiled
+from compat._utils.modules import base_modules, has_forward, unwrapped
+from compat._utils.wrapping import has_foreign_forward
 
 if TYPE_CHECKING:
     from compat._backends.lora.adapter import Adapters

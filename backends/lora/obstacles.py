@@ -7,16 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from compat._backends.lora.adapter import adapters_of
-from compat._backends.lora.forwards.subclasses import may_reach_te
-from compat._backends.lora.settings import Settings
+from compat._backends.lora.adapter import Settings, adapters_of
 from compat._backends.lora.sites import PLAIN_KEY, TE_KINDS, Site
+from compat._backends.lora.subclasses import may_reach_te
 from compat._backends.lora.tensor_parallel import parallel_mode
 from compat._backends.te_linear import device_obstacle
-from compat._errors import Unsupported
-from compat._modules import ADAPTER_CHILDREN
-from compat._sharding import is_sharded
-from compat._wrapping import has_foreign_forward
+from compat._utils.distributed import is_sharded
+from compat._utils.errors import Unsupported
+from compat._utils.modules import ADAPTER_CHILDREN
+from compat._utils.wrapping import has_foreign_forward
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _OVERLAPS = ("ub_overlap", "ub_bulk")

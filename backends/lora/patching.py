@@ -1,14 +1,25 @@
-"""`apply_lora` and `remove_lora`."""
+"""`apply_lora` and `remove_lora`, and the report of what was patched."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from compat._backends.lora import unsaved
-from compat._backends.lora.adapter import DEFAULT_NAME, Adapter, Arithmetic, attach, detach
-from compat._backends.lora.finding import adapted_layers, require_adapters
-from compat._backends.lora.freezing import freeze_base, unfreeze_base
+from compat._backends.lora.adapter import (
+    DEFAULT_NAME,
+    Adapter,
+    Arithmetic,
+    Settings,
+    adapted_layers,
+    adapted_sites,
+    adapters_of,
+    attach,
+    detach,
+    require_adapters,
+)
 from compat._backends.lora.merging import forget_originals, has_originals
 from compat._backends.lora.obstacles import (
     DTYPES,
@@ -16,15 +27,75 @@ from compat._backends.lora.obstacles import (
     require_no_dropout_on_experts,
     te_arithmetic_obstacle,
 )
-from compat._backends.lora.report import LoraReport, report_on
-from compat._backends.lora.settings import Settings
 from compat._backends.lora.sites import Site
-from compat._backends.lora.switching import activate, release, require_valid_name
+from compat._backends.lora.switching import (
+    activate,
+    freeze_base,
+    release,
+    require_valid_name,
+    unfreeze_base,
+)
 from compat._backends.lora.targets import Target, find_sites, for_each_site, warn_of_missed_experts
-from compat._errors import InvalidType, InvalidValue, Unsupported
-from compat._modules import one_or_many
+from compat._backends.lora.tensor_parallel import parallel_mode
 from compat._registry.symbols import resolve
-from compat._sharding import reshard
+from compat._utils.distributed import reshard
+from compat._utils.errors import InvalidType, InvalidValue, Unsupported
+from compat._utils.modules import one_or_many
+
+
+@dataclass(frozen=True)
+class PatchedLayer:
+    name: str
+    base: str
+    adapters: Arithmetic
+    r: int
+    alpha: float
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LoraReport:
+    layers: tuple[PatchedLayer, ...]
+    trainable_parameters: int
+    total_parameters: int
+
+    def __str__(self) -> str:
+        kinds = Counter(
+            f"{each.base}: rank {each.r}, alpha {each.alpha:g}, adapters on {each.adapters}"
+            + "".join(f"; {note}" for note in each.notes)
+            for each in self.layers
+        )
+        lines = [f"{count} x {kind}" for kind, count in kinds.items()]
+        lines.append(f"{self.trainable_parameters:,} of {self.total_parameters:,} parameters train")
+        return "\n".join(lines)
+
+
+def report_on(model: nn.Module, name: str, paths: Iterable[str]) -> LoraReport:
+    adapted, layers = adapted_sites(model, name), []
+    for path in paths:
+        site, adapter = adapted[path]
+        sizes = (adapter.settings.r, adapter.settings.alpha)
+        notes = _notes(site, adapter)
+        layers.append(PatchedLayer(path, str(site.kind), adapter.arithmetic, *sizes, notes))
+    return LoraReport(
+        tuple(layers),
+        trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
+        total_parameters=sum(p.numel() for p in model.parameters()),
+    )
+
+
+def _notes(site: Site, adapter: Adapter) -> tuple[str, ...]:
+    notes = [f"{mode}-parallel"] if (mode := parallel_mode(site)) else []
+    if site.kind == "te.LayerNormMLP":
+        notes.append("runs as LayerNormLinear, activation and Linear while an adapter is active")
+    if (adapters := adapters_of(site.module)) and adapters.merges_weight:
+        notes.append(f"{type(site.module).__name__} does more than its GEMM, so W + sBA is formed")
+    if adapter.factors[0].dtype == torch.bfloat16:
+        notes.append(
+            "BF16 adapters round small steps away (at a learning rate of 1e-6, 98% of A never "
+            "moves), which dtype=torch.float32 avoids"
+        )
+    return tuple(notes)
 
 
 def apply_lora(

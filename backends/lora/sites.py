@@ -4,9 +4,9 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from compat._backends.experts.modules import expert_weight_names, is_experts
-from compat._modules import base_modules
-from compat._registry.te_objects import is_te
+from compat._backends.expert_modules import expert_weight_names, is_experts
+from compat._te.objects import is_te
+from compat._utils.modules import base_modules
 
 Kind = Literal[
     "nn.Linear", "te.Linear", "te.LayerNormLinear", "te.LayerNormMLP", "te.GroupedLinear", "experts"

@@ -3,14 +3,13 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from compat._backends.lora.names import by_ending, endings_of
 from compat._backends.lora.sites import (
     Site,
     kind_of,
@@ -19,8 +18,23 @@ from compat._backends.lora.sites import (
     possible_sites,
     site_name,
 )
-from compat._errors import InvalidType, InvalidValue
-from compat._modules import base_modules, named_by, unwrapped
+from compat._utils.errors import InvalidType, InvalidValue
+from compat._utils.modules import base_modules, named_by, unwrapped
+
+
+def endings_of(name: str) -> list[str]:
+    """All that name it by PEFT's rule, longest first: itself, and its last dotted parts."""
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
+
+
+def by_ending(names: Iterable[str]) -> dict[str, list[str]]:
+    index = defaultdict(list)
+    for name in names:
+        for ending in endings_of(name):
+            index[ending].append(name)
+    return dict(index)
+
 
 Target = str | re.Pattern[str]
 _ALL_LINEAR = "all-linear"

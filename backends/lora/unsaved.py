@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from compat._backends.lora.finding import adapted_layers
-from compat._modules import base_modules, unwrapped
+from compat._backends.lora.adapter import adapted_layers
+from compat._utils.modules import base_modules, unwrapped
 
 _SAVE = "save_pretrained"
 _TASK_HEADS = ("score", "classifier", "qa_outputs")

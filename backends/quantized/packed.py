@@ -7,19 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compat._backends.quantized import rounding
-from compat._checkpoint import flavours
-from compat._checkpoint.lazy import Lazy
-from compat._checkpoint.quantized import FP8_DTYPES, Encoding, Layout, Quantized, has_nan
 from compat._environment.gpus import torch_gpu
-from compat._registry.formats import fp8_format
-from compat._registry.scale_layouts import BLOCK_LENGTHS
+from compat._quant import fnuz as flavours
+from compat._quant import reference
+from compat._quant.scale_layouts import BLOCK_LENGTHS
+from compat._quant.tensor import FP8_DTYPES, Encoding, Layout, Quantized, has_nan
+from compat._registry.precision import fp8_format
+from compat._utils.lazy import Lazy
 
 # What K is padded to: whole blocks in rows of 16 bytes, and for FP8, whole cache lines.
 MULTIPLES = {"fp8": 128, "mxfp8": 32, "nvfp4": 32}
 ENCODINGS = {
     "mxfp8": Encoding("mxfp8", "e4m3", "e8m0"),
-    "nvfp4": Encoding("nvfp4", "e2m1", "e4m3", int(rounding.E4M3_MAX)),
+    "nvfp4": Encoding("nvfp4", "e2m1", "e4m3", int(reference.E4M3_MAX)),
 }
 _SLAB = 2**24  # elements that are rounded at a time, since each takes several FP32 copies
 
@@ -113,12 +113,12 @@ class Packed(NamedTuple):
         groups, n, k = matrices.shape
         values = F.pad(matrices.float(), (0, -k % MULTIPLES[self.format]))
         if self.amax is not None:
-            self.amax.copy_(rounding.finite_amax(values))
-            codes, scales = rounding.nvfp4(values.flatten(0, 1), self.amax.repeat_interleave(n))
+            self.amax.copy_(reference.finite_amax(values))
+            codes, scales = reference.nvfp4(values.flatten(0, 1), self.amax.repeat_interleave(n))
         elif self.format == "mxfp8":
-            codes, scales = rounding.mxfp8(values.flatten(0, 1))
+            codes, scales = reference.mxfp8(values.flatten(0, 1))
         else:
-            codes, scales = rounding.fp8(values.flatten(0, 1), self.codes.dtype)
+            codes, scales = reference.fp8(values.flatten(0, 1), self.codes.dtype)
         self.codes.copy_(codes.unflatten(0, (groups, n)))
         self.scales.copy_(scales.unflatten(0, (groups, n)).mT)
 

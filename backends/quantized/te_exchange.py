@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from compat._backends.quantized.packed import Packed, own_fp8
-from compat._backends.quantized.rounding import E4M3_MAX, NAN_SCALES
-from compat._checkpoint.te_layouts import SWIZZLED
-from compat._errors import Unsupported
-from compat._registry import scale_layouts
-from compat._registry.formats import needs_power_of_two_scales
-from compat._registry.te_recipes import rowwise_quantizer
+from compat._quant import scale_layouts
+from compat._quant.reference import E4M3_MAX, NAN_SCALES
+from compat._registry.precision import needs_power_of_two_scales
+from compat._te.recipes import rowwise_quantizer
+from compat._te.tensors import SWIZZLED
+from compat._utils.errors import Unsupported
 
 # What TE's tensors need both sizes to be multiples of.
 _MULTIPLES = {"fp8": 1, "mxfp8": 32, "nvfp4": 16}

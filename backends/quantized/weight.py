@@ -1,19 +1,26 @@
-"""The tensor that `quantize` returns. It moves, copies and saves like any other."""
+"""`quantize`, and the tensor that it returns, which moves, copies and saves like any other.
 
-from collections.abc import Callable
+A traced graph holds plain tensors only. So each operator gets a twin that takes a weight's codes
+in its place and its other parts at the end, and puts them together again.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_map_only
 
-from compat._backends.quantized.packed import Packed, own_fp8
+from compat._backends.quantized.packed import MULTIPLES, Packed, own_fp8
 from compat._backends.quantized.te_exchange import to_te
-from compat._checkpoint.lazy import Lazy
-from compat._checkpoint.quantized import PICKLE_VERSION, Encoding, Layout, Quantized
-from compat._checkpoint.te_tensors import as_quantized, dequantize
-from compat._errors import InvalidValue, Unsupported
+from compat._quant.tensor import PICKLE_VERSION, Encoding, Layout, Quantized
+from compat._te.tensors import as_quantized, dequantize, is_quantized
+from compat._utils.distributed import is_sharded
+from compat._utils.errors import InvalidType, InvalidValue, Unsupported, did_you_mean
+from compat._utils.lazy import Lazy
 
 aten = torch.ops.aten
 _FIELDS = ("_codes", "_scales", "_amax", "_k", "_k_last")
@@ -247,3 +254,103 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not target.is_meta:
         target._write(as_quantized(source) or Lazy.of(source))
     return target
+
+
+_EXPECTED = "a tensor of [E, K, N], or a list with TE's quantised [N, K] tensor of each expert"
+
+
+@torch.no_grad()
+def quantize(weight: Tensor | Sequence[Tensor], format: str) -> QuantizedWeight:
+    """Frozen `[E,K,N]` weights for `grouped_mm` in "fp8", "mxfp8" or "nvfp4", blocked along K.
+
+    It also takes a list of TE's quantised `[N,K]` tensors. Those in that format keep their codes.
+    """
+    require_format(format)
+    if isinstance(weight, list | tuple):
+        return _from_members(list(weight), format)
+    source = _checked(weight, 3)
+    groups, k, n = source.shape
+    result = QuantizedWeight(Packed.zeros(format, groups, n, k, source.device), source.dtype, False)
+    if not isinstance(source, QuantizedWeight):
+        result._packed.round_from(dequantize(source).mT)
+        return result
+    for expert in range(groups):
+        result[expert : expert + 1].copy_(source[expert : expert + 1])
+    return result
+
+
+def require_format(format: object) -> None:
+    if not (isinstance(format, str) and format in MULTIPLES):
+        raise InvalidValue(
+            f"Experts are quantised to {', '.join(map(repr, MULTIPLES))}; got {format!r}."
+            f"{did_you_mean(str(format), MULTIPLES)}"
+        )
+
+
+def _from_members(members: list[Any], format: str) -> QuantizedWeight:
+    if not (members and all(map(is_quantized, members))):
+        raise InvalidType(f"quantize takes {_EXPECTED}. Stack plain matrices into one tensor.")
+    if len(shapes := {Tensor.size(_checked(each, 2)) for each in members}) != 1:
+        raise InvalidValue(
+            f"quantize takes experts of one shape, and got {sorted(map(list, shapes))}. "
+            "Pad them to one, or quantise each shape on its own."
+        )
+    first, (n, k) = members[0], shapes.pop()
+    packed = Packed.zeros(format, len(members), n, k, first.device)
+    for expert, member in enumerate(members):
+        own, source = packed.experts(slice(expert, expert + 1)), as_quantized(member)
+        if not (source and own.copy_codes(source)):
+            own.round_from(dequantize(member)[None])
+    return QuantizedWeight(packed, first.dtype, False)
+
+
+def _checked(tensor: object, rank: int) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise InvalidType(f"quantize takes {_EXPECTED}; got a {type(tensor).__name__}.")
+    if tensor.ndim != rank:
+        raise InvalidValue(f"quantize takes {_EXPECTED}; got a tensor of {list(tensor.shape)}.")
+    if not is_quantized(tensor) and not (tensor.is_floating_point() and tensor.itemsize > 1):
+        raise InvalidType(
+            f"quantize got {tensor.dtype}. Give it the values, as floats of 16 bits or more."
+        )
+    if is_sharded(tensor):
+        raise Unsupported("quantize got a sharded tensor. Quantise it before it is sharded.")
+    return tensor
+
+
+_library = torch.library.Library("compat", "FRAGMENT")
+
+
+def take_quantized(operator: Any, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """The operator's first argument has the dtype of the product, and no other is of bytes."""
+    name = f"{operator.name().removeprefix('compat::')}_quantized"
+    arguments, _, result = str(operator._schema).partition("(")[2].rpartition(") -> ")
+    _library.define(f"{name}({arguments}, Tensor?[] parts, int[] forms) -> {result}")
+    _library.impl(name, partial(_put_together, real), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"compat::{name}", partial(_put_together, fake), lib=_library)
+    OPERATIONS[operator] = partial(_taken_apart, getattr(torch.ops.compat, name).default)
+
+
+def _taken_apart(twin: Any, *arguments: Any) -> Any:
+    parts: list[Tensor | None] = []
+    forms: list[int] = []
+
+    def codes_of(weight: QuantizedWeight) -> Tensor:
+        parts.extend((weight._scales, weight._amax))
+        forms.extend((weight._k, int(weight._k_last)))
+        return weight._codes
+
+    return twin(*tree_map_only(QuantizedWeight, codes_of, arguments), parts, forms)
+
+
+def _put_together(function: Callable[..., Any], *given: Any) -> Any:
+    *arguments, parts, forms = given
+    parts, forms = iter(parts), iter(forms)
+
+    def whole(tensor: Tensor) -> Tensor:
+        if tensor.itemsize > 1:
+            return tensor
+        packed = Packed(tensor, next(parts), next(parts), next(forms))
+        return QuantizedWeight(packed, arguments[0].dtype, bool(next(forms)))
+
+    return function(*tree_map_only(Tensor, whole, arguments))

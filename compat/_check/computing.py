@@ -11,7 +11,7 @@ from packaging.version import Version
 from compat._check.space import Space
 from compat._check.values import ANYTHING, Constant, Murky, Value, version_of
 from compat._registry.catalogue.queries import load
-from compat._registry.catalogue.releases import indices
+from compat._registry.catalogue.records import indices
 
 COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,

@@ -11,14 +11,12 @@ from compat._check.notebooks import Notebook
 from compat._check.reading import Unreadable
 from compat._check.space import VENDOR, Space
 from compat._check.state import Failure, Mistake, Unchecked
-from compat._errors import did_you_mean
-from compat._registry.absence import suggestions
-from compat._registry.adapting import ADAPTED
 from compat._registry.catalogue.queries import load
-from compat._registry.catalogue.records import name_of
-from compat._registry.catalogue.releases import indices
-from compat._registry.history import history
-from compat._registry.names import TOP_LEVEL, Meaning, bare_paths, meaning_of
+from compat._registry.catalogue.records import indices, name_of
+from compat._registry.names import TOP_LEVEL, Meaning, bare_paths, history, meaning_of
+from compat._registry.signatures import ADAPTED
+from compat._registry.symbols import suggestions
+from compat._utils.errors import did_you_mean
 
 
 @dataclass(frozen=True, order=True)

@@ -7,14 +7,14 @@ from compat._check import upstream
 from compat._check.asking import Call, Idiom, exists, tried
 from compat._check.state import Failure
 from compat._check.values import ANYTHING, Constant, Upstream, Value, union
-from compat._errors import InvalidValue, did_you_mean
-from compat._registry.absence import suggestions
-from compat._registry.adapting import adapted_name
+from compat._registry.capabilities import check_capability
 from compat._registry.capability_table import CAPABILITIES
 from compat._registry.catalogue.queries import UNKNOWN
-from compat._registry.catalogue.releases import indices
+from compat._registry.catalogue.records import indices
 from compat._registry.names import Meaning, check_name, meaning_of, path_for
-from compat._registry.overrides import check_capability
+from compat._registry.signatures import adapted_name
+from compat._registry.symbols import suggestions
+from compat._utils.errors import InvalidValue, did_you_mean
 
 _IF_UNLISTED = "If only a later release or a fork has it, add `# compat: ignore`."
 

@@ -10,7 +10,7 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from compat._errors import MissingFile
+from compat._utils.errors import MissingFile
 
 LARGEST_FILE = 4 * 2**20
 NOTEBOOK = ".ipynb"

@@ -12,8 +12,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from compat._check.reading import Listing, list_files
 from compat._check.space import PACKAGES, VENDORS, Space
-from compat._errors import InvalidValue, did_you_mean
 from compat._registry.catalogue.queries import load
+from compat._utils.errors import InvalidValue, did_you_mean
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -11,8 +11,7 @@ from compat._registry.catalogue.by_hand import ROCM_ONLY
 from compat._registry.catalogue.coverage import is_left_out
 from compat._registry.catalogue.parameters import Parameters
 from compat._registry.catalogue.queries import UNKNOWN, load
-from compat._registry.catalogue.records import child_key, path_of
-from compat._registry.catalogue.releases import indices
+from compat._registry.catalogue.records import child_key, indices, path_of
 
 # Each outcome's releases. An outcome is a key, UNKNOWN, or None for a failure.
 Outcomes = dict[str | None, int]

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from compat._checkpoint.te_tensors import is_quantized, members_of
-from compat._modules import base_modules
-from compat._sharding import is_sharded, local_part
-from compat._skeleton import build_skeleton
+from compat._hf.skeleton import build_skeleton
+from compat._te.tensors import is_quantized, members_of
+from compat._utils.distributed import is_sharded, local_part
+from compat._utils.modules import base_modules
 
 # What PEFT adds to the path of a module that it wraps.
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")

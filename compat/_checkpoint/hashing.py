@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compat._checkpoint.files import values
-from compat._checkpoint.files.entries import Entries, is_tensor
-from compat._checkpoint.files.extra_state import is_extra_state
-from compat._checkpoint.files.safetensors_files import Progress
-from compat._checkpoint.fp8_state import DIRECTIONS, Fp8State
-from compat._checkpoint.lazy import bytes_of
+from compat._checkpoint.io import portable
+from compat._checkpoint.io.entries import Entries, is_tensor
+from compat._checkpoint.io.extra_state import is_extra_state
+from compat._checkpoint.io.safetensors_files import Progress
+from compat._te.fp8_state import DIRECTIONS, Fp8State
+from compat._utils.lazy import bytes_of
 
 KINDS = ("tensors", "fp8", "values")
 _PIECE = 2**22
@@ -59,7 +59,7 @@ def _canonical(value: Any) -> Any:
         return [_canonical(each) for each in value]
     if isinstance(value, np.longdouble | np.clongdouble):  # their padding bytes are arbitrary
         return str(value)
-    if described := values.taken_apart(value):
+    if described := portable.taken_apart(value):
         kind, parts = described
         # Only the contents count, as they do for lists and tuples.
         contents = parts[1:] if kind == "deque" else parts

@@ -1,9 +1,13 @@
-"""`load_checkpoint`: everything is matched, checked and read once before the model is touched."""
+"""`load_checkpoint`: everything is matched, checked and read once before the model is touched.
+
+Some models hold the scales themselves, as transformers' FP8Linear holds `weight_scale_inv`.
+"""
 
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -11,23 +15,99 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compat._checkpoint import flavours, load_warnings, module_state, weights
+from compat._checkpoint import load_checks
 from compat._checkpoint.buffers import plan_buffers, restore_buffers
-from compat._checkpoint.files.entries import Entries, is_tensor, nested, under, with_tensors_read
-from compat._checkpoint.files.extra_state import KEY, is_extra_state, module_of
-from compat._checkpoint.files.opening import Opened, PathLike, lacks_flavour, open_checkpoint
-from compat._checkpoint.fp8_state import Fp8State
-from compat._checkpoint.held_scales import as_model_holds
-from compat._checkpoint.lazy import Lazy
-from compat._checkpoint.load_report import LoadReport
-from compat._checkpoint.matching import find_prefix, some
-from compat._checkpoint.model_entries import TeModule, model_entries
-from compat._checkpoint.overflow import describe_overflow, overflow_warning
-from compat._checkpoint.quantized import Quantized
-from compat._checkpoint.te_tensors import gpu_uses_fnuz, members_of
-from compat._checkpoint.tensor_parallel import shared_path_warning
-from compat._errors import InvalidValue, Unsupported
-from compat._modules import unwrapped, without_wrappers
+from compat._checkpoint.io.entries import Entries, is_tensor, nested, under, with_tensors_read
+from compat._checkpoint.io.extra_state import KEY, is_extra_state, module_of
+from compat._checkpoint.io.opening import Opened, PathLike, lacks_flavour, open_checkpoint
+from compat._checkpoint.io.published import SCALE_INV, BlockFp8, UnreadCodes, find_scales
+from compat._checkpoint.keys import TeModule, find_prefix, model_entries
+from compat._checkpoint.load_checks import describe_overflow, overflow_warning, shared_path_warning
+from compat._quant import fnuz as flavours
+from compat._quant.tensor import FP8_DTYPES, Quantized
+from compat._te import fp8_state, weights
+from compat._te.fp8_state import Fp8State
+from compat._te.tensors import gpu_uses_fnuz, members_of
+from compat._utils.errors import InvalidValue, Unsupported, some
+from compat._utils.lazy import Lazy
+from compat._utils.modules import unwrapped, without_wrappers
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    prefix: str  # where the model was found in a nested state
+    ignored: list[str]  # the parts of that state beside it
+    assumes_ocp: bool
+    converted: dict[str, str] = field(default_factory=dict)  # by key, what became of it
+    rounded: dict[str, int] = field(default_factory=dict)  # elements, from FNUZ to OCP
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        by_change = defaultdict(list, {f"outside {self.prefix!r}, so ignored": self.ignored})
+        for key, change in self.converted.items():
+            by_change[change].append(key)
+        by_change |= {"missing": self.missing, "unexpected": self.unexpected}
+        lines = [f"{change}: {some(keys, 3)}" for change, keys in by_change.items() if keys]
+        if self.rounded:
+            lines.append(f"{sum(self.rounded.values()):,} elements rounded")
+        if self.assumes_ocp:
+            lines.append("FP8 taken to be OCP; pass fnuz=True if an MI300 wrote it")
+        return "\n".join(lines) or "Loaded as it was saved."
+
+
+def as_model_holds(entries: Entries, own: Mapping[str, Any]) -> Entries:
+    """The entries for a model with these tensors. Raises where codes and scales would part."""
+    tensors = {key: value for key, value in own.items() if isinstance(value, Tensor)}
+    own_scales, result = find_scales(tensors), dict(entries)
+    for key, entry in entries.items():
+        target, scale_keys = tensors.get(key), own_scales.get(key, [])
+        are_codes = isinstance(entry, Lazy) and target is not None and target.dtype == entry.dtype
+        if isinstance(entry, BlockFp8 | UnreadCodes):
+            module = key.removesuffix(key.rpartition(".")[2])
+            stored = {module + name: part for name, part in entry.stored.items()}
+            if stored.keys() <= tensors.keys() and (len(stored) > 1 or are_codes):
+                result |= stored
+                if (scale := key + SCALE_INV) in stored:
+                    result[scale] = _as_held(stored[scale], tensors[scale])
+                continue
+            if isinstance(entry, UnreadCodes):
+                entry.read()  # raises the refusal
+            if target is not None and target.dtype != entry.dtype:  # round once, not twice
+                result[key] = replace(entry, dtype=torch.float32)
+        if is_tensor(entry) and not are_codes and any(name not in entries for name in scale_keys):
+            result |= _split(key, entry, scale_keys, tensors)
+    return result
+
+
+def _as_held(part: Lazy, target: Tensor) -> Lazy:
+    """Some files store E8M0 scales as bytes."""
+    is_e8m0 = part.dtype == torch.uint8 and target.dtype.is_floating_point
+    return part.viewed(lambda data: data.view(torch.float8_e8m0fnu)) if is_e8m0 else part
+
+
+def _split(key: str, entry: Any, scale_keys: list[str], tensors: Mapping[str, Tensor]) -> Entries:
+    """The codes and scales of a quantized entry, as from `compat checkpoint convert`."""
+    target = tensors[scale_keys[0]]
+    if (
+        isinstance(entry, Quantized)
+        and scale_keys == [key + SCALE_INV]
+        and entry.encoding.scale == "float32"
+        and FP8_DTYPES[entry.encoding.element] == tensors[key].dtype
+        and not entry.is_swapped
+        and (layout := entry.essential().rowwise)
+        and layout.scales.shape == (math.prod(target.shape[:-1]), *(target.shape[-1:] or [1]))
+    ):
+        scales = layout.scales.read().reshape(target.shape)
+        if target.is_floating_point() and torch.equal(scales.to(target.dtype).float(), scales):
+            codes = layout.codes.viewed(lambda data: data.view(tensors[key].dtype))
+            codes = codes.viewed(lambda data: data.reshape(entry.shape))
+            return {key: codes, scale_keys[0]: Lazy.of(scales)}
+    raise InvalidValue(
+        f"The model holds {key!r} as codes with scales in {some(scale_keys)}, and the checkpoint "
+        "has no such scales. Load it into a model that is not quantized, or load the checkpoint "
+        "that this model was built for."
+    )
 
 
 def load_checkpoint(
@@ -172,16 +252,14 @@ class ModelLoad:
                 saved = entry if isinstance(entry, Fp8State) else None
                 if saved is None and name not in written:
                     continue
-                state, note, is_loss = module_state.plan_restoration(own.module, saved, name)
+                state, note, is_loss = fp8_state.plan_restoration(own.module, saved, name)
                 if note:
                     self.report.converted[key] = note
                 if note and is_loss:
                     unrestored[key] = note
                 if state:
-                    self._steps.append(partial(module_state.restore, own.module, state))
-                self._steps.append(
-                    partial(module_state.follow_new_weights, own.module, bool(state))
-                )
+                    self._steps.append(partial(fp8_state.restore, own.module, state))
+                self._steps.append(partial(fp8_state.follow_new_weights, own.module, bool(state)))
             elif is_extra_state(key) and key in self._entries and not isinstance(entry, Fp8State):
                 if self._is_raw and not (entry is None or is_tensor(entry)):
                     self.report.converted[key] = "read as plain data"
@@ -208,10 +286,10 @@ class ModelLoad:
         modules, pairs = self._modules, self._pairs
         is_from_te = any(isinstance(entry, Fp8State) for entry in self._entries.values())
         self.warnings += [
-            *load_warnings.skipped_hooks(modules),
-            *load_warnings.reversible_merge(modules, pairs),
-            *load_warnings.broken_ties(self._model, pairs),
-            *load_warnings.gamma_mismatch(modules, pairs, is_from_te),
+            *load_checks.skipped_hooks(modules),
+            *load_checks.reversible_merge(modules, pairs),
+            *load_checks.broken_ties(self._model, pairs),
+            *load_checks.gamma_mismatch(modules, pairs, is_from_te),
             *shared_path_warning(modules.values(), opened.files[0]),
         ]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from compat._checkpoint.files.companions import refuse_unread
-from compat._checkpoint.files.entries import is_tensor, with_tensors_read
-from compat._checkpoint.files.extra_state import module_of
-from compat._checkpoint.files.opening import PathLike, open_checkpoint
-from compat._checkpoint.fp8_state import Fp8State
+from compat._checkpoint.io.entries import is_tensor, with_tensors_read
+from compat._checkpoint.io.extra_state import module_of
+from compat._checkpoint.io.opening import PathLike, open_checkpoint
+from compat._checkpoint.io.published import refuse_unread
+from compat._te.fp8_state import Fp8State
 
 
 class _OnDemand(Mapping[str, Any]):

@@ -4,15 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from compat._atomic import replacing_file
-from compat._checkpoint import flavours
-from compat._checkpoint.files import portable, safetensors_files
-from compat._checkpoint.files.entries import Entries, is_tensor
-from compat._checkpoint.files.extra_state import is_extra_state
-from compat._checkpoint.files.safetensors_files import Progress
-from compat._checkpoint.fp8_state import Fp8State, rescaled
-from compat._checkpoint.lazy import Lazy
-from compat._checkpoint.quantized import Quantized
+from compat._checkpoint.io import portable, safetensors_files
+from compat._checkpoint.io.entries import Entries, is_tensor
+from compat._checkpoint.io.extra_state import is_extra_state
+from compat._checkpoint.io.safetensors_files import Progress
+from compat._quant import fnuz as flavours
+from compat._quant.tensor import Quantized
+from compat._te.fp8_state import Fp8State, rescaled
+from compat._utils.atomic import replacing_file
+from compat._utils.lazy import Lazy
 
 
 def convert(entries: Entries, path: Path, fnuz: bool | None, progress: Progress) -> dict[str, Any]:

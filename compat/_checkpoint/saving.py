@@ -1,5 +1,7 @@
 """`save_checkpoint`."""
 
+import zlib
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,19 +9,51 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from compat._atomic import replacing_file
-from compat._checkpoint import ranks, weights
-from compat._checkpoint.files import portable
-from compat._checkpoint.files.extra_state import is_extra_state
-from compat._checkpoint.files.limits import warn
-from compat._checkpoint.files.opening import PathLike, as_path
-from compat._checkpoint.lazy import Lazy
-from compat._checkpoint.matching import some
-from compat._checkpoint.model_entries import TeModule, model_entries
-from compat._checkpoint.module_state import state_of
-from compat._checkpoint.te_tensors import as_quantized, dequantize, is_quantized
-from compat._first_rank import PathTaken, claim, is_first_rank, on_first_rank
-from compat._sharding import is_sharded, local_part
+from compat._checkpoint.io import portable
+from compat._checkpoint.io.extra_state import is_extra_state
+from compat._checkpoint.io.limits import warn
+from compat._checkpoint.io.opening import PathLike, as_path
+from compat._checkpoint.io.regions import Region
+from compat._checkpoint.io.safetensors_files import read_header
+from compat._checkpoint.keys import TeModule, model_entries
+from compat._quant.tensor import Quantized
+from compat._te import weights
+from compat._te.fp8_state import state_of
+from compat._te.tensors import as_quantized, dequantize, is_quantized
+from compat._utils.atomic import replacing_file
+from compat._utils.distributed import (
+    PathTaken,
+    claim,
+    is_first_rank,
+    is_sharded,
+    local_part,
+    on_first_rank,
+)
+from compat._utils.errors import some
+from compat._utils.lazy import Lazy, bytes_of
+
+
+def _differing(entries: Mapping[str, Any], groups: Iterable[Any]) -> list[str]:
+    """The keys whose tensors are not the same on all ranks of the groups. Every rank calls."""
+    own = {key: _crc32(entry) for key, entry in entries.items()}
+    keys: set[str] = set()
+    for group in dict.fromkeys(groups):
+        by_rank: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(by_rank, own, group=group)
+        keys.update(key for theirs in by_rank for key, _ in theirs.items() ^ own.items())
+    return sorted(keys)
+
+
+def checksums(path: Path, ignored: Collection[str]) -> tuple[str, dict[str, str]]:
+    whole, by_name = portable.checksums(read_header(Region.of_file(path)))
+    return whole, {name: crc for name, crc in by_name.items() if name.split(":")[0] not in ignored}
+
+
+def _crc32(entry: Lazy | Quantized) -> int:
+    crc32 = 0
+    for part in entry.parts if isinstance(entry, Quantized) else [entry]:
+        crc32 = zlib.crc32(bytes_of(part.read()), crc32)
+    return crc32
 
 
 @torch.no_grad()
@@ -42,7 +76,7 @@ def save_checkpoint(model: nn.Module, path: PathLike) -> None:
     if groups:
         plain = (key for key in state if key not in per_rank and id(state[key]) not in sharded)
         tensors = {key: _entry(state[key]) for key in plain if isinstance(state[key], Tensor)}
-        differing = ranks.differing(tensors, groups)
+        differing = _differing(tensors, groups)
 
     def write() -> None:
         entries = {key: gathered.get(id(each)) or _entry(each) for key, each in state.items()}
@@ -63,7 +97,7 @@ def _write(entries: dict[str, Any], destination: Path, per_rank: set[str]) -> No
         with replacing_file(destination) as file:
             portable.write(file, entries)
             file.flush()
-            claim(destination, Path(file.name), lambda path: ranks.checksums(path, per_rank))
+            claim(destination, Path(file.name), lambda path: checksums(path, per_rank))
     except PathTaken as taken:
         own_path = destination.with_stem(f"{destination.stem}.rank{dist.get_rank()}")
         with replacing_file(own_path) as file:

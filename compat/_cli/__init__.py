@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from compat import __version__
 from compat._cli import check, checkpoint, doctor, selftest, where
-from compat._errors import InvalidValue, MissingFile
-from compat._printable import printable
+from compat._utils.errors import InvalidValue, MissingFile
+from compat._utils.printable import printable
 
 _COMMANDS = {
     "doctor": doctor,

@@ -14,8 +14,8 @@ from compat._check.project import Outcome
 from compat._check.reading import Listing
 from compat._check.settings import group_by_settings
 from compat._check.space import PACKAGES, VENDORS
-from compat._printable import printable
 from compat._registry.catalogue.queries import TITLES, load
+from compat._utils.printable import printable
 
 _JSON_VERSION = 1
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from compat._environment.packages import require_torch
-from compat._errors import Error, MissingFile
-from compat._printable import printable
+from compat._utils.errors import Error, MissingFile
+from compat._utils.printable import printable
 
 _JSON_VERSION = 1
 _LARGE = 2**28  # bytes, from which progress is shown
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         require_torch("compat checkpoint")
         # These import torch.
-        from compat._checkpoint.files.limits import allocating
+        from compat._checkpoint.io.limits import allocating
         from compat._cli import checkpoint_actions as actions
 
         source = actions.Source(

@@ -5,17 +5,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compat._atomic import written_path
 from compat._checkpoint import hashing, rewriting
-from compat._checkpoint.files.companions import UnreadCodes, refuse_unread
-from compat._checkpoint.files.entries import is_tensor, under
-from compat._checkpoint.files.extra_state import module_of
-from compat._checkpoint.files.opening import Opened, open_checkpoint
-from compat._checkpoint.files.safetensors_files import Progress
-from compat._checkpoint.fp8_state import Fp8State, history_len
-from compat._checkpoint.matching import some
-from compat._checkpoint.quantized import Quantized
-from compat._errors import InvalidValue
+from compat._checkpoint.io.entries import is_tensor, under
+from compat._checkpoint.io.extra_state import module_of
+from compat._checkpoint.io.opening import Opened, open_checkpoint
+from compat._checkpoint.io.published import UnreadCodes, refuse_unread
+from compat._checkpoint.io.safetensors_files import Progress
+from compat._quant.tensor import Quantized
+from compat._te.fp8_state import Fp8State, history_len
+from compat._utils.atomic import written_path
+from compat._utils.errors import InvalidValue, some
 
 _ASSUMED = (
     "Its FP8 is taken to be OCP, since it does not say. If an MI300 wrote it, pass --from fnuz."

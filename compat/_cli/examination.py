@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from compat._environment.blas import find_blas
 from compat._environment.diagnosis import IMPORTS_BROKEN_TE, diagnose
 from compat._environment.gpus import CHECK_THE_DRIVER, find_gpus
 from compat._environment.importing import Failure, assume_failure
+from compat._environment.isolation import Accident, Steps, run_steps
 from compat._environment.packages import load_package
-from compat._environment.remedies import INSTALL_GPU_TORCH
 from compat._environment.report import Package, Report, TransformerEngine
-from compat._environment.survey import PYTHON
+from compat._environment.survey import PYTHON, find_blas
+from compat._environment.symptoms import INSTALL_GPU_TORCH
 from compat._environment.te_build import TE_MODULE, load_te
-from compat._isolation import Accident, Steps, run_steps
 from compat._registry.capabilities import Answer, faults_on, supports
 from compat._registry.capability_table import CAPABILITIES
 from compat._registry.faults import Fault
@@ -102,8 +101,8 @@ def _backend_obstacles() -> dict[str, tuple[str, ...]]:
         return {}
     import torch
 
-    from compat._backends.grouped_gemm.backend import Problem
     from compat._backends.grouped_gemm.dispatch import explain
+    from compat._backends.problem import Problem
 
     gpus = find_gpus() if load_package("torch").vendor else ()
     problem = Problem(gpus[0] if gpus else None, torch.bfloat16, 8192, 32, k=2048, n=1536)

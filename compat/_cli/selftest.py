@@ -10,15 +10,14 @@ from typing import get_args
 
 from rich.console import Console
 
-from compat._atomic import replace_files
-from compat._cli.arguments import seconds
-from compat._cli.console import PlainConsole
+from compat._cli.common import PlainConsole, seconds
 from compat._environment.report import Vendor
-from compat._errors import FileFailure, InvalidValue, Unavailable
-from compat._printable import printable
-from compat._selftest import display, documents, running
-from compat._selftest.racing import race
+from compat._selftest import reporting, running
 from compat._selftest.records import Run, Shape
+from compat._selftest.running import race
+from compat._utils.atomic import replace_files
+from compat._utils.errors import FileFailure, InvalidValue, Unavailable
+from compat._utils.printable import printable
 
 _PRECISIONS = ("bfloat16", "float16", "float32", "fp8", "mxfp8", "nvfp4")
 # The up projections of Qwen3-30B at 8192 and 512 tokens, of gpt-oss-20b and of Mixtral.
@@ -73,15 +72,15 @@ def run(options: argparse.Namespace) -> int:
     found.seconds = time.perf_counter() - start
     # The files come first, so that a pipe that has closed does not lose them.
     is_written = options.report is None or _write_report(found, options.report)
-    display.show_ending(found, console)
+    reporting.show_ending(found, console)
     if options.json:
-        print(documents.as_json(found))
+        print(reporting.as_json(found))
     return 0 if found.passed and is_written else 1
 
 
 def _write_report(found: Run, folder: Path) -> bool:
     try:
-        replace_files(folder, documents.files_of(found))
+        replace_files(folder, reporting.files_of(found))
     except FileFailure as error:
         print(printable(f"compat selftest: {error}"), file=sys.stderr)
         return False
@@ -92,19 +91,19 @@ def _fill(found: Run, options: argparse.Namespace, console: Console) -> None:
     report, plans = running.survey(options.timeout)
     plans = running.chosen(plans, options.groups)
     found.report, found.problems = report, running.machine_problems(report, options.require)
-    display.show_machine(report, console)
+    reporting.show_machine(report, console)
     if options.require and found.problems:
         return
     if found.is_bench:
         for shape in options.bench or _USUAL_SHAPES:
             found.races.append(race(shape, options.timeout))
-            display.show_race(found.races[-1], console)
+            reporting.show_race(found.races[-1], console)
         return
     jobs = options.jobs or min(8, os.cpu_count() or 1)
-    display.show_header(console)
+    reporting.show_header(console)
     for result in running.run_groups(plans, options.timeout, jobs):
         found.groups.append(result)
-        display.show_group(result, console)
+        reporting.show_group(result, console)
     found.groups.sort(key=lambda result: plans.index(result.plan))
     found.problems += running.coverage_problems(found.groups, report, options.require)
 

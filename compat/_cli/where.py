@@ -5,12 +5,10 @@ import json
 import sys
 from collections.abc import Iterator
 
-from compat._registry.absence import suggestions
-from compat._registry.adapting import ADAPTED
-from compat._registry.catalogue.records import name_of, path_of
-from compat._registry.catalogue.releases import indices
-from compat._registry.history import History, histories
-from compat._registry.names import check_name, is_known
+from compat._registry.catalogue.records import indices, name_of, path_of
+from compat._registry.names import History, check_name, histories, is_known
+from compat._registry.signatures import ADAPTED
+from compat._registry.symbols import suggestions
 
 _JSON_VERSION = 1
 

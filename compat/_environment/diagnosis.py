@@ -5,13 +5,18 @@ import shlex
 import sys
 from pathlib import Path
 
-from compat._environment import remedies
-from compat._environment.importing import Failure, known_failure, module_file, package_directory
-from compat._environment.owners import Owner, installed_owners, owner_of, top_module
+from compat._environment import symptoms
+from compat._environment.distributions import Owner, installed_owners, owner_of, top_module
+from compat._environment.importing import (
+    WITHOUT_A_GPU,
+    Failure,
+    known_failure,
+    module_file,
+    package_directory,
+)
 from compat._environment.report import Package, TransformerEngine
 from compat._environment.symptoms import NO_GPU, Culprit, Diagnosis, hidden, recognize
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE, find_te, mixed_parts
-from compat._environment.trial import WITHOUT_A_GPU
 
 IMPORTS_BROKEN_TE = "It imports the broken Transformer Engine"
 
@@ -55,7 +60,7 @@ def describe_mix(te: TransformerEngine, torch: Package) -> Diagnosis | None:
     """Names parts of different releases, as a source build over another's wheels leaves."""
     if parts := mixed_parts(te):
         cause = f"is a mix of different Transformer Engine builds: {parts}"
-        return Diagnosis(cause, remedies.for_te(te, torch).reinstall)
+        return Diagnosis(cause, symptoms.for_te(te, torch).reinstall)
     return None
 
 
@@ -84,9 +89,9 @@ def _failure_of_te(failure: Failure, imported: dict[str, Path]) -> Failure | Non
 def _te_mismatch(te: TransformerEngine, torch: Package) -> Diagnosis | None:
     """Causes that the install shows directly; each release words their errors differently."""
     if torch.state != "ready":
-        remedy = torch.remedy or remedies.INSTALL_GPU_TORCH
+        remedy = torch.remedy or symptoms.INSTALL_GPU_TORCH
         return Diagnosis(f"needs torch, which is {torch.state}", remedy)
-    reinstall = remedies.for_te(te, torch).reinstall
+    reinstall = symptoms.for_te(te, torch).reinstall
     if torch.vendor not in (None, te.vendor):
         return Diagnosis(f"is built for {te.vendor} and torch for {torch.vendor}", reinstall)
     if package_directory(TE_PACKAGE) is None:
@@ -96,8 +101,8 @@ def _te_mismatch(te: TransformerEngine, torch: Package) -> Diagnosis | None:
 
 def _culprit(module: str, file: Path | None, te: TransformerEngine, torch: Package) -> Culprit:
     owner, is_te = owner_of(module, file), module == TE_PACKAGE
-    commands = remedies.for_te(te, torch) if is_te else remedies.for_package(owner, torch)
-    return Culprit(owner, is_te, commands, torch, remedies.cuda_major(te, torch))
+    commands = symptoms.for_te(te, torch) if is_te else symptoms.for_package(owner, torch)
+    return Culprit(owner, is_te, commands, torch, symptoms.cuda_major(te, torch))
 
 
 def _cause(culprit: Culprit, module: str, failure: Failure, te: TransformerEngine) -> Diagnosis:
@@ -132,7 +137,7 @@ def _only_meta_package(te: TransformerEngine, culprit: Culprit) -> Diagnosis | N
 def _is_optional(owner: Owner) -> bool:
     """Whether it is installed, and no other distribution requires it."""
     name = owner.name
-    if owner.installed is None or name in remedies.FROM_THE_VENDOR or name.startswith("nvidia-"):
+    if owner.installed is None or name in symptoms.FROM_THE_VENDOR or name.startswith("nvidia-"):
         return False
     required = (wanted.name for other in installed_owners() for wanted in other.requirements())
     return name not in required

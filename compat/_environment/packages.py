@@ -5,11 +5,15 @@ import sys
 
 from compat._environment.diagnosis import diagnose
 from compat._environment.distributions import find_distribution, parse_version
-from compat._environment.importing import import_failure, known_failure, package_directory
+from compat._environment.importing import (
+    import_failure,
+    known_failure,
+    package_directory,
+    try_without_gpu,
+)
 from compat._environment.report import Package, Vendor
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE, find_te
-from compat._environment.trial import try_without_gpu
-from compat._errors import Unavailable
+from compat._utils.errors import Unavailable
 
 _DISTRIBUTION_NAMES = {
     "triton": ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"),

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from compat._errors import InvalidType
-from compat._handle import set_attribute
-from compat._modules import unwrapped
 from compat._registry.symbols import resolve
-from compat._wrapping import wrap_forward
+from compat._utils.errors import InvalidType
+from compat._utils.handle import set_attribute
+from compat._utils.modules import unwrapped
+from compat._utils.wrapping import wrap_forward
 
 _FLAG = "cast_input_dtype_enabled"  # PEFT's name, which our adapters obey too
 

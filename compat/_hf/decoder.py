@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from compat._errors import InvalidType, Unsupported
-from compat._modules import unwrapped
+from compat._utils.errors import InvalidType, Unsupported
+from compat._utils.modules import unwrapped
 
 _LAYER_LISTS = ("layers", "h", "blocks", "layer")
 # Where custom code keeps the text config, beside the places that transformers knows.

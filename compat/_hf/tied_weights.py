@@ -10,8 +10,8 @@ from typing import Any, TypeGuard
 
 from torch import nn
 
-from compat._errors import InvalidType
-from compat._handle import Handle, set_attribute
+from compat._utils.errors import InvalidType
+from compat._utils.handle import Handle, set_attribute
 
 _KEYS = "_tied_weights_keys"
 _ALL_KEYS = "all_tied_weights_keys"  # missing where the code never calls `post_init`

@@ -14,15 +14,13 @@ from typing import Any
 
 from compat._environment.importing import Failure
 from compat._environment.te_build import load_te
-from compat._errors import Unavailable
-from compat._handle import Handle
 from compat._registry.catalogue.by_hand import PACKAGE
 from compat._registry.catalogue.parameters import of_signature
 from compat._registry.catalogue.queries import Catalogue, load
-from compat._registry.catalogue.records import path_of
-from compat._registry.catalogue.releases import closest
-from compat._registry.locating import locate, require_package
-from compat._registry.lookup import Home, find, find_in, read
+from compat._registry.catalogue.records import closest, path_of
+from compat._registry.locating import Home, find, find_in, locate, read, require_package
+from compat._utils.errors import Unavailable
+from compat._utils.handle import Handle
 
 _OURS = "Names that compat.install_aliases() serves from their homes in this release."
 

@@ -1,24 +1,60 @@
-"""`supports`: the build has it, this GPU and its libraries can run it, and no fault forbids it."""
+"""`supports`, `require` and `override`."""
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from packaging.version import Version
 
-from compat._environment.blas import find_blas
 from compat._environment.gpus import current_gpu
 from compat._environment.importing import Failure
 from compat._environment.report import Gpu
+from compat._environment.survey import find_blas
 from compat._environment.te_build import load_te
-from compat._errors import Unavailable, Unsupported
-from compat._registry import overrides
 from compat._registry.capability_table import CAPABILITIES, Capability
-from compat._registry.compiling import constant_when_compiled
 from compat._registry.faults import FAULTS, SOUND_CUBLAS, Fault
 from compat._registry.keywords import accepts
 from compat._registry.symbols import resolve
+from compat._utils.compiling import constant_when_compiled
+from compat._utils.errors import InvalidType, InvalidValue, Unavailable, Unsupported, did_you_mean
+from compat._utils.handle import Handle
+
+# Latest last. Each is a separate object, so that they can be undone in any order.
+_layers: list[dict[str, bool]] = []
+# What to call after a change: each forgets the choices that it made from earlier answers.
+listeners: list[Callable[[], object]] = []
+
+
+def override(**answers: bool) -> Handle:
+    """Force what `supports` and the backends take these capabilities to be."""
+    for capability, answer in answers.items():
+        check_capability(capability)
+        if not isinstance(answer, bool):
+            raise InvalidType(f"Override {capability} with True or False; got {answer!r}.")
+    _set_layers([*_layers, answers])
+    return Handle(lambda: _set_layers([layer for layer in _layers if layer is not answers]))
+
+
+def forced_answer(capability: str) -> bool | None:
+    for layer in reversed(_layers):
+        if capability in layer:
+            return layer[capability]
+    return None
+
+
+def check_capability(name: str) -> None:
+    if not isinstance(name, str) or name not in CAPABILITIES:
+        raise InvalidValue(
+            f"There is no capability {name!r}.{did_you_mean(str(name), CAPABILITIES)} "
+            f"They are {', '.join(CAPABILITIES)}."
+        )
+
+
+def _set_layers(layers: list[dict[str, bool]]) -> None:
+    _layers[:] = layers
+    for forget in listeners:
+        forget()
 
 
 @dataclass(frozen=True)
@@ -35,8 +71,8 @@ class Answer:
 
 def supports(capability: str) -> Answer:
     """Whether Transformer Engine can do this on the current GPU, and why or why not."""
-    overrides.check_capability(capability)
-    forced = overrides.forced(capability)
+    check_capability(capability)
+    forced = forced_answer(capability)
     if forced is not None:
         return Answer(forced, _forced_reason(forced))
     return Answer(*_examine(capability))
@@ -73,7 +109,7 @@ def obstacles(
     options: Collection[str] = (),
 ) -> list[str]:
     """Why not, or nothing. A GEMM's dtype, weight sizes and options say which faults it meets."""
-    forced = overrides.forced(capability)
+    forced = forced_answer(capability)
     if forced is False:
         return [_forced_reason(forced)]
     if unusable := _te_obstacles(gpu):

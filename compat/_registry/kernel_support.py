@@ -1,13 +1,18 @@
-"""What the grouped-GEMM backends can do on a GPU. Each `*_obstacles` lists why not, or nothing."""
+"""What the GEMM backends can do on a GPU. Each `*_obstacles` lists why not, or nothing."""
 
 import functools
 import importlib.util
 import os
 from typing import NamedTuple
 
+from packaging.version import Version
+
 from compat._environment.importing import Failure
 from compat._environment.packages import load_package
 from compat._environment.report import Gpu, Vendor
+from compat._environment.survey import find_blas
+from compat._registry.faults import SPLIT_K_TAIL
+from compat._registry.symbols import resolve
 
 
 class GemmLibrary(NamedTuple):
@@ -157,3 +162,27 @@ def _triton_driver_failure() -> str | None:
 @functools.cache
 def _triton_has_ragged_descriptors() -> bool:
     return importlib.util.find_spec("triton.tools.ragged_tma") is not None
+
+
+@functools.cache
+def torch_drops_split_k_tail(gpu: Gpu | None) -> bool:
+    """Whether torch's GEMMs on this GPU can drop the last terms of a long sum."""
+    if gpu is None or gpu.vendor != "cuda":
+        return False
+    import torch
+
+    blas = find_blas()
+    loaded = blas.version if blas else None
+    # With two major versions in the process, the one that was found may be TE's.
+    is_torchs = loaded is not None and str(torch.version.cuda).startswith(f"{loaded.major}.")
+    return SPLIT_K_TAIL.affects(None, gpu, loaded if is_torchs else None)
+
+
+@functools.cache
+def te_drops_split_k_tail(gpu: Gpu | None) -> bool:
+    """The same for TE's GEMMs. It imports TE."""
+    if gpu is None or gpu.vendor != "cuda":
+        return False
+    number = resolve("transformer_engine_torch.get_cublasLt_version")()
+    loaded = Version(f"{number // 10000}.{number // 100 % 100}.{number % 100}")
+    return SPLIT_K_TAIL.affects(None, gpu, loaded)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from compat._environment.importing import package_directory
 from compat._registry.catalogue.coverage import is_left_out
-from compat._registry.catalogue.likeness import Shape, shape_of
+from compat._registry.catalogue.parameters import Shape, shape_of
 
 UNREADABLE = shape_of("unreadable", ())
 # Finds the few files worth parsing. Indented lines count, for what is defined under an `if`.

@@ -17,16 +17,21 @@ from compat._backends.grouped_gemm.dispatch import BACKENDS
 from compat._environment.gpus import current_gpu
 from compat._environment.importing import Failure
 from compat._registry import capabilities
-from compat._registry.formats import recipe_name
 from compat._registry.kernel_support import GEMM_LIBRARIES
+from compat._registry.precision import recipe_name
 from compat._selftest.cases import checkpoints, lora
 from compat._selftest.cases.experts import EXPERTS, QUANTIZED_EXPERTS
-from compat._selftest.cases.products import PRODUCTS
+from compat._selftest.cases.grouped_gemm import PRODUCTS
 from compat._selftest.cases.quantized import QUANTIZED
 from compat._selftest.cases.recipes import IN_RECIPE
-from compat._selftest.fixtures import experts, products, quantized
-from compat._selftest.fixtures.recipes import STATELESS, recipe_named, why_unsupported
-from compat._selftest.fixtures.surroundings import dirty_memory, fresh_te
+from compat._selftest.fixtures import experts, grouped_gemm, quantized
+from compat._selftest.fixtures.recipes import (
+    STATELESS,
+    dirty_memory,
+    fresh_te,
+    recipe_named,
+    why_unsupported,
+)
 from compat._selftest.fixtures.te_modules import USUAL
 from compat._selftest.records import Need, Outcome, Plan
 from compat._selftest.suite import Suite
@@ -70,7 +75,10 @@ def _groups() -> dict[str, Group]:
     blas = next(n for n, each in GEMM_LIBRARIES.items() if not gpu or each.vendor == gpu.vendor)
     groups = [
         *(group for backend in BACKENDS for group in _of_backend(backend, device, blas)),
-        *(_of_recipe(name, products.Runner(blas, device, torch.bfloat16)) for name in STATELESS),
+        *(
+            _of_recipe(name, grouped_gemm.Runner(blas, device, torch.bfloat16))
+            for name in STATELESS
+        ),
         Group("lora/torch", lora.ON_TORCH, device, needed="always"),
         *(_on_te(f"lora/{kind}", lora.ON_TE, kind) for kind in USUAL),
         Group("checkpoint/torch", checkpoints.OF_TORCH, device, needed="always"),
@@ -82,7 +90,7 @@ def _groups() -> dict[str, Group]:
 def _of_backend(backend: str, device: str, blas: str) -> Iterator[Group]:
     needs: dict[str, Need] = {"triton": "always", "torch": "always", blas: "with TE"}
     needed, setting = needs.get(backend), (backend, device, torch.bfloat16)
-    obstacles = partial(_product_obstacles, run := products.Runner(*setting))
+    obstacles = partial(_product_obstacles, run := grouped_gemm.Runner(*setting))
     yield Group(f"grouped_mm/{backend}", PRODUCTS, run, obstacles, needed)
     yield Group(f"experts/{backend}", EXPERTS, experts.Runner(*setting), obstacles, needed)
     needed = None if backend == blas else needed  # whose formats depend on the GPU
@@ -92,16 +100,16 @@ def _of_backend(backend: str, device: str, blas: str) -> Iterator[Group]:
         yield Group(f"{format}/{backend}", suite, in_format, obstacles, needed)
 
 
-def _product_obstacles(run: products.Runner | quantized.Runner) -> list[str]:
+def _product_obstacles(run: grouped_gemm.Runner | quantized.Runner) -> list[str]:
     if run.backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         return ["TRITON_INTERPRET=1 keeps its kernels off the GPU"]
-    return products.obstacles_of(run.backend, run.operands([1], 128, 128))
+    return grouped_gemm.obstacles_of(run.backend, run.operands([1], 128, 128))
 
 
-def _of_recipe(name: str, run: products.Runner) -> Group:
+def _of_recipe(name: str, run: grouped_gemm.Runner) -> Group:
     def obstacles() -> list[str]:
         operands = run.operands([1], 128, 128)
-        return why_unsupported(name) or products.obstacles_of(
+        return why_unsupported(name) or grouped_gemm.obstacles_of(
             run.backend, operands, recipe_named(name)
         )
 

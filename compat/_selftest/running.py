@@ -1,5 +1,6 @@
-"""Gives each group a child process, and judges the whole. Only the children import torch."""
+"""Gives each group or benchmark a child process. Only the children import torch."""
 
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -7,12 +8,12 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from compat._environment.isolation import Accident, run_steps
 from compat._environment.packages import require_torch
 from compat._environment.report import Report
 from compat._environment.survey import probe
-from compat._errors import InvalidValue, Unavailable, did_you_mean
-from compat._isolation import Accident, run_steps
-from compat._selftest.records import GroupResult, Outcome, Plan
+from compat._selftest.records import GroupResult, Outcome, Plan, Race, Shape, Timing
+from compat._utils.errors import InvalidValue, Unavailable, did_you_mean
 
 
 def in_child(module: str, function: str, *arguments: object) -> Any:
@@ -88,3 +89,40 @@ def coverage_problems(results: list[GroupResult], report: Report, vendor: str | 
         if vendor and result.plan.needed in needs
     ]
     return problems or (["No case ran"] if len(skipped) == len(results) else [])
+
+
+_ROUNDS = 3
+
+
+def race(shape: Shape, timeout: float) -> Race:
+    (found,) = run_steps({"": partial(in_child, "bench", "explain", shape)}, timeout).values()
+    if isinstance(found, Accident):
+        raise Unavailable(f"The operands of {shape} could not be made: {found.description}")
+    auto, obstacles = found
+    timings = {name: Timing("skipped", "; ".join(each)) for name, each in obstacles.items() if each}
+    while pending := [name for name in obstacles if name not in timings]:
+        timings |= _rounds(shape, pending, timeout)
+    return Race(shape, auto, {name: timings[name] for name in obstacles})
+
+
+def _rounds(shape: Shape, backends: list[str], timeout: float) -> dict[str, Timing]:
+    """Each backend's medians; or only the failure of one, which spoils its process."""
+    # They take turns, since a GPU at its power limit slows down as it warms up.
+    steps = {
+        f"{name}/{turn}": partial(in_child, "bench", "measure", shape, name)
+        for turn in range(_ROUNDS)
+        for name in backends[turn:] + backends[:turn]
+    }
+    ended = run_steps(steps, timeout)
+    step, last = list(ended.items())[-1]
+    if isinstance(last, Accident):
+        return {step.partition("/")[0]: Timing("failed", last.description)}
+    turns = {name: [ended[f"{name}/{turn}"] for turn in range(_ROUNDS)] for name in backends}
+    return {
+        name: Timing(
+            "passed",
+            forward_ms=statistics.median(each.forward_ms for each in timings),
+            training_ms=statistics.median(each.training_ms for each in timings),
+        )
+        for name, timings in turns.items()
+    }

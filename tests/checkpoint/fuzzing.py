@@ -23,8 +23,8 @@ import torch.distributed.checkpoint as dcp
 
 import compat
 from compat._checkpoint import hashing
-from compat._checkpoint.files import portable
-from compat._checkpoint.files.opening import open_checkpoint
+from compat._checkpoint.io import portable
+from compat._checkpoint.io.opening import open_checkpoint
 from tests.checkpoint import older_forms
 from tests.checkpoint.cases import DATA
 

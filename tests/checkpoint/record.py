@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import compat
-from compat._selftest.fixtures.surroundings import forget_other_models
+from compat._selftest.fixtures.recipes import forget_other_models
 from compat._selftest.fixtures.te_models import held_by
 from tests.checkpoint import microscaled
 from tests.checkpoint.cases import CASES, Grouped, has_grouped_weights

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from compat._cli import checkpoint, main
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 from tests.checkpoint.cases import DATA, expected_for
 
 FILE = DATA / "te2.9.0-delayed-fp8weights.pt"

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import compat
 from compat._cli import main
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import compat
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 from tests.ranks import on_two_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

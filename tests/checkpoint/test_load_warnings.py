@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 import compat
-from compat._checkpoint import te_tensors, weights
-from compat._checkpoint.lazy import Lazy
-from compat._checkpoint.quantized import Encoding, Layout, Quantized
+from compat._quant.tensor import Encoding, Layout, Quantized
+from compat._te import tensors, weights
+from compat._utils.lazy import Lazy
 from tests.ranks import on_two_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
@@ -187,7 +187,7 @@ def test_block_scales_with_a_mantissa_are_not_for_te_on_blackwell(
 ):
     """`te/test_loading.py` writes such a weight into TE's own tensor."""
     monkeypatch.setattr(weights, "needs_power_of_two_scales", lambda device: is_blackwell)
-    for module in (weights, te_tensors):
+    for module in (weights, tensors):
         monkeypatch.setattr(module, "is_quantized", lambda tensor: True)
     codes, scales = torch.zeros(128, 256, dtype=torch.uint8), torch.tensor([[1.0, scale]])
     layout = Layout(Lazy.of(codes), Lazy.of(scales))

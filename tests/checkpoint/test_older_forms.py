@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import compat
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 from tests.checkpoint.older_forms import (
     STATES,
     Call,

@@ -9,7 +9,7 @@ from torch import nn
 
 import compat
 from compat._cli import main
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 from tests.checkpoint.older_forms import save_with_float8
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import compat
-from compat._checkpoint.files.regions import Storage
+from compat._checkpoint.io.regions import Storage
 from compat._cli import main
 from compat._selftest.fixtures.te_models import read_as_held
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 from tests.checkpoint.cases import DATA, HOOKED, RECORDED, expected_for
 
 FILES = [*RECORDED, *sorted(DATA.glob("microscaled*.pt")), *HOOKED]

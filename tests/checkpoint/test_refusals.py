@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import compat
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 from tests.checkpoint.older_forms import Call, as_tensor, in_bytes_io
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import compat
 from compat._cli import main
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 from tests.ranks import on_two_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

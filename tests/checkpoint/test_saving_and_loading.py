@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import compat
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 
 
 class Counting(nn.Module):

@@ -14,7 +14,7 @@ from torch import nn
 
 import compat
 from compat._cli import main
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 from tests.checkpoint.older_forms import defined
 from tests.checkpoint.test_refusals import python
 

@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 import compat
-from compat._atomic import replace_files
 from compat._cli import main
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
+from compat._utils.atomic import replace_files
 from tests.ranks import on_two_ranks
 
 

@@ -23,8 +23,8 @@ def add_torch(machine, *arguments):
         source.write(
             "import sys\n"
             "bfloat16 = None\n"
-            "for name in ('backend', 'dispatch'):\n"
-            "    sys.modules[f'compat._backends.grouped_gemm.{name}'] = Record(\n"
+            "for name in ('problem', 'grouped_gemm.dispatch'):\n"
+            "    sys.modules[f'compat._backends.{name}'] = Record(\n"
             "        Problem=lambda *_, **__: None, explain=lambda *_: Record(obstacles={}))\n"
         )
 

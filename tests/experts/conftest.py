@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import compat
-from compat._backends.grouped_gemm import backend
 from compat._environment.report import Gpu
 from compat._selftest.fixtures.experts import Runner
 
@@ -21,7 +20,9 @@ def run(request, monkeypatch, dirty_memory, few_slots):
     device, _, variant = request.param.partition("-")
     name, _, arch = variant.partition("/")
     if arch:
-        monkeypatch.setattr(backend, "torch_gpu", lambda index: Gpu(arch, arch, "rocm"))
+        monkeypatch.setattr(
+            "compat._backends.problem.torch_gpu", lambda index: Gpu(arch, arch, "rocm")
+        )
     # Triton's interpreter has no BF16 arithmetic.
     dtype = torch.bfloat16 if device == "cuda" else torch.float16
     x, offs = torch.zeros(1, 16, 16, device=device, dtype=dtype), torch.tensor([16])

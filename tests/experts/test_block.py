@@ -21,7 +21,7 @@ def test_the_selftests_cases(run, case):
 
 def test_a_product_in_several_launches(run, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("compat._backends.experts.kernels.product._TERMS_PER_LAUNCH", 1)
+    monkeypatch.setattr("compat._backends.kernels.fused_gemm._TERMS_PER_LAUNCH", 1)
     run.check(Case(**LORA, tokens=40_001 if run.device == "cuda" else 131))
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compat._backends.experts.gates import recognise
+from compat._backends.activations import recognise
 from compat._selftest.fixtures.experts import GATES, halves
 
 

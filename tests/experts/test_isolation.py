@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from compat._backends.experts.block import run_block
-from compat._backends.experts.gates import Gate
-from compat._backends.experts.operands import Experts, Projection
+from compat._backends.activations import Gate
+from compat._backends.moe.block import run_block
+from compat._backends.moe.operands import Experts, Projection
 from compat._selftest.fixtures.experts import Case, in_float64, with_gradients
-from compat._selftest.judging import error
+from compat._selftest.suite import error
 from tests.grouped_gemm.split_k import COUNTS, pose_as_faulty
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")  # from Triton's interpreter

@@ -8,7 +8,7 @@ import triton
 
 import compat
 from compat._selftest.fixtures.experts import Case, Runner, with_gradients
-from compat._selftest.judging import error
+from compat._selftest.suite import error
 from tests.lora.models import as_if_trained
 
 transformers = pytest.importorskip("transformers", minversion="5.13")

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import compat
-from compat._backends.grouped_gemm import backend, dispatch, triton_backend
+from compat._backends.grouped_gemm import dispatch, triton_backend
 from compat._environment.report import Gpu
-from compat._selftest.fixtures.products import Runner
+from compat._selftest.fixtures.grouped_gemm import Runner
 
 ON_CPU = ("auto", "torch", "triton", "registered")
 # `triton/ARCH` runs the portable kernels in that GPU's tiles, on the GPU at hand.
@@ -42,7 +42,7 @@ def run(request, monkeypatch, dirty_memory, few_slots):
     name, _, arch = variant.partition("/")
     if arch:
         gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
-        monkeypatch.setattr(backend, "torch_gpu", lambda index: gpu)
+        monkeypatch.setattr("compat._backends.problem.torch_gpu", lambda index: gpu)
         monkeypatch.setattr(triton_backend, "has_ragged_tma", lambda gpu: False)
         # One of its own, which repeats no launch that was chosen for the real GPU.
         monkeypatch.setitem(dispatch.BACKENDS, "triton", triton_backend.TritonBackend())

@@ -37,7 +37,7 @@ def pose_as_faulty(monkeypatch):
     """`torch.mm` loses terms, and the library is told so."""
     monkeypatch.setattr(torch, "mm", faulty_mm)
     for module, library in (
-        ("wgrad", "torch"),
+        ("split_k", "torch"),
         ("grouped_gemm.third_party", "torch"),
         ("grouped_gemm.blaslt_backend", "te"),
         ("grouped_gemm.cublaslt_grouped_backend", "te"),

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import compat
-from compat._backends.grouped_gemm import offsets
+from compat._backends.grouped_gemm import groups
 
 GOOD = {"x": torch.ones(6, 4), "weight": torch.ones(2, 4, 8), "offs": torch.tensor([2, 6])}
 
@@ -86,11 +86,11 @@ def test_counts_on_the_gpu_warn_and_only_a_shapes_first_call_reads_them(monkeypa
             OnGpu.reads += 1
             return super().tolist()
 
-    monkeypatch.setattr(offsets, "_checked_shapes", set())
+    monkeypatch.setattr(groups, "_checked_shapes", set())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     x, counts = torch.ones(8, 4), torch.tensor([5, 3]).as_subclass(OnGpu)
     for _ in range(3):
-        offsets.check_first_call(x, torch.ones(2, 4, 4), counts.cumsum(0))
+        groups.check_first_call(x, torch.ones(2, 4, 4), counts.cumsum(0))
     assert (OnGpu.reads, len(recwarn)) == (1, 0)
     with pytest.warns(UserWarning, match=r"offs\[1\] is 3, below 5.*result is wrong"):
-        offsets.check_first_call(x, torch.ones(2, 4, 8), counts)
+        groups.check_first_call(x, torch.ones(2, 4, 8), counts)

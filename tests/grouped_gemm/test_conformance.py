@@ -10,9 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compat
-from compat._selftest.cases.products import PRODUCTS
-from compat._selftest.fixtures.products import UNEVEN, assert_conforms, reference
-from compat._selftest.judging import TOLERANCES, assert_close
+from compat._selftest.cases.grouped_gemm import PRODUCTS
+from compat._selftest.fixtures.grouped_gemm import UNEVEN, assert_conforms, reference
+from compat._selftest.suite import TOLERANCES, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deterministic", "ignore::RuntimeWarning")
 

@@ -9,16 +9,17 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 import compat
-from compat._backends.experts import block
-from compat._backends.experts.gates import Gate
-from compat._backends.experts.operands import Experts, Projection
+from compat._backends.activations import Gate
 from compat._backends.grouped_gemm import dispatch
-from compat._backends.grouped_gemm.backend import Problem
-from compat._backends.grouped_gemm.kernels import launching
-from compat._backends.lora import products
+from compat._backends.kernels import launch
+from compat._backends.lora import gemm
+from compat._backends.moe import block
+from compat._backends.moe.operands import Experts, Projection
+from compat._backends.problem import Problem
 from compat._environment.packages import load_package
 from compat._environment.report import Blas, Gpu, Package, TransformerEngine
-from compat._registry import capabilities, faults, formats, kernel_support
+from compat._registry import capabilities, faults, kernel_support
+from compat._registry import precision as formats
 from compat._registry.capability_table import CAPABILITIES
 from tests.real_installs import B200, B300, H100, MI300X, MI355X, RTX5090, RUBIN, SOFTWARE
 
@@ -93,7 +94,7 @@ def pose_as(software, gpu, monkeypatch):
     monkeypatch.setattr(kernel_support, "load_package", package)
     for module in (capabilities, formats):
         monkeypatch.setattr(module, "current_gpu", lambda: gpu)
-    for module in (block, products):
+    for module in (block, gemm):
         monkeypatch.setattr(module, "torch_gpu", lambda index: gpu)
     monkeypatch.setenv("NVTE_ROCM_ENABLE_MXFP8", "1")
 
@@ -273,6 +274,6 @@ def test_the_expert_block_is_fused_unless_torch_has_a_kernel_for_the_gpu(install
 
 
 def test_an_adapter_has_our_kernels_only_where_they_were_timed(install, monkeypatch):
-    monkeypatch.setattr(launching, "_compute_units", lambda device: 132)
-    plan = products._plan.__wrapped__(0, torch.bfloat16, 4096, 16)
+    monkeypatch.setattr(launch, "_compute_units", lambda device: 132)
+    plan = gemm._plan.__wrapped__(0, torch.bfloat16, 4096, 16)
     assert (plan is not None) is (install.gpu == H100)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import compat
-from compat._backends.grouped_gemm.kernels.tiles import Tiles
-from compat._selftest.fixtures.products import spread
+from compat._backends.kernels.configs import Tiles
+from compat._selftest.fixtures.grouped_gemm import spread
 from tests.grouped_gemm.test_on_gpu import BAD_OFFSETS
 
 pytest.importorskip("triton")
@@ -29,7 +29,7 @@ def test_the_whole_output_is_written_and_nothing_around_it(device, variant, ends
         pytest.skip("Triton either interprets or compiles")
     if variant == "hopper" and compat.probe().gpus[0].arch != "sm_90":
         pytest.skip("needs Hopper")
-    kernels = importlib.import_module(f"compat._backends.grouped_gemm.kernels.{variant}")
+    kernels = importlib.import_module(f"compat._backends.kernels.{variant}")
 
     def fenced(*shape, value=1.0):
         return spread(torch.full(shape, value, device=device, dtype=torch.float16), 0, margin=256)

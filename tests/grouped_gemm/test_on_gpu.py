@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import compat
-from compat._backends.grouped_gemm import offsets
-from compat._backends.grouped_gemm.backend import Problem
+from compat._backends.grouped_gemm import groups
 from compat._backends.grouped_gemm.dispatch import choose
-from compat._selftest.fixtures.products import (
+from compat._backends.problem import Problem
+from compat._selftest.fixtures.grouped_gemm import (
     UNEVEN,
     Runner,
     assert_conforms,
@@ -21,7 +21,7 @@ from compat._selftest.fixtures.products import (
     spread,
     step,
 )
-from compat._selftest.judging import assert_close
+from compat._selftest.suite import assert_close
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*deterministic")]
 BAD_OFFSETS = [[90, 40, 150], [-7, 40, 150], [50, 100, 2**31 - 1], [2**40, -(2**40), 3]]
@@ -106,7 +106,7 @@ def test_bad_offsets_on_the_gpu_warn_and_read_nothing_out_of_bounds(run, ends, m
         with pytest.raises(ValueError, match="each group's end"):
             run(x, weight, offs)
         return
-    monkeypatch.setattr(offsets, "_checked_shapes", set())
+    monkeypatch.setattr(groups, "_checked_shapes", set())
     with pytest.warns(UserWarning, match="each group's end"):
         results = step(run, (x, weight, offs, bias), grad)
     assert all(result.isfinite().all() for result in results)
@@ -157,7 +157,7 @@ print(compat.grouped_mm(*operands).sum().item(), compat.explain_grouped_mm(*oper
 def test_the_hopper_kernels_are_the_ones_that_run_on_hopper():
     if compat.probe().gpus[0].arch != "sm_90":
         pytest.skip("needs Hopper")
-    from compat._backends.grouped_gemm.kernels import hopper
+    from compat._backends.kernels import hopper
 
     launches = []
     for kernel in (hopper._matmul, hopper._outer):

@@ -8,11 +8,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compat
-from compat._backends import te_linear, wgrad
-from compat._backends.grouped_gemm.padding import PaddedGroups
+from compat._backends import split_k, te_linear
+from compat._backends.grouped_gemm.groups import PaddedGroups
 from compat._environment.report import Blas, Gpu
-from compat._registry import cublas
-from compat._selftest.fixtures.products import Runner, assert_conforms
+from compat._registry import kernel_support
+from compat._selftest.fixtures.grouped_gemm import Runner, assert_conforms
 from compat._selftest.fixtures.recipes import STATELESS, recipe_named
 from tests.grouped_gemm.conftest import ON_GPU, careless_matmul
 from tests.grouped_gemm.split_k import (
@@ -37,14 +37,14 @@ def test_the_model_loses_what_was_measured():
 
 def test_the_ranges_cover_every_token_and_none_can_lose_one():
     for tokens in (*range(9000), *COUNTS):
-        ranges = wgrad.safe_ranges(tokens)
+        ranges = split_k.safe_ranges(tokens)
         assert [0, *(rows.stop for rows in ranges)] == [*(rows.start for rows in ranges), tokens]
         assert not any(lost_terms(rows.stop - rows.start) for rows in ranges)
 
 
 def test_a_sum_that_cannot_be_hit_stays_one_gemm():
-    assert all(len(wgrad.safe_ranges(tokens)) == 1 for tokens in (*range(513), 1000, 2068, 8192))
-    assert wgrad.token_ranges(8193, torch.device("cpu")) == [slice(0, 8193)]
+    assert all(len(split_k.safe_ranges(tokens)) == 1 for tokens in (*range(513), 1000, 2068, 8192))
+    assert split_k.token_ranges(8193, torch.device("cpu")) == [slice(0, 8193)]
 
 
 @pytest.mark.parametrize(
@@ -61,16 +61,18 @@ def test_a_sum_that_cannot_be_hit_stays_one_gemm():
     ],
 )
 def test_which_cublas_is_faulty(monkeypatch, arch, loaded, built_for, drops):
-    monkeypatch.setattr(cublas, "find_blas", lambda: Blas("cuBLASLt", loaded and Version(loaded)))
+    monkeypatch.setattr(
+        kernel_support, "find_blas", lambda: Blas("cuBLASLt", loaded and Version(loaded))
+    )
     monkeypatch.setattr(torch.version, "cuda", built_for)
-    assert cublas.torch_drops_split_k_tail.__wrapped__(Gpu("", arch, "cuda")) is drops
+    assert kernel_support.torch_drops_split_k_tail.__wrapped__(Gpu("", arch, "cuda")) is drops
 
 
 def test_one_compiled_graph_serves_every_long_count(monkeypatch):
-    monkeypatch.setattr(wgrad, "torch_drops_split_k_tail", lambda gpu: True)
+    monkeypatch.setattr(split_k, "torch_drops_split_k_tail", lambda gpu: True)
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(wgrad.wgrad, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(split_k.wgrad, backend=counter, fullgraph=True, dynamic=True)
     for tokens in (8193, 8192, 8194, 641):
         a, b = torch.ones(tokens, 4), torch.ones(tokens, 3)
         assert compiled(a, b).eq(tokens).all()

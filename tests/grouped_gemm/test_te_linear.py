@@ -8,10 +8,10 @@ from packaging.version import Version
 from torch import nn
 
 import compat
-from compat import _modules
 from compat._backends import te_linear
 from compat._environment.report import Package
 from compat._registry import kernel_support
+from compat._utils import modules
 
 
 class Linear(nn.Linear):
@@ -64,8 +64,8 @@ def test_excluding_many_layers_does_not_compare_each_name_with_each(stand_in, mo
     def block():
         return nn.ModuleDict({name: nn.Linear(16, 16, device="meta") for name in ("up", "down")})
 
-    model, calls, real = nn.Sequential(*(block() for _ in range(40))), [], _modules.is_named_by
-    monkeypatch.setattr(_modules, "is_named_by", lambda *args: calls.append(1) or real(*args))
+    model, calls, real = nn.Sequential(*(block() for _ in range(40))), [], modules.is_named_by
+    monkeypatch.setattr(modules, "is_named_by", lambda *args: calls.append(1) or real(*args))
     exclude = ["down", *(f"{layer}.up" for layer in range(2, 40)), "1"]
     assert compat.use_te(model, exclude=exclude).converted == ("0.up",)
     assert len(calls) < 1000

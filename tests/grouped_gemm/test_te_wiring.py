@@ -12,11 +12,11 @@ import torch
 
 import compat
 from compat._backends.grouped_gemm import dispatch
-from compat._backends.grouped_gemm.backend import Problem
+from compat._backends.problem import Problem
 from compat._environment.report import Gpu
-from compat._registry.cublas import te_drops_split_k_tail
-from compat._registry.te_recipes import quantizers_of, rowwise_quantizer
-from compat._selftest.fixtures.products import Runner, assert_conforms
+from compat._registry.kernel_support import te_drops_split_k_tail
+from compat._selftest.fixtures.grouped_gemm import Runner, assert_conforms
+from compat._te.recipes import quantizers_of, rowwise_quantizer
 from tests.grouped_gemm.split_k import last_row_gradients, pose_as_faulty
 
 pytestmark = pytest.mark.te

@@ -166,7 +166,7 @@ def test_a_file_that_cannot_be_read_is_our_error(saved, reader, monkeypatch):
     def refuse(*_):
         raise PermissionError(errno.EACCES, "Permission denied")
 
-    monkeypatch.setattr(f"compat._backends.lora.files.storage.{reader}", refuse)
+    monkeypatch.setattr(f"compat._backends.lora.io.storage.{reader}", refuse)
     with pytest.raises(compat.Error, match=r"Cannot read .*Permission denied"):
         compat.load_adapter(two_blocks(), saved)
 

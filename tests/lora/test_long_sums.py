@@ -73,7 +73,7 @@ def test_the_last_token_reaches_both_gradients_on_te(adapters, width):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_sum_that_is_cut_gives_the_same_gradients(case, monkeypatch):
-    monkeypatch.setattr("compat._backends.wgrad._drops_tail", lambda _: True)
+    monkeypatch.setattr("compat._backends.split_k._drops_tail", lambda _: True)
     layer = nn.Linear(16, 16, dtype=torch.bfloat16)
     assert lost_tokens(layer, [8193, 11528], **CASES[case]) == {}
 
@@ -83,7 +83,7 @@ def test_a_sum_that_is_cut_keeps_the_dgrad_and_second_derivatives(monkeypatch):
     compat.apply_lora(layer, "all-linear", dtype=torch.float64)
     inputs, results = [x, *factors(as_if_trained(layer))], []
     for is_faulty in (False, True):
-        monkeypatch.setattr("compat._backends.wgrad._drops_tail", lambda _, is_=is_faulty: is_)
+        monkeypatch.setattr("compat._backends.split_k._drops_tail", lambda _, is_=is_faulty: is_)
         first = torch.autograd.grad(layer(x).square().mean(), inputs, create_graph=True)
         results.append((first, torch.autograd.grad(sum(g.square().sum() for g in first), inputs)))
     assert_close(*results, atol=1e-5, rtol=1e-4)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import compat
-from compat._backends.lora import in_place, products
+from compat._backends.lora import gemm
 from tests.lora.models import as_if_trained, factors
 
 pytest.importorskip("triton")
@@ -18,7 +18,7 @@ def device(request, monkeypatch, dirty_memory):
         if torch.cuda.is_available():
             pytest.skip("Triton does not interpret here")
         monkeypatch.setattr(
-            in_place, "plan_for", lambda x, rank: products.Plan(x.device, x.shape[-1], rank)
+            gemm, "plan_for", lambda x, rank: gemm.Plan(x.device, x.shape[-1], rank)
         )
     elif compat.probe().gpus[0].arch != "sm_90":
         pytest.skip("other GPUs use torch's products")
@@ -27,8 +27,8 @@ def device(request, monkeypatch, dirty_memory):
 
 @pytest.fixture
 def launched(monkeypatch):
-    names, run = [], products.Plan.run
-    monkeypatch.setattr(products.Plan, "run", lambda *all: names.append(all[1]) or run(*all))
+    names, run = [], gemm.Plan.run
+    monkeypatch.setattr(gemm.Plan, "run", lambda *all: names.append(all[1]) or run(*all))
     return names
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import compat
-from compat._backends.grouped_gemm import backend, dispatch, triton_backend
-from compat._backends.grouped_gemm.kernels.launching import Launcher
+from compat._backends.grouped_gemm import dispatch, triton_backend
+from compat._backends.kernels.launch import Launcher
 from compat._environment.gpus import torch_gpu
 from compat._environment.report import Gpu
 from compat._selftest.fixtures.quantized import FORMATS, Runner
@@ -22,12 +22,12 @@ def pose_as(arch, monkeypatch):
     if torch_gpu(0).arch != "sm_90":
         pytest.skip("other GPUs' kernels are tried on Hopper")
     gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
-    monkeypatch.setattr(backend, "torch_gpu", lambda index: gpu)
+    monkeypatch.setattr("compat._backends.problem.torch_gpu", lambda index: gpu)
     # Of their own, which repeat no launch that was chosen for the real GPU.
     monkeypatch.setitem(dispatch.BACKENDS, "triton", triton_backend.TritonBackend())
-    monkeypatch.setattr("compat._backends.experts.passes._launcher", Launcher())
+    monkeypatch.setattr("compat._backends.moe.passes._launcher", Launcher())
     stand_in = import_module("tests.quantized.emulation").dot_scaled  # which needs Triton
-    monkeypatch.setattr("compat._backends.quantized.kernels.scaled._dot_scaled", stand_in)
+    monkeypatch.setattr("compat._backends.kernels.scaled_gemm._dot_scaled", stand_in)
 
 
 @pytest.fixture(params=FORMATS)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from compat._backends.quantized.kernels.decoding import _decoded
+from compat._backends.kernels.dequant_gemm import _decoded
 
 
 @triton.jit

@@ -8,10 +8,9 @@ from torch import nn
 
 import compat
 from compat._backends.quantized import te_exchange
-from compat._checkpoint import te_tensors
-from compat._checkpoint.lazy import Lazy
-from compat._checkpoint.te_layouts import from_fields
-from compat._registry import te_weights
+from compat._te import tensors, weights
+from compat._te.tensors import from_fields
+from compat._utils.lazy import Lazy
 from tests.checkpoint.microscaled import E2M1
 from tests.checkpoint.older_forms import Call, defined
 
@@ -30,8 +29,8 @@ def held(kind, shape, **fields):
 
 @pytest.fixture
 def on_mi300(monkeypatch):
-    monkeypatch.setattr(te_tensors, "is_quantized", lambda tensor: True)
-    monkeypatch.setattr(te_tensors, "gpu_uses_fnuz", lambda: True)
+    monkeypatch.setattr(tensors, "is_quantized", lambda tensor: True)
+    monkeypatch.setattr(tensors, "gpu_uses_fnuz", lambda: True)
 
 
 def nvfp4_on_mi300(codes, scales, amax):
@@ -47,7 +46,7 @@ def test_an_mi300s_nvfp4_is_read_with_every_fnuz_scale(on_mi300):
     tensor = held(
         "NVFP4Tensor", (16, 128), rowwise_data=codes, rowwise_scale_inv=scales, amax_rowwise=amax
     )
-    values = te_tensors.as_quantized(tensor).read()
+    values = tensors.as_quantized(tensor).read()
     torch.testing.assert_close(values, nvfp4_on_mi300(codes, scales, amax), rtol=1e-6, atol=0)
 
 
@@ -90,9 +89,9 @@ def test_mxfp4_laid_out_for_aiter_is_not_read_as_if_it_were_plain(option, on_mi3
     codes, scales = (torch.zeros(shape, dtype=torch.uint8) for shape in ((32, 32), (256, 8)))
     layout = {"rowwise_data": codes, "rowwise_scale_inv": scales}
     plain, special = (MXFP4Quantizer(**{option: value}) for value in (False, True))
-    assert te_tensors.as_quantized(held("MXFP4Tensor", (32, 64), **layout, quantizer=plain))
+    assert tensors.as_quantized(held("MXFP4Tensor", (32, 64), **layout, quantizer=plain))
     for fields in ({"quantizer": special}, {option: True}):
-        assert te_tensors.as_quantized(held("MXFP4Tensor", (32, 64), **layout, **fields)) is None
+        assert tensors.as_quantized(held("MXFP4Tensor", (32, 64), **layout, **fields)) is None
 
     arguments = (codes, scales, None, None, None, torch.bfloat16, torch.Size([32, 64]), special)
     classes = {"MXFP4Tensor": MXFP4Tensor, "MXFP4Quantizer": MXFP4Quantizer}
@@ -114,9 +113,9 @@ def test_a_grouped_members_flat_scales_may_be_unpadded():
 def test_a_merge_does_not_fill_a_transpose_cache_that_te_emptied(size, monkeypatch):
     layer, asked = nn.Linear(4, 4), []
     layer.weight._transpose = torch.empty(size)
-    monkeypatch.setattr(te_weights, "_is_te_quantized", lambda weight: True)
+    monkeypatch.setattr(weights, "_is_te_quantized", lambda weight: True)
     monkeypatch.setattr(
-        te_weights, "quantized_like", lambda _, values, columns: asked.append(columns) or values
+        weights, "quantized_like", lambda _, values, columns: asked.append(columns) or values
     )
-    te_weights.write_weight(layer, "weight", torch.ones(4, 4), requantize=True)
+    weights.write_weight(layer, "weight", torch.ones(4, 4), requantize=True)
     assert asked == [size > 0]

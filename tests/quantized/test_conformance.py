@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from compat._selftest.cases.experts import QUANTIZED_EXPERTS
 from compat._selftest.cases.quantized import QUANTIZED
-from compat._selftest.judging import assert_close
+from compat._selftest.suite import assert_close
 
 CASES = QUANTIZED | QUANTIZED_EXPERTS
 

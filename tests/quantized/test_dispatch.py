@@ -6,7 +6,7 @@ from packaging.version import Version
 
 import compat
 from compat._backends.grouped_gemm import dispatch
-from compat._backends.grouped_gemm.backend import Problem
+from compat._backends.problem import Problem
 from compat._environment.report import Gpu, TransformerEngine
 from compat._registry import capabilities
 from tests.grouped_gemm.conftest import careless_matmul, careless_outer

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import compat
 from compat._environment.report import Gpu
-from compat._registry import scale_layouts
+from compat._quant import scale_layouts
 from tests.checkpoint.microscaled import to_blocked
 
 BLOCKS = {"mxfp8": 32, "nvfp4": 16}

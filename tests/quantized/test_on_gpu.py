@@ -25,7 +25,7 @@ def test_the_gpu_rounds_as_the_cpu_does(format):
 
 @pytest.mark.parametrize("k", [7, 2880, 14336])
 def test_rows_are_rounded_as_weights_are(format, k):
-    from compat._backends.quantized.kernels.rows import quantize_rows
+    from compat._backends.kernels.quantize_rows import quantize_rows
 
     x = uneven(1, k, 37, device="cuda")[0].T.contiguous()
     x[3] = 0

@@ -8,19 +8,19 @@ import torch
 import torch.nn.functional as F
 
 import compat
-from compat._backends.grouped_gemm import blaslt_quantized
-from compat._backends.grouped_gemm.padding import PaddedGroups
+from compat._backends.grouped_gemm import blaslt_backend
+from compat._backends.grouped_gemm.groups import PaddedGroups
 from compat._backends.quantized import te_exchange
 from compat._backends.quantized.te_exchange import to_te
-from compat._checkpoint.te_tensors import as_quantized, gpu_uses_fnuz
-from compat._registry.formats import needs_power_of_two_scales, padding_multiple
 from compat._registry.kernel_support import GEMM_LIBRARIES
-from compat._registry.te_recipes import quantizers_of
+from compat._registry.precision import needs_power_of_two_scales, padding_multiple
 from compat._selftest.cases.recipes import IN_RECIPE
-from compat._selftest.fixtures.products import Runner, reference
+from compat._selftest.fixtures.grouped_gemm import Runner, reference
 from compat._selftest.fixtures.quantized import GROUPS, uneven, values
 from compat._selftest.fixtures.recipes import RECIPES, STATELESS, recipe_named
-from compat._selftest.judging import assert_close
+from compat._selftest.suite import assert_close
+from compat._te.recipes import quantizers_of
+from compat._te.tensors import as_quantized, gpu_uses_fnuz
 from tests.checkpoint import microscaled
 from tests.quantized.comparing import same_bytes
 
@@ -183,13 +183,11 @@ def test_what_tes_microscaled_gemm_is_handed_holds_the_right_product(format, mul
             result.copy_(each.double() @ as_quantized(weight).read(torch.float64).T)
 
     unchanged = SimpleNamespace(quantize=torch.clone)
-    monkeypatch.setattr(blaslt_quantized, "rowwise_quantizer", lambda _: unchanged)
+    monkeypatch.setattr(blaslt_backend, "rowwise_quantizer", lambda _: unchanged)
     x, plain, offs, _ = BF16.operands(GROUPS, 150, 410, unused=3)
     weight, groups = compat.quantize(plain, format), PaddedGroups(offs, len(x), multiple, x.device)
     library = GEMM_LIBRARIES["cublaslt"]
-    out = blaslt_quantized.microscaled_product(
-        x.detach(), weight._packed, groups, multiply, library
-    )
+    out = blaslt_backend.microscaled_product(x.detach(), weight._packed, groups, multiply, library)
     assert_close(out, reference(x.double(), values(weight), offs))
 
 

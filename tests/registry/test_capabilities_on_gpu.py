@@ -7,7 +7,7 @@ import pytest
 
 import compat
 from compat._registry.capability_table import CAPABILITIES
-from compat._registry.formats import SIZE_RULES
+from compat._registry.precision import SIZE_RULES
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.te, pytest.mark.gpu]

@@ -6,7 +6,7 @@ import pytest
 from packaging.version import Version
 
 import compat
-from compat._registry.adapting import ADAPTED
+from compat._registry.signatures import ADAPTED
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -1,5 +1,6 @@
 """Whole models that a release pickled open, compute the same, and can still be changed."""
 
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers", minversion="5.27")  # whose classes the pickles name
 import compat  # noqa: E402
+from compat._utils.moved import MOVED  # noqa: E402
 from tests.release.record import step  # noqa: E402
 
 PICKLES = sorted((Path(__file__).parents[1] / "data").glob("release-*/*.pt"))
@@ -45,3 +47,22 @@ def test_it_saves_loads_and_merges(path, tmp_path):
 def test_it_opens_where_nothing_has_imported_compat(path):
     code = f"import torch; print(type(torch.load({str(path)!r}, weights_only=False)['model']))"
     assert "Qwen3MoeForCausalLM" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+# Also those that no kept file has, because they take TE or an open context.
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(
+            f"{module}.{name.split(':')[0]}"
+            for module, row in MOVED.items()
+            for name in row[1].split()
+        ),
+        "_hf.casting._without_casts",
+        "_hf.casting._following_output",
+        "_backends.lora.tensor_parallel.Split",
+    ],
+)
+def test_each_former_path_unpickles(path):
+    module, _, name = path.rpartition(".")
+    assert callable(pickle.loads(f"ccompat.{module}\n{name}\n.".encode()))

@@ -1,8 +1,7 @@
 """Makes a package's records from a snapshot of each release."""
 
 from compat._registry.catalogue.queries import Catalogue
-from compat._registry.catalogue.records import Records
-from compat._registry.catalogue.releases import Releases
+from compat._registry.catalogue.records import Records, Releases
 from tools.catalogue.moves import find_moves
 from tools.catalogue.weaving import weave
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from compat._registry.catalogue.likeness import Shape, is_same_object, likeness
+from compat._registry.catalogue.parameters import Shape, is_same_object, likeness
 from compat._registry.catalogue.queries import Catalogue
 from compat._registry.catalogue.records import DEFINITIONS, name_of
 

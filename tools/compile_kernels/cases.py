@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 import compat
-from compat._backends.experts import gates
-from compat._backends.experts.block import run_block
-from compat._backends.experts.gates import Gate
-from compat._backends.experts.operands import Experts, Projection
+from compat._backends import activations
+from compat._backends.activations import Gate
+from compat._backends.moe.block import run_block
+from compat._backends.moe.operands import Experts, Projection
 from compat._backends.quantized.packed import MULTIPLES as FORMATS
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -22,8 +22,8 @@ MANY_GROUPS = 512
 # K and N: whole vectors in each size that a tile is cut to; aligned for TMA alone; not aligned.
 SIZES = (*product((64, 128, 256), repeat=2), (136, 136), (63, 63), (255, 255), (1, 1))
 GATES = (
-    *(Gate(function, "halves") for function in gates._FUNCTIONS),
-    *(Gate(function, "none") for function in gates._FUNCTIONS),
+    *(Gate(function, "halves") for function in activations._FUNCTIONS),
+    *(Gate(function, "none") for function in activations._FUNCTIONS),
     Gate("silu", "interleaved", 7.0, 1.702, 1.0),  # gpt-oss's
     Gate("silu", "halves", 7.0),
 )

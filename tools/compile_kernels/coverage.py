@@ -8,8 +8,8 @@ from pathlib import Path
 import triton
 
 import compat._backends
-from compat._backends.grouped_gemm.kernels import tiles as gemm_tiles
-from compat._backends.grouped_gemm.kernels.tiles import Tiles
+from compat._backends.kernels import configs as gemm_tiles
+from compat._backends.kernels.configs import Tiles
 from compat._registry.kernel_support import (
     adapter_kernels_are_faster,
     has_matrix_units_for,
@@ -18,7 +18,7 @@ from compat._registry.kernel_support import (
 from tools.compile_kernels.launches import short
 
 _ROOT = Path(compat._backends.__file__).parent
-_HOPPER = "compat._backends.grouped_gemm.kernels.hopper"
+_HOPPER = "compat._backends.kernels.hopper"
 
 
 def _has_fp8(gpu):

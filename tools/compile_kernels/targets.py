@@ -10,8 +10,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from compat._backends.experts import block
-from compat._backends.grouped_gemm.kernels import launching
+from compat._backends.kernels import launch
+from compat._backends.moe import block
 from compat._environment.packages import load_package
 from compat._environment.report import Gpu
 
@@ -84,7 +84,7 @@ def posing_as(target):
             "get_device_properties": lambda _: properties,
         },
         block: {"_chosen": lambda *_: "triton"},  # which reads a device's type
-        launching: {"_MOST_REPEATS": 0},  # on a GPU, a repeat bypasses the compiler
+        launch: {"_MOST_REPEATS": 0},  # on a GPU, a repeat bypasses the compiler
     }
     compile_for(target)
     load_package.cache_clear()

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from compat._errors import InvalidValue, Unsupported
 from compat._hf.decoder import Decoder, find_decoder, index_of, text_config
 from compat._hf.masks.evidence import Evidence, evidence_for, evidence_for_config
 from compat._hf.masks.layer_types import Kind, Mask, built_in_mask, family_of, registered_kind
+from compat._utils.errors import InvalidValue, Unsupported
 
 _CONFIG_FIELDS = ("layer_types", "layers_block_type")
 _LAYER_FIELDS = ("attention_type", "layer_type", "block_type")

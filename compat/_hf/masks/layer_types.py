@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args
 
-from compat._errors import InvalidType, InvalidValue, did_you_mean
-from compat._handle import Handle
+from compat._utils.errors import InvalidType, InvalidValue, did_you_mean
+from compat._utils.handle import Handle
 
 Kind = Literal["full", "sliding", "chunked", "padding_2d", "none"]
 # "counts" is the 2-D running count of real tokens that indexed attention takes from 5.26.

@@ -1,4 +1,4 @@
-"""A callable's parameters, as the catalogue spells them, and what can be told from them.
+"""A definition's parameters as the catalogue spells them, and whether two are alike.
 
 The tokens are `name`, `name=` if it has a default, `/`, `*`, `*args` and `**kwargs`. `old>new` is
 a deprecated keyword that stands for another. A leading `+` stands for the bases' dataclass fields,
@@ -69,3 +69,28 @@ def of_signature(signature: inspect.Signature) -> Parameters:
         for each in signature.parameters.values()
     )
     return Parameters.read(spell(described))
+
+
+class Shape(NamedTuple):
+    kind: str
+    parts: frozenset[str]  # a function's parameters, or what a class or module defines
+
+
+def shape_of(kind: str, parts: Iterable[str]) -> Shape:
+    return Shape(kind, frozenset(part for part in parts if not part.startswith("_")))
+
+
+def likeness(first: Shape, second: Shape) -> float:
+    """From 0 to 1: the share of parts that the two have in common."""
+    if first.kind != second.kind:
+        return 0
+    if first.parts == second.parts:
+        return 1
+    return 2 * len(first.parts & second.parts) / (len(first.parts) + len(second.parts))
+
+
+def is_same_object(first: Shape, second: Shape, *, name_is_unique: bool) -> bool:
+    """A name that the package gives to one thing only is evidence itself; a common one is none."""
+    if name_is_unique:
+        return likeness(first, second) >= 0.4
+    return likeness(first, second) >= 0.8 and len(first.parts & second.parts) >= 3

@@ -7,19 +7,18 @@ from pathlib import Path
 
 from compat._registry.catalogue.by_hand import ADVICE, RENAMES
 from compat._registry.catalogue.coverage import is_named_after, lists_member, model_names
-from compat._registry.catalogue.likeness import Shape, shape_of
-from compat._registry.catalogue.parameters import Parameters
+from compat._registry.catalogue.parameters import Parameters, Shape, shape_of
 from compat._registry.catalogue.records import (
     DEFINITIONS,
     Fact,
     Records,
     child_key,
+    indices,
     name_of,
     parent_key,
     parse,
     path_of,
 )
-from compat._registry.catalogue.releases import indices
 
 FOLDER = Path(__file__).parent
 # In the order in which they get a bare name that they share.

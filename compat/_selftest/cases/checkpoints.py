@@ -11,10 +11,9 @@ from torch import nn
 
 import compat
 from compat._selftest.fixtures.quantized import FORMATS, uneven
-from compat._selftest.fixtures.surroundings import forget_other_models
+from compat._selftest.fixtures.recipes import forget_other_models
 from compat._selftest.fixtures.te_models import Case, Modules, held_by, linear, read_as_held
-from compat._selftest.judging import assert_same, expect
-from compat._selftest.suite import Suite
+from compat._selftest.suite import Suite, assert_same, expect
 
 OF_TE, OF_TORCH = Suite(), Suite()
 MODELS = {

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 import compat
-from compat._backends.grouped_gemm.backend import gpu_of
+from compat._backends.problem import gpu_of
 from compat._registry.kernel_support import has_matrix_units_for
 from compat._selftest.fixtures import quantized
 from compat._selftest.fixtures.experts import (
@@ -16,8 +16,7 @@ from compat._selftest.fixtures.experts import (
     in_float64,
     with_gradients,
 )
-from compat._selftest.judging import assert_same, assert_within, error, expect
-from compat._selftest.suite import Suite, skip_if
+from compat._selftest.suite import Suite, assert_same, assert_within, error, expect, skip_if
 
 EXPERTS, QUANTIZED_EXPERTS = Suite(), Suite()
 WITH_LORA = Case(up_rank=16, down_rank=16)

@@ -7,10 +7,19 @@ from torch import nn
 
 import compat
 from compat._selftest.fixtures.recipes import RECIPES, is_fp4
-from compat._selftest.fixtures.te_modules import Forward, build, call, sample, trained, under
-from compat._selftest.fixtures.te_reference import Reference, errors_of, results, truth
-from compat._selftest.judging import assert_same, assert_within, error, expect
-from compat._selftest.suite import Suite
+from compat._selftest.fixtures.te_modules import (
+    Forward,
+    Reference,
+    build,
+    call,
+    errors_of,
+    results,
+    sample,
+    trained,
+    truth,
+    under,
+)
+from compat._selftest.suite import Suite, assert_same, assert_within, error, expect
 
 ON_TE, ON_TORCH = Suite(), Suite()
 IN_BF16 = 0.03

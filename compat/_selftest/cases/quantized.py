@@ -4,8 +4,7 @@ import torch
 
 import compat
 from compat._selftest.fixtures.quantized import GROUPS, Runner, uneven, values
-from compat._selftest.judging import assert_within, error, expect
-from compat._selftest.suite import Suite, skip_if
+from compat._selftest.suite import Suite, assert_within, error, expect, skip_if
 
 QUANTIZED = Suite()
 

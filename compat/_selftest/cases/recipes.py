@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import compat
-from compat._selftest.fixtures.products import (
+from compat._selftest.fixtures.grouped_gemm import (
     GRADIENTS,
     Operands,
     Runner,
@@ -13,8 +13,7 @@ from compat._selftest.fixtures.products import (
 )
 from compat._selftest.fixtures.quantized import GROUPS
 from compat._selftest.fixtures.recipes import is_fp4, recipe_named
-from compat._selftest.judging import assert_close, assert_within, error
-from compat._selftest.suite import Suite, skip_for
+from compat._selftest.suite import Suite, assert_close, assert_within, error, skip_for
 
 IN_RECIPE = Suite()
 

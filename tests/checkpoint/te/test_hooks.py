@@ -20,9 +20,9 @@ from torch.distributed.tensor import DTensor
 
 import compat
 from compat._cli import main
-from compat._selftest.fixtures.surroundings import forget_other_models
+from compat._selftest.fixtures.recipes import forget_other_models
 from compat._selftest.fixtures.te_models import ROWS, Case, held_by, linear, read_as_held, te
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 from tests.checkpoint.cases import CASES, HOOKED, expected_for
 from tests.ranks import on_two_ranks
 

@@ -5,9 +5,8 @@ import torch
 from torch import nn
 
 import compat
-from compat._checkpoint import weights
 from compat._selftest.cases.checkpoints import MODELS, OF_TE, round_trip
-from compat._selftest.fixtures.surroundings import forget_other_models
+from compat._selftest.fixtures.recipes import forget_other_models
 from compat._selftest.fixtures.te_models import (
     BF16,
     ROWS,
@@ -18,7 +17,8 @@ from compat._selftest.fixtures.te_models import (
     read_as_held,
     te,
 )
-from compat._selftest.judging import assert_same, error
+from compat._selftest.suite import assert_same, error
+from compat._te import weights
 from tests.checkpoint import older_forms
 from tests.checkpoint.cases import CASES, RECORDED, case_of, expected_for
 

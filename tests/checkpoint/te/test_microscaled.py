@@ -6,7 +6,7 @@ from torch import nn
 
 import compat
 from compat._selftest.fixtures.te_models import read_as_held
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 from tests.checkpoint import microscaled
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import compat
-from compat._selftest.fixtures.surroundings import forget_other_models
+from compat._selftest.fixtures.recipes import forget_other_models
 from compat._selftest.fixtures.te_models import BF16, Case, held_by, te
-from compat._selftest.judging import assert_same
+from compat._selftest.suite import assert_same
 from tests.checkpoint.cases import CASES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]

@@ -8,14 +8,15 @@ import compat
 from compat._selftest.fixtures.recipes import precision
 from compat._selftest.fixtures.te_modules import (
     LEAVES,
+    Reference,
     build,
     call,
+    results,
     sample,
     trained,
     with_large_updates,
 )
-from compat._selftest.fixtures.te_reference import Reference, results
-from compat._selftest.judging import error
+from compat._selftest.suite import error
 
 peft = pytest.importorskip("peft")
 pytestmark = [pytest.mark.gpu, pytest.mark.te]

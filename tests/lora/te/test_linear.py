@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import compat
 from compat._selftest.fixtures.recipes import precision
 from compat._selftest.fixtures.te_modules import BF16
-from compat._selftest.judging import error
+from compat._selftest.suite import error
 from tests.lora.models import as_if_trained, factors, snapshot, two_blocks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]

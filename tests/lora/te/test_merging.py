@@ -5,9 +5,18 @@ import torch
 
 import compat
 from compat._selftest.fixtures.recipes import FP8_RECIPES
-from compat._selftest.fixtures.te_modules import LEAVES, USUAL, build, call, sample, trained, under
-from compat._selftest.fixtures.te_reference import Reference, plain
-from compat._selftest.judging import error
+from compat._selftest.fixtures.te_modules import (
+    LEAVES,
+    USUAL,
+    Reference,
+    build,
+    call,
+    plain,
+    sample,
+    trained,
+    under,
+)
+from compat._selftest.suite import error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 

@@ -13,20 +13,24 @@ import compat
 from compat._selftest.cases.lora import IN_BF16, ON_TE, limit_for
 from compat._selftest.fixtures.recipes import precision, weights_held_in
 from compat._selftest.fixtures.te_modules import (
+    ACTIVATIONS,
     BF16,
     INNER,
     LEAVES,
     SPLITS,
     USUAL,
+    Reference,
     adapter_parameters,
     build,
     call,
+    errors_of,
+    results,
     sample,
     trained,
+    truth,
     under,
 )
-from compat._selftest.fixtures.te_reference import ACTIVATIONS, Reference, errors_of, results, truth
-from compat._selftest.judging import error
+from compat._selftest.suite import error
 from tests.lora.models import snapshot
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]

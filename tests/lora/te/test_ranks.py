@@ -21,7 +21,7 @@ from compat._selftest.fixtures.te_modules import (
     trained,
     with_large_updates,
 )
-from compat._selftest.judging import error
+from compat._selftest.suite import error
 from tests.ranks import on_two_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]

@@ -21,7 +21,7 @@ from compat._selftest.fixtures.te_modules import (
     trained,
     with_large_updates,
 )
-from compat._selftest.judging import error
+from compat._selftest.suite import error
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")

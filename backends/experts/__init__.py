@@ -1,1 +1,0 @@
-"""The MoE expert block, fused or composed, and its hook into transformers."""

@@ -1,1 +1,0 @@
-"""The fused block's Triton kernels. Every operand is contiguous and aligned."""

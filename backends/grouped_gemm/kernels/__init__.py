@@ -1,1 +1,0 @@
-"""Our Triton kernels. Only `tiles` and `launching` can be imported without Triton."""

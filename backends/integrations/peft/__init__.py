@@ -1,0 +1,1 @@
+"""Our LoRA layers for TE's modules, inside PEFT."""

@@ -1,0 +1,1 @@
+"""All Triton code. `launch` and `configs` alone can be imported without Triton."""

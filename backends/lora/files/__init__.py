@@ -1,1 +1,0 @@
-"""Adapters on disk, in PEFT's format."""

@@ -1,0 +1,142 @@
+"""`save_adapter`."""
+
+import os
+import warnings
+from collections.abc import Collection, Mapping
+
+from torch import nn
+
+from compat._backends.lora.adapter import (
+    Adapter,
+    Settings,
+    adapted_sites,
+    meant_name,
+    require_adapters,
+)
+from compat._backends.lora.io import peft_config, peft_experts, shards, storage
+from compat._backends.lora.io.shards import rows_of
+from compat._backends.lora.io.storage import Entry, Pair
+from compat._backends.lora.io.unfused import Layouts, Unfused
+from compat._backends.lora.sites import PLAIN_KEY, Site, module_name, possible_sites
+from compat._backends.lora.unsaved import warn_of_peft_adapters
+from compat._checkpoint.io.opening import as_path
+from compat._registry.peft_layouts import RIGHT_SINCE, converts_single_experts, misreads_experts
+from compat._utils.distributed import on_first_rank, reshard
+from compat._utils.errors import InvalidValue, Unsupported
+from compat._utils.modules import base_modules
+
+
+def save_adapter(
+    model: nn.Module,
+    dir: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    unfused: Layouts | None = None,
+) -> None:
+    """Write an adapter, by default the active one, to a directory that PEFT loads.
+
+    With `unfused`, it is written for the model that has those layers in place of ours. If the
+    adapter is sharded, every rank must call. A failed save changes no file.
+    """
+    directory, name = as_path(dir), meant_name(model, name, "save_adapter")
+    require_adapters(model, "save_adapter", name)
+    reshard(model)
+    sites, adapted = possible_sites(model), adapted_sites(model, name)
+    other = Unfused({} if unfused is None else unfused, sites)
+    for path, (site, adapter) in adapted.items():
+        require_storable("save_adapter", path, site, adapter)
+    wholes = {
+        path: shards.gathered(each, rows_of(path, sites)) for path, (_, each) in adapted.items()
+    }
+
+    pairs: dict[Entry, Pair] = {}
+    settings: dict[str, Settings] = {}
+    stacked = other.stacked()
+    weights = {theirs: sites[path] for theirs, path in stacked.items()}
+    keys = peft_experts.stored_names(weights, {n for n, path in stacked.items() if path in adapted})
+    for path, (site, adapter) in adapted.items():
+        if stacked.get(theirs := other.renamed(path)) == path:
+            pair = peft_experts.to_file(wholes[path], site)
+            own, names = {Entry(keys[theirs], PLAIN_KEY): pair}, [theirs]
+        elif unfused is None:
+            own, names = {Entry(module_name(path, site), site.key): wholes[path]}, [path]
+        else:
+            layers = other.split(path, wholes[path])
+            own, names = {Entry(each, PLAIN_KEY): layers[each] for each in layers}, list(layers)
+        if twice := [entry.layer for entry in own if entry in pairs]:
+            raise InvalidValue(
+                f"`unfused` makes two layers into {twice[0]!r}. Give each its own name."
+            )
+        pairs |= own
+        settings |= dict.fromkeys(names, adapter.settings)
+
+    _warn_of_unsaved_parameters(model)
+    _warn_of_untrained_adapters(wholes)
+    warn_of_peft_adapters(model, stacklevel=2)
+    _warn_where_peft_would_misread(pairs, bool(keys), other.has_single_experts)
+    layout = sites if unfused is None else other.sites()
+    config = peft_config.to_config(model, settings, layout, list(weights))
+    adapters = (adapter for _, adapter in adapted.values())
+    groups = [group for adapter in adapters for group in shards.sharing_groups(adapter)]
+    on_first_rank(groups, lambda: storage.write(directory, config, pairs))
+
+
+def require_storable(caller: str, path: str, site: Site, adapter: Adapter | None) -> None:
+    if any(each.is_meta for each in (adapter.factors if adapter else site.weights)):
+        raise Unsupported(f"{caller}: {path!r} has no values. Take it off the meta device first.")
+    is_expert = not getattr(site.weights[0], "allreduce", True)
+    if is_expert and getattr(site.module, "expert_parallel", False):
+        raise Unsupported(
+            f"{caller}: {path!r} has Megatron's expert parallelism, so this rank holds only some "
+            "of the experts. Use the adapter's keys in state_dict() on each rank."
+        )
+
+
+def _warn_of_unsaved_parameters(model: nn.Module) -> None:
+    trainable = [
+        f"{prefix}.{name}"
+        for prefix, module in base_modules(model).items()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.requires_grad
+    ]
+    if trainable:
+        warnings.warn(
+            f"save_adapter saves adapters only, but {len(trainable)} other parameters train, "
+            f"such as {trainable[0]!r}. Save those yourself.",
+            stacklevel=3,
+        )
+
+
+def _warn_where_peft_would_misread(
+    entries: Collection[Entry], has_stacked_experts: bool, has_single_experts: bool
+) -> None:
+    if fused := [entry.layer for entry in entries if entry.key != PLAIN_KEY]:
+        warnings.warn(
+            f"Stock PEFT would leave TE's fused modules, such as {fused[0]!r}, without this "
+            "adapter. Load it with compat.load_adapter or under compat.register_peft_layers(), or "
+            "save it with `unfused`.",
+            stacklevel=3,
+        )
+    if has_stacked_experts and misreads_experts():
+        warnings.warn(
+            "The installed PEFT can load the experts' adapters with inputs and outputs exchanged. "
+            f"Load this adapter with PEFT {RIGHT_SINCE} or later, or with compat.load_adapter.",
+            stacklevel=3,
+        )
+    if has_single_experts and converts_single_experts():
+        warnings.warn(
+            "This adapter has a layer for each expert, which PEFT can drop or mis-scale on the "
+            "installed transformers 5. For that, give `unfused` one name for all experts, such "
+            "as 'experts.down_proj'.",
+            stacklevel=3,
+        )
+
+
+def _warn_of_untrained_adapters(pairs: Mapping[str, Pair]) -> None:
+    untrained = [path for path, (_, b) in pairs.items() if not b.any()]
+    if 0 < len(untrained) < len(pairs):
+        warnings.warn(
+            f"{len(untrained)} of {len(pairs)} adapters never trained, such as {untrained[0]!r}. "
+            "A model that reads a layer's weight instead of calling it bypasses the adapter.",
+            stacklevel=3,
+        )

@@ -1,0 +1,163 @@
+"""Reads and writes an adapter's two files."""
+
+import hashlib
+import json
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, deserialize, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from compat._utils.atomic import replacing_files
+from compat._utils.distributed import PathTaken, claim
+from compat._utils.errors import FileFailure, InvalidValue, MissingFile, Unsupported
+
+_CONFIG = "adapter_config.json"
+_TENSORS = "adapter_model.safetensors"
+_KEY = re.compile(
+    r"base_model\.model\.(?:(?P<layer>.+)\.)?lora_(?P<factor>[AB])\.(?P<key>weight|linear|experts|fc[12])"
+)
+# In the tensor file's metadata, because PEFT warns of unknown keys in the config.
+_VERSION_KEY, _VERSION = "te_compat_adapter_version", "1"
+# The two files are tied together: the tensor file's metadata has a copy of the config, and the
+# config has its own digest as it was saved. PEFT passes over this field, and an edit keeps it.
+_CONFIG_KEY = "te_compat_adapter_config"
+_DIGEST_FIELD, _DIGEST_KEY = "auto_mapping", "te_compat_digest"
+_SCALE_FIELDS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+
+Pair = tuple[Tensor, Tensor]  # A and B
+
+
+class Entry(NamedTuple):
+    """Stands for the tensors `LAYER.lora_A.KEY` and `LAYER.lora_B.KEY`."""
+
+    layer: str
+    key: str
+
+
+def write(directory: Path, config: Mapping[str, Any], pairs: Mapping[Entry, Pair]) -> None:
+    tensors = {
+        ".".join(filter(None, ("base_model.model", layer, f"lora_{factor}", key))): (
+            values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        )
+        for (layer, key), pair in pairs.items()
+        for factor, values in zip("AB", pair, strict=True)
+    }
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
+    text = json.dumps({**config, _DIGEST_FIELD: {_DIGEST_KEY: digest}}, indent=2) + "\n"
+    contents = {  # the tensors first, so that a kill in between leaves a copy of their config
+        _TENSORS: save(tensors, {"format": "pt", _VERSION_KEY: _VERSION, _CONFIG_KEY: text}),
+        _CONFIG: text.encode(),
+    }
+    try:
+        with replacing_files(directory, *contents) as staged:
+            for name, content in contents.items():
+                staged[name].write_bytes(content)
+            claim(directory / _TENSORS, staged[_TENSORS], _checksums)
+    except PathTaken as taken:
+        own = directory / f"rank{torch.distributed.get_rank()}"
+        write(own, config, pairs)
+        warnings.warn(
+            f"Rank {taken.rank} saved another adapter to {directory}, so this rank's is in {own}. "
+            "With pipeline parallelism, give each stage a directory of its own.",
+            stacklevel=5,
+        )
+
+
+def _checksums(path: Path) -> tuple[str, str]:
+    # Not of the file's bytes: safetensors orders the metadata differently in each process.
+    digest = hashlib.sha256()
+    for name, tensor in sorted(deserialize(path.read_bytes())):
+        digest.update(name.encode() + tensor["data"])
+    return digest.hexdigest(), digest.hexdigest()
+
+
+def has_digest(config: Mapping[str, Any]) -> bool:
+    """False for PEFT's configs, and for those of te-compat's first release."""
+    return _digest(config) is not None
+
+
+def read_config(directory: Path) -> dict[str, Any]:
+    with _reading(directory / _CONFIG) as path:
+        text = path.read_bytes()
+    try:
+        config = json.loads(text)
+    except ValueError as error:
+        raise InvalidValue(f"{path} is not JSON ({error}). Save the adapter again.") from error
+    if not isinstance(config, dict):
+        raise InvalidValue(f"{path} holds no JSON object. Save the adapter again.")
+    return config
+
+
+def read_pairs(directory: Path, config: Mapping[str, Any]) -> dict[Entry, Pair]:
+    factors: defaultdict[Entry, dict[str, Tensor]] = defaultdict(dict)
+    try:
+        with _reading(directory / _TENSORS) as path, safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if (version := metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
+                raise Unsupported(f"{path} has format version {version}. Upgrade te-compat.")
+            _require_same_save(directory, config, metadata)
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                if not (found := _KEY.fullmatch(key)):
+                    raise Unsupported(
+                        f"{directory} holds tensors that are not a linear layer's A or B, such as "
+                        f"{key!r}. Load this adapter with PEFT."
+                    )
+                entry = Entry(found["layer"] or "", found["key"])
+                factors[entry][found["factor"]] = file.get_tensor(key)
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise InvalidValue(f"{path} is damaged ({error}). Copy or save it again.") from error
+    if not factors:
+        raise InvalidValue(f"{directory} holds no tensors. Save the adapter again.")
+    if halves := [entry.layer for entry, both in factors.items() if len(both) < 2]:
+        raise InvalidValue(f"{path} needs A and B for {halves[0]!r}, and has one. Save it again.")
+    return {entry: (both["A"], both["B"]) for entry, both in factors.items()}
+
+
+def _digest(config: Mapping[str, Any]) -> Any:
+    field = config.get(_DIGEST_FIELD)
+    return field.get(_DIGEST_KEY) if isinstance(field, dict) else None
+
+
+def _require_same_save(
+    directory: Path, config: Mapping[str, Any], metadata: Mapping[str, str]
+) -> None:
+    mixed = f"{directory} has {_TENSORS} from one save and {_CONFIG} from another"
+    if _CONFIG_KEY not in metadata:
+        if _VERSION_KEY in metadata and has_digest(config):
+            raise InvalidValue(f"{mixed}. Copy both files from the same save.")
+        return
+    saved = json.loads(metadata[_CONFIG_KEY])
+    changed = [key for key in _SCALE_FIELDS if (config.get(key) or None) != (saved[key] or None)]
+    if _digest(config) != _digest(saved) and (changed or has_digest(config)):
+        raise InvalidValue(
+            f"{mixed}, as a save or a copy that was cut short leaves it. The tensors' own config "
+            f"is in their metadata under {_CONFIG_KEY!r}: write that to {_CONFIG}."
+        )
+    if changed:
+        warnings.warn(
+            f"{directory / _CONFIG} has been edited since the save. With another "
+            f"{' and '.join(changed)}, the adapter's scale is not that of its training.",
+            stacklevel=5,
+        )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        if path.is_file():
+            yield path
+            return
+    except OSError as error:
+        raise FileFailure(f"Cannot read {path}: {error}. Check its path and rights.") from error
+    raise MissingFile(
+        f"{path} does not exist. Pass a local directory that holds {_CONFIG} and {_TENSORS}; "
+        "pickled adapters (.bin) are not read."
+    )

@@ -1,0 +1,196 @@
+"""Adapters on subclasses that do more than their base class's GEMM.
+
+For the length of the call the layer has a class with one more base, between its own and TE's, which
+the subclass's `super().forward` reaches first.
+
+An update added to such a layer's output is no update of its weight. So the layer's own `forward`
+runs with `W + scale * B @ A` in the place of its weight.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from types import CodeType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from compat._backends.lora.update import Update
+from compat._registry.symbols import resolve
+from compat._utils.errors import Unsupported
+
+Updates = Mapping[str, Sequence[Update]]
+Forward = Callable[..., Any]
+_INTERCEPT = "_compat_intercept"
+# A call changes its layer for a moment, so threads take turns. Kept here, as locks do not copy.
+_locks: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()
+
+
+def lock_of(layer: nn.Module) -> Any:
+    return _locks.get(layer) or _locks.setdefault(layer, threading.RLock())
+
+
+def may_reach_te(layer: nn.Module, class_name: str) -> bool:
+    """False if the layer overrides TE's `forward`, and no method of its names `super().forward`."""
+    te_class, classes = resolve(class_name), type(layer).__mro__
+    forward = inspect.unwrap(type(layer).forward)
+    is_decorated = not inspect.isfunction(forward) or forward.__name__ != "forward"
+    if type(layer).forward is te_class.forward or is_decorated:
+        return True
+    members = (value for cls in classes[: classes.index(te_class)] for value in vars(cls).values())
+    methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    return any({"super", "forward"} <= _names_in(method.__code__) for method in methods)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(value) for value in code.co_consts if isinstance(value, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def around_te(class_name: str) -> Callable[[Forward], Forward]:
+    """The function decorated gets TE's own `forward`, and the arguments that were meant for it."""
+
+    def decorate(run: Forward) -> Forward:
+        def adapted(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():  # as TE keeps its own modules out of the graph
+                return torch.compiler.disable(adapted)(layer, forward, *args, **kwargs)
+            te_class = resolve(class_name)
+            with lock_of(layer):
+                if type(layer).forward is te_class.forward:
+                    return run(layer, forward, *args, **kwargs)
+                return _through_subclass(run, te_class, layer, forward, *args, **kwargs)
+
+        return adapted
+
+    return decorate
+
+
+def _through_subclass(
+    run: Forward,
+    te_class: type,
+    layer: nn.Module,
+    forward: Forward,
+    updates: Updates,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    own: Any = type(layer)
+    was_reached = False
+
+    def intercept(te_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal was_reached
+        was_reached = True
+        return run(layer, te_forward, updates, *args, **kwargs)
+
+    vars(layer)[_INTERCEPT] = intercept
+    object.__setattr__(layer, "__class__", _intercepting(own, te_class))
+    try:
+        output = forward(*args, **kwargs)
+    finally:
+        object.__setattr__(layer, "__class__", own)
+        del vars(layer)[_INTERCEPT]
+    if not was_reached:
+        raise Unsupported(
+            f"{own.__name__}.forward does not reach TE's through super().forward, so LoRA cannot "
+            "be added to it. Call remove_lora, and leave this layer out of the targets."
+        )
+    return output
+
+
+@functools.cache
+def _intercepting(own: type, te_class: Any) -> type:
+    class Intercept(te_class):  # type: ignore[misc]
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            return vars(self)[_INTERCEPT](super().forward, *args, **kwargs)
+
+    return type(own.__name__, (own, Intercept), {})
+
+
+_PROBE_ROWS = 16
+_PROBE_MAGNITUDE = 8  # large enough to show a clamp or a soft cap, and too small to overflow FP16
+_TOLERANCE = 0.02  # a few roundings to BF16
+
+
+def with_merged_weight(
+    layer: Any, forward: Forward, updates: Updates, /, *args: Any, **kwargs: Any
+) -> Any:
+    with nullcontext() if torch.compiler.is_compiling() else lock_of(layer):
+        weight = layer._parameters.get("weight")
+        if weight is None or weight.device != updates[""][0].a.device:
+            raise Unsupported(
+                f"{type(layer).__name__} does more than its GEMM, so its adapter goes into its "
+                "weight, which is offloaded or computed from other parameters. Call remove_lora, "
+                "and leave this layer out of the targets."
+            )
+        merged = weight
+        for update in updates[""]:
+            a = update.a
+            if update.dropout:  # of the input's columns, with one mask for all tokens
+                a = a * F.dropout(torch.ones_like(a[0]), update.dropout)
+            merged = merged + update.scale * (update.b @ a)
+        layer._parameters["weight"] = merged.to(weight.dtype)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            layer._parameters["weight"] = weight
+
+
+@torch.no_grad()
+def needs_merged_weight(layer: nn.Module) -> bool:
+    """Whether the weight reaches the layer's results other than as `x @ W.T` in the first.
+
+    Runs a stand-in of the layer with a random weight and with zeros. All values have one magnitude,
+    so a subclass that only quantizes its operands still counts as a plain GEMM.
+    """
+    if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
+        return False
+    device = torch.device("cpu") if layer.weight.is_meta else layer.weight.device
+    generator, dtype = torch.Generator(device).manual_seed(0), layer.weight.dtype
+    outputs, inputs = layer.weight.shape
+
+    def signs(*shape: int) -> Tensor:
+        return torch.randint(2, shape, generator=generator, dtype=dtype, device=device) * 2 - 1
+
+    x, weight = signs(_PROBE_ROWS, inputs) * _PROBE_MAGNITUDE, signs(outputs, 1) * signs(1, inputs)
+    expected = F.linear(x, weight).float()
+    stand_in = _stand_in(layer, generator)
+    try:
+        results = []
+        for values in (weight, torch.zeros_like(weight)):
+            stand_in._parameters["weight"] = nn.Parameter(values, requires_grad=False)
+            results.append(type(layer).forward(stand_in, x.clone()))
+        (out, *others), (offset, *unchanged) = map(tree_leaves, results)
+        torch.testing.assert_close(others, unchanged)
+        error = (out.float() - offset - expected).norm() / expected.norm()
+    except Exception:  # a forward that cannot be tried out gets the way that is always right
+        return True
+    return out.shape != expected.shape or not error < _TOLERANCE
+
+
+def _stand_in(module: Any, generator: torch.Generator) -> Any:
+    """A shallow copy in eval mode. Its parameters are random, since a learned scale starts at 1."""
+    device = generator.device
+
+    def copied(tensor: Tensor | None, is_random: bool) -> Tensor | None:
+        if tensor is None:
+            return None
+        if tensor.is_floating_point() and (is_random or tensor.is_meta):
+            return torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype, device=device)
+        return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.clone()
+
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        vars(module),
+        training=False,
+        _parameters={name: copied(value, True) for name, value in module._parameters.items()},
+        _buffers={name: copied(value, False) for name, value in module._buffers.items()},
+        _modules={name: _stand_in(child, generator) for name, child in module.named_children()},
+    )
+    return twin

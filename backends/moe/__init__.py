@@ -1,0 +1,1 @@
+"""The MoE expert block, fused and unfused. It knows no framework."""

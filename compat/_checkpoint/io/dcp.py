@@ -1,0 +1,191 @@
+"""The folder that `torch.distributed.checkpoint` writes: a pickled index, and chunks.
+
+Each chunk of a tensor, and each value that is no tensor, is a whole `torch.save` file in a shard.
+With `use_collectives=False` every rank writes an index of its own chunks, replicas included.
+"""
+
+import io
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from compat._checkpoint.io.limits import Budget, refusing, shape_of, sizes, warn
+from compat._checkpoint.io.pickles import AllowList, Reading, dtype_of, unpickle
+from compat._checkpoint.io.records import Interpreter
+from compat._checkpoint.io.regions import Region, sibling
+from compat._checkpoint.io.safetensors_files import is_safetensors
+from compat._checkpoint.io.torch_files import read_torch_file
+from compat._utils.errors import Refusal, some
+from compat._utils.lazy import Lazy
+
+Values = Callable[[Any], Tensor]  # of a chunk, which may be one of TE's tensors
+
+
+class _Chunk(NamedTuple):
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+    region: Region
+    replicas: list[Region]  # the same chunk, as later ranks wrote it
+
+
+class _Saved(NamedTuple):
+    """A tensor, or with no dtype a plain value in one chunk."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None
+    chunks: dict[Hashable, _Chunk]  # by offsets and shape
+
+
+def read_distributed(indexes: list[Path], reading: Reading, values: Values) -> dict[str, Any]:
+    """Several indexes are those of the ranks, in order. Of a replica, the first rank's is read."""
+    merged: dict[str, _Saved] = {}
+    differing: dict[str, None] = {}
+    for index in indexes:
+        for key, saved in _read_index(index, reading):
+            if (first := merged.setdefault(key, saved)) is saved:
+                continue
+            if (first.shape, first.dtype) != (saved.shape, saved.dtype):
+                differing[key] = None
+                continue
+            for box, chunk in saved.chunks.items():
+                if (original := first.chunks.setdefault(box, chunk)) is not chunk:
+                    original.replicas.append(chunk.region)
+    entries, folder = {}, indexes[0].parent
+    for key, (shape, dtype, by_box) in merged.items():
+        chunks = list(by_box.values())
+        if dtype is None:
+            entries[key] = _contents(chunks[0].region, reading)
+            if _has_other_replica(chunks[0]):
+                differing[key] = None
+            continue
+        if not _is_covered(shape, chunks, reading.budget):
+            if indexes[0].name == ".metadata":
+                raise ValueError("a tensor's chunks overlap, or leave a gap")
+            raise Refusal(
+                f"has chunks of {key!r} that overlap or leave a gap. Pass a folder with the files "
+                "of every rank, all from one save."
+            )
+        assemble = partial(_assembled, folder, key, shape, dtype, chunks, reading, values)
+        entries[key] = Lazy(shape, dtype, assemble)
+    if differing:
+        _warn_of_replicas(folder, differing)
+    return entries
+
+
+def _read_index(path: Path, reading: Reading) -> Iterator[tuple[str, _Saved]]:
+    index = Region.of_file(path)
+    reading.budget.spend(size=index.size)
+    metadata = unpickle(io.BytesIO(index.read()), reading).fields
+    regions = _regions(path.parent, metadata["storage_data"])
+    for key, record in metadata["state_dict_metadata"].items():
+        if record.name.endswith(".BytesStorageMetadata"):
+            yield key, _Saved((), None, {(): _Chunk((), (), regions.pop((key, None)), [])})
+            continue
+        fields, chunks = record.fields, dict[Hashable, _Chunk]()
+        for chunk in fields["chunks"]:
+            offsets, size = sizes(chunk.fields["offsets"]), shape_of(chunk.fields["sizes"])
+            reading.budget.spend(1)
+            if math.prod(size):
+                chunks[offsets, size] = _Chunk(offsets, size, regions.pop((key, offsets)), [])
+        properties = fields["properties"]
+        dtype = dtype_of((properties.fields.get("dtype") or properties.state[0]).name)
+        yield key, _Saved(shape_of(fields["size"]), dtype, chunks)
+
+
+def _has_other_replica(chunk: _Chunk) -> bool:
+    return any(
+        own != theirs
+        for replica in chunk.replicas
+        for own, theirs in itertools.zip_longest(chunk.region.pieces(), replica.pieces())
+    )
+
+
+def _warn_of_replicas(folder: Path, keys: Collection[str]) -> None:
+    warn(
+        f"The ranks that wrote {folder} saved different values of {some(keys)}, and the first "
+        "rank's are read. For another rank's, pass its own __N.metadata."
+    )
+
+
+def _regions(folder: Path, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Region]:
+    shard = cache(lambda name: Region.of_file(sibling(folder, name)))
+    regions, used = {}, Counter[str]()
+    for index, place in storage_data.items():
+        key, offsets, fields = index.fields["fqn"], index.fields.get("offset"), place.fields
+        if fields.get("transform_descriptors"):
+            raise Refusal("has compressed or transformed chunks. Save it without extensions.")
+        whole = shard(fields["relative_path"])
+        if whole.name not in used and is_safetensors(whole):
+            raise Refusal("keeps its chunks as safetensors. Save it in torch's default format.")
+        with refusing(whole.name):
+            region = whole.part(fields["offset"], fields["length"])
+        used[whole.name] += region.size
+        if used[whole.name] > whole.size:
+            raise ValueError("its chunks share their bytes")
+        regions[key, None if offsets is None else sizes(offsets)] = region
+    return regions
+
+
+def _contents(region: Region, reading: Reading) -> Any:
+    with refusing(region.name):
+        return Interpreter(reading, region.name).plain(read_torch_file(region, reading))
+
+
+def _is_covered(shape: tuple[int, ...], chunks: list[_Chunk], budget: Budget) -> bool:
+    """Boxes tile a box exactly when their corners, counted with signs, cancel its own."""
+    if not math.prod(shape):
+        return True
+    for chunk in chunks:
+        if len(chunk.shape) != len(shape) or math.prod(chunk.shape) > chunk.region.size * 2:
+            raise ValueError("a chunk does not fit its tensor or its bytes")
+    whole = ((0,) * len(shape), shape)
+    boxes = [(1, chunk[:2]) for chunk in chunks] + [(-1, whole)]
+    spans = [(sign, list(zip(*box, strict=True))) for sign, box in boxes]
+    split = [axis for axis in range(len(shape)) if len({each[axis] for _, each in spans}) > 1]
+    budget.spend(len(boxes) << len(split))
+    corners = Counter[tuple[int, ...]]()
+    for (sign, each), ends in itertools.product(
+        spans, itertools.product((0, 1), repeat=len(split))
+    ):
+        corner = (
+            each[axis][0] + end * each[axis][1] for axis, end in zip(split, ends, strict=True)
+        )
+        corners[tuple(corner)] += sign * (-1) ** sum(ends)
+    return not any(corners.values())
+
+
+def _assembled(
+    folder: Path,
+    key: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    chunks: list[_Chunk],
+    reading: Reading,
+    values: Values,
+) -> Tensor:
+    def read(chunk: _Chunk) -> Tensor:
+        allow_list = AllowList(reading.allow_list.also_allowed)
+        with refusing(chunk.region.name), allow_list.enforced():
+            found = _contents(chunk.region, Reading(Budget(chunk.region.size), allow_list))
+            if (found.shape, found.dtype) != (chunk.shape, dtype):
+                raise ValueError("a chunk is not what the index says")
+            return values(found)
+
+    with refusing(folder):
+        is_different = any(map(_has_other_replica, chunks))
+        whole = torch.empty(shape if len(chunks) != 1 else (), dtype=dtype, device="cpu")
+    if is_different:
+        _warn_of_replicas(folder, [key])
+    if len(chunks) == 1:
+        return read(chunks[0])
+    for chunk in chunks:
+        box = (slice(start, start + size) for start, size in zip(*chunk[:2], strict=True))
+        whole[tuple(box)] = read(chunk)
+    return whole

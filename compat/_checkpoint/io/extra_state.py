@@ -1,0 +1,171 @@
+"""Every form that a TE module's `_extra_state` has had, our hooks' among them.
+
+It is padded to a size that does not depend on the state, because `torch.distributed.checkpoint`
+loads into a tensor of the saved size, which a freshly built model could not otherwise know.
+"""
+
+import io
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compat._checkpoint.io import portable
+from compat._checkpoint.io.limits import Budget, refusing
+from compat._checkpoint.io.pickles import AllowList, Named, Reading, Record, unpickle
+from compat._checkpoint.io.records import Interpreter
+from compat._checkpoint.io.regions import Region
+from compat._checkpoint.io.safetensors_files import read_header
+from compat._checkpoint.io.torch_files import PICKLE_STARTS, ZIP_START, read_torch_file
+from compat._te.fp8_state import TENSORS, Fp8State
+from compat._utils.lazy import Lazy, bytes_of
+
+# TE unpickles this where the hooks are absent. It may pass over a state with no scales in it.
+_PICKLED_NONE, _NO_PICKLE = b"\x80\x04N.", bytes(4)
+_MAGIC = b"tecompat"  # follows one of those, and is followed by a length in eight bytes
+_LENGTH, _START = 12, 20
+
+
+def size_for(slots: int, amax_history_len: int) -> int:
+    """Part of the format: with another size, distributed checkpoints would no longer load."""
+    return 4096 + slots * (4 * (amax_history_len + 1) + 16)
+
+
+def is_embedded(value: Any) -> bool:
+    if not (isinstance(value, Tensor) and value.dtype == torch.uint8 and value.dim() == 1):
+        return False
+    return not value.is_meta and bytes_of(value[len(_NO_PICKLE) : _LENGTH]) == _MAGIC
+
+
+def pack(state: Fp8State | None, size: int) -> Tensor:
+    """Longer than `size` if it does not fit."""
+    file = io.BytesIO()
+    portable.write(file, {"state": state})
+    start = _NO_PICKLE if state and state.tensors else _PICKLED_NONE
+    data = start + _MAGIC + len(file.getvalue()).to_bytes(8, "little") + file.getvalue()
+    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
+
+
+def unpack(packed: Tensor, name: str) -> Fp8State | None:
+    region = Region.of_bytes(bytes_of(packed), name)
+    size = int.from_bytes(region.part(_LENGTH, 8).read(), "little")
+    state = portable.read(read_header(region.part(_START, size)))["state"]
+    if not isinstance(state, Fp8State | None):
+        raise TypeError("an FP8 state is something else")
+    return state
+
+
+KEY = "_extra_state"
+_TE_KEYS = {"extra_fp8_variables", *TENSORS}
+_MODES = {"forward", "backward"}  # of a fusible operation
+_OLD_MODES = {"input", "param", "grad_output"}  # in TE 1.x
+# By the largest values of the forward and the backward pass, in OCP.
+_FORMATS = {
+    (448, 448): "E4M3",
+    (57344, 57344): "E5M2",
+    (448, 57344): "HYBRID",
+    (6, 6): "E2M1",
+    (114688, 114688): "UE5M3",
+}
+_OCP_MAX, _FNUZ_MAX = 448, 240
+
+
+def is_extra_state(key: str) -> bool:
+    return key.rpartition(".")[2] == KEY
+
+
+def module_of(key: str) -> str:
+    return key.removesuffix(KEY).removesuffix(".")
+
+
+def decode(value: Any, interpreter: Interpreter) -> Any:
+    """An `Fp8State`; None if it is empty; or the value itself if it is not TE's."""
+    if value is None or (isinstance(value, Lazy) and not value.nbytes):
+        return None
+    data, reading = value, interpreter.reading
+    if isinstance(value, Lazy) and value.dtype == torch.uint8 and len(value.shape) == 1:
+        reading.budget.spend(size=value.nbytes)
+        if is_embedded(packed := value.read()):
+            return unpack(packed, interpreter.name)
+        data = bytes(bytes_of(packed))
+    if not (isinstance(data, bytes) and data.startswith((ZIP_START, *PICKLE_STARTS))):
+        return value
+    if isinstance(value, bytes):  # from a BytesIO, which TE 1.x filled with torch.save
+        state = read_torch_file(Region.of_bytes(data, interpreter.name), reading)
+    else:
+        state = unpickle(io.BytesIO(data), reading)
+    if state is None or state == {}:
+        return None
+    if not isinstance(state, dict):
+        return value
+    has_modes = all(isinstance(each, dict | None) for each in state.values())
+    if has_modes and state.keys() <= _MODES:
+        state = {key: each for mode in state.values() for key, each in (mode or {}).items()}
+    elif has_modes and state.keys() <= _OLD_MODES:
+        state = _joined(state, interpreter)
+    is_te = isinstance(state.get("recipe"), Record) or state.keys() & _TE_KEYS
+    return _fp8_state(state, interpreter) if is_te else value
+
+
+def decode_in_memory(value: Any, name: str) -> Any:
+    """As `decode`, for a value in a state dict."""
+    data = value.getvalue() if isinstance(value, io.BytesIO) else value
+    data = Lazy.of(data) if isinstance(data, torch.Tensor) else data
+    with refusing(name), AllowList().enforced() as allow_list:
+        state = decode(data, Interpreter(Reading(Budget(0), allow_list), name))
+    return state if isinstance(state, Fp8State | None) else value
+
+
+def _joined(modes: dict[str, Any], interpreter: Interpreter) -> dict[str, Any]:
+    """The input's slots are followed by the weight's."""
+    filled = [modes[name] for name in ("input", "param", "grad_output") if modes.get(name)]
+    joined = {key: value for mode in filled for key, value in mode.items()}
+    for name in TENSORS:
+        if parts := [_read(mode[name], interpreter) for mode in filled if name in mode]:
+            joined[name] = Lazy.of(torch.cat(parts, -1))
+    return joined
+
+
+def _read(node: Any, interpreter: Interpreter) -> torch.Tensor:
+    tensor = interpreter.tensor(node)
+    interpreter.reading.budget.spend(size=tensor.nbytes)
+    values: torch.Tensor = tensor.read().contiguous()
+    return values
+
+
+def _fp8_state(state: dict[str, Any], interpreter: Interpreter) -> Fp8State:
+    tensors: dict[str, Any] = {k: _read(state[k], interpreter) for k in TENSORS if k in state}
+    variables = state.get("extra_fp8_variables", {})
+    largest = [variables.get(f"fp8_max_{direction}") for direction in ("fwd", "bwd")]
+    fnuz = {_FNUZ_MAX: True, _OCP_MAX: False}.get(largest[0])
+    if isinstance(record := state.get("recipe"), Record):
+        fields = record.fields
+        recipe = {"name": record.name.rpartition(".")[2].removeprefix("TE")}  # Megatron's prefix
+        for name, value in fields.items():
+            if not name.startswith("_"):
+                is_format = name.endswith("_format") and isinstance(value, Record | Named)
+                recipe[name] = _format(value) if is_format else interpreter.plain(value)
+        if fnuz is None and isinstance(fp8_format := fields.get("fp8_format"), Record):
+            fnuz = _flavour(fp8_format.args[0].args[0])
+    else:  # TE 1.x had one recipe, and did not save it
+        name = _format_name(largest) if all(largest) else "HYBRID"
+        recipe = {"name": "DelayedScaling", "fp8_format": name}
+    return Fp8State(recipe, **tensors, fnuz=fnuz)
+
+
+def _format(member: Record | Named) -> str:
+    """Pythons differ on whether an enum's member is pickled by name or by value."""
+    if isinstance(member, Named):
+        return member.name.rpartition(".")[2]
+    return _format_name(member.args[0].args)
+
+
+def _format_name(largest: Any) -> str:
+    """AMD's TE 2.x gives each as a pair, for OCP and for FNUZ."""
+    forward, backward = (each[0] if isinstance(each, tuple) else each for each in largest)
+    in_ocp = tuple(_OCP_MAX if each == _FNUZ_MAX else each for each in (forward, backward))
+    return _FORMATS.get(in_ocp, "unknown")  # type: ignore[arg-type]
+
+
+def _flavour(largest: Any) -> bool | None:
+    return None if isinstance(largest, tuple) else bool(largest == _FNUZ_MAX)

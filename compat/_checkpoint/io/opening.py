@@ -1,0 +1,259 @@
+"""Finds the checkpoint at a path, and reads all of it but the tensors' values."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from compat._checkpoint.io import dcp, portable
+from compat._checkpoint.io.entries import Entries, add, flatten
+from compat._checkpoint.io.extra_state import is_extra_state
+from compat._checkpoint.io.limits import Budget, refusing, warn
+from compat._checkpoint.io.pickles import AllowList, Reading
+from compat._checkpoint.io.published import with_scales_applied
+from compat._checkpoint.io.records import Interpreter
+from compat._checkpoint.io.regions import Region, sibling
+from compat._checkpoint.io.safetensors_files import is_safetensors, read_header, read_json
+from compat._checkpoint.io.torch_files import PICKLE_STARTS, ZIP_START, read_torch_file
+from compat._quant.fnuz import has_flavours, is_fnuz, settled
+from compat._quant.tensor import Quantized
+from compat._te.fp8_state import Fp8State
+from compat._utils.errors import InvalidType, InvalidValue, MissingFile, Refusal, some
+from compat._utils.modules import one_or_many
+
+# torch.distributed.checkpoint writes one index, or with use_collectives=False one for each rank.
+DCP_INDEX = re.compile(r"(?:__(\d+))?\.metadata")
+_DCP_SHARD = re.compile(r"__(\d+)_\d+\.distcp")
+_INDEX = re.compile(r".*\.(safetensors|bin)\.index(\.\w+)?\.json")
+_WEIGHTS = re.compile(r".*\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin")
+_NUMBERED = re.compile(r"(\d+)-of-(\d+)")
+
+
+def main_files(path: Path) -> list[Path]:
+    """The file to start from, or the indexes of all ranks."""
+    if not path.exists():
+        raise MissingFile(f"{path} does not exist. Pass a local checkpoint's file or folder.")
+    if not path.is_dir():
+        return [path]
+    names = _names(path)
+    by_rank = _rank_indexes(path, names)
+    indexes = [name for name in names if _INDEX.fullmatch(name)]
+    weights = [name for name in names if _WEIGHTS.fullmatch(name)]
+    # transformers prefers these to any other weights beside them.
+    preferred = [name for name in names if name in (".metadata", "model.safetensors")]
+    preferred += by_rank[:1] + [name for name in indexes if name.endswith("tensors.index.json")]
+    whole = [name for name in weights if not _is_shard(name)]
+    candidates = preferred or indexes + whole
+    if len(candidates) > 1:
+        raise InvalidValue(
+            f"{path} holds several checkpoints: {some(candidates)}. Pass the file of the one that "
+            "you mean, or move the others."
+        )
+    if candidates:
+        return [path / name for name in by_rank or candidates]
+    if shards := weights + [name for name in names if _DCP_SHARD.fullmatch(name)]:
+        raise InvalidValue(
+            f"{path} is incomplete: it holds {some(shards, 2)} and no index of the shards. Copy "
+            "the whole checkpoint, with its .index.json or its hidden .metadata."
+        )
+    raise MissingFile(
+        f"{path} holds none of .metadata, *.safetensors, pytorch_model.bin and *.index.json. "
+        "Pass the checkpoint's own file."
+    )
+
+
+def warn_of_unread(folder: Path, files: list[Path]) -> None:
+    """Warns of weights that are no part of what was read. The first file is the main one."""
+    read = set(files)
+    counts = [int(count) for file in files[1:] for _, count in _NUMBERED.findall(file.name)]
+    if unread := [n for n in _names(folder) if _WEIGHTS.fullmatch(n) and folder / n not in read]:
+        warn(
+            f"{folder} was read from {files[0].name!r}, and also holds {some(unread)}, "
+            "which were not read. Pass the file that you mean."
+        )
+    elif len(counts) < max(counts, default=0):
+        warn(
+            f"{files[0]} names only {len(counts)} of {max(counts)} shards, so the checkpoint may "
+            "be incomplete. If the others were left out on purpose, pass the index itself."
+        )
+
+
+def is_index(path: Path) -> bool:
+    return path.name.endswith(".index.json") or bool(_INDEX.fullmatch(path.name))
+
+
+def _names(folder: Path) -> list[str]:
+    """Without the `._` files in which macOS keeps attributes."""
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith("._"))
+
+
+def _is_shard(name: str) -> bool:
+    return any((int(number), int(count)) != (1, 1) for number, count in _NUMBERED.findall(name))
+
+
+def _rank_indexes(folder: Path, names: list[str]) -> list[str]:
+    ranks = {int(found[1]) for found in map(DCP_INDEX.fullmatch, names) if found and found[1]}
+    if not ranks:
+        return []
+    writers = {int(found[1]) for found in map(_DCP_SHARD.fullmatch, names) if found}
+    if (missing := (writers | set(range(len(ranks)))) - ranks) and ".metadata" not in names:
+        raise InvalidValue(
+            f"{folder} is incomplete: it lacks __{min(missing)}.metadata. Copy the files of every "
+            "rank, or use a checkpoint whose save finished."
+        )
+    return [f"__{rank}.metadata" for rank in sorted(ranks)]
+
+
+PathLike = str | os.PathLike[str]
+_OCP_MINUS_ZERO = -0x80  # as a signed byte; in FNUZ it is NaN, which no weight holds
+
+
+class Opened(NamedTuple):
+    format: str
+    entries: Entries
+    files: list[Path]
+
+    @property
+    def assumes_ocp(self) -> bool:
+        """Whether it holds FP8 weights or scales of a flavour that nothing has stated."""
+        return any(map(lacks_flavour, self.entries.values()))
+
+
+def lacks_flavour(entry: Any) -> bool:
+    if isinstance(entry, Fp8State):
+        return entry.fnuz is None and bool(entry.tensors)
+    return isinstance(entry, Quantized) and not entry.is_flavour_known
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidType(f"Give the path as a string or a Path, not as a {type(path).__name__}.")
+    if "\0" in os.fspath(path):
+        raise InvalidValue(f"{path!r} has a NUL in it, which no path can.")
+    return Path(path)
+
+
+def open_checkpoint(path: PathLike, fnuz: bool | None, allow: str | Iterable[str]) -> Opened:
+    if not isinstance(fnuz, bool | None):
+        raise InvalidType(f"`fnuz` is True, False or None; got {fnuz!r}.")
+    names = one_or_many(allow)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidType(f"`allow` takes dotted names, such as ['my.Config']; got {allow!r}.")
+    given = as_path(path)
+    with refusing(given):
+        with AllowList(frozenset(names)).enforced() as allow_list:
+            reader = _Reader(main_files(given), allow_list)
+            kind, entries = reader.read()
+        if given.is_dir():
+            warn_of_unread(given, reader.files)
+        reader.fnuz = _flavour(entries, fnuz)
+        entries = with_scales_applied(entries, str(given), reader.config)
+        entries = {key: reader.settled(entry, key) for key, entry in entries.items()}
+        return Opened(kind, entries, reader.files)
+
+
+def _flavour(entries: Entries, given: bool | None) -> bool | None:
+    stated = {each.fnuz for each in entries.values() if isinstance(each, Fp8State)} - {None}
+    weights = (each for each in entries.values() if isinstance(each, Quantized))
+    stated |= {is_fnuz(each) for each in weights if each.is_flavour_known and has_flavours(each)}
+    if given is not None and stated == {not given}:
+        raise Refusal(f"says that its FP8 is {'OCP' if given else 'FNUZ'}. Leave `fnuz` out.")
+    return stated.pop() if len(stated) == 1 else given
+
+
+class _Reader:
+    def __init__(self, main_files: list[Path], allow_list: AllowList) -> None:
+        self._path, self._allow_list = main_files[0], allow_list
+        self.files = main_files
+        self._is_ocp_in_doubt = True
+        self.fnuz: bool | None = None  # known once all the FP8 states have been read
+
+    def read(self) -> tuple[str, Entries]:
+        if DCP_INDEX.fullmatch(self._path.name):
+            return "torch.distributed.checkpoint", self._distributed()
+        if is_index(self._path):
+            return self._shards()
+        return self._file(self._path)
+
+    def settled(self, entry: Any, key: str) -> Any:
+        if isinstance(entry, Fp8State) and entry.fnuz is None:
+            return replace(entry, fnuz=self.fnuz)
+        if not isinstance(entry, Quantized):
+            return entry
+        tensor = replace(settled(entry, self.fnuz, key), key=key)
+        if tensor.is_flavour_known or not has_flavours(tensor):
+            return tensor
+        way = "rowwise" if tensor.rowwise else "columnwise"
+        watched: Any = tensor.layout._replace(codes=tensor.layout.codes.changed(self._as_ocp))
+        return replace(tensor, **{way: watched})
+
+    def config(self) -> Any:
+        """The contents of the config.json that transformers writes beside a checkpoint."""
+        if not (path := self._path.with_name("config.json")).is_file():
+            return {}
+        self.files.append(path)
+        with refusing(path):
+            config = read_json(Region.of_file(path))
+        return config if isinstance(config, dict) else {}
+
+    def _as_ocp(self, codes: Tensor) -> Tensor:
+        """Warns once that FP8 is taken to be OCP, unless the first codes that are read prove it."""
+        if self._is_ocp_in_doubt and codes.numel():
+            self._is_ocp_in_doubt = False
+            if codes.view(torch.int8).min() != _OCP_MINUS_ZERO:
+                warn(
+                    f"{self._path} does not say which variant of FP8 it holds, and is read as OCP. "
+                    "If an MI300 wrote it, that doubles the weights: pass fnuz=True (--from fnuz). "
+                    "Otherwise pass fnuz=False (--from ocp)."
+                )
+        return codes
+
+    def _interpreter(self, path: Path, size: int) -> Interpreter:
+        return Interpreter(Reading(Budget(size), self._allow_list), str(path))
+
+    def _file(self, path: Path) -> tuple[str, Entries]:
+        with refusing(path):
+            region = Region.of_file(path)
+            interpreter = self._interpreter(path, region.size)
+            if is_safetensors(region):
+                if portable.is_portable(header := read_header(region)):
+                    return "portable", portable.read(header)
+                tensors = {name: header.tensor(name) for name in header.table}
+                return "safetensors", flatten(tensors, interpreter)
+            if not region.head(4).startswith((ZIP_START, *PICKLE_STARTS)):
+                raise ValueError("it starts neither as torch.save's files do nor as safetensors")
+            state = interpreter.plain(read_torch_file(region, interpreter.reading))
+            return "torch.save", flatten(state, interpreter)
+
+    def _shards(self) -> tuple[str, Entries]:
+        places = read_json(Region.of_file(self._path))["weight_map"]
+        if not places:
+            raise ValueError("its index names no tensors")
+        kind = ""
+        entries: Entries = {}
+        for path in sorted({sibling(self._path.parent, name) for name in set(places.values())}):
+            self.files.append(path)
+            kind, of_shard = self._file(path)
+            for key, entry in of_shard.items():
+                add(entries, key, entry)
+        for key in places:
+            if key not in entries and not is_extra_state(key):
+                raise ValueError(f"no shard holds {key!r}")
+        return f"sharded {kind}", entries
+
+    def _distributed(self) -> Entries:
+        def values(chunk: Any) -> Tensor:
+            tensor: Tensor = self.settled(chunk, "A chunk").read()
+            return tensor
+
+        folder, indexes = self._path.parent, self.files[:]
+        self.files += folder.glob("*.distcp")
+        size = sum(each.stat().st_size for each in self.files)
+        interpreter = self._interpreter(folder, size)
+        state = dcp.read_distributed(indexes, interpreter.reading, values)
+        return flatten(state, interpreter)

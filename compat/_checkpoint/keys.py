@@ -1,0 +1,74 @@
+"""A model's state by checkpoint keys, and where a checkpoint has those keys."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from compat._te.fp8_state import has_extra_state
+from compat._te.tensors import members_of
+from compat._utils.errors import InvalidType, InvalidValue, Unsupported, some
+from compat._utils.handle import set_attribute
+from compat._utils.modules import unwrapped, without_wrappers
+
+
+def find_prefix(
+    wanted: Mapping[str, Hashable], keys: Iterable[str], given: str | None, option: str
+) -> str:
+    """The part of a nested state that has the most of what is wanted, each by any of its keys."""
+    if not isinstance(given, str | None):
+        raise InvalidType(f"`{option}` is a key such as 'model'; got {given!r}.")
+    if given is not None:
+        return given.removesuffix(".")
+    found: defaultdict[str, set[Hashable]] = defaultdict(set)
+    for parts in (key.split(".") for key in keys):
+        for cut in range(len(parts)):
+            if (rest := ".".join(parts[cut:])) in wanted:
+                found[".".join(parts[:cut])].add(wanted[rest])
+    counts = Counter({prefix: len(each) for prefix, each in found.items()})
+    most = max(counts.values(), default=0)
+    if counts[""] == most:
+        return ""
+    best = [prefix for prefix, count in counts.items() if count == most]
+    if len(best) > 1:
+        raise InvalidValue(
+            f"The checkpoint has a match under each of {some(best)}. Pass `{option}`."
+        )
+    return best[0]
+
+
+class TeModule(NamedTuple):
+    """Stands in the place of its `_extra_state`."""
+
+    module: nn.Module
+
+
+def model_entries(model: nn.Module) -> dict[str, Any]:
+    """By key: a parameter or buffer itself, a `TeModule`, or another library's extra state."""
+    model = unwrapped(model)
+    with ExitStack() as stack:
+        for module in filter(has_extra_state, model.modules()):
+            stack.callback(set_attribute(module, "get_extra_state", partial(TeModule, module)))
+        state = model.state_dict(keep_vars=True)
+    entries: dict[str, Any] = {}
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            _check_values(key, value)
+        members = members_of(value)
+        named = {key: value} if members is None else {f"{key}{i}": m for i, m in enumerate(members)}
+        entries |= {without_wrappers(name): each for name, each in named.items()}
+    return entries
+
+
+def _check_values(key: str, tensor: Tensor) -> None:
+    if is_lazy(tensor):
+        raise InvalidValue(f"{key!r} has no shape yet. Run the model once first.")
+    if tensor.is_meta:
+        raise InvalidValue(f"{key!r} is on the meta device. Call model.to_empty() first.")
+    if tensor.layout != torch.strided:
+        raise Unsupported(f"{key!r} is sparse. Make it dense, or a buffer that is not persistent.")

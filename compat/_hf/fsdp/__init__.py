@@ -1,1 +1,0 @@
-"""Finding the units that FSDP2 needs, and applying them."""

@@ -1,1 +1,0 @@
-"""RoPE parameters, in one form on every release."""

@@ -1,0 +1,1 @@
+"""Quantization formats: one descriptor each, reference encode and decode, and scale layouts."""

@@ -1,0 +1,1 @@
+"""Transformer Engine's tensors, weights, recipes and FP8 state."""

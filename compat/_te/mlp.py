@@ -1,0 +1,100 @@
+"""A `LayerNormMLP` as TE's `LayerNormLinear`, activation and `Linear`, over the MLP's own state.
+
+The two halves are no children of the MLP and own nothing. Each call lends them its parameters,
+settings, FP8 state and cached weights, so checkpoints and FSDP2 see the MLP as it always was.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from compat._registry.signatures import adapt
+from compat._registry.symbols import resolve
+from compat._te.objects import SLOTS_PER_PRODUCT
+
+# Attributes that mean the same on all three classes. A release or vendor has only some of them.
+_SHARED = (
+    *("training", "fp8", "fp8_calibration", "fp8_meta", "primary_weights_in_fp8"),
+    *("tp_group", "tp_group_initialized", "symmetric_ar_type", "fsdp_group", "_is_fsdp2"),
+    *("fuse_wgrad_accumulation", "wgrad_store", "keep_fp8_weight_transpose_cache", "use_fsdp2"),
+)
+_OF_THE_NORM = (
+    *("eps", "zero_centered_gamma", "return_layernorm_output"),
+    *("fwd_ln_sm_margin", "bwd_ln_sm_margin", "inf_ln_sm_margin"),
+)
+
+_halves: "WeakKeyDictionary[Any, tuple[Any, Any]]" = WeakKeyDictionary()
+
+
+@contextmanager
+def halves_of(mlp: Any) -> Iterator[tuple[Any, Any]]:
+    if mlp not in _halves:
+        _halves[mlp] = _build(mlp)
+    halves = first, second = _halves[mlp]
+    mlp.init_fp8_metadata(num_gemms=2)
+    getattr(mlp, "is_fsdp2", None)  # which sets `_is_fsdp2`
+    _lend(mlp, first, 0, (*_SHARED, *_OF_THE_NORM), "layer_norm_weight", "layer_norm_bias")
+    _lend(mlp, second, 1, (*_SHARED, "return_bias", "apply_bias", "gemm_bias_unfused_add"))
+    try:
+        yield halves
+    finally:
+        for name, half in zip(("fc1_weight", "fc2_weight"), halves, strict=True):
+            if (cached := half._fp8_workspaces.pop("weight", None)) is not None:
+                mlp._fp8_workspaces[name] = cached
+            half._parameters.clear()  # or they would outlive their replacement
+
+
+def activation_kernels(mlp: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The MLP's `function(x)` and `gradient(grad, x)`, with results in high precision."""
+    function, gradient, *_ = resolve("_act_func")(mlp.activation)
+    options = getattr(mlp, "activation_params", None) or {}
+    return (
+        lambda x: function(x, None, **options),
+        lambda grad, x: gradient(grad, x, None, **options),
+    )
+
+
+def _build(mlp: Any) -> tuple[Any, Any]:
+    (wide, hidden), inner = mlp.fc1_weight.shape, mlp.fc2_weight.shape[1]
+    column, row = ("column", "row") if mlp.set_parallel_mode else (None, None)
+    options = {
+        "bias": mlp.use_bias,
+        "device": "meta",
+        "tp_size": mlp.tp_size,
+        "sequence_parallel": mlp.sequence_parallel,
+    }
+    with adapt("quantized_model_init")(enabled=False):
+        first = resolve("LayerNormLinear")(
+            hidden,
+            wide * mlp.tp_size,
+            normalization=mlp.normalization,
+            parallel_mode=column,
+            **options,
+        )
+        second = resolve("Linear")(inner * mlp.tp_size, hidden, parallel_mode=row, **options)
+    for half in (first, second):
+        vars(half)["init_fp8_metadata"] = _done_by_the_mlp
+        for name in ("bias", "layer_norm_bias"):  # TE's marks for absent parameters
+            vars(half).pop(name, None)
+    return first, second
+
+
+def _lend(mlp: Any, half: Any, product: int, attributes: tuple[str, ...], *norm: str) -> None:
+    own, state, part = vars(half), vars(mlp), f"fc{product + 1}"
+    own.update({name: state[name] for name in attributes if name in state})
+    names = {"weight": f"{part}_weight", "bias": f"{part}_bias"} | {name: name for name in norm}
+    for name, source in names.items():
+        holder = half._parameters if source in mlp._parameters else own
+        holder[name] = getattr(mlp, source)
+    if mlp.fp8 or mlp.fp8_calibration:
+        own["quantizers"] = {
+            direction: mlp.quantizers[direction][product * count : (product + 1) * count]
+            for direction, count in SLOTS_PER_PRODUCT.items()
+        }
+    if (cached := mlp._fp8_workspaces.get(names["weight"])) is not None:
+        half._fp8_workspaces["weight"] = cached
+
+
+def _done_by_the_mlp(*_: Any, **__: Any) -> None:
+    pass

@@ -1,0 +1,183 @@
+"""TE's quantized tensors: their layouts, `is_quantized` and `dequantize`.
+
+The fields are named as TE's attributes are, less the underscore. They come from a pickle or from a
+tensor in memory. Of the latter the layouts are views, unless its scales are swizzled.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compat._quant.scale_layouts import unswizzled
+from compat._quant.tensor import Encoding, Layout, Quantized, matrix_shape
+from compat._registry.precision import fp8_format, gpu_at
+from compat._te.objects import is_te
+from compat._utils.distributed import is_sharded, local_part, sharded_like
+from compat._utils.errors import InvalidType, Refusal
+from compat._utils.lazy import Lazy
+from compat._utils.modules import is_packed
+
+Fields = Mapping[str, Any]
+SWIZZLED = "with_gemm_swizzled_scales"
+_NVFP4_SCALE_MAX = {"e4m3": 448, "ue5m3": 114688}
+
+
+def from_fields(kind: str, fields: Fields, shape: tuple[int, ...], dtype: torch.dtype) -> Quantized:
+    """The kind is Float8, Float8Blockwise, MXFP8, MXFP4 or NVFP4."""
+    if is_for_aiter(kind, fields):
+        raise Refusal(
+            "holds an MXFP4 tensor that is shuffled or rotated for AMD's kernels. "
+            "Save the weights in high precision."
+        )
+    rows, columns = matrix_shape(shape)
+    encoding = _encoding(kind, fields)
+    rowwise = _layout(encoding, fields, "rowwise", rows, columns)
+    columnwise = _layout(encoding, fields, "columnwise", columns, rows)
+    return Quantized(shape, dtype, encoding, rowwise, columnwise)
+
+
+def is_for_aiter(kind: str, fields: Fields) -> bool:
+    """Whether AMD's MXFP4 is in an order, or a basis, that only its own kernels read."""
+    if kind != "MXFP4":
+        return False
+    quantizer = fields.get("quantizer")  # a pickle's record, or the object
+    options = getattr(quantizer, "fields", None) or getattr(quantizer, "__dict__", {})
+    return any(
+        value is True and str(name).startswith(("shuffle", "use_hadamard", SWIZZLED))
+        for name, value in (*options.items(), *fields.items())
+    )
+
+
+def _encoding(kind: str, fields: Fields) -> Encoding:
+    if kind == "Float8":
+        return Encoding("per_tensor", fields["fp8_dtype"])
+    if kind == "Float8Blockwise":
+        return Encoding("block_2d" if fields["is_2D_scaled"] else "block_1d", fields["fp8_dtype"])
+    if kind == "MXFP8":
+        return Encoding("mxfp8", fields["fp8_dtype"], "e8m0")
+    if kind == "MXFP4":
+        return Encoding("mxfp4", "e2m1", "e8m0")
+    scale = fields.get("scale_dtype") or "e4m3"
+    return Encoding("nvfp4", "e2m1", scale, fields.get("nvfp4_e4m3_max") or _NVFP4_SCALE_MAX[scale])
+
+
+def _layout(encoding: Encoding, fields: Fields, way: str, rows: int, columns: int) -> Layout | None:
+    scheme, is_rowwise = encoding.scheme, way == "rowwise"
+    if scheme == "per_tensor":
+        codes, scales = fields.get("data" if is_rowwise else "transpose"), fields["scale_inv"]
+    else:
+        codes, scales = fields.get(f"{way}_data"), fields.get(f"{way}_scale_inv")
+    if codes is None:
+        return None
+    is_compact = bool(fields.get("data_format"))  # as block-scaled tensors are for an all-gather
+    # Most keep the transpose, quantised by rows. These keep the matrix, quantised by columns.
+    is_upright = not is_rowwise and (scheme == "mxfp8" or is_compact)
+    has_transposed_scales = is_upright or (scheme == "block_1d" and not is_compact)
+    height, width = encoding.grid(rows, columns)
+
+    def unpacked(data: Tensor) -> Tensor:
+        data = data.view(torch.uint8)
+        if is_upright:
+            return data.reshape(columns, rows).T
+        return data.reshape(rows, columns // encoding.codes_per_byte)
+
+    def unpadded(grid: Tensor) -> Tensor:
+        if scheme == "per_tensor":
+            return grid.reshape(1, 1)
+        grid = grid if encoding.scale == "float32" else grid.view(torch.uint8)
+        if fields.get(SWIZZLED):
+            grid = unswizzled(grid, height)
+        elif grid.dim() == 1:  # a member's share of a GroupedTensor's scales
+            step = 1 if len(grid) == height * width else 4  # AMD's builds may not pad
+            grid = grid.view(-1, -(-(height if has_transposed_scales else width) // step) * step)
+            grid = grid.T if has_transposed_scales else grid
+        elif has_transposed_scales:
+            grid = grid.T
+        return grid[:height, :width]
+
+    amax = fields[f"amax_{way}"].viewed(lambda x: x.reshape(-1, 1)) if scheme == "nvfp4" else None
+    if not isinstance(scales, Lazy):
+        raise TypeError("a quantised tensor has no scales")
+    return Layout(codes.viewed(unpacked), scales.viewed(unpadded), amax)
+
+
+_KINDS = {
+    "Float8Tensor": "Float8",
+    "Float8BlockwiseQTensor": "Float8Blockwise",
+    "MXFP8Tensor": "MXFP8",
+    "MXFP4Tensor": "MXFP4",
+    "NVFP4Tensor": "NVFP4",
+}
+
+
+def is_quantized(t: object) -> bool:
+    """Whether it is from `quantize`, or one of any TE's, whole, sharded or grouped."""
+    local = local_part(t)
+    if is_packed(local):
+        return True
+    if is_te(local, "GroupedTensor"):
+        return local.quantizer is not None
+    return is_te(local, "QuantizedTensor") or is_te(local, "QuantizedTensorStorage")
+
+
+def dequantize(t: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
+    """The values of a quantised tensor, in its nominal dtype by default. Others are only cast."""
+    if not (isinstance(t, Tensor) or is_quantized(t)):
+        raise InvalidType(f"dequantize takes a tensor, not a {type(t).__name__}.")
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise InvalidType(f"`dtype` must be a floating-point torch dtype; got {dtype!r}.")
+    tensor: Any = t
+    if is_sharded(t) and is_quantized(t):
+        return sharded_like(t, dequantize(tensor.to_local(), dtype=dtype))
+    if (members := members_of(t)) is not None:
+        return torch.stack([dequantize(each, dtype=dtype) for each in members]).view(t.shape)
+    if not is_quantized(t):
+        return t if dtype is None else t.to(dtype)
+    if is_packed(t) and t.is_meta:
+        return torch.empty(t.shape, dtype=dtype or t.dtype, device="meta")
+    # TE's kernels need a GPU, and most of them the row-wise layout.
+    if (own := as_quantized(t)) and (is_packed(t) or not (own.rowwise and t.is_cuda)):
+        return own.read(dtype)
+    values: Tensor = tensor.dequantize() if dtype is None else tensor.dequantize(dtype=dtype)
+    return values
+
+
+def members_of(tensor: Any) -> list[Tensor] | None:
+    """Of a GroupedTensor, as views."""
+    return list(tensor.split_into_quantized_tensors()) if is_te(tensor, "GroupedTensor") else None
+
+
+def gpu_uses_fnuz() -> bool:
+    return fp8_format().dtype == torch.float8_e4m3fnuz
+
+
+def as_quantized(tensor: Any) -> Quantized | None:
+    """Views of every layout that it holds. None for a plain tensor, or a form unknown here."""
+    if is_packed(tensor):
+        own: Quantized = tensor._as_quantized()
+        return own
+    names = (cls.__name__ for cls in type(tensor).__mro__)
+    kind = next((_KINDS[name] for name in names if name in _KINDS), None)
+    if kind is None or not is_quantized(tensor):
+        return None
+    fields = {name.removeprefix("_"): _field(value) for name, value in vars(tensor).items()}
+    gpu = gpu_at(tensor.device) if fields.get(SWIZZLED) else None
+    if is_for_aiter(kind, fields) or (gpu and gpu.vendor == "rocm"):  # not cuBLAS's swizzle
+        return None
+    shape = tuple(Tensor.size(tensor))  # some releases' own `shape` is that of the transpose
+    found = from_fields(kind, fields, shape, tensor.dtype)
+    is_fnuz = found.encoding.could_be_fnuz and gpu_uses_fnuz()
+    encoding = found.encoding.as_fnuz() if is_fnuz else found.encoding
+    return replace(found, encoding=encoding, identity=id(tensor))
+
+
+def _field(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return Lazy.of(value) if value.numel() else None
+    if type(value).__name__ == "Float8BlockScaleTensorFormat":
+        return value.name != "GEMM_READY"
+    name = getattr(value, "name", None)
+    return name.removeprefix("kFloat8").lower() if isinstance(name, str) else value

@@ -1,0 +1,1 @@
+"""FSDP2 units and activation recomputation."""

@@ -1,0 +1,200 @@
+"""`fsdp_units` and `apply_fsdp`."""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compat._training.fsdp_plan import Incurable, Plan, Trace, Unit, trace
+from compat._utils.distributed import is_fsdp_unit, is_sharded
+from compat._utils.errors import InvalidType, InvalidValue, Unsupported, did_you_mean
+from compat._utils.modules import has_forward, is_packed, repeated_blocks, unwrapped
+
+
+def fsdp_units(model: nn.Module, units: Iterable[Any], sample: Any) -> list[Any]:
+    """The planned units and those that a forward on `sample` shows are needed, innermost first.
+
+    A unit is a module, its name, or a list of them that share weights. The result has names if
+    the plan has. Pass each to `fully_shard` in order, then the model.
+    """
+    require_unsharded(model)
+    given = listed(units)
+    planned, traced = as_units(model, given), trace(model, sample)
+    plan = Plan(model, planned, traced)
+    plan.cure()
+    warn_of_untraced(model, planned, traced)
+    by_name = bool(given) and all(isinstance(m, str) for unit in given for m in _members(unit))
+    return as_names(model, plan.units()) if by_name else [as_argument(u) for u in plan.units()]
+
+
+def warn_of_untraced(model: nn.Module, planned: list[Unit], traced: Trace | None) -> None:
+    """Warn of planned units that train, and that the sample never ran."""
+    if traced is None:
+        return
+    idle = [
+        unit
+        for unit in planned
+        if traced.called.isdisjoint(unit)
+        and any(parameter.requires_grad for module in unit for parameter in module.parameters())
+    ]
+    if idle:
+        warnings.warn(
+            f"The sample never runs {len(idle)} of the planned units, such as "
+            f"{as_names(model, idle[:1])[0]!r}, so the plan is unchecked for the inputs that do. "
+            "Pass a `sample` with all that training has, such as images and labels, or freeze "
+            "what it does not use.",
+            stacklevel=3,
+        )
+
+
+def require_unsharded(model: nn.Module) -> None:
+    has_shards = any(map(is_sharded, unwrapped(model).parameters()))
+    if has_shards and any(map(is_fsdp_unit, model.modules())):
+        raise Unsupported("The model is under FSDP2 already. Plan its units before sharding it.")
+
+
+def listed(units: Iterable[Any]) -> list[Any]:
+    is_one = isinstance(units, str) or (isinstance(units, nn.Module) and has_forward(units))
+    if is_one or not isinstance(units, Iterable):
+        raise InvalidType(
+            f"`units` takes a list of modules or names, not a {type(units).__name__}."
+        )
+    return list(units.values() if isinstance(units, nn.ModuleDict) else units)
+
+
+def as_units(model: nn.Module, given: list[Any]) -> list[Unit]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names = {module: name for name, module in modules.items()}
+
+    def find(member: object) -> nn.Module:
+        if isinstance(member, str) and member not in modules:
+            raise InvalidValue(
+                f"The model has no module {member!r}.{did_you_mean(member, modules)} "
+                "Give full names, as model.named_modules() has them."
+            )
+        module = modules[member] if isinstance(member, str) else member
+        if not isinstance(module, nn.Module) or module not in names:
+            raise InvalidValue(
+                f"A {type(module).__name__} among the units is no module of the model."
+            )
+        if not has_forward(module):
+            raise InvalidValue(
+                f"{names[module]!r} has no forward, so FSDP2 could never gather it. "
+                "List its members instead."
+            )
+        return module
+
+    units = list(dict.fromkeys(tuple(map(find, _members(unit))) for unit in given))
+    for module, count in Counter(module for unit in units for module in unit).items():
+        if count > 1:
+            raise InvalidValue(f"{names[module]!r} is in {count} units. Keep it in one.")
+    return units
+
+
+def as_names(model: nn.Module, units: list[Unit]) -> list[Any]:
+    names = {module: name for name, module in model.named_modules()}
+    return [as_argument(tuple(names[module] for module in unit)) for unit in units]
+
+
+def as_argument(unit: tuple[Any, ...]) -> Any:
+    return unit[0] if len(unit) == 1 else list(unit)
+
+
+def _members(unit: Any) -> list[Any]:
+    return list(unit) if isinstance(unit, list | tuple) else [unit]
+
+
+def apply_fsdp(
+    model: nn.Module, *, units: Iterable[Any] | None = None, sample: Any = None, **options: Any
+) -> list[Any]:
+    """Shard the model in place with FSDP2, and return the names of the units below the model.
+
+    By default each repeated block is a unit, and the model owns the rest, tied weights included.
+    The plan is completed as by `fsdp_units`. `options`, such as `mesh`, go to `fully_shard`.
+    """
+    from torch.distributed.fsdp import fully_shard
+
+    require_unsharded(model)
+    ignored = set(options.get("ignored_params") or ())
+    if packed := set(filter(is_packed, model.parameters())):  # frozen, and whole on every rank
+        ignored = options["ignored_params"] = ignored | packed
+    _require_shardable(model, ignored)
+    planned = None if units is None else as_units(model, listed(units))
+    traced = _trace_on_tokens(model) if sample is None else trace(model, sample)
+    if planned is None:
+        plan = _default_plan(model, traced, ignored)
+    else:
+        plan = Plan(model, planned, traced, ignored)
+        plan.cure()
+        warn_of_untraced(model, planned, traced)
+    inner = [unit for unit in plan.units() if unit != (model,)]
+    for unit in (*inner, (model,)):
+        fully_shard(as_argument(unit), **options)
+    _move_to_mesh(packed, options.get("mesh"))
+    return as_names(model, inner)
+
+
+def _move_to_mesh(parameters: Iterable[Tensor], mesh: Any) -> None:
+    """FSDP2 moves only those that it shards."""
+    device = mesh.device_type if mesh else "cuda" if torch.cuda.is_available() else "cpu"
+    for parameter in parameters:
+        if parameter.device.type not in (device, "meta"):
+            parameter.data = parameter.to(device)
+
+
+def _require_shardable(model: nn.Module, ignored: Collection[Tensor]) -> None:
+    """What `fully_shard` would refuse only after it has sharded some units."""
+    as_units(model, [model])
+    for name, parameter in model.named_parameters():
+        if parameter not in ignored and not (parameter.ndim and parameter.is_contiguous()):
+            raise Unsupported(
+                f"FSDP2 cannot shard {name!r}, which is a scalar or is not contiguous. "
+                "Give it one dimension and call .contiguous(), or pass it in ignored_params."
+            )
+    if not torch.distributed.is_initialized():
+        raise InvalidValue(
+            "apply_fsdp needs a process group. Call torch.distributed.init_process_group first."
+        )
+
+
+def _default_plan(model: nn.Module, traced: Trace | None, ignored: Collection[Tensor]) -> Plan:
+    """A block that shares weights, or is read from outside, is left to the model."""
+    units: list[Unit] = [(block,) for block in repeated_blocks(model).values()]
+    unfit = Plan(model, units, traced, ignored).splitting_ties()
+    while True:
+        units = [unit for unit in units if unit not in unfit]
+        plan = Plan(model, units, traced, ignored)
+        try:
+            plan.cure()
+        except Incurable as error:
+            unfit = error.blamed.intersection(units)
+            if not unfit:
+                raise
+        else:
+            return plan
+
+
+def _trace_on_tokens(model: nn.Module) -> Trace | None:
+    """A few tokens are a sample for a language model. For any other, none can be made up."""
+    if getattr(model, "main_input_name", None) != "input_ids":
+        return None
+    device = next(model.parameters()).device
+    if device.type == "meta":
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    dummies: Any = model.dummy_inputs
+    inputs = {name: value.to(device) for name, value in dummies.items()}
+    with suppress(InvalidValue):  # a loss can read parameters too, if these labels suit it
+        return trace(model, inputs | {"labels": inputs["input_ids"]})
+    try:
+        return trace(model, inputs)
+    except InvalidValue as error:
+        warnings.warn(
+            f"apply_fsdp leaves its plan unchecked, since the model fails on made-up tokens: "
+            f"{error.__cause__!r}. Pass a real batch as `sample`.",
+            stacklevel=3,
+        )
+        return None

@@ -1,0 +1,1 @@
+"""Errors, handles, atomic writes, module walking and torch's private API."""

@@ -1,0 +1,114 @@
+"""Sharded tensors and modules, and saving them from several ranks."""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from compat._utils.atomic import written_path
+from compat._utils.errors import Error, FileFailure
+from compat._utils.modules import unwrapped
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> Any:
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def share_of(sharded: Any, whole: Tensor) -> Tensor:
+    """This rank's part of the whole, were it sharded alike, with no communication."""
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh, placements = sharded.device_mesh, sharded.placements
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
+
+
+def sharded_like(sharded: Any, share: Tensor) -> Tensor:
+    from torch.distributed.tensor import DTensor
+
+    layout = {"shape": sharded.shape, "stride": sharded.stride()}
+    return DTensor.from_local(share, sharded.device_mesh, sharded.placements, **layout)
+
+
+def copy_into(tensor: Tensor, whole: Tensor) -> None:
+    """Of a sharded tensor, each rank fills its own part."""
+    tensor.copy_(sharded_like(tensor, share_of(tensor, whole)) if is_sharded(tensor) else whole)
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass FSDP2 can leave copies of parameters in place, only to discard them."""
+    for module in unwrapped(model).modules():
+        if is_fsdp_unit(module):
+            module.reshard()  # type: ignore[operator]
+
+
+def is_first_rank(groups: Iterable[Any]) -> bool:
+    return all(dist.get_rank(group) == 0 for group in groups)
+
+
+def on_first_rank(groups: Iterable[Any], write: Callable[[], object]) -> None:
+    """The others wait to learn how it went."""
+    groups = list(dict.fromkeys(groups))
+    messages: list[str | None] = [None]
+    try:
+        if is_first_rank(groups):
+            write()
+    except BaseException as error:
+        messages = [str(error) or repr(error)]
+        raise
+    finally:
+        for group in groups:
+            dist.broadcast_object_list(messages, group=group, group_src=0)
+    if messages[0]:
+        raise FileFailure(messages[0])
+
+
+class PathTaken(Exception):
+    """Another rank is saving other parameters to the same file."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+
+
+def claim(destination: Path, staged: Path, checksums: Callable[[Path], tuple[str, object]]) -> None:
+    """Raises PathTaken if `staged` would replace another rank's different parameters.
+
+    The other ranks may never call, so there is no collective: each rank leaves a line in the job's
+    store, and its n-th save to a path is compared with their n-th. `checksums` gives one of the
+    whole file, and one of the part in which replicas must agree.
+    """
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return
+    rank, (own_checksum, own_tensors) = dist.get_rank(), checksums(staged)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # the store outlives a restart
+    key = f"te_compat/save/{attempt}/{str(written_path(destination))!a}"
+    try:
+        store: Any = dist.distributed_c10d._get_default_store()
+        key += f"/{store.add(f'{key}/rank{rank}', 1)}"
+        store.append(key, json.dumps([rank, own_checksum, str(staged)]) + "\n")
+        claims = store.get(key).splitlines()
+    except RuntimeError:  # the rank that held the store has exited, which must not stop a save
+        return
+    for other_rank, other_checksum, other_staged in map(json.loads, claims):
+        if other_rank == rank:  # later claims give way to this one
+            return
+        if other_checksum == own_checksum:
+            continue
+        # Its file is still staged, or has been renamed. If neither, it is on another node's disk.
+        for path in (Path(other_staged), destination):
+            with suppress(Error, OSError, LookupError, ValueError):
+                checksum, tensors = checksums(path)
+                if checksum == other_checksum and tensors != own_tensors:
+                    raise PathTaken(other_rank)

@@ -1,0 +1,52 @@
+"""Every error that the package raises. Each is also the built-in that a caller would catch."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class Error(Exception):
+    """The root of all errors that te-compat raises."""
+
+
+class Unavailable(Error, ImportError):
+    """A name or package is absent here, or is installed and fails to import."""
+
+
+class InvalidValue(Error, ValueError):
+    """An argument or a file holds a value that can never work."""
+
+
+class InvalidType(Error, TypeError):
+    """An argument has the wrong type or dtype."""
+
+
+class Unsupported(Error, NotImplementedError):
+    """The request is sound, but this install, GPU or module cannot serve it."""
+
+
+class MissingFile(Error, FileNotFoundError):
+    """A file that was asked for does not exist."""
+
+
+class FileFailure(Error, OSError):
+    """The operating system refused a read or a write."""
+
+
+class Refusal(Exception):
+    """Completes the sentence that starts with the file's name."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """The machine has no room for what a sound file holds."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known names, with a space before it, or nothing."""
+    by_lowercase = {each.lower(): each for each in known}
+    near = difflib.get_close_matches(name.lower(), by_lowercase, n=3)
+    return f" Did you mean {' or '.join(repr(by_lowercase[n]) for n in near)}?" if near else ""
+
+
+def some(keys: Collection[str], count: int = 5) -> str:
+    more = f" and {len(keys) - count} more" if len(keys) > count else ""
+    return ", ".join(map(repr, list(keys)[:count])) + more
