@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from compat._backends.activations import Gate, recognise
 from compat._backends.moe.block import run_block
@@ -13,6 +12,7 @@ from compat._backends.moe.operands import Experts, Projection
 from compat._utils.distributed import is_sharded
 from compat._utils.errors import Unsupported
 from compat._utils.modules import ADAPTER_CHILDREN
+from compat._utils.torch import without_dispatch_modes
 
 BACKEND = "_compat_backend"
 _RECOGNISED = "_compat_gate"
@@ -101,5 +101,5 @@ def _recognise(module: Any, numbers: list[Any]) -> Gate | None:
         [each for each in part if isinstance(each, int | float) and each > 0]
         for part in (numbers[: len(_LIMITS)], numbers[len(_LIMITS) :])
     )
-    with _disable_current_modes():
+    with without_dispatch_modes():
         return recognise(_own_gate(module), limits, sharpnesses)

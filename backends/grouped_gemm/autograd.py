@@ -18,6 +18,7 @@ from compat._backends.grouped_gemm.groups import check_first_call, finish_rows, 
 from compat._backends.layout import is_transposed
 from compat._backends.problem import Problem
 from compat._backends.quantized.weight import QuantizedWeight, take_quantized
+from compat._utils.torch import dispatch_mode_count, in_functorch_transform
 
 Product = Callable[..., Tensor]
 _ALIGNED_WIDTH = 8
@@ -156,8 +157,8 @@ def is_plain(first: Tensor, *others: Tensor | None) -> bool:
     """Whether nothing traces or intercepts a call on these tensors."""
     return (
         not torch.compiler.is_compiling()
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
+        and not dispatch_mode_count()
+        and not in_functorch_transform()
         and not first.is_meta
         and _PLAIN_TYPES.issuperset(map(type, (first, *others)))
     )

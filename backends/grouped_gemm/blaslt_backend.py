@@ -18,11 +18,11 @@ from compat._backends.grouped_gemm.groups import PaddedGroups, finish_rows, grou
 from compat._backends.grouped_gemm.torch_backend import dequantizing_matmul
 from compat._backends.layout import dense, dense_weight, padded_size, unpadded
 from compat._backends.problem import Problem, gpu_of
-from compat._backends.quantized.packed import Packed
-from compat._backends.quantized.te_exchange import to_te
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._backends.split_k import is_at_risk, safe_ranges
 from compat._quant import reference, scale_layouts
+from compat._quant.formats import FORMATS
+from compat._quant.packed import Packed
 from compat._registry import capabilities
 from compat._registry import precision as formats
 from compat._registry.kernel_support import (
@@ -33,6 +33,7 @@ from compat._registry.kernel_support import (
     tf32_is_allowed,
 )
 from compat._registry.signatures import adapt
+from compat._te.export import to_te
 from compat._te.objects import is_te
 from compat._te.recipes import RECIPE_OPTIONS, quantize_groups, rowwise_quantizer, unscaled_fp8
 
@@ -41,13 +42,13 @@ Multiply = Callable[[list[Any], list[Any], list[Tensor]], None]  # weights, rows
 
 def fp8_product(x: Tensor, packed: Packed, groups: PaddedGroups, multiply: Multiply) -> Tensor:
     """TE takes one scale a tensor. So it multiplies bare codes, and the scales come after."""
-    n, rows = packed.codes.shape[1], groups.spread(x).float()
-    rows = scale_layouts.padded(rows, len(rows), packed.codes.shape[2])
-    codes, row_scales = reference.fp8(rows, packed.codes.dtype)
-    weights = [groups.matrix(packed.codes[each].view(torch.uint8)) for each in groups.experts]
+    n, rows = packed.qdata.shape[1], groups.spread(x).float()
+    rows = scale_layouts.padded(rows, len(rows), packed.qdata.shape[2])
+    qdata, row_scales = reference.encode(packed.format, rows)
+    weights = [groups.matrix(packed.qdata[each].view(torch.uint8)) for each in groups.experts]
     out = rows.new_empty(len(rows), groups.rounded(n))
     results = list(out.split(groups.sizes))
-    multiply(unscaled_fp8(weights), unscaled_fp8(list(codes.split(groups.sizes))), results)
+    multiply(unscaled_fp8(weights), unscaled_fp8(list(qdata.split(groups.sizes))), results)
     for expert, result in zip(groups.experts, results, strict=True):
         result[:, :n] *= packed.scales[expert]
     return groups.gathered(out.mul_(row_scales), n)
@@ -56,7 +57,7 @@ def fp8_product(x: Tensor, packed: Packed, groups: PaddedGroups, multiply: Multi
 def microscaled_product(
     x: Tensor, packed: Packed, groups: PaddedGroups, multiply: Multiply, library: GemmLibrary
 ) -> Tensor:
-    n, quantizer = packed.codes.shape[1], rowwise_quantizer(packed.format)
+    n, quantizer = packed.qdata.shape[1], rowwise_quantizer(packed.format)
     used = _padded(packed, groups.experts, groups.rounded(n), groups.rounded(packed.k))
     weights = to_te(used, x.dtype, library.swizzles_scales)
     rows = quantize_groups(
@@ -68,17 +69,19 @@ def microscaled_product(
 
 
 def _padded(packed: Packed, experts: list[int], n: int, k: int) -> Packed:
-    count, lines, length = packed.codes.shape
+    count, lines, length = packed.qdata.shape
     if (len(experts), n, k) == (count, lines, packed.k):
         return packed
-    larger = Packed.zeros(packed.format, len(experts), n, k, packed.codes.device)
+    larger = Packed.zeros(packed.format, len(experts), n, k, packed.qdata.device)
     for place, expert in enumerate(experts):
-        larger.codes[place, :lines, :length] = packed.codes[expert]
+        larger.qdata[place, :lines, :length] = packed.qdata[expert]
     larger.scales[:, : packed.scales.shape[1], :lines] = packed.scales[experts]
     return larger._replace(amax=None if packed.amax is None else packed.amax[experts])
 
 
-_FP4_TENSORS = {"nvfp4": "NVFP4Tensor", "mxfp4": "MXFP4Tensor"}
+_FP4_TENSORS = {
+    f.scheme: f.te_tensor for f in FORMATS.values() if f.te_tensor and f.element == "e2m1"
+}
 
 
 class BlasLtBackend(TakesQuantized, TakesRecipes):
@@ -136,14 +139,14 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         if weight._k_last:  # BLAS sums only along the blocks
             return dequantizing_matmul(x, weight, offs, bias)
         packed, gpu = weight._packed, gpu_of(x)
-        multiple = formats.padding_multiple(packed.format, gpu.arch if gpu else None)
+        multiple = formats.padding_multiple(weight.format, gpu.arch if gpu else None)
         groups = PaddedGroups(offs, len(x), multiple, x.device)
         multiply = partial(
             self.multiply_quantized, sizes=groups.sizes, layout="TN", splits_accumulator=True
         )
         if not groups.sizes:
             return x.new_zeros(len(x), weight.shape[2])
-        if packed.format == "fp8":
+        if packed.format.has_float_scales:
             out = fp8_product(x, packed, groups, multiply)
         else:
             out = microscaled_product(x, packed, groups, multiply, self._library)

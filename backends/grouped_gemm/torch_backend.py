@@ -22,6 +22,7 @@ from compat._backends.split_k import wgrad
 from compat._registry.faults import NO_BLAS
 from compat._registry.kernel_support import has_torch_grouped_kernel
 from compat._te.tensors import as_quantized
+from compat._utils.torch import grouped_mm
 
 _ALIGNMENT = 16
 _MOST_GROUPS = 1023
@@ -53,7 +54,7 @@ class TorchBackend(TakesQuantized, TakesRecipes):
         if uses_grouped_kernel(Problem.of(x, len(offs), weight.shape[2])):
             ends = safe_ends(x, offs)
             stored, transposed = dense_weight(weight, _ALIGNMENT)
-            out = torch._grouped_mm(dense(x, _ALIGNMENT), stored.mT if transposed else stored, ends)
+            out = grouped_mm(dense(x, _ALIGNMENT), stored.mT if transposed else stored, ends)
             return finish_rows(out, ends, bias)
         return _group_by_group(x, weight.__getitem__, weight.shape[2], offs, bias)
 
@@ -79,7 +80,7 @@ class TorchBackend(TakesQuantized, TakesRecipes):
     def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
         if uses_grouped_kernel(Problem.of(left, len(offs), right.shape[1])):
             ends = safe_ends(left, offs)
-            out = torch._grouped_mm(dense(left, _ALIGNMENT).T, dense(right, _ALIGNMENT), ends)
+            out = grouped_mm(dense(left, _ALIGNMENT).T, dense(right, _ALIGNMENT), ends)
             return zero_empty_groups(out, ends)
         sizes = group_sizes(offs, len(left))
         out = left.new_empty(len(offs), left.shape[1], right.shape[1])

@@ -51,7 +51,9 @@ class TritonBackend(TakesQuantized):
     ) -> Tensor:
         x, offs = aligned(x, TMA_ALIGNMENT), beside(x, offs)
         bias = None if bias is None else bias.contiguous()
-        run = self._launcher.sequence((x, offs, bias, weight, *weight._packed[:3]), weight._k_last)
+        run = self._launcher.sequence(
+            (x, offs, bias, weight, *weight._packed.tensors), weight.format, weight._k_last
+        )
         out: Tensor = _quantized().multiply(run, gpu_of(x), x, weight, offs, bias=bias)
         return out
 

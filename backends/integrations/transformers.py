@@ -23,7 +23,8 @@ from compat._backends.expert_modules import (
 )
 from compat._backends.grouped_gemm.api import requested_backend
 from compat._backends.moe.block import why_unfused
-from compat._backends.quantized.weight import QuantizedWeight, quantize, require_format
+from compat._backends.quantized.weight import QuantizedWeight, quantize
+from compat._quant.formats import weight_format
 from compat._registry.symbols import resolve
 from compat._te.tensors import dequantize
 from compat._te.weights import values_off_gpu
@@ -37,6 +38,7 @@ from compat._utils.modules import (
     is_packed,
     unwrapped,
 )
+from compat._utils.torch import active_ddp
 
 _SAMPLE = 2**12  # bytes of each tensor
 _checked: "WeakSet[DistributedDataParallel]" = WeakSet()
@@ -46,7 +48,7 @@ def warn_if_replicas_differ(model: nn.Module, _args: Any) -> None:
     """A forward pre-hook. It runs one collective, in the first training step under DDP."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return
-    ddp = DistributedDataParallel._get_active_ddp_module()
+    ddp = active_ddp()
     if ddp is None or ddp in _checked:
         return
     _checked.add(ddp)
@@ -233,7 +235,7 @@ def use_experts(
     """
     chosen = requested_backend(backend)
     if quantize is not None:
-        require_format(quantize)
+        weight_format(quantize)
     if model is None and backend != "auto":
         raise InvalidValue("`backend` is kept on a model. Pass one, or set COMPAT_GROUPED_GEMM.")
     if model is None and quantize is not None:

@@ -22,64 +22,86 @@ from compat._backends.kernels.scheduler import (
     tile_corner,
     zero_unused_rows,
 )
-from compat._quant import reference
-from compat._quant.scale_layouts import BLOCK_LENGTHS
+from compat._quant.formats import FORMATS, Format
 from compat._registry.kernel_support import triton_overwrites_running_operands
 
 # An E2M1 code's bits, moved to an FP32's places, give its value over 2^126. Its block's scale has
 # room to make up 2^118 of that, and the rest waits for the end. Both 16-bit types hold it exactly.
 _E2M1_BITS = tl.constexpr(0x81C00000 - 2**32)
 _NVFP4_IN_SCALES = tl.constexpr(2.0**118)
-_NVFP4_AT_THE_END = tl.constexpr(2.0**8 / reference.NVFP4_MAX)
+_NVFP4_AT_THE_END = tl.constexpr(2.0**8 / FORMATS["nvfp4"].scaled_max)
 _E4M3_BITS = tl.constexpr(0x87F00000 - 2**32)
 
 
 @triton.jit
-def _e4m3(codes: tl.tensor, CONVERTS: tl.constexpr) -> tl.tensor:
+def _e4m3(qdata: tl.tensor, CONVERTS: tl.constexpr) -> tl.tensor:
     if CONVERTS:
-        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+        values = qdata.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     else:
-        bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & _E4M3_BITS
+        bits = (qdata.to(tl.int8, bitcast=True).to(tl.int32) << 20) & _E4M3_BITS
         values = bits.to(tl.float32, bitcast=True) * 2.0**120
     return values
 
 
 @triton.jit
-def _decoded(
-    codes: tl.tensor,
+def _decode_fp8(
+    qdata: tl.tensor,
     scales: tl.tensor,
     dtype: tl.constexpr,
-    FORMAT: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr,
     CONVERTS: tl.constexpr,
 ) -> tl.tensor:
-    """`[lines, bytes]` of codes with `[lines, blocks]` of scales."""
-    lines: tl.constexpr = codes.shape[0]
+    lines: tl.constexpr = qdata.shape[0]
     blocks: tl.constexpr = scales.shape[1]
-    if FORMAT == "nvfp4":
-        factors = _e4m3(scales, CONVERTS)
-        if not CONVERTS:
-            factors = tl.where(scales == 0x7F, float("nan"), factors)
-        factors = (factors * _NVFP4_IN_SCALES)[:, :, None]
-        pairs = codes.reshape(lines, blocks, 8).to(tl.int32)
-        first = (((pairs << 28) >> 6) & _E2M1_BITS).to(tl.float32, bitcast=True) * factors
-        second = (((pairs << 24) >> 6) & _E2M1_BITS).to(tl.float32, bitcast=True) * factors
-        values = tl.join(first.to(dtype), second.to(dtype)).reshape(lines, blocks * 16)
+    if SCALE == "e8m0":  # NaN becomes infinity, and is NaN again once it meets its zeros
+        scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    factors = tl.broadcast_to(scales[:, :, None], (lines, blocks, qdata.shape[1] // blocks))
+    if ELEMENT == "e4m3fnuz":
+        elements = qdata.to(tl.float8e4b8, bitcast=True).to(tl.float32)
     else:
-        if FORMAT == "mxfp8":  # NaN becomes infinity, and is NaN again once it meets its zeros
-            scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        factors = tl.broadcast_to(scales[:, :, None], (lines, blocks, codes.shape[1] // blocks))
-        if FORMAT == "fp8_fnuz":
-            elements = codes.to(tl.float8e4b8, bitcast=True).to(tl.float32)
-        else:
-            elements = _e4m3(codes, CONVERTS)
-        values = (elements * factors.reshape(codes.shape)).to(dtype)
+        elements = _e4m3(qdata, CONVERTS)
+    return (elements * factors.reshape(qdata.shape)).to(dtype)
+
+
+@triton.jit
+def _decode_nvfp4(
+    qdata: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, CONVERTS: tl.constexpr
+) -> tl.tensor:
+    lines: tl.constexpr = qdata.shape[0]
+    blocks: tl.constexpr = scales.shape[1]
+    factors = _e4m3(scales, CONVERTS)
+    if not CONVERTS:
+        factors = tl.where(scales == 0x7F, float("nan"), factors)
+    factors = (factors * _NVFP4_IN_SCALES)[:, :, None]
+    pairs = qdata.reshape(lines, blocks, 8).to(tl.int32)
+    first = (((pairs << 28) >> 6) & _E2M1_BITS).to(tl.float32, bitcast=True) * factors
+    second = (((pairs << 24) >> 6) & _E2M1_BITS).to(tl.float32, bitcast=True) * factors
+    return tl.join(first.to(dtype), second.to(dtype)).reshape(lines, blocks * 16)
+
+
+@triton.jit
+def _decode(
+    qdata: tl.tensor,
+    scales: tl.tensor,
+    dtype: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr,
+    CONVERTS: tl.constexpr,
+) -> tl.tensor:
+    """`[lines, bytes]` of qdata with `[lines, blocks]` of scales. A new format adds a branch."""
+    if ELEMENT == "e2m1":
+        tl.static_assert(SCALE == "e4m3")
+        values = _decode_nvfp4(qdata, scales, dtype, CONVERTS)
+    else:
+        values = _decode_fp8(qdata, scales, dtype, ELEMENT, SCALE, CONVERTS)
     return values
 
 
 @triton.jit(do_not_specialize=["rows", "groups"])
 def _decoding_product(
     x: tl.tensor,
-    codes: tl.tensor,
+    qdata: tl.tensor,
     scales: tl.tensor,
     amax: tl.tensor,
     low: tl.tensor,
@@ -95,7 +117,9 @@ def _decoding_product(
     rank: tl.int32,
     line_bytes: tl.int32,
     blocks: tl.int32,
-    FORMAT: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr,
+    PER_BYTE: tl.constexpr,
     BLOCK: tl.constexpr,
     CONVERTS: tl.constexpr,
     ALONG_BLOCKS: tl.constexpr,
@@ -110,7 +134,7 @@ def _decoding_product(
     # A line is a row of the weight as it is stored. A step takes a LENGTH of each of LINES.
     LINES: tl.constexpr = WIDTH if ALONG_BLOCKS else DEPTH
     LENGTH: tl.constexpr = DEPTH if ALONG_BLOCKS else WIDTH
-    BYTES: tl.constexpr = LENGTH // 2 if FORMAT == "nvfp4" else LENGTH
+    BYTES: tl.constexpr = LENGTH // PER_BYTE
     all_lines = n if ALONG_BLOCKS else k
     counts, totals = count_tiles(offs, groups, rows, n, SLOTS, HEIGHT, WIDTH)
     tl.assume(k > 0)
@@ -128,20 +152,20 @@ def _decoding_product(
             lines = line + tl.arange(0, LINES)[:, None]
             if TMA:
                 a = x.load([start + row, term])
-                block = codes.load([group, line, part * BYTES]).reshape(LINES, BYTES)
+                block = qdata.load([group, line, part * BYTES]).reshape(LINES, BYTES)
             else:
                 terms = term + tl.arange(0, DEPTH)[None, :]
                 a = tl.load(x + down[:, None] * k + terms, in_group[:, None] & (terms < k), 0)
                 places = part * BYTES + tl.arange(0, BYTES)[None, :]
                 at = (group.to(tl.int64) * all_lines + lines) * line_bytes + places
-                block = tl.load(codes + at, (lines < all_lines) & (places < line_bytes), 0.0)
+                block = tl.load(qdata + at, (lines < all_lines) & (places < line_bytes), 0.0)
             if BLOCK is None:
                 factors = tl.load(own_scales + lines, lines < all_lines, 0)
             else:
                 which = part * (LENGTH // BLOCK) + tl.arange(0, LENGTH // BLOCK)[None, :]
                 exist = (lines < all_lines) & (which < blocks)
                 factors = tl.load(own_scales + (which * all_lines + lines), exist, 0)
-            values = _decoded(block, factors, a.dtype, FORMAT, CONVERTS)
+            values = _decode(block, factors, a.dtype, ELEMENT, SCALE, CONVERTS)
             total = tl.dot(values if ALONG_BLOCKS else values.T, a.T, total)
             if MUST_WAIT:  # an empty use of the sum, so that the product has ended before it
                 total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
@@ -159,7 +183,7 @@ def _decoding_product(
 
 def decoding_product(
     x: Tensor,
-    codes: Tensor,
+    qdata: Tensor,
     scales: Tensor,
     amax: Tensor | None,
     low: Tensor | None,
@@ -167,7 +191,7 @@ def decoding_product(
     bias: Tensor | None,
     offs: Tensor,
     out: Tensor,
-    format: str,
+    format: Format,
     along_blocks: bool,
     rank_last: bool,
     converts: bool,
@@ -175,19 +199,19 @@ def decoding_product(
     has_tma: bool,
 ) -> Repeat:
     """`x @ weight + low @ factor + bias` by group. `converts`: the GPU can widen E4M3."""
-    kind = "fp8_fnuz" if codes.dtype == torch.float8_e4m3fnuz else format
-    left, right, result = x, codes.view(torch.uint8), out
+    left, right, result = x, qdata.view(torch.uint8), out
     if has_tma:
         lines, length = (tiles.width, tiles.depth) if along_blocks else (tiles.depth, tiles.width)
         left = read_in_blocks(x, [tiles.height, tiles.depth])
-        right = read_in_blocks(right, [1, lines, length // 2 if format == "nvfp4" else length])
+        right = read_in_blocks(right, [1, lines, length // format.elements_per_byte])
         result = written_in_blocks(out, [tiles.height, tiles.width])
     operands = (left, right, scales, amax, low, factor, bias, offs, result, out)
     rank = 0 if low is None else low.shape[1]
-    sizes = (len(x), len(codes), x.shape[1], out.shape[1], rank, codes.shape[2], scales.shape[1])
-    constants = (kind, BLOCK_LENGTHS.get(format), converts, along_blocks, rank_last, has_tma)
-    last = (triton_overwrites_running_operands(), slots(len(codes)))
+    sizes = (len(x), len(qdata), x.shape[1], out.shape[1], rank, qdata.shape[2], scales.shape[1])
+    described = (format.element, format.scale, format.elements_per_byte, format.block_size)
+    constants = (*described, converts, along_blocks, rank_last, has_tma)
+    last = (triton_overwrites_running_operands(), slots(len(qdata)))
     repeat = launch(_decoding_product, tiles, x.device, operands, *sizes, *constants, *last)
-    if codes.is_cpu:  # the interpreter reads each operand's dtype again, and a GPU only its address
-        return lambda x, codes, *rest: repeat(x, codes.view(torch.uint8), *rest, rest[-1])
+    if qdata.is_cpu:  # the interpreter reads each operand's dtype again, and a GPU only its address
+        return lambda x, qdata, *rest: repeat(x, qdata.view(torch.uint8), *rest, rest[-1])
     return lambda *tensors: repeat(*tensors, tensors[-1])

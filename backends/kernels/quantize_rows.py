@@ -1,6 +1,5 @@
-"""Quantises activations in one pass, each row as `rounding` would a matrix of its own."""
+"""Quantises activations in one pass, each row as `reference.encode` would a matrix of its own."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,9 +8,10 @@ from compat._backends.kernels.configs import Tiles, power_of_two_from
 from compat._backends.kernels.launch import Repeat, launch
 from compat._backends.kernels.scheduler import span
 from compat._quant import reference
+from compat._quant.formats import ELEMENTS, Format
 
-_E4M3_MAX = tl.constexpr(reference.E4M3_MAX)
-_E2M1_MAX = tl.constexpr(reference.E2M1_MAX)
+_E4M3_MAX = tl.constexpr(ELEMENTS["e4m3"].max)
+_E2M1_MAX = tl.constexpr(ELEMENTS["e2m1"].max)
 _LARGEST_MULTIPLIER = tl.constexpr(reference.LARGEST_MULTIPLIER)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 _AT_ONCE = 4096  # elements, for four warps
@@ -32,22 +32,22 @@ def _multiplier(amax: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _e2m1(values: tl.tensor) -> tl.tensor:
     size = tl.abs(values)
-    codes = (values < 0).to(tl.int32) << 3
-    codes += (size > 0.25).to(tl.int32) + (size > 1.25) + (size > 2.5) + (size > 5.0)
-    return codes + (size >= 0.75) + (size >= 1.75) + (size >= 3.5)
+    qdata = (values < 0).to(tl.int32) << 3
+    qdata += (size > 0.25).to(tl.int32) + (size > 1.25) + (size > 2.5) + (size > 5.0)
+    return qdata + (size >= 0.75) + (size >= 1.75) + (size >= 3.5)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _quantize_rows(
     x: tl.tensor,
-    codes: tl.tensor,
+    qdata: tl.tensor,
     block_scales: tl.tensor,
     row_scales: tl.tensor,
     rows: tl.int32,
     k: tl.int32,
     line_bytes: tl.int32,
     blocks: tl.int32,
-    FORMAT: tl.constexpr,
+    SCALE: tl.constexpr,
     LIMIT: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -62,9 +62,9 @@ def _quantize_rows(
             whole = _multiplier(amax, LIMIT)
             inverse = tl.div_rn(1.0, whole)
             tl.store(row_scales + down, tl.where(is_finite, inverse, float("nan")), exists)
-        if FORMAT == "fp8":
+        if SCALE == "float32":
             scaled = values * whole
-        elif FORMAT == "mxfp8":
+        elif SCALE == "e8m0":
             values = values.reshape(HEIGHT, WIDTH // 32, 32)
             amax, is_finite = _amax(values)
             scales = ((amax * (1 / _E4M3_MAX)).to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
@@ -81,21 +81,22 @@ def _quantize_rows(
             scaled = first | (second << 4)
             scales = scales.to(tl.uint8, bitcast=True).reshape(HEIGHT, WIDTH // 16)
         places = tl.arange(0, scaled.shape[1])[None, :]
-        rounded = scaled.to(codes.dtype.element_ty)
-        tl.store(codes + down * line_bytes + places, rounded, exists & (places < line_bytes))
+        rounded = scaled.to(qdata.dtype.element_ty)
+        tl.store(qdata + down * line_bytes + places, rounded, exists & (places < line_bytes))
         if block_scales is not None:
             which = tl.arange(0, scales.shape[1])[None, :]
             tl.store(block_scales + down * blocks + which, scales, exists & (which < blocks))
 
 
 def quantize_rows(
-    x: Tensor, codes: Tensor, block_scales: Tensor | None, row_scales: Tensor | None, format: str
+    x: Tensor, qdata: Tensor, block_scales: Tensor | None, row_scales: Tensor | None, format: Format
 ) -> Repeat:
     """`codes` and `block_scales` are as long as the weight's, and get zeros where x has ended."""
-    width = power_of_two_from(codes.shape[1] * (2 if format == "nvfp4" else 1))
+    width = power_of_two_from(qdata.shape[1] * format.elements_per_byte)
     warps = min(max(width // _AT_ONCE, 1) * 4, 16)
     tiles = Tiles(max(_AT_ONCE // width, 1), width, 1, warps, stages=1, programs_per_unit=64)
-    limit = reference.NVFP4_MAX if format == "nvfp4" else torch.finfo(codes.dtype).max
-    sizes = (*x.shape, codes.shape[1], 0 if block_scales is None else block_scales.shape[1])
-    operands = (x, codes, block_scales, row_scales)
-    return launch(_quantize_rows, tiles, x.device, operands, *sizes, format, limit)
+    sizes = (*x.shape, qdata.shape[1], 0 if block_scales is None else block_scales.shape[1])
+    operands = (x, qdata, block_scales, row_scales)
+    return launch(
+        _quantize_rows, tiles, x.device, operands, *sizes, format.scale, format.scaled_max
+    )

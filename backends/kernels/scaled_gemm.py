@@ -19,10 +19,9 @@ from compat._backends.kernels.scheduler import (
     tile_corner,
     zero_unused_rows,
 )
-from compat._quant import reference
-from compat._quant.scale_layouts import BLOCK_LENGTHS
+from compat._quant.formats import FORMATS, Format
 
-_NVFP4_MAX = tl.constexpr(reference.NVFP4_MAX)
+_NVFP4_MAX = tl.constexpr(FORMATS["nvfp4"].scaled_max)
 
 
 @triton.jit
@@ -32,9 +31,9 @@ def _dot_scaled(
     b: tl.tensor,
     of_b: tl.tensor,
     total: tl.tensor,
-    FORMAT: tl.constexpr,
+    SCALE: tl.constexpr,
 ) -> tl.tensor:
-    if FORMAT == "mxfp8":
+    if SCALE == "e8m0":
         total = tl.dot_scaled(a, of_a, "e4m3", b, of_b, "e4m3", total)
     else:
         of_a, of_b = of_a.to(tl.float8e4nv, bitcast=True), of_b.to(tl.float8e4nv, bitcast=True)
@@ -47,7 +46,7 @@ def _scaled_product(
     x: tl.tensor,
     x_blocks: tl.tensor,
     x_rows: tl.tensor,
-    codes: tl.tensor,
+    qdata: tl.tensor,
     scales: tl.tensor,
     amax: tl.tensor,
     low: tl.tensor,
@@ -62,7 +61,8 @@ def _scaled_product(
     n: tl.int32,
     rank: tl.int32,
     blocks: tl.int32,
-    FORMAT: tl.constexpr,
+    SCALE: tl.constexpr,
+    PER_BYTE: tl.constexpr,
     BLOCK: tl.constexpr,
     RANK_LAST: tl.constexpr,
     TMA: tl.constexpr,
@@ -71,7 +71,7 @@ def _scaled_product(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    BYTES: tl.constexpr = DEPTH // 2 if FORMAT == "nvfp4" else DEPTH
+    BYTES: tl.constexpr = DEPTH // PER_BYTE
     FLATTENS: tl.constexpr = TMA and low is None  # Triton flattens a loop with one loop inside
     counts, totals = count_tiles(offs, groups, rows, n, SLOTS, HEIGHT, WIDTH)
     tl.assume(line_bytes > 0)
@@ -86,15 +86,15 @@ def _scaled_product(
         for first in range(0, line_bytes, BYTES):
             if TMA:
                 a = x.load([start + row, first])
-                b = codes.load([group, column, first]).reshape(WIDTH, BYTES).T
+                b = qdata.load([group, column, first]).reshape(WIDTH, BYTES).T
             else:
                 places = first + tl.arange(0, BYTES)
                 exist = places < line_bytes
                 at = down[:, None] * line_bytes + places[None, :]
                 a = tl.load(x + at, in_group[:, None] & exist[None, :], 0.0)
                 at = (group.to(tl.int64) * n + columns[None, :]) * line_bytes + places[:, None]
-                b = tl.load(codes + at, in_width[None, :] & exist[:, None], 0.0)
-            if FORMAT == "fp8":
+                b = tl.load(qdata + at, in_width[None, :] & exist[:, None], 0.0)
+            if SCALE == "float32":
                 total = tl.dot(a, b, total)
             else:
                 which = first // BYTES * (DEPTH // BLOCK) + tl.arange(0, DEPTH // BLOCK)[None, :]
@@ -102,12 +102,12 @@ def _scaled_product(
                 of_a = tl.load(x_blocks + at, in_group[:, None] & (which < blocks), 0)
                 at = which * n + columns[:, None]
                 of_b = tl.load(own_scales + at, in_width[:, None] & (which < blocks), 0)
-                total = _dot_scaled(a, of_a, b, of_b, total, FORMAT)
+                total = _dot_scaled(a, of_a, b, of_b, total, SCALE)
 
-        if FORMAT == "fp8":
+        if SCALE == "float32":
             total *= tl.load(x_rows + down, in_group, 0)[:, None]
             total *= tl.load(own_scales + columns, in_width, 0)[None, :]
-        elif FORMAT == "nvfp4":
+        elif amax is not None:
             of_rows = tl.load(x_rows + down, in_group, 0)
             total *= (of_rows * (tl.load(amax + group) * (1 / _NVFP4_MAX)))[:, None]
         place = (group, down, in_group, columns)
@@ -126,7 +126,7 @@ def scaled_product(
     x: Tensor,
     x_blocks: Tensor | None,
     x_rows: Tensor | None,
-    codes: Tensor,
+    qdata: Tensor,
     scales: Tensor,
     amax: Tensor | None,
     low: Tensor | None,
@@ -134,20 +134,21 @@ def scaled_product(
     bias: Tensor | None,
     offs: Tensor,
     out: Tensor,
-    format: str,
+    format: Format,
     rank_last: bool,
     tiles: Tiles,
     has_tma: bool,
 ) -> Repeat:
     """`x @ weight + low @ factor + bias` by group, for x as `quantize_rows` leaves it."""
-    left, right, result = x, codes, out
+    left, right, result = x, qdata, out
     if has_tma:  # Hopper, so FP8
         left = read_in_blocks(x, [tiles.height, tiles.depth])
-        right = read_in_blocks(codes, [1, tiles.width, tiles.depth])
+        right = read_in_blocks(qdata, [1, tiles.width, tiles.depth])
         result = written_in_blocks(out, [tiles.height, tiles.width // 2])
     operands = (left, x_blocks, x_rows, right, scales, amax, low, factor, bias, offs, result, out)
     rank = 0 if low is None else low.shape[1]
-    sizes = (len(x), len(codes), codes.shape[2], out.shape[1], rank, scales.shape[1])
-    constants = (format, BLOCK_LENGTHS.get(format), rank_last, has_tma, slots(len(codes)))
+    sizes = (len(x), len(qdata), qdata.shape[2], out.shape[1], rank, scales.shape[1])
+    described = (format.scale, format.elements_per_byte, format.block_size)
+    constants = (*described, rank_last, has_tma, slots(len(qdata)))
     repeat = launch(_scaled_product, tiles, x.device, operands, *sizes, *constants)
     return lambda *tensors: repeat(*tensors, tensors[-1])

@@ -24,6 +24,7 @@ from compat._backends.te_linear import new_te_linear
 from compat._te.objects import ignore_dtypes_of_children
 from compat._utils.errors import InvalidValue, did_you_mean
 from compat._utils.modules import ADAPTER_CHILDREN, base_modules
+from compat._utils.torch import backward_sequence_nr, next_sequence_nr
 from compat._utils.wrapping import unwrap_forward, wrap_forward
 
 
@@ -133,10 +134,10 @@ class Adapters:
         self._switch(self.active)
 
     def warn_if_recomputed_differently(self) -> None:
-        if (node := torch._C._current_autograd_node()) is None:
+        if (number := backward_sequence_nr()) is None:
             return
         now = self.active if self.is_on else ()
-        if any(node._sequence_nr() in nodes and then != now for nodes, then in self.history):
+        if any(number in nodes and then != now for nodes, then in self.history):
             warnings.warn(
                 "Activation checkpointing is recomputing a layer with other LoRA adapters than its "
                 "forward pass had, so the gradients are wrong. Call backward before set_adapter, "
@@ -145,7 +146,7 @@ class Adapters:
             )
 
     def _switch(self, active: tuple[str, ...]) -> None:
-        at = torch._C._autograd._get_sequence_nr()
+        at = next_sequence_nr()
         if self.switched_at is not None and self.switched_at < at:
             ended = range(self.switched_at, at), self.active if self.is_on else ()
             self.history = (*self.history, ended)[-_REMEMBERED_SWITCHES:]

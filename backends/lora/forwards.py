@@ -29,6 +29,7 @@ from compat._backends.moe.operands import cast, with_padded_rank
 from compat._registry.symbols import resolve
 from compat._te.mlp import activation_kernels, halves_of
 from compat._utils.errors import Unsupported
+from compat._utils.torch import is_any_autocast_enabled
 from compat._utils.wrapping import has_foreign_forward
 
 _RETURNS_NORMED = "return_layernorm_output"
@@ -100,7 +101,7 @@ def is_direct(layer: nn.Module, forward: Any, x: Any, a: Tensor, b: Tensor) -> b
         and x.requires_grad
         and x.dtype == a.dtype == b.dtype
         and not a.is_meta
-        and not torch._C._is_any_autocast_enabled()
+        and not is_any_autocast_enabled()
         and getattr(forward, "func", None)
         is (nn.Linear if isinstance(layer, nn.Linear) else resolve("Linear")).forward
     )

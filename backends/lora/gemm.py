@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from compat._backends.grouped_gemm.autograd import is_plain
 from compat._backends.kernels import launch
@@ -23,6 +22,7 @@ from compat._backends.split_k import token_ranges, wgrad
 from compat._environment.gpus import torch_gpu
 from compat._registry.kernel_support import adapter_kernels_are_faster, triton_obstacles
 from compat._te.weights import high_precision
+from compat._utils.torch import current_device, has_storage, in_forward_ad, is_jit_tracing
 
 _LEAST_ROWS = 1024  # with fewer there is too little to gain to be worth a compile
 _MOST_ROWS = 2**24  # which keeps offsets into `low` within int32
@@ -63,7 +63,7 @@ def plan_for(wide: Tensor, rank: int) -> Plan | None:
     width, index = wide.shape[-1], wide.get_device()
     if index < 0 or not _LEAST_ROWS * width <= wide.numel() <= _MOST_ROWS * width:
         return None
-    return _plan(index, wide.dtype, width, rank) if index == torch._C._cuda_getDevice() else None
+    return _plan(index, wide.dtype, width, rank) if index == current_device() else None
 
 
 def add_(
@@ -106,7 +106,7 @@ def _are_dense(wide: Tensor, low: Tensor, factor: Tensor) -> bool:
     """A gradient may be traced or batched, and a saved tensor may come back in another layout."""
     return (
         type(wide) is Tensor
-        and torch._C._has_storage(wide)
+        and has_storage(wide)
         and wide.is_contiguous()
         and low.is_contiguous()
         and factor.is_contiguous()
@@ -127,7 +127,7 @@ def _plan(index: int, dtype: torch.dtype, width: int, rank: int) -> Plan | None:
 def linear(x: Tensor, weight: Tensor, out: Tensor | None = None, scale: float = 1.0) -> Tensor:
     """`x @ weight.T`, or `out + scale * x @ weight.T` for 2-D operands."""
     tokens = x.numel() // x.shape[-1]
-    trains = weight.requires_grad and torch.is_grad_enabled() and forward_ad._current_level < 0
+    trains = weight.requires_grad and torch.is_grad_enabled() and not in_forward_ad()
     if trains and len(token_ranges(tokens, x.device)) > 1:
         result: Tensor = _Linear.apply(x, weight, out, scale)  # type: ignore[no-untyped-call]
         return result
@@ -156,7 +156,7 @@ class _Linear(torch.autograd.Function):
 
 
 def is_possible(x: Tensor, a: Tensor, b: Tensor) -> bool:
-    return is_plain(x, a, b) and forward_ad._current_level < 0 and not torch._C._is_tracing()
+    return is_plain(x, a, b) and not in_forward_ad() and not is_jit_tracing()
 
 
 class _Project(torch.autograd.Function):

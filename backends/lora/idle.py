@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from compat._backends.lora.sites import ADAPTERS
 from compat._utils.compiling import constant_when_compiled
 from compat._utils.modules import base_modules, has_forward, unwrapped
+from compat._utils.torch import active_ddp, call_after_backward, reduced_parameters
 from compat._utils.wrapping import has_foreign_forward
 
 if TYPE_CHECKING:
@@ -77,8 +78,7 @@ def note_trace() -> None:
 
 
 def warn_if_ddp_misses_any(wrapper: DistributedDataParallel, model: nn.Module) -> None:
-    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
-    reduced = {id(parameter) for bucket in buckets for parameter in bucket.parameters()}
+    reduced = set(map(id, reduced_parameters(wrapper)))
     inside = set(wrapper.modules()).intersection(model.modules())
     if any(id(b) not in reduced for layer in inside for b in _training_bs(layer)):
         warnings.warn(
@@ -107,7 +107,7 @@ class _Watch:
             return
         # This layer's on every call, since FSDP2 and `to_empty` replace parameters.
         self.hook_gradients([layer] if self.hooks else self.layers.values())
-        wrapper, model = DistributedDataParallel._get_active_ddp_module(), self.model()
+        wrapper, model = active_ddp(), self.model()
         if wrapper is not None and model is not None and not self._has_asked_ddp:
             self._has_asked_ddp = True
             warn_if_ddp_misses_any(wrapper, model)
@@ -134,8 +134,8 @@ class _Watch:
         self._got_gradient.add(layer_id)
         if self._first_gradient is None:
             self._first_gradient = id(b)
-        elif self._first_gradient == id(b) and torch._C._current_graph_task_id() != -1:
-            torch.autograd.Variable._execution_engine.queue_callback(self.finish)
+        elif self._first_gradient == id(b):
+            call_after_backward(self.finish)
 
     def finish(self) -> None:
         model = self.model()

@@ -19,11 +19,11 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from compat._backends.lora.update import Update
 from compat._registry.symbols import resolve
 from compat._utils.errors import Unsupported
+from compat._utils.torch import tree_leaves
 
 Updates = Mapping[str, Sequence[Update]]
 Forward = Callable[..., Any]

@@ -14,6 +14,7 @@ from compat._backends.kernels.launch import TMA_ALIGNMENT
 from compat._backends.layout import aligned
 from compat._backends.moe.operands import Experts
 from compat._backends.quantized.weight import QuantizedWeight, take_quantized
+from compat._utils.torch import backward_retains_graph
 
 Tensors = Sequence[Tensor | None]
 _HELD = 8  # as in `passes.Parameters`
@@ -52,7 +53,7 @@ class _Block(torch.autograd.Function):
         saved, needs = list(ctx.saved_tensors), list(ctx.needs_input_grad[: 2 + _HELD])
         if is_plain(grad, *saved):
             # Unless the graph is retained, the gate's gradient can take its input's place.
-            is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
+            is_last = not backward_retains_graph()
             grads = _backward(grad, saved, *ctx.settings, needs, is_last)
         else:
             made = torch.ops.compat.experts_backward(grad, saved, *ctx.settings, needs)

@@ -11,7 +11,7 @@ from compat._backends.kernels.quantize_rows import quantize_rows
 from compat._backends.kernels.scaled_gemm import scaled_product
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._environment.report import Gpu
-from compat._registry.kernel_support import converts_ocp_fp8, has_matrix_units_for, has_ragged_tma
+from compat._registry.kernel_support import converts_ocp_fp8, has_ragged_tma
 
 _LONGEST_ROW = 2**15  # that one program can quantise in its registers
 
@@ -33,18 +33,18 @@ def multiply(
     Every operand is contiguous and aligned, and a rank is a multiple of 16.
     """
     (rows, k), n = x.shape, weight.shape[1 if k_last else 2]
-    codes, scales, amax, _ = packed = weight._packed
-    format, along_blocks = packed.format, weight._k_last == k_last
+    qdata, scales, amax, _, format = weight._packed
+    along_blocks = weight._k_last == k_last
     out = x.new_empty((rows, n))
-    operands = (codes, scales, amax, low, factor, bias, offs, out)
-    is_few = has_few_rows(rows, codes.shape[0])
+    operands = (qdata, scales, amax, low, factor, bias, offs, out)
+    is_few = has_few_rows(rows, qdata.shape[0])
     has_tma = has_ragged_tma(gpu) and n * x.itemsize % TMA_ALIGNMENT == 0
 
-    if along_blocks and k <= _LONGEST_ROW and has_matrix_units_for(format, gpu):
+    if along_blocks and k <= _LONGEST_ROW and format.has_matrix_units(gpu):
         quantized = (
-            codes.new_empty((rows, codes.shape[2])),
-            None if format == "fp8" else scales.new_empty((rows, scales.shape[1])),
-            None if format == "mxfp8" else x.new_empty(rows, dtype=torch.float32),
+            qdata.new_empty((rows, qdata.shape[2])),
+            None if format.has_float_scales else scales.new_empty((rows, scales.shape[1])),
+            None if format.scale == "e8m0" else x.new_empty(rows, dtype=torch.float32),
         )
         run(quantize_rows, (x, *quantized), format)
         launch = (configs.for_scaled(has_tma, is_few), has_tma)

@@ -11,19 +11,29 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_map_only
 
-from compat._backends.quantized.packed import MULTIPLES, Packed, own_fp8
-from compat._backends.quantized.te_exchange import to_te
-from compat._quant.tensor import PICKLE_VERSION, Encoding, Layout, Quantized
+from compat._quant.formats import WEIGHT_FORMATS, Format, stored_format, weight_format
+from compat._quant.packed import Packed, variant_for
+from compat._quant.tensor import PICKLE_VERSION, Layout, Quantized
+from compat._te.export import to_te
 from compat._te.tensors import as_quantized, dequantize, is_quantized
 from compat._utils.distributed import is_sharded
-from compat._utils.errors import InvalidType, InvalidValue, Unsupported, did_you_mean
+from compat._utils.errors import InvalidType, InvalidValue, Unsupported
 from compat._utils.lazy import Lazy
+from compat._utils.torch import (
+    correct_aliasing,
+    disabled_torch_function,
+    make_wrapper_subclass,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
-_FIELDS = ("_codes", "_scales", "_amax", "_k", "_k_last")
+_FIELDS = ("_qdata", "_scales", "_amax", "_k", "_format", "_k_last")
+# A traced graph names a weight's format by its index here.
+_VARIANTS = [
+    *WEIGHT_FORMATS.values(),
+    *(f.as_fnuz() for f in WEIGHT_FORMATS.values() if f.has_float_scales),
+]
 OPERATIONS: dict[Any, Callable[..., Any]] = {}
 # For those who never called the operator themselves.
 _HINTS = {
@@ -37,28 +47,29 @@ _HINTS = {
 class QuantizedWeight(Tensor):
     """Frozen experts' matrices of `[E,K,N]`, or, as their `mT`, of `[E,N,K]`."""
 
-    _codes: Tensor
+    _qdata: Tensor
     _scales: Tensor
     _amax: Tensor | None
     _k: int
+    _format: Format
     _k_last: bool
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     def __new__(cls, packed: Packed, dtype: torch.dtype, k_last: bool) -> "QuantizedWeight":
-        (groups, n, _), k = packed.codes.shape, packed.k
+        (groups, n, _), k = packed.qdata.shape, packed.k
         shape = (groups, n, k) if k_last else (groups, k, n)
         strides = (n * k, k, 1) if k_last else (n * k, 1, k)
-        self: QuantizedWeight = Tensor._make_wrapper_subclass(
-            cls, shape, strides=strides, dtype=dtype, device=packed.codes.device
+        self: QuantizedWeight = make_wrapper_subclass(
+            cls, shape, strides=strides, dtype=dtype, device=packed.qdata.device
         )
-        vars(self).update(_codes=packed.codes, _scales=packed.scales, _amax=packed.amax)
-        vars(self).update(_k=k, _k_last=k_last)
+        vars(self).update(_qdata=packed.qdata, _scales=packed.scales, _amax=packed.amax)
+        vars(self).update(_k=k, _format=packed.format, _k_last=k_last)
         return self
 
     @property
     def format(self) -> str:
-        return self._packed.format
+        return str(self._format.name)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -76,7 +87,7 @@ class QuantizedWeight(Tensor):
                 "A quantised weight's data cannot become plain. Call its copy_, which rounds the "
                 "values, or replace the parameter."
             )
-        vars(torch._C.TensorBase)["data"].__set__(self, other)
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         vars(self).update({name: vars(other)[name] for name in _FIELDS})
 
     def share_memory_(self) -> "QuantizedWeight":
@@ -93,7 +104,7 @@ class QuantizedWeight(Tensor):
 
     @property
     def _packed(self) -> Packed:
-        return Packed(self._codes, self._scales, self._amax, self._k)
+        return Packed(self._qdata, self._scales, self._amax, self._k, self._format)
 
     def _as_quantized(self) -> Quantized:
         stored = self._packed.as_quantized(self.dtype)
@@ -108,11 +119,11 @@ class QuantizedWeight(Tensor):
     def _write(self, source: Lazy | Quantized) -> None:
         """Takes the source's codes if they are blocked alike, and else rounds its values."""
         packed = self._packed
-        with torch.inference_mode(packed.codes.is_inference()), torch.no_grad():
-            codes = source if isinstance(source, Quantized) else None
-            if not (codes and codes.is_swapped != self._k_last and packed.copy_codes(codes)):
+        with torch.inference_mode(packed.qdata.is_inference()), torch.no_grad():
+            qdata = source if isinstance(source, Quantized) else None
+            if not (qdata and qdata.is_swapped != self._k_last and packed.copy_qdata(qdata)):
                 values = source.read()
-                packed.round_from(values if self._k_last else values.mT)
+                packed.quantize_from(values if self._k_last else values.mT)
 
     def _flipped(self) -> "QuantizedWeight":
         """As `mT`, without its trip through the dispatcher."""
@@ -120,22 +131,24 @@ class QuantizedWeight(Tensor):
 
     def _changed(self, change: Callable[[Tensor], Tensor], dtype: Any = None) -> "QuantizedWeight":
         amax = None if self._amax is None else change(self._amax)
-        packed = Packed(change(self._codes), change(self._scales), amax, self._k)
+        packed = Packed(change(self._qdata), change(self._scales), amax, self._k, self._format)
         return QuantizedWeight(packed, dtype or self.dtype, self._k_last)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        names = ["_codes", "_scales"] if self._amax is None else ["_codes", "_scales", "_amax"]
-        return names, (self._k, self.dtype, self._k_last)
+        names = ["_qdata", "_scales"] if self._amax is None else ["_qdata", "_scales", "_amax"]
+        return names, (self._k, _VARIANTS.index(self._format), self.dtype, self._k_last)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *_: Any) -> "QuantizedWeight":
-        k, dtype, k_last = context
-        packed = Packed(inner["_codes"], inner["_scales"], inner.get("_amax"), k)
+        k, variant, dtype, k_last = context
+        packed = Packed(
+            inner["_qdata"], inner["_scales"], inner.get("_amax"), k, _VARIANTS[variant]
+        )
         return QuantizedWeight(packed, dtype, k_last)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         own = self._as_quantized()
-        described = (own.shape, own.dtype, tuple(own.encoding), own.is_swapped)
+        described = (own.shape, own.dtype, tuple(own.format.stored.values()), own.is_swapped)
         parts = [part.read() for part in own.parts]
         return unpickle, (PICKLE_VERSION, *described, parts, isinstance(self, nn.Parameter))
 
@@ -155,8 +168,8 @@ class QuantizedWeight(Tensor):
                 f"Call compat.dequantize for its values.{_HINTS.get(func.overloadpacket, '')}"
             )
         # Only a trace asks which storage a view has, and saying so is slow.
-        if func in OPERATIONS and func.is_view and type(result._codes) is not Tensor:
-            return return_and_correct_aliasing(func, args, kwargs, result)
+        if func in OPERATIONS and func.is_view and type(result._qdata) is not Tensor:
+            return correct_aliasing(func, args, kwargs, result)
         return result
 
 
@@ -164,9 +177,9 @@ def unpickle(version: int, *fields: Any) -> Tensor:
     """Pickles name this function, so it stays here."""
     if version != PICKLE_VERSION:
         raise Unsupported("This quantised weight is from a newer te-compat. Upgrade it.")
-    shape, dtype, encoding, is_swapped, parts, is_parameter = fields
+    shape, dtype, format, is_swapped, parts, is_parameter = fields
     layout = Layout(*map(Lazy.of, parts))
-    source = Quantized(tuple(shape), dtype, Encoding(*encoding), layout, is_swapped=is_swapped)
+    source = Quantized(tuple(shape), dtype, stored_format(*format), layout, is_swapped=is_swapped)
     weight = _holding(source, parts[0].device)
     return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
@@ -175,8 +188,8 @@ torch.serialization.add_safe_globals([unpickle])
 
 
 def _holding(source: Quantized, device: torch.device) -> QuantizedWeight:
-    scheme, (groups, n, k) = source.encoding.scheme, source.stored_shape
-    packed = Packed.zeros("fp8" if scheme == "per_row" else scheme, groups, n, k, device)
+    groups, n, k = source.stored_shape
+    packed = Packed.zeros(source.format, groups, n, k, device)
     weight = QuantizedWeight(packed, source.dtype, not source.is_swapped)
     if device.type != "meta":
         weight._write(source)
@@ -205,8 +218,8 @@ def _clone(weight: QuantizedWeight, **_: Any) -> Tensor:
 
 @_implements(aten.empty_like.default)
 def _empty_like(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    groups, n, _length = weight._codes.shape
-    packed = Packed.zeros(weight.format, groups, n, weight._k, device or weight.device)
+    groups, n, _length = weight._qdata.shape
+    packed = Packed.zeros(weight._format, groups, n, weight._k, device or weight.device)
     return QuantizedWeight(packed, dtype or weight.dtype, weight._k_last)
 
 
@@ -216,7 +229,7 @@ def _to(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: 
     if dtype is not None and not (dtype.is_floating_point and dtype.itemsize > 1):
         return NotImplemented
     moved = weight._changed(lambda part: part.to(device or weight.device, copy=True), dtype)
-    if moved.is_cuda and moved.format == "fp8" and moved._codes.dtype != own_fp8(moved.device):
+    if moved.is_cuda and moved._format != variant_for(moved._format, moved.device):
         return _holding(moved._as_quantized(), moved.device)
     return moved
 
@@ -265,29 +278,23 @@ def quantize(weight: Tensor | Sequence[Tensor], format: str) -> QuantizedWeight:
 
     It also takes a list of TE's quantised `[N,K]` tensors. Those in that format keep their codes.
     """
-    require_format(format)
+    descriptor = weight_format(format)
     if isinstance(weight, list | tuple):
-        return _from_members(list(weight), format)
+        return _from_members(list(weight), descriptor)
     source = _checked(weight, 3)
     groups, k, n = source.shape
-    result = QuantizedWeight(Packed.zeros(format, groups, n, k, source.device), source.dtype, False)
+    result = QuantizedWeight(
+        Packed.zeros(descriptor, groups, n, k, source.device), source.dtype, False
+    )
     if not isinstance(source, QuantizedWeight):
-        result._packed.round_from(dequantize(source).mT)
+        result._packed.quantize_from(dequantize(source).mT)
         return result
     for expert in range(groups):
         result[expert : expert + 1].copy_(source[expert : expert + 1])
     return result
 
 
-def require_format(format: object) -> None:
-    if not (isinstance(format, str) and format in MULTIPLES):
-        raise InvalidValue(
-            f"Experts are quantised to {', '.join(map(repr, MULTIPLES))}; got {format!r}."
-            f"{did_you_mean(str(format), MULTIPLES)}"
-        )
-
-
-def _from_members(members: list[Any], format: str) -> QuantizedWeight:
+def _from_members(members: list[Any], format: Format) -> QuantizedWeight:
     if not (members and all(map(is_quantized, members))):
         raise InvalidType(f"quantize takes {_EXPECTED}. Stack plain matrices into one tensor.")
     if len(shapes := {Tensor.size(_checked(each, 2)) for each in members}) != 1:
@@ -299,8 +306,8 @@ def _from_members(members: list[Any], format: str) -> QuantizedWeight:
     packed = Packed.zeros(format, len(members), n, k, first.device)
     for expert, member in enumerate(members):
         own, source = packed.experts(slice(expert, expert + 1)), as_quantized(member)
-        if not (source and own.copy_codes(source)):
-            own.round_from(dequantize(member)[None])
+        if not (source and own.copy_qdata(source)):
+            own.quantize_from(dequantize(member)[None])
     return QuantizedWeight(packed, first.dtype, False)
 
 
@@ -337,8 +344,8 @@ def _taken_apart(twin: Any, *arguments: Any) -> Any:
 
     def codes_of(weight: QuantizedWeight) -> Tensor:
         parts.extend((weight._scales, weight._amax))
-        forms.extend((weight._k, int(weight._k_last)))
-        return weight._codes
+        forms.extend((weight._k, _VARIANTS.index(weight._format), int(weight._k_last)))
+        return weight._qdata
 
     return twin(*tree_map_only(QuantizedWeight, codes_of, arguments), parts, forms)
 
@@ -350,7 +357,7 @@ def _put_together(function: Callable[..., Any], *given: Any) -> Any:
     def whole(tensor: Tensor) -> Tensor:
         if tensor.itemsize > 1:
             return tensor
-        packed = Packed(tensor, next(parts), next(parts), next(forms))
+        packed = Packed(tensor, next(parts), next(parts), next(forms), _VARIANTS[next(forms)])
         return QuantizedWeight(packed, arguments[0].dtype, bool(next(forms)))
 
     return function(*tree_map_only(Tensor, whole, arguments))

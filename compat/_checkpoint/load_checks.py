@@ -12,11 +12,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from compat._checkpoint.buffers import is_unwritten
-from compat._quant.tensor import FP8_DTYPES, Quantized
+from compat._quant.tensor import Quantized
 from compat._utils.distributed import is_sharded
 from compat._utils.errors import some
 from compat._utils.lazy import Lazy
 from compat._utils.modules import ORIGINAL_WEIGHTS
+from compat._utils.torch import default_store
 
 _CHUNK = 2**22  # elements at a time, since each takes an FP64 copy
 
@@ -45,9 +46,9 @@ def _count_overflows(source: Lazy | Quantized, dtype: torch.dtype) -> int:
     (low, high), (source_low, source_high) = _limits(dtype), _limits(source.dtype)
     if low <= source_low and source_high <= high:
         return 0
-    if isinstance(source, Quantized) and source.encoding.scale == "float32":
+    if isinstance(source, Quantized) and source.format.has_float_scales:
         # The scales bound the values, which saves dequantizing them.
-        largest_code = torch.finfo(FP8_DTYPES[source.encoding.element]).max
+        largest_code = source.format.scaled_max
         if float(source.layout.scales.read().abs().max()) * largest_code < min(-low, high):
             return 0
     count = 0
@@ -87,7 +88,7 @@ def shared_path_warning(
     rank = str(dist.get_rank(vars(split)["tp_group"]))
     key = f"te_compat/load/{socket.gethostname()}/{os.path.realpath(path)}"
     try:
-        owner = dist.distributed_c10d._get_default_store().compare_set(key, "", rank).decode()
+        owner = default_store().compare_set(key, "", rank).decode()
     except RuntimeError:  # the rank that held the store has exited, which must not stop a load
         return
     if owner != rank:

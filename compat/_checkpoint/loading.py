@@ -19,12 +19,13 @@ from compat._checkpoint import load_checks
 from compat._checkpoint.buffers import plan_buffers, restore_buffers
 from compat._checkpoint.io.entries import Entries, is_tensor, nested, under, with_tensors_read
 from compat._checkpoint.io.extra_state import KEY, is_extra_state, module_of
-from compat._checkpoint.io.opening import Opened, PathLike, lacks_flavour, open_checkpoint
+from compat._checkpoint.io.opening import Opened, PathLike, lacks_variant, open_checkpoint
 from compat._checkpoint.io.published import SCALE_INV, BlockFp8, UnreadCodes, find_scales
 from compat._checkpoint.keys import TeModule, find_prefix, model_entries
 from compat._checkpoint.load_checks import describe_overflow, overflow_warning, shared_path_warning
-from compat._quant import fnuz as flavours
-from compat._quant.tensor import FP8_DTYPES, Quantized
+from compat._quant import fnuz as variants
+from compat._quant.reference import FP8_DTYPES
+from compat._quant.tensor import Quantized
 from compat._te import fp8_state, weights
 from compat._te.fp8_state import Fp8State
 from compat._te.tensors import gpu_uses_fnuz, members_of
@@ -62,11 +63,11 @@ def as_model_holds(entries: Entries, own: Mapping[str, Any]) -> Entries:
     own_scales, result = find_scales(tensors), dict(entries)
     for key, entry in entries.items():
         target, scale_keys = tensors.get(key), own_scales.get(key, [])
-        are_codes = isinstance(entry, Lazy) and target is not None and target.dtype == entry.dtype
+        is_qdata = isinstance(entry, Lazy) and target is not None and target.dtype == entry.dtype
         if isinstance(entry, BlockFp8 | UnreadCodes):
             module = key.removesuffix(key.rpartition(".")[2])
             stored = {module + name: part for name, part in entry.stored.items()}
-            if stored.keys() <= tensors.keys() and (len(stored) > 1 or are_codes):
+            if stored.keys() <= tensors.keys() and (len(stored) > 1 or is_qdata):
                 result |= stored
                 if (scale := key + SCALE_INV) in stored:
                     result[scale] = _as_held(stored[scale], tensors[scale])
@@ -75,7 +76,7 @@ def as_model_holds(entries: Entries, own: Mapping[str, Any]) -> Entries:
                 entry.read()  # raises the refusal
             if target is not None and target.dtype != entry.dtype:  # round once, not twice
                 result[key] = replace(entry, dtype=torch.float32)
-        if is_tensor(entry) and not are_codes and any(name not in entries for name in scale_keys):
+        if is_tensor(entry) and not is_qdata and any(name not in entries for name in scale_keys):
             result |= _split(key, entry, scale_keys, tensors)
     return result
 
@@ -92,17 +93,17 @@ def _split(key: str, entry: Any, scale_keys: list[str], tensors: Mapping[str, Te
     if (
         isinstance(entry, Quantized)
         and scale_keys == [key + SCALE_INV]
-        and entry.encoding.scale == "float32"
-        and FP8_DTYPES[entry.encoding.element] == tensors[key].dtype
+        and entry.format.has_float_scales
+        and FP8_DTYPES[entry.format.element] == tensors[key].dtype
         and not entry.is_swapped
         and (layout := entry.essential().rowwise)
         and layout.scales.shape == (math.prod(target.shape[:-1]), *(target.shape[-1:] or [1]))
     ):
         scales = layout.scales.read().reshape(target.shape)
         if target.is_floating_point() and torch.equal(scales.to(target.dtype).float(), scales):
-            codes = layout.codes.viewed(lambda data: data.view(tensors[key].dtype))
-            codes = codes.viewed(lambda data: data.reshape(entry.shape))
-            return {key: codes, scale_keys[0]: Lazy.of(scales)}
+            qdata = layout.qdata.viewed(lambda data: data.view(tensors[key].dtype))
+            qdata = qdata.viewed(lambda data: data.reshape(entry.shape))
+            return {key: qdata, scale_keys[0]: Lazy.of(scales)}
     raise InvalidValue(
         f"The model holds {key!r} as codes with scales in {some(scale_keys)}, and the checkpoint "
         "has no such scales. Load it into a model that is not quantized, or load the checkpoint "
@@ -142,7 +143,7 @@ class ModelLoad:
             key: (self._own[key], self._entries[key]) for key in tensors if key in self._entries
         }
         self._is_raw = opened.format != "portable"
-        unsure = [key for key, each in self._entries.items() if lacks_flavour(each)]
+        unsure = [key for key, each in self._entries.items() if lacks_variant(each)]
         self.report = LoadReport(prefix, _beside(prefix, entries), bool(unsure))
         self.warnings: list[str] = []  # to be given before anything is written
         self._steps: list[Callable[[], object]] = []
@@ -151,7 +152,7 @@ class ModelLoad:
         self._modules = {without_wrappers(name): module for name, module in named}
         self._match(strict)
         self._check_tensors()
-        _check_flavour([key for key in unsure if key in self._own])
+        _check_variant([key for key in unsure if key in self._own])
         self._plan_tensors()
         self._plan_extra_states()
         self._plan_buffers()
@@ -232,7 +233,7 @@ class ModelLoad:
             source = weights.fitted(entry, own)
             if change := overflow or weights.conversion(entry, own):
                 self.report.converted[key] = change
-            if source is not entry and (count := flavours.count_rounded(entry)):
+            if source is not entry and (count := variants.count_rounded(entry)):
                 self.report.rounded[key] = count
             self._steps.append(partial(weights.write, own, source, self._saved_scale(key)))
         self.warnings += overflow_warning(overflows)
@@ -312,7 +313,7 @@ def _beside(prefix: str, keys: Iterable[str]) -> list[str]:
     return list(found)
 
 
-def _check_flavour(unsure: list[str]) -> None:
+def _check_variant(unsure: list[str]) -> None:
     if unsure and gpu_uses_fnuz():
         raise InvalidValue(
             f"The checkpoint does not say which flavour of FP8 {some(unsure, 1)} has, and the "

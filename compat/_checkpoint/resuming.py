@@ -51,7 +51,7 @@ def _has_stale_transpose(parameter: Tensor) -> bool:
     weight = None if getattr(local, "_transpose_invalid", True) else as_quantized(local)
     if not (weight and weight.rowwise and weight.columnwise):
         return False
-    return not torch.equal(weight.rowwise.codes.read().T, weight.columnwise.codes.read())
+    return not torch.equal(weight.rowwise.qdata.read().T, weight.columnwise.qdata.read())
 
 
 FIRST_GROUP = "param_groups.0.params"

@@ -125,4 +125,4 @@ def _gathered(tensor: Any, is_writer: bool) -> Any:
     if not is_writer:
         return None
     whole, own = whole.cpu(), as_quantized(local_part(tensor))
-    return (own and weights.recovered(whole, own.encoding, weights.scale_of(own))) or Lazy.of(whole)
+    return (own and weights.recovered(whole, own.format, weights.scale_of(own))) or Lazy.of(whole)

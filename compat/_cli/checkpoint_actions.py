@@ -136,7 +136,7 @@ def _of_tensor(entry: Any) -> dict[str, Any]:
     return {
         "shape": list(entry.shape),
         "dtype": str(entry.dtype).removeprefix("torch."),
-        "quantized": str(entry.encoding) if isinstance(entry, Quantized) else unread,
+        "quantized": str(entry.format) if isinstance(entry, Quantized) else unread,
         "bytes": entry.nbytes,
     }
 

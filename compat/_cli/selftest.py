@@ -12,6 +12,7 @@ from rich.console import Console
 
 from compat._cli.common import PlainConsole, seconds
 from compat._environment.report import Vendor
+from compat._quant.formats import WEIGHT_FORMATS
 from compat._selftest import reporting, running
 from compat._selftest.records import Run, Shape
 from compat._selftest.running import race
@@ -19,7 +20,7 @@ from compat._utils.atomic import replace_files
 from compat._utils.errors import FileFailure, InvalidValue, Unavailable
 from compat._utils.printable import printable
 
-_PRECISIONS = ("bfloat16", "float16", "float32", "fp8", "mxfp8", "nvfp4")
+_PRECISIONS = ("bfloat16", "float16", "float32", *WEIGHT_FORMATS)
 # The up projections of Qwen3-30B at 8192 and 512 tokens, of gpt-oss-20b and of Mixtral.
 _USUAL_SHAPES = (
     Shape(128, 2048, 1536, 65536),

@@ -1,66 +1,97 @@
-"""Each format's rounding of FP32 rows, in the order of operations that gives TE's bytes.
+"""The reference encoder and decoder of every format, in plain torch, on any device.
 
-Elements round to nearest, ties to even. A block with an infinity or a NaN gets a NaN scale and
-codes of zero, so no code is ever NaN. Each function returns the codes and the grid of scales.
+The order of operations is TE's, and so are the bytes. Elements round to nearest, ties to even. A
+block with an infinity or a NaN gets a NaN scale and elements of zero, so no element is ever NaN.
 """
+
+import math
 
 import torch
 from torch import Tensor
 
-from compat._quant.scale_layouts import BLOCK_LENGTHS
+from compat._quant.formats import ELEMENTS, Format
+from compat._registry.precision import FP8_DTYPE_NAMES
 
-E4M3_MAX = 448.0
-E2M1_MAX = 6.0
-NVFP4_MAX = E2M1_MAX * E4M3_MAX
+FP8_DTYPES = {element: getattr(torch, name) for element, name in FP8_DTYPE_NAMES.items()}
 LARGEST_MULTIPLIER = 2.0**126  # so that its inverse is a normal number
-NAN_SCALES = {"mxfp8": 0xFF, "nvfp4": 0x7F}
-# Halfway between neighbouring E2M1 values. A tie goes to the even code.
-E2M1_TIES_DOWN, E2M1_TIES_UP = (0.25, 1.25, 2.5, 5.0), (0.75, 1.75, 3.5)
+NAN_SCALES = {"e8m0": 0xFF, "e4m3": 0x7F}
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# Halfway between neighboring E2M1 values. A tie goes to the even bit pattern.
+_E2M1_TIES_DOWN, _E2M1_TIES_UP = (0.25, 1.25, 2.5, 5.0), (0.75, 1.75, 3.5)
+# What the bytes of a scale stand for. The last, left out here, is NaN in both.
+_SCALE_VALUES = {
+    "e8m0": [2.0 ** (byte - 127) for byte in range(255)],
+    "ue5m3": [(byte % 8 + 8 * (byte > 7)) * 2.0 ** (max(byte // 8, 1) - 18) for byte in range(255)],
+}
 
 
-def fp8(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    blocks, amax, is_finite = _blocks(rows, rows.shape[1])
-    limit = torch.finfo(dtype).max
-    multiplier = _multiplier(limit, amax)
-    codes = (blocks * multiplier).clamp_(-limit, limit).to(dtype)
-    return codes.flatten(1), multiplier.reciprocal().where(is_finite, torch.nan).flatten(1)
+def encode(format: Format, rows: Tensor, amax: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The qdata and the scales of FP32 `[R,K]`, for a format whose blocks lie within a row.
+
+    K is whole blocks. With a global scale, `amax` is `[R]`: that of each row's matrix.
+    """
+    blocks = rows.unflatten(1, (-1, format.block_size or rows.shape[1]))
+    block_amax = blocks.abs().amax(2, keepdim=True)
+    is_finite = block_amax.isfinite()
+    blocks, block_amax = blocks.where(is_finite, 0), block_amax.where(is_finite, 0)
+    element_max = ELEMENTS[format.element].max
+    if format.has_float_scales:
+        multiplier = _multiplier(element_max, block_amax)
+        scales = multiplier.reciprocal()
+    elif format.scale == "e8m0":  # the next power of two up, so that nothing clips
+        exponents = ((block_amax * (1 / element_max)).view(torch.int32) + 0x7FFFFF) >> 23
+        multiplier, scales = ((254 - exponents) << 23).view(torch.float32), exponents.byte()
+    else:
+        assert amax is not None
+        outer = _multiplier(format.scaled_max, amax).view(-1, 1, 1)
+        scales = cast(block_amax * (outer * (1 / element_max)), format.scale)
+        multiplier = (scales.float() * outer.reciprocal()).reciprocal()
+        multiplier.clamp_(max=torch.finfo(torch.float32).max)
+        scales = scales.view(torch.uint8)
+    scales = scales.where(is_finite, NAN_SCALES.get(format.scale, math.nan))
+    return cast((blocks * multiplier).flatten(1), format.element), scales.flatten(1)
 
 
-def mxfp8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale is the next power of two up, so that nothing clips."""
-    blocks, amax, is_finite = _blocks(rows, BLOCK_LENGTHS["mxfp8"])
-    exponents = ((amax * (1 / E4M3_MAX)).view(torch.int32) + 0x7FFFFF) >> 23
-    multiplier = ((254 - exponents) << 23).view(torch.float32)
-    codes = (blocks * multiplier).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
-    return codes.flatten(1), exponents.where(is_finite, NAN_SCALES["mxfp8"]).byte().flatten(1)
+def decode(
+    format: Format, qdata: Tensor, scales: Tensor, amax: Tensor | None, columns: int
+) -> Tensor:
+    """FP32 `[R,columns]` from its bytes, its grid of scales and any `[R,1]` of global amax."""
+    values = widen(qdata, format.element)[:, :columns]
+    if format.block is None:
+        return values.mul_(scales)
+    block_rows, block_columns = format.block
+    factors = scales if format.has_float_scales else widen(scales, format.scale)
+    if amax is not None:
+        factors = factors * amax * (1 / format.scaled_max)
+    factors = factors.repeat_interleave(min(block_rows, len(values)), 0)[: len(values)]
+    if block_columns < columns:
+        factors = factors.repeat_interleave(block_columns, 1)[:, :columns]
+    return values.mul_(factors)
 
 
-def nvfp4(rows: Tensor, whole_amax: Tensor) -> tuple[Tensor, Tensor]:
-    """`whole_amax` is that of each row's matrix, whose largest block then gets a scale of 448."""
-    blocks, amax, is_finite = _blocks(rows, BLOCK_LENGTHS["nvfp4"])
-    whole = _multiplier(NVFP4_MAX, whole_amax).view(-1, 1, 1)
-    scales = (amax * (whole * (1 / E2M1_MAX))).clamp_(max=E4M3_MAX).to(torch.float8_e4m3fn)
-    multiplier = (scales.float() * whole.reciprocal()).reciprocal()
-    scaled = (blocks * multiplier.clamp_(max=torch.finfo(torch.float32).max)).flatten(1)
-    codes, size = (scaled < 0).byte() << 3, scaled.abs_()
-    for tie in E2M1_TIES_DOWN:
-        codes += size > tie
-    for tie in E2M1_TIES_UP:
-        codes += size >= tie
-    scales = scales.view(torch.uint8).where(is_finite, NAN_SCALES["nvfp4"])
-    return codes[:, ::2] | codes[:, 1::2] << 4, scales.flatten(1)
+def cast(scaled: Tensor, element: str) -> Tensor:
+    """Rounds FP32, which it overwrites. Of two FP4 elements, the first is the low half-byte."""
+    if element in FP8_DTYPES:
+        return scaled.clamp_(-ELEMENTS[element].max, ELEMENTS[element].max).to(FP8_DTYPES[element])
+    nibbles, magnitude = (scaled < 0).byte() << 3, scaled.abs_()
+    for tie in _E2M1_TIES_DOWN:
+        nibbles += magnitude > tie
+    for tie in _E2M1_TIES_UP:
+        nibbles += magnitude >= tie
+    return nibbles[:, ::2] | nibbles[:, 1::2] << 4
 
 
-def finite_amax(matrices: Tensor) -> Tensor:
-    return matrices.abs().nan_to_num_(0, 0).amax((1, 2))
-
-
-def _blocks(rows: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
-    """With zeros in place of each block that is not finite."""
-    blocks = rows.unflatten(1, (-1, length))
-    amax = blocks.abs().amax(2, keepdim=True)
-    is_finite = amax.isfinite()
-    return blocks.where(is_finite, 0), amax.where(is_finite, 0), is_finite
+def widen(data: Tensor, kind: str) -> Tensor:
+    """A matrix of bytes that hold elements or scales of this kind, in FP32."""
+    if kind in FP8_DTYPES:
+        table = torch.arange(256, device=data.device).byte().view(FP8_DTYPES[kind]).float()
+    elif kind == "e2m1":
+        signed = [*_E2M1, *(-value for value in _E2M1)]
+        pairs = [(low, high) for high in signed for low in signed]
+        table = data.new_tensor(pairs, dtype=torch.float32)
+    else:
+        table = data.new_tensor([*_SCALE_VALUES[kind], math.nan], dtype=torch.float32)
+    return table.index_select(0, data.flatten().int()).view(len(data), -1)
 
 
 def _multiplier(limit: float, amax: Tensor) -> Tensor:

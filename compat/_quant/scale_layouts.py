@@ -12,12 +12,17 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 from compat._environment.gpus import current_gpu
+from compat._quant.formats import WEIGHT_FORMATS
 from compat._utils.errors import InvalidValue, did_you_mean
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-BLOCK_LENGTHS = {"mxfp8": 32, "nvfp4": 16}
+_BLOCK_SIZES = {
+    name: format.block_size
+    for name, format in WEIGHT_FORMATS.items()
+    if format.block_size and not format.has_float_scales
+}
 
 
 class ScaleLayout(NamedTuple):
@@ -45,7 +50,7 @@ def scale_offsets(
 
     `shapes` are `(out_features, in_features)` pairs. The answer never depends on the machine.
     """
-    _require_one_of(BLOCK_LENGTHS, "format", format)
+    _require_one_of(_BLOCK_SIZES, "format", format)
     _require_one_of(LAYOUTS, "layout", layout)
     if layout == "hipblaslt" and _runs_on("gfx125"):
         warnings.warn(
@@ -56,7 +61,7 @@ def scale_offsets(
     sizes = []
     for outputs, inputs in _pairs(shapes):
         lines, length = (inputs, outputs) if columnwise else (outputs, inputs)
-        rows, columns = LAYOUTS[layout].padded(lines, -(-length // BLOCK_LENGTHS[format]))
+        rows, columns = LAYOUTS[layout].padded(lines, -(-length // _BLOCK_SIZES[format]))
         sizes.append(rows * columns)
     return [0, *accumulate(sizes)]
 

@@ -52,14 +52,8 @@ GEMM_LIBRARIES = {
 
 # Elsewhere torch's function is a loop that reads the offsets on the host.
 _TORCH_GROUPED_KERNEL_SINCE = {"sm_90": (2, 8), "sm_100": (2, 9), "sm_103": (2, 9)}
+_WITH_OCP_FP8 = ("sm_89", "sm_90", "sm_100", "sm_103", "sm_12", "gfx95")
 _WITHOUT_BF16_MATRIX_UNITS = ("sm_6", "sm_7", "gfx900", "gfx906", "gfx10")
-_BLACKWELL = ("sm_100", "sm_103")
-# Where Triton multiplies two operands in the format, and applies any block scales as it does.
-_MATRIX_UNITS = {
-    "fp8": ("sm_89", "sm_90", *_BLACKWELL, "sm_12", "gfx94", "gfx95"),
-    "mxfp8": (*_BLACKWELL, "gfx95"),
-    "nvfp4": _BLACKWELL,
-}
 
 
 def library_obstacles(library: GemmLibrary, gpu: Gpu | None) -> list[str]:
@@ -92,10 +86,6 @@ def adapter_kernels_are_faster(gpu: Gpu) -> bool:
     return gpu.arch == "sm_90"
 
 
-def has_matrix_units_for(format: str, gpu: Gpu | None) -> bool:
-    return gpu is not None and gpu.arch.startswith(_MATRIX_UNITS[format])
-
-
 def has_small_shared_memory(gpu: Gpu | None) -> bool:
     """Whether a program gets only 64 KiB."""
     return gpu is not None and gpu.arch.startswith(("gfx90", "gfx94"))
@@ -103,7 +93,7 @@ def has_small_shared_memory(gpu: Gpu | None) -> bool:
 
 def converts_ocp_fp8(gpu: Gpu | None) -> bool:
     """Whether it has instructions that widen OCP's E4M3. The MI300's are for FNUZ."""
-    return gpu is not None and has_matrix_units_for("fp8", gpu) and not gpu.arch.startswith("gfx94")
+    return gpu is not None and gpu.arch.startswith(_WITH_OCP_FP8)
 
 
 def triton_overwrites_running_operands() -> bool:

@@ -9,13 +9,17 @@ from torch.utils.benchmark import Timer
 
 import compat
 from compat._environment.gpus import current_gpu
+from compat._quant.formats import WEIGHT_FORMATS
 from compat._selftest.fixtures.grouped_gemm import GRADIENTS, reference
 from compat._selftest.fixtures.quantized import FORMATS
 from compat._selftest.records import Shape, Timing
 from compat._selftest.suite import assert_within, error
 
 _SECONDS = 0.15  # for one measurement
-_LIMITS = {"fp8": 0.06, "mxfp8": 0.06, "nvfp4": 0.2}  # a backend may round x as well
+# A backend may quantize x as well.
+_LIMITS = {
+    name: 0.06 if format.elements_per_byte == 1 else 0.2 for name, format in WEIGHT_FORMATS.items()
+}
 
 
 def explain(shape: Shape) -> tuple[str | None, dict[str, tuple[str, ...]]]:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from compat._quant.tensor import FP8_DTYPES
+from compat._quant.reference import FP8_DTYPES
 from compat._registry.keywords import accepts
 from compat._registry.symbols import resolve
 from compat._te.objects import SLOTS_PER_PRODUCT, forget_cached_weights, is_te
@@ -150,7 +150,7 @@ def start_delayed(module: Any, recipe: Any) -> None:
     # A history of a new length is a new tensor, and a quantised weight has a view of the old one.
     state = delayed_states(module).get("fwd")
     for weight in module.parameters(recurse=False) if state else ():
-        quantizer = getattr(getattr(weight, "_local_tensor", weight), "_quantizer", None)
+        quantizer = getattr(local_part(weight), "_quantizer", None)
         scale = getattr(quantizer, "scale", None)
         if state and quantizer and scale is not None and scale._base is state.scale:
             quantizer.amax = state.amax_history[0][scale.storage_offset()]

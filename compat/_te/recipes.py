@@ -4,6 +4,7 @@ import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compat._environment.report import Gpu
+from compat._quant.formats import Format
 from compat._registry.capabilities import faults_on
 from compat._registry.faults import NO_RHT, NO_STOCHASTIC_ROUNDING, SUBNORMAL_BLOCK_SCALES
 from compat._registry.precision import recipe_name
@@ -14,7 +15,6 @@ from compat._utils.errors import InvalidType, Unsupported
 if TYPE_CHECKING:
     from torch import Tensor
 
-_QUANTIZERS = {"fp8": "Float8BlockQuantizer", "mxfp8": "MXFP8Quantizer", "nvfp4": "NVFP4Quantizer"}
 _PARAMETERS = ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad")
 _SPLIT = "transformer_engine_torch.split_quantize"
 _LEAST_AMAX = 1e-30  # whose scale is still a normal number, in E5M2 too
@@ -80,11 +80,11 @@ def splits_accumulator(recipe: Any, product: str) -> bool:
     return product != "fprop" if own is None else bool(own.use_split_accumulator)
 
 
-def rowwise_quantizer(format: str, power_of_two_scales: bool = False) -> Any:
+def rowwise_quantizer(format: Format, power_of_two_scales: bool = False) -> Any:
     blocks = {"block_scaling_dim": 1, "force_pow_2_scales": power_of_two_scales}
-    options = blocks if format == "fp8" else {}
-    element = () if format == "nvfp4" else (_e4m3(),)
-    return resolve(_QUANTIZERS[format])(*element, rowwise=True, columnwise=False, **options)
+    options = blocks if format.has_float_scales else {}
+    element = () if format.elements_per_byte > 1 else (_e4m3(),)
+    return resolve(format.te_quantizer)(*element, rowwise=True, columnwise=False, **options)
 
 
 def unscaled_fp8(matrices: "list[Tensor]") -> list[Any]:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compat._quant.formats import FORMATS, SCALE_MAX, Format, stored_format
 from compat._quant.scale_layouts import unswizzled
-from compat._quant.tensor import Encoding, Layout, Quantized, matrix_shape
+from compat._quant.tensor import Layout, Quantized, matrix_shape
 from compat._registry.precision import fp8_format, gpu_at
 from compat._te.objects import is_te
 from compat._utils.distributed import is_sharded, local_part, sharded_like
@@ -21,8 +22,12 @@ from compat._utils.lazy import Lazy
 from compat._utils.modules import is_packed
 
 Fields = Mapping[str, Any]
+_KINDS = {
+    format.te_tensor: format.te_tensor.removesuffix("Tensor").removesuffix("Q")
+    for format in FORMATS.values()
+    if format.te_tensor
+}
 SWIZZLED = "with_gemm_swizzled_scales"
-_NVFP4_SCALE_MAX = {"e4m3": 448, "ue5m3": 114688}
 
 
 def from_fields(kind: str, fields: Fields, shape: tuple[int, ...], dtype: torch.dtype) -> Quantized:
@@ -33,10 +38,10 @@ def from_fields(kind: str, fields: Fields, shape: tuple[int, ...], dtype: torch.
             "Save the weights in high precision."
         )
     rows, columns = matrix_shape(shape)
-    encoding = _encoding(kind, fields)
-    rowwise = _layout(encoding, fields, "rowwise", rows, columns)
-    columnwise = _layout(encoding, fields, "columnwise", columns, rows)
-    return Quantized(shape, dtype, encoding, rowwise, columnwise)
+    format = _format(kind, fields)
+    rowwise = _layout(format, fields, "rowwise", rows, columns)
+    columnwise = _layout(format, fields, "columnwise", columns, rows)
+    return Quantized(shape, dtype, format, rowwise, columnwise)
 
 
 def is_for_aiter(kind: str, fields: Fields) -> bool:
@@ -51,43 +56,45 @@ def is_for_aiter(kind: str, fields: Fields) -> bool:
     )
 
 
-def _encoding(kind: str, fields: Fields) -> Encoding:
+def _format(kind: str, fields: Fields) -> Format:
     if kind == "Float8":
-        return Encoding("per_tensor", fields["fp8_dtype"])
+        return stored_format("per_tensor", fields["fp8_dtype"])
     if kind == "Float8Blockwise":
-        return Encoding("block_2d" if fields["is_2D_scaled"] else "block_1d", fields["fp8_dtype"])
+        return stored_format(
+            "block_2d" if fields["is_2D_scaled"] else "block_1d", fields["fp8_dtype"]
+        )
     if kind == "MXFP8":
-        return Encoding("mxfp8", fields["fp8_dtype"], "e8m0")
+        return stored_format("mxfp8", fields["fp8_dtype"], "e8m0")
     if kind == "MXFP4":
-        return Encoding("mxfp4", "e2m1", "e8m0")
+        return stored_format("mxfp4", "e2m1", "e8m0")
     scale = fields.get("scale_dtype") or "e4m3"
-    return Encoding("nvfp4", "e2m1", scale, fields.get("nvfp4_e4m3_max") or _NVFP4_SCALE_MAX[scale])
+    return stored_format("nvfp4", "e2m1", scale, fields.get("nvfp4_e4m3_max") or SCALE_MAX[scale])
 
 
-def _layout(encoding: Encoding, fields: Fields, way: str, rows: int, columns: int) -> Layout | None:
-    scheme, is_rowwise = encoding.scheme, way == "rowwise"
+def _layout(format: Format, fields: Fields, way: str, rows: int, columns: int) -> Layout | None:
+    scheme, is_rowwise = format.scheme, way == "rowwise"
     if scheme == "per_tensor":
-        codes, scales = fields.get("data" if is_rowwise else "transpose"), fields["scale_inv"]
+        qdata, scales = fields.get("data" if is_rowwise else "transpose"), fields["scale_inv"]
     else:
-        codes, scales = fields.get(f"{way}_data"), fields.get(f"{way}_scale_inv")
-    if codes is None:
+        qdata, scales = fields.get(f"{way}_data"), fields.get(f"{way}_scale_inv")
+    if qdata is None:
         return None
     is_compact = bool(fields.get("data_format"))  # as block-scaled tensors are for an all-gather
     # Most keep the transpose, quantised by rows. These keep the matrix, quantised by columns.
     is_upright = not is_rowwise and (scheme == "mxfp8" or is_compact)
     has_transposed_scales = is_upright or (scheme == "block_1d" and not is_compact)
-    height, width = encoding.grid(rows, columns)
+    height, width = format.grid(rows, columns)
 
     def unpacked(data: Tensor) -> Tensor:
         data = data.view(torch.uint8)
         if is_upright:
             return data.reshape(columns, rows).T
-        return data.reshape(rows, columns // encoding.codes_per_byte)
+        return data.reshape(rows, columns // format.elements_per_byte)
 
     def unpadded(grid: Tensor) -> Tensor:
         if scheme == "per_tensor":
             return grid.reshape(1, 1)
-        grid = grid if encoding.scale == "float32" else grid.view(torch.uint8)
+        grid = grid if format.has_float_scales else grid.view(torch.uint8)
         if fields.get(SWIZZLED):
             grid = unswizzled(grid, height)
         elif grid.dim() == 1:  # a member's share of a GroupedTensor's scales
@@ -98,19 +105,14 @@ def _layout(encoding: Encoding, fields: Fields, way: str, rows: int, columns: in
             grid = grid.T
         return grid[:height, :width]
 
-    amax = fields[f"amax_{way}"].viewed(lambda x: x.reshape(-1, 1)) if scheme == "nvfp4" else None
+    amax = (
+        fields[f"amax_{way}"].viewed(lambda x: x.reshape(-1, 1))
+        if format.has_global_scale
+        else None
+    )
     if not isinstance(scales, Lazy):
         raise TypeError("a quantised tensor has no scales")
-    return Layout(codes.viewed(unpacked), scales.viewed(unpadded), amax)
-
-
-_KINDS = {
-    "Float8Tensor": "Float8",
-    "Float8BlockwiseQTensor": "Float8Blockwise",
-    "MXFP8Tensor": "MXFP8",
-    "MXFP4Tensor": "MXFP4",
-    "NVFP4Tensor": "NVFP4",
-}
+    return Layout(qdata.viewed(unpacked), scales.viewed(unpadded), amax)
 
 
 def is_quantized(t: object) -> bool:
@@ -169,9 +171,9 @@ def as_quantized(tensor: Any) -> Quantized | None:
         return None
     shape = tuple(Tensor.size(tensor))  # some releases' own `shape` is that of the transpose
     found = from_fields(kind, fields, shape, tensor.dtype)
-    is_fnuz = found.encoding.could_be_fnuz and gpu_uses_fnuz()
-    encoding = found.encoding.as_fnuz() if is_fnuz else found.encoding
-    return replace(found, encoding=encoding, identity=id(tensor))
+    is_fnuz = found.format.could_be_fnuz and gpu_uses_fnuz()
+    format = found.format.as_fnuz() if is_fnuz else found.format
+    return replace(found, format=format, identity=id(tensor))
 
 
 def _field(value: Any) -> Any:

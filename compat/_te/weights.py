@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from compat._quant import fnuz
-from compat._quant.tensor import FP8_DTYPES, Encoding, Layout, Quantized, matrix_shape
+from compat._quant.formats import Format
+from compat._quant.reference import cast
+from compat._quant.tensor import Layout, Quantized, matrix_shape
 from compat._registry.precision import needs_power_of_two_scales
 from compat._te.objects import SLOTS_PER_PRODUCT, forget_cached_weights, is_te
 from compat._te.tensors import SWIZZLED, as_quantized, dequantize, is_quantized, members_of
@@ -158,16 +160,16 @@ def fitted(source: Source, target: Tensor) -> Source:
     """In the target's flavour of FP8, if that is all that keeps its codes from being copied."""
     own = as_quantized(local_part(target))
     if own and isinstance(source, Quantized):
-        converted = fnuz.in_flavour(source, fnuz.is_fnuz(own))
-        return converted if converted.encoding == own.encoding else source
+        converted = fnuz.in_variant(source, own.format.is_fnuz)
+        return converted if converted.format == own.format else source
     return source
 
 
 def conversion(source: Source, target: Tensor) -> str | None:
     """What writing it changes about the tensor's form, in words."""
     own = as_quantized(local_part(target))
-    before = source.encoding if isinstance(source, Quantized) else source.dtype
-    after = own.encoding if own else type(target).__name__ if is_quantized(target) else target.dtype
+    before = source.format if isinstance(source, Quantized) else source.dtype
+    after = own.format if own else type(target).__name__ if is_quantized(target) else target.dtype
     if before != after:
         return f"{before} to {after}".replace("torch.", "")
     return REQUANTIZED if needs_new_scales(source, target) else None
@@ -178,7 +180,7 @@ def needs_new_scales(source: Source, target: Tensor) -> bool:
 
     From sm_100 TE's GEMM keeps only their exponents. A shard is quantized on its own on any GPU.
     """
-    if not (isinstance(source, Quantized) and source.encoding.scheme in ("block_1d", "block_2d")):
+    if not (isinstance(source, Quantized) and source.format.scheme in ("block_1d", "block_2d")):
         return False
     if is_packed(target) or not is_quantized(target):
         return False
@@ -195,15 +197,15 @@ def values_off_gpu(weight: Tensor) -> Tensor:
 
 def scale_of(source: Source | None) -> float | None:
     """The one scale of a per-tensor FP8 tensor."""
-    if isinstance(source, Quantized) and source.encoding.scheme == "per_tensor":
+    if isinstance(source, Quantized) and source.format.scheme == "per_tensor":
         return float(source.layout.scales.read())
     return None
 
 
-def recovered(values: Tensor, encoding: Encoding, scale: float | None) -> Quantized | None:
+def recovered(values: Tensor, format: Format, scale: float | None) -> Quantized | None:
     """The per-tensor codes from which these values were made with that scale, if they were."""
     for each in (scale, 2 * scale) if scale else ():  # doubled, if it was an OCP tensor's
-        tensor = _per_tensor(values, encoding, values.new_tensor(each, dtype=torch.float32))
+        tensor = _per_tensor(values, format, values.new_tensor(each, dtype=torch.float32))
         if torch.equal(tensor.read(), values):
             return tensor
     return None
@@ -241,10 +243,10 @@ def _write_quantized(target: Any, source: Source, scale: float | None) -> None:
                 scales.zero_()  # the padding must be zero
     own = as_quantized(target)
     assert own
-    layouts = _layouts(None if needs_new_scales(source, target) else source, own.encoding)
+    layouts = _layouts(None if needs_new_scales(source, target) else source, own.format)
     needed = {way: layout for way in layouts if (layout := getattr(own, way))}
     if not all(_fits(layouts[way], layout) for way, layout in needed.items()):
-        anew = _layouts(_quantized(source.read(), target, own, scale), own.encoding)
+        anew = _layouts(_quantized(source.read(), target, own, scale), own.format)
         layouts = {w: layouts[w] if _fits(layouts[w], needed[w]) else anew[w] for w in needed}
     for way, layout in needed.items():
         for view, part in zip(layout, layouts[way] or (), strict=True):
@@ -259,33 +261,34 @@ def _fits(layout: Layout | None, own: Layout) -> bool:
     )
 
 
-def _layouts(source: Source | None, encoding: Encoding) -> dict[str, Layout | None]:
-    if not (isinstance(source, Quantized) and source.encoding == encoding):
+def _layouts(source: Source | None, format: Format) -> dict[str, Layout | None]:
+    if not (isinstance(source, Quantized) and source.format == format):
         return {"rowwise": None, "columnwise": None}
     if not source.is_transposable:
         return {"rowwise": source.rowwise, "columnwise": source.columnwise}
-    codes, scales, _ = source.essential().layout
-    rowwise = Layout(replace(codes, read=cache(codes.read)), scales)  # read once for both
+    qdata, scales, _ = source.essential().layout
+    rowwise = Layout(replace(qdata, read=cache(qdata.read)), scales)  # read once for both
     return {"rowwise": rowwise, "columnwise": rowwise.transposed()}
 
 
 def _quantized(
     values: Tensor, target: Any, own: Quantized, scale: float | None
 ) -> Quantized | None:
-    if own.encoding.scheme != "per_tensor":
+    if own.format.scheme != "per_tensor":
         values = values.to(target.device, target.dtype)
         return as_quantized(quantized_like(target, values, bool(own.columnwise)))
     # Not by TE's quantizer: a delayed scale, fitted to other values, could clip these.
-    if exact := recovered(values, own.encoding, scale):
+    if exact := recovered(values, own.format, scale):
         return exact
     amax = values.abs().nan_to_num_(0, 0).max().float()
-    fitting = amax / torch.finfo(FP8_DTYPES[own.encoding.element]).max
-    return _per_tensor(values, own.encoding, torch.where(fitting > 0, fitting, 1))
+    fitting = amax / own.format.scaled_max
+    return _per_tensor(values, own.format, torch.where(fitting > 0, fitting, 1))
 
 
-def _per_tensor(values: Tensor, encoding: Encoding, scale: Tensor) -> Quantized:
-    dtype, shape = FP8_DTYPES[encoding.element], tuple(values.shape)
-    limit = torch.finfo(dtype).max
-    codes = (values.float() / scale).clamp_(-limit, limit).to(dtype).view(torch.uint8)
-    layout = Layout(Lazy.of(codes.reshape(matrix_shape(shape))), Lazy.of(scale.view(1, 1)))
-    return Quantized(shape, values.dtype, encoding, layout)
+def _per_tensor(values: Tensor, format: Format, scale: Tensor) -> Quantized:
+    qdata, shape = (
+        cast(values.float() / scale, format.element).view(torch.uint8),
+        tuple(values.shape),
+    )
+    layout = Layout(Lazy.of(qdata.reshape(matrix_shape(shape))), Lazy.of(scale.view(1, 1)))
+    return Quantized(shape, values.dtype, format, layout)

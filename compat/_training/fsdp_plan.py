@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported
 from compat._utils.modules import has_forward
+from compat._utils.torch import tree_leaves, tree_map_only
 
 Running = tuple[nn.Module, ...]  # outermost first
 # What a sharded parameter answers just as a whole one does.

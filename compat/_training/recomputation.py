@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 
 from compat._registry.signatures import adapt
@@ -24,6 +23,7 @@ from compat._te.checkpointing import (
 )
 from compat._te.objects import fp8_is_enabled, holds_te_modules
 from compat._utils.errors import InvalidType, Unsupported
+from compat._utils.torch import NORMS_WITH_STATISTICS
 
 # A closure can hold the whole model, which is too slow to walk again for every layer.
 _WITH_BUFFERS: "WeakKeyDictionary[nn.Module, WeakSet[nn.Module]]" = WeakKeyDictionary()
@@ -37,7 +37,7 @@ def second_run(fn: Any, arguments: Iterable[Any]) -> Iterator[None]:
     with ExitStack() as restore:
         for module in {module for root in roots for module in _modules_with_buffers(root)}:
             buffers = dict(module.named_buffers(recurse=False))
-            if not isinstance(module, _NormBase):
+            if not isinstance(module, NORMS_WITH_STATISTICS):
                 watched += [
                     (f"{type(module).__name__}.{name}", buffer, buffer._version)
                     for name, buffer in buffers.items()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from compat._utils.atomic import written_path
 from compat._utils.errors import Error, FileFailure
 from compat._utils.modules import unwrapped
+from compat._utils.torch import default_store, local_tensor
 
 
 def is_sharded(tensor: object) -> bool:
@@ -20,7 +21,7 @@ def is_sharded(tensor: object) -> bool:
 
 
 def local_part(tensor: Any) -> Any:
-    return tensor._local_tensor if is_sharded(tensor) else tensor
+    return local_tensor(tensor) if is_sharded(tensor) else tensor
 
 
 def share_of(sharded: Any, whole: Tensor) -> Tensor:
@@ -95,7 +96,7 @@ def claim(destination: Path, staged: Path, checksums: Callable[[Path], tuple[str
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # the store outlives a restart
     key = f"te_compat/save/{attempt}/{str(written_path(destination))!a}"
     try:
-        store: Any = dist.distributed_c10d._get_default_store()
+        store: Any = default_store()
         key += f"/{store.add(f'{key}/rank{rank}', 1)}"
         store.append(key, json.dumps([rank, own_checksum, str(staged)]) + "\n")
         claims = store.get(key).splitlines()

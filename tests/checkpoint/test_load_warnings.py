@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import compat
-from compat._quant.tensor import Encoding, Layout, Quantized
+from compat._quant.formats import FORMATS
+from compat._quant.tensor import Layout, Quantized
 from compat._te import tensors, weights
 from compat._utils.lazy import Lazy
 from tests.ranks import on_two_ranks
@@ -191,7 +192,7 @@ def test_block_scales_with_a_mantissa_are_not_for_te_on_blackwell(
         monkeypatch.setattr(module, "is_quantized", lambda tensor: True)
     codes, scales = torch.zeros(128, 256, dtype=torch.uint8), torch.tensor([[1.0, scale]])
     layout = Layout(Lazy.of(codes), Lazy.of(scales))
-    source = Quantized((128, 256), torch.float32, Encoding("block_2d", "e4m3"), layout)
+    source = Quantized((128, 256), torch.float32, FORMATS["block_2d"], layout)
     target = torch.empty(128, 256).as_subclass(type("Float8BlockwiseQTensor", (torch.Tensor,), {}))
     vars(target).update(
         _rowwise_data=codes, _rowwise_scale_inv=scales, _fp8_dtype="e4m3", _is_2D_scaled=True

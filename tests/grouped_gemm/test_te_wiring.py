@@ -14,6 +14,7 @@ import compat
 from compat._backends.grouped_gemm import dispatch
 from compat._backends.problem import Problem
 from compat._environment.report import Gpu
+from compat._quant.formats import FORMATS
 from compat._registry.kernel_support import te_drops_split_k_tail
 from compat._selftest.fixtures.grouped_gemm import Runner, assert_conforms
 from compat._te.recipes import quantizers_of, rowwise_quantizer
@@ -142,7 +143,7 @@ def test_amds_mxfp8_groups_are_quantized_into_one_buffer(te_on_cpu, monkeypatch,
     monkeypatch.setattr(
         compat.resolve("transformer_engine_torch"), "split_quantize", split_quantize
     )
-    quantizer = rowwise_quantizer("mxfp8")
+    quantizer = rowwise_quantizer(FORMATS["mxfp8"])
     monkeypatch.setattr(type(quantizer), "quantize", lambda _, rows: len(rows))
     backend = dispatch.BACKENDS[name]
     assert backend.quantize_groups(torch.ones(768, 256), [256, 512], quantizer) == calls

@@ -67,6 +67,7 @@ def test_outputs_and_gradients_are_those_of_the_updated_weight(cls, device):
     reference = cls(32, 8)
     nn.init.normal_(getattr(reference, "scale", reference.bias))
     layer.to_empty(device="cpu").load_state_dict(reference.state_dict(), strict=False)
+    layer.lora_A["default"].reset_parameters()
     a, b = factors(as_if_trained(layer))
     merged = {"weight": reference.weight + 3 * b @ a}
     expected, out = torch.func.functional_call(reference, merged, X), layer(X)

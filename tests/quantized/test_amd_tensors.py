@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 import compat
-from compat._backends.quantized import te_exchange
-from compat._te import tensors, weights
+from compat._te import export, tensors, weights
 from compat._te.tensors import from_fields
 from compat._utils.lazy import Lazy
 from tests.checkpoint.microscaled import E2M1
@@ -69,11 +68,11 @@ def test_an_mi300s_te_is_handed_nvfp4_of_the_same_values():
     plain = torch.randn(1, 64, 16) * torch.logspace(-4, 0, 16)
     plain[0, 0, 0] = torch.nan
     weight = compat.quantize(plain, "nvfp4")
-    codes, scales, amax, _ = te_exchange._for_fnuz(weight._packed)
+    codes, scales, amax, *_ = export._for_fnuz(weight._packed)
     values, exact = nvfp4_on_mi300(codes[0], scales[0].T, amax), compat.dequantize(weight)[0].T
     torch.testing.assert_close(values, exact, rtol=1e-6, atol=0, equal_nan=True)
     with pytest.raises(compat.Error, match="would read MXFP8's codes as FNUZ"):
-        te_exchange._for_fnuz(compat.quantize(plain, "mxfp8")._packed)
+        export._for_fnuz(compat.quantize(plain, "mxfp8")._packed)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import compat
-from compat._backends.quantized import packed, te_exchange
+from compat._quant import packed
 from compat._selftest.fixtures.quantized import FORMATS, Runner, uneven, values
+from compat._te import export
 from tests.quantized.comparing import same_bytes
 
 BLOCKS = {"fp8": 96, "mxfp8": 32, "nvfp4": 16}
@@ -112,7 +113,7 @@ def test_its_data_can_be_assigned_and_shared():
     weight.data = other = compat.quantize(uneven(2, 32, 8), "nvfp4")
     assert (weight.shape, weight.format) == (other.shape, "nvfp4")
     assert torch.equal(values(weight.share_memory_().data), values(other))
-    assert weight._codes.is_shared()
+    assert weight._qdata.is_shared()
     with pytest.raises(compat.Error, match="copy_"):
         weight.data = torch.zeros(weight.shape)
 
@@ -131,10 +132,10 @@ def test_under_inference_mode(is_made_inside):
 def test_fp8_takes_the_flavour_of_the_gpu(monkeypatch):
     weight = uneven(2, 64, 8)
     ocp = compat.quantize(weight, "fp8")
-    monkeypatch.setattr(packed, "fp8_format", lambda: compat.fp8_format(arch="gfx942"))
+    monkeypatch.setattr(packed, "fp8_format", lambda arch: compat.fp8_format(arch="gfx942"))
     fnuz = compat.quantize(weight, "fp8")
-    assert fnuz._codes.dtype == torch.float8_e4m3fnuz
-    assert fnuz._codes.float().abs().amax(2).unique().tolist() == [240]
+    assert fnuz._qdata.dtype == torch.float8_e4m3fnuz
+    assert fnuz._qdata.float().abs().amax(2).unique().tolist() == [240]
     assert torch.equal(values(fnuz.copy_(ocp)), values(ocp))
 
 
@@ -185,10 +186,10 @@ def test_fp8_for_blackwells_te_loses_nothing_when_only_exponents_are_kept():
     plain[0, :, 0], plain[0, 0, 1] = 0, torch.nan
     weight = compat.quantize(plain, "fp8")
     with pytest.warns(UserWarning, match="only the exponent"):
-        packed = te_exchange._with_power_of_two_scales(weight._packed)
+        packed = export._with_power_of_two_scales(weight._packed)
     exponents = (packed.scales.view(torch.int32) & 0x7F800000).view(torch.float32)
-    read, exact = packed.codes.float().mT * exponents, compat.dequantize(weight)
+    read, exact = packed.qdata.float().mT * exponents, compat.dequantize(weight)
     assert torch.equal(read.isfinite(), exact.isfinite())
     errors = (read - exact).norm(dim=1).nan_to_num()
     assert (errors <= 0.04 * exact.norm(dim=1).nan_to_num()).all()
-    assert te_exchange._with_power_of_two_scales(packed) is packed
+    assert export._with_power_of_two_scales(packed) is packed

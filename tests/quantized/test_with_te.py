@@ -10,8 +10,6 @@ import torch.nn.functional as F
 import compat
 from compat._backends.grouped_gemm import blaslt_backend
 from compat._backends.grouped_gemm.groups import PaddedGroups
-from compat._backends.quantized import te_exchange
-from compat._backends.quantized.te_exchange import to_te
 from compat._registry.kernel_support import GEMM_LIBRARIES
 from compat._registry.precision import needs_power_of_two_scales, padding_multiple
 from compat._selftest.cases.recipes import IN_RECIPE
@@ -19,6 +17,8 @@ from compat._selftest.fixtures.grouped_gemm import Runner, reference
 from compat._selftest.fixtures.quantized import GROUPS, uneven, values
 from compat._selftest.fixtures.recipes import RECIPES, STATELESS, recipe_named
 from compat._selftest.suite import assert_close
+from compat._te import export
+from compat._te.export import to_te
 from compat._te.recipes import quantizers_of
 from compat._te.tensors import as_quantized, gpu_uses_fnuz
 from tests.checkpoint import microscaled
@@ -125,7 +125,7 @@ def test_to_te_and_back_keeps_every_byte(format):
 
 
 def test_on_blackwell_to_te_gives_scales_that_are_powers_of_two(monkeypatch):
-    monkeypatch.setattr(te_exchange, "needs_power_of_two_scales", lambda device: True)
+    monkeypatch.setattr(export, "needs_power_of_two_scales", lambda device: True)
     weight = compat.quantize(uneven(2, 256, 128, device="cuda"), "fp8")
     with pytest.warns(UserWarning, match="only the exponent"):
         tensors = weight.to_te()

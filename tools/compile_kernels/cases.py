@@ -14,7 +14,7 @@ from compat._backends import activations
 from compat._backends.activations import Gate
 from compat._backends.moe.block import run_block
 from compat._backends.moe.operands import Experts, Projection
-from compat._backends.quantized.packed import MULTIPLES as FORMATS
+from compat._quant.formats import WEIGHT_FORMATS
 
 HALVES = (torch.bfloat16, torch.float16)
 FEW_ROWS, MANY_ROWS = 16, 2**15
@@ -70,7 +70,7 @@ def quantized(groups, k, n, format, dtype):
 
 
 def quantized_products():
-    for format, dtype, (k, n) in product(FORMATS, HALVES, [(256, 256), (255, 255)]):
+    for format, dtype, (k, n) in product(WEIGHT_FORMATS, HALVES, [(256, 256), (255, 255)]):
         weight = quantized(4, k, n, format, dtype)
         for rows, bias in product((MANY_ROWS, FEW_ROWS), (None, torch.empty(4, n, dtype=dtype))):
             multiply(trained(rows, k, dtype=dtype), weight, bias)
@@ -78,7 +78,7 @@ def quantized_products():
 
 def quantized_rows():
     """A program quantises whole rows, so each length has a tile of its own."""
-    for format, power in product(FORMATS, range(5, 17)):
+    for format, power in product(WEIGHT_FORMATS, range(5, 17)):
         x = torch.empty(MANY_ROWS // 32, 2**power, dtype=torch.bfloat16)
         weight = quantized(1, 2**power, 16, format, x.dtype)
         compat.grouped_mm(x, weight, torch.empty(1, dtype=torch.int32), backend="triton")
@@ -118,7 +118,7 @@ def blocks():
 def quantized_blocks():
     for gate, dtype in zip(GATES, cycle(HALVES)):
         block_step(gate, dtype, 0, False, format="fp8")
-    for format, tokens, is_transposed in product(FORMATS, (1024, 2), (False, True)):
+    for format, tokens, is_transposed in product(WEIGHT_FORMATS, (1024, 2), (False, True)):
         block_step(GATES[0], torch.bfloat16, 16, is_transposed, format=format, tokens=tokens)
 
 

@@ -10,9 +10,9 @@ import triton
 import compat._backends
 from compat._backends.kernels import configs as gemm_tiles
 from compat._backends.kernels.configs import Tiles
+from compat._quant.formats import WEIGHT_FORMATS
 from compat._registry.kernel_support import (
     adapter_kernels_are_faster,
-    has_matrix_units_for,
     has_ragged_tma,
 )
 from tools.compile_kernels.launches import short
@@ -22,22 +22,22 @@ _HOPPER = "compat._backends.kernels.hopper"
 
 
 def _has_fp8(gpu):
-    return has_matrix_units_for("fp8", gpu)
+    return WEIGHT_FORMATS["fp8"].has_matrix_units(gpu)
 
 
 # By the start of a name. Whatever is not here must be compiled for every target.
 _ONLY_WHERE = {
     "hopper.": has_ragged_tma,
-    "tiles._TMA": has_ragged_tma,
-    "tiles._PORTABLE_ELSEWHERE": lambda gpu: gpu.arch not in gemm_tiles._PORTABLE,
-    "tiles._DECODING_BY_POINTERS": lambda gpu: True,
-    "tiles._DECODING": has_ragged_tma,
-    "tiles._SCALED_BY_POINTERS": _has_fp8,
-    "tiles._SCALED": has_ragged_tma,
-    "scaled.": _has_fp8,
-    "rows.": _has_fp8,
-    "kernels.": adapter_kernels_are_faster,
-    "products._TILES": adapter_kernels_are_faster,
+    "configs._TMA": has_ragged_tma,
+    "configs._PORTABLE_ELSEWHERE": lambda gpu: gpu.arch not in gemm_tiles._PORTABLE,
+    "configs._DECODING_BY_POINTERS": lambda gpu: True,
+    "configs._DECODING": has_ragged_tma,
+    "configs._SCALED_BY_POINTERS": _has_fp8,
+    "configs._SCALED": has_ragged_tma,
+    "scaled_gemm.": _has_fp8,
+    "quantize_rows.": _has_fp8,
+    "dense_lora.": adapter_kernels_are_faster,
+    "gemm._TILES": adapter_kernels_are_faster,
 }
 
 

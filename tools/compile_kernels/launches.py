@@ -12,7 +12,7 @@ from tools.compile_kernels.cases import CASES
 from tools.compile_kernels.targets import TARGETS, compile_for, posing_as, tensors_over_2_gib
 
 # With the tiles, these decide which loops a kernel has, and so make a configuration.
-_SHAPING = ("PRECISION", "PAIRING", "FORMAT", "ALONG_BLOCKS", "TMA")
+_SHAPING = ("PRECISION", "PAIRING", "ELEMENT", "SCALE", "ALONG_BLOCKS", "TMA")
 
 
 class Launch(NamedTuple):

@@ -146,7 +146,7 @@ def _fp8_state(state: dict[str, Any], interpreter: Interpreter) -> Fp8State:
                 is_format = name.endswith("_format") and isinstance(value, Record | Named)
                 recipe[name] = _format(value) if is_format else interpreter.plain(value)
         if fnuz is None and isinstance(fp8_format := fields.get("fp8_format"), Record):
-            fnuz = _flavour(fp8_format.args[0].args[0])
+            fnuz = _variant(fp8_format.args[0].args[0])
     else:  # TE 1.x had one recipe, and did not save it
         name = _format_name(largest) if all(largest) else "HYBRID"
         recipe = {"name": "DelayedScaling", "fp8_format": name}
@@ -167,5 +167,5 @@ def _format_name(largest: Any) -> str:
     return _FORMATS.get(in_ocp, "unknown")  # type: ignore[arg-type]
 
 
-def _flavour(largest: Any) -> bool | None:
+def _variant(largest: Any) -> bool | None:
     return None if isinstance(largest, tuple) else bool(largest == _FNUZ_MAX)

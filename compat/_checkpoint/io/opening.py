@@ -20,7 +20,7 @@ from compat._checkpoint.io.records import Interpreter
 from compat._checkpoint.io.regions import Region, sibling
 from compat._checkpoint.io.safetensors_files import is_safetensors, read_header, read_json
 from compat._checkpoint.io.torch_files import PICKLE_STARTS, ZIP_START, read_torch_file
-from compat._quant.fnuz import has_flavours, is_fnuz, settled
+from compat._quant.fnuz import settled
 from compat._quant.tensor import Quantized
 from compat._te.fp8_state import Fp8State
 from compat._utils.errors import InvalidType, InvalidValue, MissingFile, Refusal, some
@@ -121,13 +121,13 @@ class Opened(NamedTuple):
     @property
     def assumes_ocp(self) -> bool:
         """Whether it holds FP8 weights or scales of a flavour that nothing has stated."""
-        return any(map(lacks_flavour, self.entries.values()))
+        return any(map(lacks_variant, self.entries.values()))
 
 
-def lacks_flavour(entry: Any) -> bool:
+def lacks_variant(entry: Any) -> bool:
     if isinstance(entry, Fp8State):
         return entry.fnuz is None and bool(entry.tensors)
-    return isinstance(entry, Quantized) and not entry.is_flavour_known
+    return isinstance(entry, Quantized) and not entry.is_variant_known
 
 
 def as_path(path: PathLike) -> Path:
@@ -151,16 +151,18 @@ def open_checkpoint(path: PathLike, fnuz: bool | None, allow: str | Iterable[str
             kind, entries = reader.read()
         if given.is_dir():
             warn_of_unread(given, reader.files)
-        reader.fnuz = _flavour(entries, fnuz)
+        reader.fnuz = _variant(entries, fnuz)
         entries = with_scales_applied(entries, str(given), reader.config)
         entries = {key: reader.settled(entry, key) for key, entry in entries.items()}
         return Opened(kind, entries, reader.files)
 
 
-def _flavour(entries: Entries, given: bool | None) -> bool | None:
+def _variant(entries: Entries, given: bool | None) -> bool | None:
     stated = {each.fnuz for each in entries.values() if isinstance(each, Fp8State)} - {None}
     weights = (each for each in entries.values() if isinstance(each, Quantized))
-    stated |= {is_fnuz(each) for each in weights if each.is_flavour_known and has_flavours(each)}
+    stated |= {
+        w.format.is_fnuz for w in weights if w.is_variant_known and w.format.has_float_scales
+    }
     if given is not None and stated == {not given}:
         raise Refusal(f"says that its FP8 is {'OCP' if given else 'FNUZ'}. Leave `fnuz` out.")
     return stated.pop() if len(stated) == 1 else given
@@ -186,10 +188,10 @@ class _Reader:
         if not isinstance(entry, Quantized):
             return entry
         tensor = replace(settled(entry, self.fnuz, key), key=key)
-        if tensor.is_flavour_known or not has_flavours(tensor):
+        if tensor.is_variant_known or not tensor.format.has_float_scales:
             return tensor
         way = "rowwise" if tensor.rowwise else "columnwise"
-        watched: Any = tensor.layout._replace(codes=tensor.layout.codes.changed(self._as_ocp))
+        watched: Any = tensor.layout._replace(qdata=tensor.layout.qdata.changed(self._as_ocp))
         return replace(tensor, **{way: watched})
 
     def config(self) -> Any:
@@ -201,17 +203,17 @@ class _Reader:
             config = read_json(Region.of_file(path))
         return config if isinstance(config, dict) else {}
 
-    def _as_ocp(self, codes: Tensor) -> Tensor:
+    def _as_ocp(self, qdata: Tensor) -> Tensor:
         """Warns once that FP8 is taken to be OCP, unless the first codes that are read prove it."""
-        if self._is_ocp_in_doubt and codes.numel():
+        if self._is_ocp_in_doubt and qdata.numel():
             self._is_ocp_in_doubt = False
-            if codes.view(torch.int8).min() != _OCP_MINUS_ZERO:
+            if qdata.view(torch.int8).min() != _OCP_MINUS_ZERO:
                 warn(
                     f"{self._path} does not say which variant of FP8 it holds, and is read as OCP. "
                     "If an MI300 wrote it, that doubles the weights: pass fnuz=True (--from fnuz). "
                     "Otherwise pass fnuz=False (--from ocp)."
                 )
-        return codes
+        return qdata
 
     def _interpreter(self, path: Path, size: int) -> Interpreter:
         return Interpreter(Reading(Budget(size), self._allow_list), str(path))

@@ -20,7 +20,8 @@ from compat._checkpoint.io import safetensors_files
 from compat._checkpoint.io.limits import MAX_DEPTH, MAX_KEY, check_depth, check_key, shape_of
 from compat._checkpoint.io.pickles import TORCH_DTYPES
 from compat._checkpoint.io.safetensors_files import Header, Progress
-from compat._quant.tensor import Encoding, Layout, Quantized
+from compat._quant.formats import STORED_FIELDS, stored_format
+from compat._quant.tensor import Layout, Quantized
 from compat._te.fp8_state import Fp8State
 from compat._utils.errors import InvalidType, Unsupported
 from compat._utils.lazy import Lazy
@@ -92,6 +93,7 @@ VERSION = "1"
 _VERSION_KEY = "te_compat_checkpoint_version"
 _CONTENTS_KEY = "te_compat_checkpoint"
 _CHECKSUM_KEY = "te_compat_checkpoint_crc32"
+_PARTS = {"codes": "qdata", "scales": "scales", "amax": "amax"}  # a `Layout`'s, by key in the file
 _WAYS = ("rowwise", "columnwise")
 
 
@@ -199,14 +201,16 @@ class _Encoder:
         )
 
     def _quantized(self, tensor: Quantized, name: str) -> dict[str, Any]:
-        described = {"shape": tensor.shape, "dtype": str(tensor.dtype), **tensor.encoding._asdict()}
-        if not tensor.is_flavour_known:
+        described = {"shape": tensor.shape, "dtype": str(tensor.dtype), **tensor.format.stored}
+        if not tensor.is_variant_known:
             described["assumes_ocp"] = True
         if tensor.is_swapped:
             described["swapped"] = True
         for way in _WAYS:
             if layout := getattr(tensor, way):
-                parts = {part: each for part, each in layout._asdict().items() if each}
+                parts = {
+                    key: part for key, field in _PARTS.items() if (part := getattr(layout, field))
+                }
                 described[way] = {k: self._store(v, name, f"{way}_{k}") for k, v in parts.items()}
         return described
 
@@ -261,17 +265,17 @@ class _Decoder:
         return self._tensors[name].read()
 
     def _quantized(self, described: dict[str, Any]) -> Quantized:
-        encoding = Encoding(*(described[field] for field in Encoding._fields))
+        format = stored_format(*(described[field] for field in STORED_FIELDS))
         rowwise, columnwise = (
-            Layout(**{part: self._tensors[name] for part, name in described[way].items()})
+            Layout(**{_PARTS[key]: self._tensors[name] for key, name in described[way].items()})
             if way in described
             else None
             for way in _WAYS
         )
         shape, dtype = shape_of(described["shape"]), TORCH_DTYPES[described["dtype"]]
         is_swapped = bool(described.get("swapped"))
-        tensor = Quantized(shape, dtype, encoding, rowwise, columnwise, is_swapped=is_swapped)
-        is_assumed = described.get("assumes_ocp") and encoding.could_be_fnuz
-        is_known = not (is_assumed and encoding.scale == "float32")
-        identity = (shape, dtype, encoding, is_swapped, *tensor.parts)
-        return replace(tensor, identity=identity, is_flavour_known=is_known)
+        tensor = Quantized(shape, dtype, format, rowwise, columnwise, is_swapped=is_swapped)
+        is_assumed = described.get("assumes_ocp") and format.could_be_fnuz
+        is_known = not (is_assumed and format.has_float_scales)
+        identity = (shape, dtype, format, is_swapped, *tensor.parts)
+        return replace(tensor, identity=identity, is_variant_known=is_known)

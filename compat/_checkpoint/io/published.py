@@ -17,15 +17,9 @@ from torch import Tensor
 
 from compat._checkpoint.io.entries import Entries
 from compat._checkpoint.io.pickles import TORCH_DTYPES
-from compat._quant.tensor import (
-    BLOCKS,
-    FP8_DTYPES,
-    Encoding,
-    Layout,
-    Quantized,
-    block_scheme,
-    matrix_shape,
-)
+from compat._quant.formats import FORMATS, block_fp8, stored_format
+from compat._quant.reference import FP8_DTYPES
+from compat._quant.tensor import Layout, Quantized, matrix_shape
 from compat._utils.errors import InvalidValue, some
 from compat._utils.lazy import Lazy
 
@@ -78,15 +72,15 @@ def with_scales_applied(entries: Entries, name: str, config: Callable[[], Any]) 
     scaled_names |= {"weight"} if settings.get("quant_method") == "fp8" else set()
     scale_keys |= {key: [] for key in fp8 if _leaf(key) in scaled_names and key not in scale_keys}
     for key, scales in scale_keys.items():
-        codes, start = tensors[key], len(key) - len(_leaf(key))
+        qdata, start = tensors[key], len(key) - len(_leaf(key))
         stored = {part[start:]: tensors[part] for part in (key, *scales)}
-        is_block_fp8 = codes.dtype in _ELEMENTS and scales == [key + SCALE_INV]
+        is_block_fp8 = qdata.dtype in _ELEMENTS and scales == [key + SCALE_INV]
         if is_block_fp8 and (weight := _block_fp8(stored, settings)):
             result[key] = weight
             del result[scales[0]]
         else:
             refuse = partial(_refuse, name, key, scales, is_block_fp8)
-            result[key] = UnreadCodes(codes.shape, codes.dtype, refuse, stored=stored)
+            result[key] = UnreadCodes(qdata.shape, qdata.dtype, refuse, stored=stored)
     return result
 
 
@@ -100,9 +94,9 @@ def find_scales(tensors: Mapping[str, Lazy | Tensor]) -> dict[str, list[str]]:
     for key, tensor in tensors.items() if by_stem else ():
         if len(tensor.shape) < 2 or _SCALE.search(key):
             continue
-        is_codes = tensor.dtype in _ELEMENTS or tensor.dtype in _PACKED
+        is_qdata = tensor.dtype in _ELEMENTS or tensor.dtype in _PACKED
         # bitsandbytes can store its bytes in any dtype.
-        if is_codes or f"{key}.absmax" in tensors:
+        if is_qdata or f"{key}.absmax" in tensors:
             module = key.removesuffix(_leaf(key))
             for stem in (key, _CODES.sub("", key), _WEIGHT.sub("", key)):
                 if scales := [name for name in by_stem.get(stem, ()) if name.startswith(module)]:
@@ -161,14 +155,14 @@ def _settings(config: Any) -> dict[str, Any]:
 
 def _block_fp8(stored: dict[str, Lazy], settings: dict[str, Any]) -> BlockFp8 | None:
     """None if the scales fit no block size that is known."""
-    codes, scales = stored.values()
-    *batch, rows, columns = codes.shape
-    if not (scales.dtype.is_floating_point or scales.dtype == torch.uint8) or not codes.nbytes:
+    qdata, scales = stored.values()
+    *batch, rows, columns = qdata.shape
+    if not (scales.dtype.is_floating_point or scales.dtype == torch.uint8) or not qdata.nbytes:
         return None
     is_per_tensor = not batch and scales.shape in ((), (1,))
     grid = (*batch, 1, 1) if is_per_tensor or scales.shape == tuple(batch) else scales.shape
     # Without a config: DeepSeek's blocks, and for one-byte scales MXFP8's too.
-    usual = [BLOCKS["block_2d"], *[BLOCKS["mxfp8"]] * (scales.dtype.itemsize == 1)]
+    usual = [FORMATS["block_2d"].block, *[FORMATS["mxfp8"].block] * (scales.dtype.itemsize == 1)]
     given = [settings["weight_block_size"]] if "weight_block_size" in settings else usual
     for height, width in filter(None, [*given, (rows, columns), (1, columns)]):
         if min(height, width) > 0 and grid == (*batch, -(-rows // height), -(-columns // width)):
@@ -177,8 +171,11 @@ def _block_fp8(stored: dict[str, Lazy], settings: dict[str, Any]) -> BlockFp8 | 
         return None
     # The matrices of a stack are joined by rows, so a ragged block needs a scale for each row.
     is_ragged = math.prod(batch) > 1 and rows % height > 0
-    scheme = "per_tensor" if is_per_tensor else block_scheme(1 if is_ragged else height, width)
-    encoding, shape = Encoding(scheme, _ELEMENTS[codes.dtype]), matrix_shape(codes.shape)
+    element, shape = _ELEMENTS[qdata.dtype], matrix_shape(qdata.shape)
+    if is_per_tensor:
+        format = stored_format("per_tensor", element)
+    else:
+        format = block_fp8(1 if is_ragged else height, width, element)
 
     def read_scales() -> Tensor:
         values = scales.read()
@@ -189,10 +186,10 @@ def _block_fp8(stored: dict[str, Lazy], settings: dict[str, Any]) -> BlockFp8 | 
         return values.reshape(-1, grid[-1])
 
     layout = Layout(
-        Lazy(shape, torch.uint8, lambda: codes.read().view(torch.uint8).reshape(shape)),
-        Lazy(encoding.grid(*shape), torch.float32, read_scales),
+        Lazy(shape, torch.uint8, lambda: qdata.read().view(torch.uint8).reshape(shape)),
+        Lazy(format.grid(*shape), torch.float32, read_scales),
     )
     dtype = settings.get("model_dtype")
     dtype = dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
-    identity = codes.identity and scales.identity and (codes.identity, scales.identity)
-    return BlockFp8(codes.shape, dtype, encoding, layout, identity=identity, stored=stored)
+    identity = qdata.identity and scales.identity and (qdata.identity, scales.identity)
+    return BlockFp8(qdata.shape, dtype, format, layout, identity=identity, stored=stored)

@@ -13,7 +13,8 @@ from compat._checkpoint.io.pickles import OWN_WEIGHT, TORCH_DTYPES, Named, Readi
 from compat._checkpoint.io.regions import Region, Storage
 from compat._checkpoint.io.te_records import Members, grouped_members, is_te_tensor, te_tensor
 from compat._checkpoint.io.torch_files import TypedStorage, read_torch_file
-from compat._quant.tensor import PICKLE_VERSION, Encoding, Layout, Quantized
+from compat._quant.formats import stored_format
+from compat._quant.tensor import PICKLE_VERSION, Layout, Quantized
 from compat._utils.errors import Refusal
 from compat._utils.lazy import Lazy
 
@@ -104,9 +105,9 @@ class Interpreter:
     def _own_weight(self, version: Any, *fields: Any) -> Quantized:
         if version != PICKLE_VERSION:
             raise Refusal("holds a quantised weight from a newer te-compat. Upgrade it.")
-        shape, dtype, encoding, is_swapped, parts, _is_parameter = fields
+        shape, dtype, format, is_swapped, parts, _is_parameter = fields
         layout = Layout(*map(self.tensor, parts))
-        described = (shape_of(shape), TORCH_DTYPES[dtype.name], Encoding(*encoding))
+        described = (shape_of(shape), TORCH_DTYPES[dtype.name], stored_format(*format))
         return Quantized(*described, layout, is_swapped=bool(is_swapped))
 
     def _key(self, key: Any) -> Any:

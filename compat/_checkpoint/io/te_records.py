@@ -9,7 +9,8 @@ from typing import Any
 from compat._checkpoint.io.limits import shape_of, sizes, warn
 from compat._checkpoint.io.pickles import TORCH_DTYPES, Named, Record
 from compat._checkpoint.io.regions import Stored
-from compat._quant.scale_layouts import BLOCK_LENGTHS, LAYOUTS, ScaleLayout
+from compat._quant.formats import FORMATS
+from compat._quant.scale_layouts import LAYOUTS, ScaleLayout
 from compat._quant.tensor import Quantized, matrix_shape
 from compat._te.tensors import SWIZZLED, from_fields
 from compat._utils.errors import Refusal
@@ -72,11 +73,11 @@ def grouped_members(fields: dict[str, Any], shape: Any, interpret: Interpret) ->
         return stored and stored.viewed(lambda whole: whole.reshape(count, -1)[index])
 
     def member(index: int) -> Lazy | Quantized:
-        codes: Lazy = share(data, index)
+        qdata: Lazy = share(data, index)
         if quantizer is None:
-            return codes.viewed(lambda flat: flat.reshape(-1, columns).view(member_shape))
+            return qdata.viewed(lambda flat: flat.reshape(-1, columns).view(member_shape))
         scales = share(fields["scale_inv"], index)
-        own = {"data": codes, "scale_inv": scales, "rowwise_data": codes}
+        own = {"data": qdata, "scale_inv": scales, "rowwise_data": qdata}
         own |= {"rowwise_scale_inv": scales, "amax_rowwise": share(fields["amax"], index)}
         own |= {"fp8_dtype": quantizer.fields["dtype"], SWIZZLED: fields.get(f"_{SWIZZLED}")}
         own |= {"is_2D_scaled": quantizer.fields.get("block_scaling_dim") == 2}
@@ -126,7 +127,7 @@ def _tensor(
     if kind == "MXFP8" and fields.get(SWIZZLED):
         _check_swizzle(own, *matrix_shape(shape))
     tensor = from_fields(kind, own, shape, dtype).essential()
-    return replace(tensor, is_flavour_known=not tensor.encoding.could_be_fnuz)
+    return replace(tensor, is_variant_known=not tensor.format.could_be_fnuz)
 
 
 def _check_swizzle(fields: dict[str, Any], rows: int, columns: int) -> None:
@@ -134,7 +135,7 @@ def _check_swizzle(fields: dict[str, Any], rows: int, columns: int) -> None:
     is_ambiguous = True
     for way, lines, length in (("rowwise", rows, columns), ("columnwise", columns, rows)):
         if scales := fields.get(f"{way}_scale_inv"):
-            grid = (lines, -(-length // BLOCK_LENGTHS["mxfp8"]))
+            grid = FORMATS["mxfp8"].grid(lines, length)
             if scales.nbytes != math.prod(LAYOUTS["cublaslt"].padded(*grid)):
                 raise Refusal(
                     "holds MXFP8 scales that are swizzled in another layout than cuBLAS's, as on "

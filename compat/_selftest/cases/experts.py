@@ -6,7 +6,7 @@ import torch
 
 import compat
 from compat._backends.problem import gpu_of
-from compat._registry.kernel_support import has_matrix_units_for
+from compat._quant.formats import WEIGHT_FORMATS
 from compat._selftest.fixtures import quantized
 from compat._selftest.fixtures.experts import (
     GATES,
@@ -104,7 +104,7 @@ def the_block_of_the_weights_values(run: quantized.Runner, case: Case) -> None:
     index[0, 0] = case.experts  # a placeholder
     actual = with_gradients(case.block(tensors, index, run.backend), tensors)
     expected = with_gradients(case.reference(exact, index), exact)
-    has_units = has_matrix_units_for(run.format, gpu_of(tensors["x"]))
+    has_units = WEIGHT_FORMATS[run.format].has_matrix_units(gpu_of(tensors["x"]))
     rounds_rows = has_units if run.backend == "triton" else run.backend != "torch"
     limit = (0.25 if run.format == "nvfp4" else 0.07) if rounds_rows else 0.012
     for name, wanted in expected.items():

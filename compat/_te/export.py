@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compat._backends.quantized.packed import Packed, own_fp8
 from compat._quant import scale_layouts
-from compat._quant.reference import E4M3_MAX, NAN_SCALES
+from compat._quant.formats import ELEMENTS
+from compat._quant.packed import Packed, uses_fnuz
+from compat._quant.reference import NAN_SCALES
 from compat._registry.precision import needs_power_of_two_scales
 from compat._te.recipes import rowwise_quantizer
 from compat._te.tensors import SWIZZLED
 from compat._utils.errors import Unsupported
 
-# What TE's tensors need both sizes to be multiples of.
-_MULTIPLES = {"fp8": 1, "mxfp8": 32, "nvfp4": 16}
 _SWIZZLED = f"_{SWIZZLED}"
-_FNUZ_MAX, _FNUZ_NAN = 240, 0x80
+_FNUZ_NAN = 0x80
 
 
 def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Tensor]:
@@ -25,18 +24,18 @@ def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Te
 
     With `swizzles`, a release that can be told so gets scales that its GEMM reads as they are.
     """
-    format, (groups, n, _), k = packed.format, packed.codes.shape, packed.k
-    if not packed.codes.is_cuda:
+    format, (groups, n, _), k = packed.format, packed.qdata.shape, packed.k
+    if not packed.qdata.is_cuda:
         raise Unsupported("TE's quantised tensors are made on a GPU. Move the weight to one.")
-    if n % (multiple := _MULTIPLES[format]) or k % multiple:
+    if n % (multiple := format.te_multiple) or k % multiple:
         raise Unsupported(
-            f"TE holds {format} in multiples of {multiple}, and these experts are {n} x {k}. "
+            f"TE holds {format.name} in multiples of {multiple}, and these experts are {n} x {k}. "
             "Pad them before quantising, or leave them to grouped_mm, which takes any size."
         )
-    if format != "fp8" and own_fp8(packed.codes.device) == torch.float8_e4m3fnuz:
+    if not format.has_float_scales and uses_fnuz(packed.qdata.device):
         packed = _for_fnuz(packed)
-    device = packed.codes.device
-    exponents_only = format == "fp8" and needs_power_of_two_scales(device)
+    device = packed.qdata.device
+    exponents_only = format.has_float_scales and needs_power_of_two_scales(device)
     if exponents_only:
         packed = _with_power_of_two_scales(packed)
     quantizer = rowwise_quantizer(format, exponents_only)
@@ -47,11 +46,11 @@ def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Te
         return tensors
     # Builds differ in their padding, even on one GPU, so TE's own buffer says what it is.
     shape = tensors[0]._rowwise_scale_inv.shape
-    swizzles = swizzles and format != "fp8" and _SWIZZLED in vars(tensors[0])
+    swizzles = swizzles and not format.has_float_scales and _SWIZZLED in vars(tensors[0])
     scales = _laid_out(packed, shape, swizzles)
     for expert, tensor in enumerate(tensors):
-        codes = packed.codes[expert].view(torch.uint8)
-        tensor._rowwise_data.copy_(codes[:, : tensor._rowwise_data.shape[1]])
+        qdata = packed.qdata[expert].view(torch.uint8)
+        tensor._rowwise_data.copy_(qdata[:, : tensor._rowwise_data.shape[1]])
         tensor._rowwise_scale_inv.view(packed.scales.dtype).copy_(scales[expert].view(shape))
         if swizzles:
             setattr(tensor, _SWIZZLED, True)
@@ -72,10 +71,10 @@ def _with_power_of_two_scales(packed: Packed) -> Packed:
         stacklevel=4,
     )
     scales = torch.ldexp(torch.ones_like(mantissas), exponents).where(inexact, packed.scales)
-    ratios, codes = mantissas.where(inexact, 1).mT, torch.empty_like(packed.codes)
+    ratios, qdata = mantissas.where(inexact, 1).mT, torch.empty_like(packed.qdata)
     for expert, ratio in enumerate(ratios):  # one at a time, since FP32 takes four times the room
-        codes[expert].copy_(packed.codes[expert].float() * ratio)
-    return packed._replace(codes=codes, scales=scales)
+        qdata[expert].copy_(packed.qdata[expert].float() * ratio)
+    return packed._replace(qdata=qdata, scales=scales)
 
 
 def _for_fnuz(packed: Packed) -> Packed:
@@ -84,16 +83,17 @@ def _for_fnuz(packed: Packed) -> Packed:
         raise Unsupported(
             "On an MI300, TE would read MXFP8's codes as FNUZ. Leave the weight to grouped_mm."
         )
-    scales = packed.scales.where(packed.scales != NAN_SCALES["nvfp4"], _FNUZ_NAN)
-    return packed._replace(scales=scales, amax=packed.amax * (2 * _FNUZ_MAX / E4M3_MAX))
+    scales = packed.scales.where(packed.scales != NAN_SCALES["e4m3"], _FNUZ_NAN)
+    ratio = 2 * ELEMENTS["e4m3fnuz"].max / ELEMENTS["e4m3"].max
+    return packed._replace(scales=scales, amax=packed.amax * ratio)
 
 
 def _laid_out(packed: Packed, shape: torch.Size, swizzles: bool) -> list[Tensor]:
-    (groups, n, _), format = packed.codes.shape, packed.format
-    if format == "fp8":
+    (groups, n, _), format = packed.qdata.shape, packed.format
+    if format.has_float_scales:
         return list(scale_layouts.padded(packed.scales.expand(-1, shape[0], -1), *shape))
-    grids = packed.scales[:, : packed.k // scale_layouts.BLOCK_LENGTHS[format]].mT
+    grids = packed.scales[:, : format.grid(n, packed.k)[1]].mT
     if not swizzles:
         return list(scale_layouts.padded(grids, *shape))
-    offsets = scale_layouts.scale_offsets([(n, packed.k)] * groups, format)
+    offsets = scale_layouts.scale_offsets([(n, packed.k)] * groups, format.scheme)
     return list(scale_layouts.swizzled(grids).flatten().tensor_split(offsets[1:-1]))
