@@ -1,6 +1,10 @@
-"""`nox` runs all that needs no GPU. `nox -s te` covers every TE release; `nox -s gpu` the GPU."""
+"""`nox` is the quick run. `nox -s ci` adds the rest of what CI runs; `nox -l` lists every session.
+
+Arguments after `--` go to pytest, or to the compile check.
+"""
 
 import os
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,14 +15,12 @@ sys.path.insert(0, str(Path(__file__).parent))
 from tools import te_installs
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = [
-    *("lint", "types", "tests", "references", "kernels(pinned)", "te_spread", "hf_spread")
-]
-# Python compiles what is imported, once. pip would compile all, and many images keep nothing.
+nox.options.sessions = ["lint", "types", "tests"]
+# Let Python cache the bytecode of what is imported. pip would compile far more than that.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-# Both layouts, each signature of `general_grouped_gemm`, and AMD's packaging.
-SPREAD = ("2.1.0", "2.10.0", "2.21.0", "rocm7")
+# Both module layouts, each signature of `general_grouped_gemm`, and AMD's packaging.
+TE_SPREAD = ("2.1.0", "2.10.0", "2.21.0", "rocm7")
 # Releases of transformers, each with a PEFT of its time.
 HF = {
     "4.57.6": "0.17.1",
@@ -31,154 +33,248 @@ HF = {
     "5.24.0": "0.21.3",
     "5.27.1": "0.22.0",
 }
-OLDEST, *_, NEWEST = HF
+OLDEST_HF, *_, NEWEST_HF = HF
 PINS = ("-c", "ci/constraints.txt")
 TRITONS = {"oldest": ["triton==3.4.0"], "pinned": [*PINS, "triton"], "newest": ["triton==3.9.0"]}
 TE_NEEDS = ("einops", "importlib-metadata", "onnx", "onnxscript", "pydantic")
+TOOLS = ("build", "import-linter", "mypy", "pytest-cov", "ruff")
+
+ON_CPU = "not gpu and not te and not large"
+CPU_VARIABLES = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+PYTEST = ("-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8")
 REFERENCES = "tests/quantized/test_references.py"
-TOOLS = ("import-linter", "mypy", "ruff")
+EVERY_NAME = "tests/registry/test_every_name.py"
 
-shared = {}
-in_shared_environment = nox.session(python=False, requires=["environment"])
-beside_shared_environment = nox.session(reuse_venv=True, requires=["environment"])
-
-
-@nox.session(reuse_venv=True)
-def environment(session):
-    """The one environment that the sessions below share, since torch takes minutes to install."""
-    pip_install(session, *PINS, "-e", ".[torch,test]", "triton", *TE_NEEDS, *TOOLS)
-    shared["bin"] = Path(session.bin)
+bins = {}  # the `bin` folder of each shared environment, once its session has run
+in_torch_env = nox.session(python=False, requires=["torch_env"])
+in_hf_env = nox.session(python=False, requires=["hf_env"])
+on_top_of_torch_env = nox.session(reuse_venv=True, requires=["torch_env"])
 
 
-def pip_install(session, *arguments):
-    session.install("--no-compile", *arguments)
+# The quick run.
 
 
-def install_beside_shared(session, *arguments):
-    """Into the session's own environment, which finds torch and the rest in the shared one."""
-    own, common = (
-        next(Path(each).parent.glob("lib/*/site-packages")) for each in (session.bin, shared["bin"])
-    )
-    (own / "shared.pth").write_text(f"import site; site.addsitedir({str(common)!r})\n")
-    pip_install(session, *arguments)
-
-
-def install_hf(session, release):
-    install_beside_shared(session, f"transformers=={release}", f"peft=={HF[release]}")
-
-
-def run_in_parallel(session, *arguments, **variables):
-    options = ("-q", "-n", "auto", "--maxprocesses", "8", "-m", "not gpu and not te and not large")
-    variables |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    session.run("python", "-m", "pytest", *options, *arguments, *session.posargs, env=variables)
-
-
-def run(session, program, *arguments, **variables):
-    session.run(shared["bin"] / program, *arguments, env=variables)
-
-
-def download(session, folder, package, releases):
-    """In two halves at once, since most of the time goes to starting pip for each release."""
-    command = ("python", "-m", "tools.catalogue.index", str(folder), package)
-    halves = (list(releases)[first::2] for first in (0, 1))
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda half: run(session, *command, *half), halves))
-
-
-@in_shared_environment
+@in_torch_env
 def lint(session):
-    run(session, "ruff", "check")
-    run(session, "ruff", "format", "--check")
-    run(session, "lint-imports")
+    """Ruff, and the import layers."""
+    run_in("torch_env", session, "ruff", "check")
+    run_in("torch_env", session, "ruff", "format", "--check")
+    run_in("torch_env", session, "lint-imports")
 
 
-@in_shared_environment
+@in_torch_env
 def types(session):
-    run(session, "mypy")
+    """Strict mypy."""
+    run_in("torch_env", session, "mypy")
 
 
-@beside_shared_environment
+@in_hf_env
 def tests(session):
-    """On the CPU, with the portable kernels in Triton's interpreter."""
-    install_hf(session, NEWEST)
-    run_in_parallel(session, "--ignore", "tests/hf")
+    """The quick CPU tests of every part. Kernels run in Triton's interpreter."""
+    run_tier(session, "not slow and not hub")
 
 
-@beside_shared_environment
+# The rest of CI.
+
+
+@nox.session(
+    python=False,
+    requires=[
+        *("wheel", "slow", "references", "kernels(pinned)", "te_spread"),
+        *(f"hf({OLDEST_HF})", "hf_names", "coverage"),
+    ],
+)
+def ci(session):
+    """All that CI runs after the quick run."""
+
+
+@in_hf_env
+def slow(session):
+    """The CPU tests that `tests` leaves out. One downloads a small model."""
+    run_tier(session, "slow or hub")
+
+
+@in_torch_env
+def coverage(session):
+    """Report the lines that the last `tests` and `slow` ran, also as HTML in reports/coverage."""
+    measured = sorted(coverage_folder(session).glob("*.coverage"))
+    if not measured:
+        session.error("Nothing was measured. Run `nox -s tests slow coverage`.")
+    combined = {"COVERAGE_FILE": str(coverage_folder(session) / "combined")}
+    for command in (("combine", "-q", "--keep", *measured), ("html", "-q"), ("report",)):
+        run_in("torch_env", session, "coverage", *command, **combined)
+
+
+@nox.session(requires=["hf_env"])
+def wheel(session):
+    """Build the sdist and its wheel, and test that in a new environment, outside the checkout."""
+    dist = Path(session.create_tmp(), "dist")
+    shutil.rmtree(dist, ignore_errors=True)
+    session.run(bins["torch_env"] / "python", "-m", "build", "--outdir", dist, silent=True)
+    (built,) = dist.glob("*.whl")
+    session.run("python", "ci/check_wheel.py", built)
+
+    pip_install(session, f"{built}[test]")
+    run_installed = ("python", "ci/run_installed.py", "-q")
+    session.run(*run_installed, "tests/test_package.py", env=CPU_VARIABLES)
+    # Now with torch. Plain paths do not activate the editable install that those folders hold.
+    paths = "".join(f"{site_packages(bins[name])}\n" for name in ("hf_env", "torch_env"))
+    (site_packages(session.bin) / "shared.pth").write_text(paths)
+    session.run(*run_installed, "-m", "not slow", "tests/release", env=CPU_VARIABLES)
+
+
+@on_top_of_torch_env
 def references(session):
-    """Our quantised bytes against torchao's. It stays apart, since transformers would import it."""
-    install_beside_shared(session, *PINS, "torchao")
+    """Our quantized bytes against torchao's, which stays apart since transformers imports it."""
+    install_on_top(session, *PINS, "torchao")
     session.run("python", "-m", "pytest", "-q", "-k", "torchao", REFERENCES)
 
 
-@beside_shared_environment
-def large(session):
-    """Fine-tunes the experts of a real 1B model on the CPU, and has PEFT merge the result."""
-    install_hf(session, NEWEST)
-    session.run("python", "-m", "pytest", "-q", "-m", "large", "tests/test_example.py")
-
-
-@beside_shared_environment
+@on_top_of_torch_env
 @nox.parametrize("triton", list(TRITONS), ids=list(TRITONS))
 def kernels(session, triton):
     """Compile the kernels for AMD's and NVIDIA's GPUs, with none present."""
-    install_beside_shared(session, "--no-deps", *TRITONS[triton])
+    install_on_top(session, "--no-deps", *TRITONS[triton])
     session.run(
         "python", "-m", "tools.compile_kernels", *session.posargs, env={"OMP_NUM_THREADS": "1"}
     )
 
 
-@in_shared_environment
+@in_torch_env
 @nox.parametrize("install", list(te_installs.INSTALLS), ids=list(te_installs.INSTALLS))
 def te(session, install):
     """The registry's tests on one real TE release, or on a ROCm-shaped install made from one."""
-    root = (session.cache_dir / "te" / install).resolve()
-    download(session, root.parent, "transformer_engine", te_installs.RELEASES)
-    run(session, "python", "-m", "tools.te_installs", install, str(root))
-    run(
+    wheels = (session.cache_dir / "te").resolve()
+    root = wheels / install
+    download(session, wheels, "transformer_engine", te_installs.RELEASES)
+    run_in("torch_env", session, "python", "-m", "tools.te_installs", install, root)
+    run_in(
+        "torch_env",
         session,
-        "pytest",
-        *("-q", "-n", "2", "-m", "(te or install) and not gpu"),
+        *("pytest", "-q", "-n", "2", "-m", "(te or install) and not gpu"),
         *("tests/registry", "tests/grouped_gemm/test_te_wiring.py", REFERENCES),
         *session.posargs,
         PYTHONPATH=str(root / "site"),
-        OMP_NUM_THREADS="1",
         TE_INSTALL=install,
+        TE_STOCK_WHEEL=str(root / "stock"),
         UPSTREAM="transformer_engine",
         UPSTREAM_RELEASE=te_installs.INSTALLS[install].release,
-        UPSTREAM_WHEELS=str(root.parent),
-        TE_STOCK_WHEEL=str(root / "stock"),
-        CUDA_VISIBLE_DEVICES="",
+        UPSTREAM_WHEELS=str(wheels),
+        **CPU_VARIABLES,
     )
 
 
-@nox.session(python=False, requires=[f"te({install})" for install in SPREAD])
+@nox.session(python=False, requires=[f"te({install})" for install in TE_SPREAD])
 def te_spread(session):
-    """`te` on a spread of installs."""
+    """`te` on four installs that differ the most."""
 
 
-@beside_shared_environment
+@on_top_of_torch_env
 @nox.parametrize("release", list(HF), ids=list(HF))
 def hf(session, release):
-    """All that depends on transformers' or PEFT's release, in an environment for each."""
-    wheels = (session.cache_dir / "transformers").resolve()
-    download(session, wheels, "transformers", HF)
+    """All that depends on the release of transformers or PEFT, on one release."""
     install_hf(session, release)
-    run_in_parallel(
-        session,
-        *("tests/hf", "tests/registry/test_every_name.py", "tests/registry/test_transformers.py"),
-        UPSTREAM="transformers",
-        UPSTREAM_RELEASE=release,
-        UPSTREAM_WHEELS=str(wheels),
+    session.run(
+        *("python", *PYTEST, "-m", ON_CPU),
+        *("tests/hf", "tests/registry/test_transformers.py", EVERY_NAME),
+        *session.posargs,
+        env=CPU_VARIABLES | upstream_transformers(session, release),
     )
 
 
-@nox.session(python=False, requires=[f"hf({release})" for release in (OLDEST, NEWEST)])
-def hf_spread(session):
-    """`hf` on the oldest release and the newest."""
+@in_hf_env
+def hf_names(session):
+    """Resolve every name on the newest transformers: the part of `hf` that no tier runs."""
+    variables = CPU_VARIABLES | upstream_transformers(session, NEWEST_HF)
+    run_in("hf_env", session, "python", *PYTEST, EVERY_NAME, *session.posargs, **variables)
+
+
+# On request only.
+
+
+@in_hf_env
+def large(session):
+    """Fine-tune the experts of a real 1B model on the CPU, and have PEFT merge the result."""
+    run_in(
+        "hf_env", session, "python", "-m", "pytest", "-q", "-m", "large", "tests/test_example.py"
+    )
 
 
 @nox.session(python=False)
 def gpu(session):
     """The GPU tests, on the torch and TE of the active environment. Installs nothing."""
     session.run("ci/gpu-tests.sh", *session.posargs)
+
+
+# Shared environments, since torch takes minutes to install.
+
+
+@nox.session(reuse_venv=True)
+def torch_env(session):
+    """Install torch, Triton and the tools, for the other sessions."""
+    pip_install(session, *PINS, "-e", ".[torch,test]", "triton", *TE_NEEDS, *TOOLS)
+    bins["torch_env"] = Path(session.bin)
+
+
+@on_top_of_torch_env
+def hf_env(session):
+    """Add the newest transformers and PEFT, apart, since their dependencies break older ones."""
+    install_hf(session, NEWEST_HF)
+    bins["hf_env"] = Path(session.bin)
+
+
+def run_in(environment, session, program, *arguments, **variables):
+    session.run(bins[environment] / program, *arguments, env=variables)
+
+
+def run_tier(session, marks):
+    """Run the CPU tests that have these marks, and record their coverage."""
+    run_in(
+        "hf_env",
+        session,
+        *("python", *PYTEST, "-m", f"({marks}) and not install and {ON_CPU}"),
+        *("--cov", "--cov-report=", *session.posargs),
+        COVERAGE_FILE=str(coverage_folder(session) / f"{session.name}.coverage"),
+        **CPU_VARIABLES,
+    )
+
+
+def coverage_folder(session):
+    folder = (session.cache_dir / "coverage").resolve()
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def pip_install(session, *arguments):
+    session.install("--no-compile", *arguments)
+
+
+def site_packages(bin_folder):
+    return next(Path(bin_folder).parent.glob("lib/*/site-packages"))
+
+
+def install_on_top(session, *arguments):
+    """Install into the session's own environment, which finds all else in `torch_env`."""
+    shared = str(site_packages(bins["torch_env"]))
+    link = site_packages(session.bin) / "shared.pth"
+    link.write_text(f"import site; site.addsitedir({shared!r})\n")
+    pip_install(session, *arguments)
+
+
+def install_hf(session, release):
+    install_on_top(session, f"transformers=={release}", f"peft=={HF[release]}")
+
+
+def upstream_transformers(session, release):
+    """Download the wheels that EVERY_NAME reads, and return the variables that point it there."""
+    wheels = (session.cache_dir / "transformers").resolve()
+    download(session, wheels, "transformers", HF)
+    return {"UPSTREAM": "transformers", "UPSTREAM_RELEASE": release, "UPSTREAM_WHEELS": str(wheels)}
+
+
+def download(session, folder, package, releases):
+    """Download wheels in two halves at once, since most of the time goes to starting pip."""
+    command = ("python", "-m", "tools.catalogue.index", str(folder), package)
+    halves = (list(releases)[first::2] for first in (0, 1))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda half: run_in("torch_env", session, *command, *half), halves))

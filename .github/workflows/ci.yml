@@ -18,6 +18,10 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+      - uses: actions/upload-artifact@v4
+        with:
+          name: coverage
+          path: reports/coverage
 
   workflows:
     runs-on: ubuntu-latest
