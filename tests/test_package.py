@@ -45,11 +45,11 @@ def test_the_api_page_has_each_signature():
         shown = inspect.signature(eval(f"lambda {text}: None")).parameters
         actual = inspect.signature(getattr(compat, name)).parameters
         assert list(shown) == list(actual), name
-        for key, each in shown.items():
-            default = actual[key].default
-            if each.default is ... and default is not each.empty:  # stands for a private sentinel
-                default = ...
-            assert (each.kind, each.default) == (actual[key].kind, default), f"{name}: {key}"
+        for key, parameter in shown.items():
+            kind, default = actual[key].kind, actual[key].default
+            if parameter.default is ... and default is not parameter.empty:
+                default = ...  # stands for a private sentinel
+            assert (parameter.kind, parameter.default) == (kind, default), f"{name}: {key}"
 
 
 def test_the_api_page_has_each_attribute_of_what_is_returned(tmp_path):
@@ -64,7 +64,7 @@ def test_the_api_page_has_each_attribute_of_what_is_returned(tmp_path):
     checkpoint = compat.read_checkpoint(DATA / "checkpoints/te2.9.0-delayed.portable")
     with compat.register_backend("ours", print, print, obstacles=problems.append) as handle:
         explanation = compat.explain_grouped_mm(model.weight, model.weight[None], torch.tensor([4]))
-    in_the_page_s_order = [
+    results = [  # in the page's order
         handle,
         Aliases(print, (), {}),
         Conversion({}, {}),
@@ -85,10 +85,10 @@ def test_the_api_page_has_each_attribute_of_what_is_returned(tmp_path):
     ]
     bases = (), torch.ones(1), torch.nn.Module()
     rows = [line.split(" | ") for line in OBJECTS.splitlines() if line.startswith("| ")][2:]
-    for (title, cell), each in zip(rows, in_the_page_s_order, strict=True):
-        inherited = {name for base in bases if isinstance(each, type(base)) for name in dir(base)}
-        inherited.update(getattr(each, "_parameters", ()))
-        public = {name for name in dir(each) if not name.startswith("_")} - inherited
+    for (title, cell), result in zip(rows, results, strict=True):
+        inherited = {name for base in bases if isinstance(result, type(base)) for name in dir(base)}
+        inherited.update(getattr(result, "_parameters", ()))
+        public = {name for name in dir(result) if not name.startswith("_")} - inherited
         assert public == set(re.findall(r"`(\w+)`", cell)), title
 
 
@@ -121,6 +121,7 @@ def test_a_name_that_needs_torch_says_so_when_torch_is_absent(machine):
     assert machine.output_of(code).startswith("Unavailable compat.grouped_mm needs torch")
 
 
+@pytest.mark.slow
 def test_a_name_that_needs_safetensors_says_so():
     pytest.importorskip("torch")
     code = "import sys, compat; sys.modules['safetensors'] = None; compat.save_adapter"

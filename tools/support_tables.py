@@ -1,6 +1,11 @@
-"""Rewrites the tables in the docs that the registry's data decides, between their markers."""
+"""`python -m tools.support_tables` rewrites the manual's tables from the registry's data.
+
+Each table stands between `<!-- generated: NAME -->` and `<!-- end -->`. A set of releases is a
+bit mask over the catalog's versions.
+"""
 
 import re
+from itertools import product
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
@@ -32,15 +37,15 @@ def releases():
 def capabilities():
     yield "Capability", "Means", "NVIDIA's TE", "GPUs"
     for name, row in CAPABILITIES.items():
-        held = -1
+        mask = -1
         for need in row.needs:
-            held &= _releases_with(*need)
-        for fault in (each for each in FAULTS if each.capability == name):
-            if fault.is_total and not fault.archs:
-                held &= ~load("transformer_engine").releases.matching(SpecifierSet(fault.te))
+            mask &= _releases_with(*need)
+        for fault in FAULTS:
+            if fault.capability == name and fault.is_total and not fault.archs:
+                mask &= ~load("transformer_engine").releases.matching(SpecifierSet(fault.te))
         runs_on = [gpu.arch for gpu in _GPUS if not gpu_obstacles(row, gpu)]
         gpus = "all" if len(runs_on) == len(_GPUS) else ", ".join(runs_on)
-        yield f"`{name}`", row.summary, _spell("transformer_engine", held) or "never", gpus
+        yield f"`{name}`", row.summary, _describe("transformer_engine", mask) or "never", gpus
 
 
 def faults():
@@ -60,45 +65,51 @@ def alignments():
 
 
 def adapted():
-    yield "Signature", "Releases", "Arguments that only some honour"
+    yield "Signature", "Releases", "Arguments that only some honor"
     for name, (_, route, defaults) in ADAPTED.items():
         package = path_for(route.names[0]).partition(".")[0]
-        held = _any(_releases_with(each, "") for each in route.names)
+        mask = _releases_with_any(route.names, [""])
         limited = []
         for keyword in defaults:
             spellings = {keyword, route.former_keywords.get(keyword, keyword)}
-            taking = _any(_releases_with(each, word) for each in route.names for word in spellings)
-            limited += [f"`{keyword}` {_spell(package, taking)}"] if taking != held else []
+            accepting = _releases_with_any(route.names, spellings)
+            if accepting != mask:
+                limited.append(f"`{keyword}` {_describe(package, accepting)}")
         signature = ", ".join(
             keyword if isinstance(value, type) else f"{keyword}={value!r}"
             for keyword, value in defaults.items()
         )
-        yield f"`{name}({signature})`", _spell(package, held), "; ".join(limited)
+        yield f"`{name}({signature})`", _describe(package, mask), "; ".join(limited)
 
 
-def _any(sets):
-    return sum({1 << release for each in sets for release in indices(each)})
+def _releases_with_any(names, keywords):
+    mask = 0
+    for name, keyword in product(names, keywords):
+        mask |= _releases_with(name, keyword)
+    return mask
 
 
 def _releases_with(name, keyword):
+    """The releases that have the name, and in which it takes the keyword unless that is empty."""
     meaning = meaning_of(path_for(name))
     if not keyword:
         return meaning.releases
-    parameters = meaning.catalogue.parameters
-    taking = (parameters(meaning.definition(each), each) for each in indices(meaning.releases))
-    pairs = zip(indices(meaning.releases), taking, strict=True)
-    return sum(1 << release for release, each in pairs if keyword in each.keywords)
+    return sum(
+        1 << release
+        for release in indices(meaning.releases)
+        if keyword in meaning.catalogue.parameters(meaning.definition(release), release).keywords
+    )
 
 
-def _spell(package, held):
+def _describe(package, mask):
     known = load(package).releases
-    if held == known.all:
+    if mask == known.all:
         return "all"
-    is_open_ended = held and held >> (first := next(indices(held))) == known.all >> first
-    return f"from {known.versions[first]}" if is_open_ended else known.spell(held)
+    is_open_ended = mask and mask >> (first := next(indices(mask))) == known.all >> first
+    return f"from {known.versions[first]}" if is_open_ended else known.spell(mask)
 
 
-TABLES = {each.__name__: each for each in (releases, capabilities, faults, alignments, adapted)}
+TABLES = {rows.__name__: rows for rows in (releases, capabilities, faults, alignments, adapted)}
 
 
 def with_tables(page: str) -> str:
