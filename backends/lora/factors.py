@@ -1,4 +1,4 @@
-"""The modules that hold A and B, and the values that those start from."""
+"""The `lora_A` and `lora_B` modules, and how their parameters are initialized."""
 
 from typing import Any, NamedTuple, NoReturn
 
@@ -7,46 +7,43 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from compat._backends.lora.sites import Site
-from compat._backends.lora.tensor_parallel import Split, split_of, whole_shape
+from compat._backends.lora.tensor_parallel import Split, full_shape, split_of
 from compat._utils.distributed import copy_into
 from compat._utils.errors import Unsupported
 
 # Megatron reads these from a parameter, to reduce its gradient and to count it once in a norm.
-_GROUP_MARKS = ("allreduce", "sequence_parallel")
+_MEGATRON_ATTRIBUTES = ("allreduce", "sequence_parallel")
 
 
 class Start(NamedTuple):
-    """Drawn whole from a seed, so that a factor starts the same however it is sharded."""
+    """Initial values. The full tensor is drawn from the seed, so sharding does not change them."""
 
-    spread: float = 0.0  # a uniform draw's bound, or a normal one's deviation
+    spread: float = 0.0  # a uniform draw's bound, or a normal one's standard deviation
     seed: int = 0
     is_normal: bool = False
-    share: tuple[int, int] = (0, 1)  # of the last dimension: which, of how many
+    shard: tuple[int, int] = (0, 1)  # of the last dimension: its index, and how many there are
 
 
 class Factors(nn.Module):
-    """One adapter's A, or its B, for each part of a layer."""
+    """`layer.lora_A[name]` or `layer.lora_B[name]`: a parameter for each site, under its key."""
 
     def __init__(self) -> None:
         super().__init__()
         self._starts: dict[str, Start] = {}
 
-    def _add(self, key: str, parameter: nn.Parameter, start: Start) -> None:
-        self._parameters[key], self._starts[key] = parameter, start
-
-    def _pop(self, key: str) -> tuple[Any, Start]:
-        return self._parameters.pop(key), self._starts.pop(key)
+    def _take(self, src: "Factors", key: str) -> None:
+        self._parameters[key], self._starts[key] = src._parameters.pop(key), src._starts.pop(key)
 
     def reset_parameters(self) -> None:
         for key, start in self._starts.items():
-            fill(getattr(self, key), start)
+            _initialize(getattr(self, key), start)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         # No checkpoint of the base model will fill what `to_empty` allocates here.
-        waiting = [key for key in self._starts if getattr(self, key).is_meta]
+        on_meta = [key for key in self._starts if getattr(self, key).is_meta]
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
-        for key in waiting:
-            fill(getattr(self, key), self._starts[key])
+        for key in on_meta:
+            _initialize(getattr(self, key), self._starts[key])
         return self
 
     def _replicate_for_data_parallel(self) -> NoReturn:
@@ -59,49 +56,52 @@ class Factors(nn.Module):
         return ", ".join(f"{key}={list(getattr(self, key).shape)}" for key in self._starts)
 
 
-def factor_shapes(site: Site, shape: tuple[int, ...], r: int) -> list[list[int]]:
-    *experts, outputs, inputs = shape
+def lora_shapes(site: Site, shape: tuple[int, ...], r: int) -> list[list[int]]:
+    """For a weight [..., N, K]: lora_a [..., R, K] and lora_b [..., N, R], transposed if it is."""
+    *experts, n, k = shape
     order = -1 if site.is_transposed else 1
-    return [[*experts, *sizes[::order]] for sizes in ((r, inputs), (outputs, r))]
+    return [[*experts, *sizes[::order]] for sizes in ((r, k), (n, r))]
 
 
-def new_factors(
+def new_holders(
     site: Site, r: int, dtype: torch.dtype | None = None, init: bool | str = True
-) -> list[tuple[nn.Parameter, Start]]:
-    """A and B. `init` is PEFT's `init_lora_weights`: unless it is False, B starts at zero."""
+) -> tuple[Factors, Factors]:
+    """A site's lora_A and lora_B. `init` is PEFT's `init_lora_weights`: unless False, B is zero."""
     weight, split = site.weights[0], split_of(site)
     if dtype is None:
         # In FP16, Adam's epsilon and squared gradients round to zero, and one step gives NaN.
         dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
     seed, is_normal = _shared_seed(split), init == "gaussian"
-    share = (split.rank, split.size) if split and not split.by_column else (0, 1)
+    shard = (split.rank, split.size) if split and not split.column_parallel else (0, 1)
     starts = (
-        Start(1 / r if is_normal else whole_shape(site)[-1] ** -0.5, seed, is_normal, share),
+        Start(1 / r if is_normal else full_shape(site)[-1] ** -0.5, seed, is_normal, shard),
         Start(0.0 if init else r**-0.5, seed + 1),
     )
-    shapes = factor_shapes(site, site.shape, r)
-    a, b = (nn.Parameter(torch.empty(each, dtype=dtype, device=weight.device)) for each in shapes)
-    for factor, start in zip((a, b), starts, strict=True):
-        fill(factor, start)
-    _mark_for_megatron(a, b, weight, split)
-    return list(zip((a, b), starts, strict=True))
+    holders, key = (Factors(), Factors()), site.key
+    for holder, shape, start in zip(holders, lora_shapes(site, site.shape, r), starts, strict=True):
+        parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device=weight.device))
+        holder._parameters[key], holder._starts[key] = parameter, start
+        holder.reset_parameters()
+    lora_a, lora_b = (getattr(holder, key) for holder in holders)
+    _mark_for_megatron(lora_a, lora_b, weight, split)
+    return holders
 
 
 @torch.no_grad()
-def fill(factor: Tensor, start: Start) -> None:
-    if factor.is_meta:
+def _initialize(parameter: Tensor, start: Start) -> None:
+    if parameter.is_meta:
         return
     if not start.spread:
-        factor.zero_()
+        parameter.zero_()
         return
-    (*sizes, last), (own, shares) = factor.shape, start.share
-    generator = torch.Generator(factor.device).manual_seed(start.seed)
-    whole = torch.empty(*sizes, last * shares, dtype=torch.float32, device=factor.device)
+    (*sizes, last), (index, shards) = parameter.shape, start.shard
+    generator = torch.Generator(parameter.device).manual_seed(start.seed)
+    full = torch.empty(*sizes, last * shards, dtype=torch.float32, device=parameter.device)
     if start.is_normal:
-        whole.normal_(std=start.spread, generator=generator)
+        full.normal_(std=start.spread, generator=generator)
     else:
-        whole.uniform_(-start.spread, start.spread, generator=generator)
-    copy_into(factor, whole.chunk(shares, -1)[own])
+        full.uniform_(-start.spread, start.spread, generator=generator)
+    copy_into(parameter, full.chunk(shards, -1)[index])
 
 
 def _shared_seed(split: Split | None) -> int:
@@ -111,13 +111,13 @@ def _shared_seed(split: Split | None) -> int:
     return seeds[0]
 
 
-def _mark_for_megatron(a: Tensor, b: Tensor, weight: Tensor, split: Split | None) -> None:
-    marks = {name: vars(weight)[name] for name in _GROUP_MARKS if name in vars(weight)}
-    vars(a).update(marks)
-    vars(b).update(marks)
+def _mark_for_megatron(lora_a: Tensor, lora_b: Tensor, weight: Tensor, split: Split | None) -> None:
+    inherited = {name: vars(weight)[name] for name in _MEGATRON_ATTRIBUTES if name in vars(weight)}
+    vars(lora_a).update(inherited)
+    vars(lora_b).update(inherited)
     if split:
-        vars(b if split.by_column else a).update(
+        vars(lora_b if split.column_parallel else lora_a).update(
             tensor_model_parallel=True,
-            partition_dim=0 if split.by_column else 1,
+            partition_dim=0 if split.column_parallel else 1,
             partition_stride=getattr(weight, "partition_stride", 1),
         )

@@ -1,10 +1,10 @@
-"""A dense adapter's GEMMs and their gradients, on our kernels where those beat torch's.
+"""A dense adapter's two GEMMs and their gradients, on our kernels where those beat torch's.
 
-A wide tensor is `[..., width]` and `low` is `[..., rank]`; A is `[rank, width]` and B is
-`[width, rank]`. Small layers wait for the host, so these functions ask as little as they can.
+    x [M, K]    lora_a [R, K]    xa [M, R]    lora_b [N, R]    out [M, N]    (M may be several dims)
 
-An adapter's time is all in reading and writing those wide tensors, and this spares two passes over
-each. It is only for results that nothing else holds, in a call that nothing traces.
+R is small, so the time goes into reading and writing `out` and x's gradient. `fused_shrink` and
+`fused_expand` accumulate into those in place, which saves two passes over each. `linear` is for
+calls that cannot do so. Small layers are CPU-bound, so all three keep their Python to a minimum.
 """
 
 import functools
@@ -24,182 +24,182 @@ from compat._registry.kernel_support import adapter_kernels_are_faster, triton_o
 from compat._te.weights import high_precision
 from compat._utils.torch import current_device, has_storage, in_forward_ad, is_jit_tracing
 
-_LEAST_ROWS = 1024  # with fewer there is too little to gain to be worth a compile
-_MOST_ROWS = 2**24  # which keeps offsets into `low` within int32
-_HIGHEST_RANK = 64
-_HIGHEST_SWEPT_RANK = 32  # beyond it, partial sums take more traffic than a second pass
-_TILES = {
+_MIN_ROWS = 1024  # fewer gain too little to be worth a compile
+_MAX_ROWS = 2**24  # keeps offsets into `xa` within int32
+_MAX_RANK = 64
+_MAX_ONE_PASS_RANK = 32  # above it, the partial sums cost more traffic than a second pass
+_TILES = {  # by the kernel's name in `dense_lora`
     "add": Tiles(64, 128, 16, warps=4, stages=1, programs_per_unit=64),
     "sweep": Tiles(64, 512, 16, warps=8, stages=3),
     "finish": Tiles(8, 256, 16, warps=4, stages=1, programs_per_unit=4),
 }
 
 
-class Plan:
-    """The launches for one width and rank, at any number of rows."""
-
-    def __init__(self, device: torch.device, width: int, rank: int) -> None:
-        depth = max(16, power_of_two_from(rank))
-        self._tiles = {name: tiles._replace(depth=depth) for name, tiles in _TILES.items()}
-        tiles = self._tiles["sweep"]
-        tiles = self._tiles["sweep"] = tiles._replace(width=tiles.width * 16 // depth)
-        self._device, self.width, self.rank = device, width, rank
-        self.strips = -(-width // tiles.width)
-        self.bands = max(1, launch.programs(tiles, device) // self.strips)
-        self._repeats: dict[tuple[str, tuple[Any, ...]], Callable[..., None]] = {}
-
-    def run(self, name: str, operands: tuple[Any, ...], *fixed: Any) -> None:
-        if repeat := self._repeats.get((name, fixed)):
-            repeat(*operands)
-            return
-        from compat._backends.kernels import dense_lora  # late, since Triton may be missing
-
-        kernel, tiles = getattr(dense_lora, name), self._tiles[name]
-        self._repeats[name, fixed] = launch.launch(kernel, tiles, self._device, operands, *fixed)
+def can_fuse(x: Tensor, lora_a: Tensor, lora_b: Tensor) -> bool:
+    """Whether these are plain tensors in a call that nothing traces or transforms."""
+    return is_plain(x, lora_a, lora_b) and not in_forward_ad() and not is_jit_tracing()
 
 
-def plan_for(wide: Tensor, rank: int) -> Plan | None:
-    """For a plain tensor in a forward pass, and for its gradient."""
-    width, index = wide.shape[-1], wide.get_device()
-    if index < 0 or not _LEAST_ROWS * width <= wide.numel() <= _MOST_ROWS * width:
-        return None
-    return _plan(index, wide.dtype, width, rank) if index == current_device() else None
+class _Shrink(torch.autograd.Function):
+    """Returns `x` and `xa`. The base layer takes that `x`, so its dgrad comes back through here."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, lora_a: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x if lora_a.requires_grad else None, lora_a)
+        ctx.plan = plan_for(x, lora_a.shape[0])
+        return x, F.linear(x, lora_a)
+
+    @staticmethod
+    def backward(ctx: Any, x_grad: Tensor, xa_grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, lora_a = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            x_grad = x_grad + xa_grad @ lora_a
+        else:
+            x_grad = high_precision(x_grad).contiguous()
+            _addmm_(ctx.plan, x_grad, xa_grad, lora_a, 1.0, transpose=False)
+        return x_grad, None if x is None else wgrad(as_rows(xa_grad), as_rows(x))
 
 
-def add_(
-    plan: Plan | None, wide: Tensor, low: Tensor, factor: Tensor, is_b: bool, scale: float
-) -> None:
-    """Into a contiguous `wide`: `scale * low @ B.T`, or `scale * low @ A`."""
-    if plan and _are_dense(wide, low, factor):
-        operands = (wide, low, factor, float(scale), wide.numel() // plan.width)
-        plan.run("add", operands, plan.width, plan.rank, is_b)
-    else:
-        as_rows(wide).addmm_(as_rows(low), factor.T if is_b else factor, alpha=scale)
+class _Expand(torch.autograd.Function):
+    """`out += scaling * xa @ lora_b.T`, for a contiguous `out` that nothing else refers to."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, xa: Tensor, lora_b: Tensor, scaling: float) -> Tensor:
+        ctx.save_for_backward(xa, lora_b)
+        ctx.plan, ctx.scaling = plan_for(out, lora_b.shape[1]), scaling
+        # Not `mark_dirty`: the base's output is a view, whose history autograd cannot rewrite.
+        out = out.detach()
+        _addmm_(ctx.plan, out, xa, lora_b, scaling, transpose=True)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        xa, lora_b = ctx.saved_tensors
+        plan = None if torch.is_grad_enabled() else ctx.plan  # the kernels have no double backward
+        return grad, *_dgrad_and_wgrad(plan, grad, xa, lora_b, ctx.scaling), None
 
 
-def gradients(
-    plan: Plan | None, grad: Tensor, low: Tensor, b: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
-    """Of `low` and of B, from the output's."""
-    if plan and plan.rank <= _HIGHEST_SWEPT_RANK and _are_dense(grad, low, b):
-        width, bands, strips, rank = plan.width, plan.bands, plan.strips, plan.rank
-        rows, low_grad, b_grad = grad.numel() // width, torch.empty_like(low), torch.empty_like(b)
-        parts = grad.new_empty((bands * width + strips * rows) * rank, dtype=torch.float32)
-        plan.run("sweep", (grad, low, b, parts, rows), width, bands, rank)
-        plan.run(
-            "finish", (parts, b_grad, low_grad, float(scale), rows), width, bands, strips, rank
-        )
-        return low_grad, b_grad
-    # With `beta=0` the first operand gives only the shape, and scaling costs no kernel.
-    grad, low_rows = as_rows(grad), as_rows(low)
-    low_grad = torch.addmm(low_rows, grad, b, beta=0, alpha=scale).view(low.shape)
-    if len(token_ranges(len(grad), grad.device)) > 1:
-        return low_grad, wgrad(grad, low_rows) * scale
-    return low_grad, torch.addmm(b, grad.T, low_rows, beta=0, alpha=scale)
+# These skip `Function.apply`, which only prepares for the transforms that `can_fuse` rules out.
+fused_shrink: Callable[..., tuple[Tensor, Tensor]] = super(torch.autograd.Function, _Shrink).apply
+fused_expand: Callable[..., Tensor] = super(torch.autograd.Function, _Expand).apply
+
+
+def linear(x: Tensor, weight: Tensor, out: Tensor | None = None, scaling: float = 1.0) -> Tensor:
+    """`x @ weight.T`, or `out + scaling * x @ weight.T` for 2-D operands."""
+    tokens = x.numel() // x.shape[-1]
+    needs_wgrad = weight.requires_grad and torch.is_grad_enabled() and not in_forward_ad()
+    if needs_wgrad and len(token_ranges(tokens, x.device)) > 1:
+        result: Tensor = _Linear.apply(x, weight, out, scaling)  # type: ignore[no-untyped-call]
+        return result
+    return _Linear.forward(x, weight, out, scaling)
+
+
+class _Linear(torch.autograd.Function):
+    """Uses the split-K wgrad, for token counts at which cuBLAS would drop the last tokens."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, out: Tensor | None, scaling: float) -> Tensor:
+        return F.linear(x, weight) if out is None else torch.addmm(out, x, weight.T, alpha=scaling)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, weight, _, ctx.scaling = inputs
+        ctx.save_for_backward(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = (operand.to(grad.dtype) for operand in ctx.saved_tensors)  # as autocast did
+        needs_dgrad, _, needs_out_grad, _ = ctx.needs_input_grad
+        x_grad = grad @ (weight * ctx.scaling) if needs_dgrad else None
+        weight_grad = wgrad(as_rows(grad), as_rows(x)) * ctx.scaling
+        return x_grad, weight_grad, grad if needs_out_grad else None, None
 
 
 def as_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
 
 
-def _are_dense(wide: Tensor, low: Tensor, factor: Tensor) -> bool:
-    """A gradient may be traced or batched, and a saved tensor may come back in another layout."""
-    return (
-        type(wide) is Tensor
-        and has_storage(wide)
-        and wide.is_contiguous()
-        and low.is_contiguous()
-        and factor.is_contiguous()
-        and not (wide.data_ptr() | low.data_ptr() | factor.data_ptr()) % launch.TMA_ALIGNMENT
-    )
+class Plan:
+    """The cached kernel launches for one N (or K) and one rank, at any M."""
+
+    def __init__(self, device: torch.device, n: int, rank: int) -> None:
+        block_k = max(16, power_of_two_from(rank))
+        self._tiles = {name: tiles._replace(depth=block_k) for name, tiles in _TILES.items()}
+        tiles = self._tiles["sweep"]
+        tiles = self._tiles["sweep"] = tiles._replace(width=tiles.width * 16 // block_k)
+        self._device, self.n, self.rank = device, n, rank
+        self.splits_n = -(-n // tiles.width)
+        self.splits_m = max(1, launch.programs(tiles, device) // self.splits_n)
+        self._launches: dict[tuple[str, tuple[Any, ...]], Callable[..., None]] = {}
+
+    def run(self, name: str, operands: tuple[Any, ...], *constants: Any) -> None:
+        if relaunch := self._launches.get((name, constants)):
+            relaunch(*operands)
+            return
+        from compat._backends.kernels import dense_lora  # late, since Triton may be missing
+
+        kernel, tiles, device = getattr(dense_lora, name), self._tiles[name], self._device
+        self._launches[name, constants] = launch.launch(kernel, tiles, device, operands, *constants)
+
+
+def plan_for(tensor: Tensor, rank: int) -> Plan | None:
+    """The plan for `x` or `out`, and for its gradient. None where torch's GEMMs are to run."""
+    n, index = tensor.shape[-1], tensor.get_device()
+    if index < 0 or not _MIN_ROWS * n <= tensor.numel() <= _MAX_ROWS * n:
+        return None
+    return _plan(index, tensor.dtype, n, rank) if index == current_device() else None
 
 
 @functools.cache
-def _plan(index: int, dtype: torch.dtype, width: int, rank: int) -> Plan | None:
-    if dtype.itemsize != 2 or width % 16 or rank > _HIGHEST_RANK:
+def _plan(index: int, dtype: torch.dtype, n: int, rank: int) -> Plan | None:
+    if dtype.itemsize != 2 or n % 16 or rank > _MAX_RANK:
         return None
     gpu = torch_gpu(index)
     if not adapter_kernels_are_faster(gpu) or triton_obstacles(gpu):
         return None
-    return Plan(torch.device("cuda", index), width, rank)
+    return Plan(torch.device("cuda", index), n, rank)
 
 
-def linear(x: Tensor, weight: Tensor, out: Tensor | None = None, scale: float = 1.0) -> Tensor:
-    """`x @ weight.T`, or `out + scale * x @ weight.T` for 2-D operands."""
-    tokens = x.numel() // x.shape[-1]
-    trains = weight.requires_grad and torch.is_grad_enabled() and not in_forward_ad()
-    if trains and len(token_ranges(tokens, x.device)) > 1:
-        result: Tensor = _Linear.apply(x, weight, out, scale)  # type: ignore[no-untyped-call]
-        return result
-    return _Linear.forward(x, weight, out, scale)
+def _addmm_(
+    plan: Plan | None, out: Tensor, xa: Tensor, weight: Tensor, scaling: float, transpose: bool
+) -> None:
+    """`out += scaling * xa @ weight`, or `weight.T`, for a contiguous `out`."""
+    if plan and _fit_kernels(out, xa, weight):
+        operands = (out, xa, weight, float(scaling), out.numel() // plan.n)
+        plan.run("add", operands, plan.n, plan.rank, transpose)
+    else:
+        as_rows(out).addmm_(as_rows(xa), weight.T if transpose else weight, alpha=scaling)
 
 
-class _Linear(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor, out: Tensor | None, scale: float) -> Tensor:
-        return F.linear(x, weight) if out is None else torch.addmm(out, x, weight.T, alpha=scale)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, weight, _, ctx.scale = inputs
-        ctx.save_for_backward(x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Autocast may have cast the operands.
-        x, weight = (operand.to(grad.dtype) for operand in ctx.saved_tensors)
-        x_grad = grad @ (weight * ctx.scale) if ctx.needs_input_grad[0] else None
-        weight_grad = wgrad(as_rows(grad), as_rows(x)) * ctx.scale
-        return x_grad, weight_grad, grad if ctx.needs_input_grad[2] else None, None
-
-
-def is_possible(x: Tensor, a: Tensor, b: Tensor) -> bool:
-    return is_plain(x, a, b) and not in_forward_ad() and not is_jit_tracing()
+def _dgrad_and_wgrad(
+    plan: Plan | None, grad: Tensor, xa: Tensor, lora_b: Tensor, scaling: float
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `xa` and `lora_b`. The kernels get both from one pass over `grad`."""
+    if plan and plan.rank <= _MAX_ONE_PASS_RANK and _fit_kernels(grad, xa, lora_b):
+        n, splits_m, splits_n, rank = plan.n, plan.splits_m, plan.splits_n, plan.rank
+        m, xa_grad, b_grad = grad.numel() // n, torch.empty_like(xa), torch.empty_like(lora_b)
+        partials = grad.new_empty((splits_m * n + splits_n * m) * rank, dtype=torch.float32)
+        plan.run("sweep", (grad, xa, lora_b, partials, m), n, splits_m, rank)
+        operands = (partials, b_grad, xa_grad, float(scaling), m)
+        plan.run("finish", operands, n, splits_m, splits_n, rank)
+        return xa_grad, b_grad
+    # With `beta=0` the first operand gives only the shape, and scaling costs no kernel.
+    grad, xa_rows = as_rows(grad), as_rows(xa)
+    xa_grad = torch.addmm(xa_rows, grad, lora_b, beta=0, alpha=scaling).view(xa.shape)
+    if len(token_ranges(len(grad), grad.device)) > 1:
+        return xa_grad, wgrad(grad, xa_rows) * scaling
+    return xa_grad, torch.addmm(lora_b, grad.T, xa_rows, beta=0, alpha=scaling)
 
 
-class _Project(torch.autograd.Function):
-    """Also hands x on to the base, so that the base's gradient of x comes back through here."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(x if a.requires_grad else None, a)
-        ctx.plan = plan_for(x, a.shape[0])
-        return x, F.linear(x, a)
-
-    @staticmethod
-    def backward(ctx: Any, x_grad: Tensor, low_grad: Tensor) -> tuple[Tensor, Tensor | None]:
-        x, a = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            x_grad = x_grad + low_grad @ a
-        else:
-            x_grad = high_precision(x_grad).contiguous()
-            add_(ctx.plan, x_grad, low_grad, a, False, 1.0)
-        return x_grad, None if x is None else wgrad(as_rows(low_grad), as_rows(x))
-
-
-class _Add(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, low: Tensor, b: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(low, b)
-        plan = plan_for(out, b.shape[1])
-        ctx.settings = plan, scale
-        # Not `mark_dirty`: the base's output is a view, whose history autograd cannot rewrite.
-        total = out.detach()
-        add_(plan, total, low, b, True, scale)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (low, b), (plan, scale) = ctx.saved_tensors, ctx.settings
-        return (
-            grad,
-            *gradients(None if torch.is_grad_enabled() else plan, grad, low, b, scale),
-            None,
-        )
-
-
-# Past `Function.apply`, which only prepares for the transforms that `is_possible` rules out.
-project: Callable[..., tuple[Tensor, Tensor]] = super(torch.autograd.Function, _Project).apply
-add: Callable[..., Tensor] = super(torch.autograd.Function, _Add).apply
+def _fit_kernels(out: Tensor, xa: Tensor, weight: Tensor) -> bool:
+    """Checked on each call: a gradient may be traced or batched, and a saved tensor re-strided."""
+    return (
+        type(out) is Tensor
+        and has_storage(out)
+        and out.is_contiguous()
+        and xa.is_contiguous()
+        and weight.is_contiguous()
+        and not (out.data_ptr() | xa.data_ptr() | weight.data_ptr()) % launch.TMA_ALIGNMENT
+    )

@@ -1,4 +1,4 @@
-"""Why a weight cannot take an adapter. Each reason ends in its remedy."""
+"""Why a site cannot take an adapter. Each reason ends with what the user can do about it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,12 +18,12 @@ from compat._utils.modules import ADAPTER_CHILDREN
 from compat._utils.wrapping import has_foreign_forward
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_OVERLAPS = ("ub_overlap", "ub_bulk")
+_USERBUFFER_FLAGS = ("ub_overlap", "ub_bulk")
 
 
 def require_adaptable(sites: Mapping[str, Site], name: str) -> None:
     for path, site in sites.items():
-        if why := _taken(site, name) or obstacle(site):
+        if why := _conflict(site, name) or obstacle(site):
             raise Unsupported(f"LoRA cannot adapt {path!r} ({type(site.module).__name__}): {why}.")
 
 
@@ -48,13 +48,13 @@ def obstacle(site: Site) -> str | None:
     return (_te_obstacle(site) if kind in TE_KINDS else None) or _weight_obstacle(site.weights[0])
 
 
-def te_arithmetic_obstacle(site: Site) -> str | None:
+def te_backend_obstacle(site: Site) -> str | None:
     if site.key != PLAIN_KEY or parallel_mode(site) or site.weights[0].is_meta:
         return "is fused, tensor-parallel or on the meta device: use adapters='auto'"
     return device_obstacle(site.weights[0])
 
 
-def _taken(site: Site, name: str) -> str | None:
+def _conflict(site: Site, name: str) -> str | None:
     if adapters := adapters_of(site.module):
         if site.part in adapters.by_name.get(name, ()):
             return "it has an adapter already. Merge or remove that, or pass another name"
@@ -70,11 +70,12 @@ def _te_obstacle(site: Site) -> str | None:
             f"{type(layer).__name__}.forward does not reach TE's through super().forward. "
             "Leave it out"
         )
-    if overlaps := [name for name, on in vars(layer).items() if name.startswith(_OVERLAPS) and on]:
-        return f"it uses userbuffer overlap ({overlaps[0]}). Build it without"
+    for name, is_set in vars(layer).items():
+        if name.startswith(_USERBUFFER_FLAGS) and is_set:
+            return f"it uses userbuffer overlap ({name}). Build it without"
     if getattr(layer, "return_layernorm_output_gathered", False):
         return (
-            "with return_layernorm_output_gathered, TE drops the gradient of the normalised "
+            "with return_layernorm_output_gathered, TE drops the gradient of the normalized "
             "input, which the adapter needs. Build it without"
         )
     if site.part and getattr(layer, "checkpoint", False):
@@ -92,7 +93,7 @@ def _te_obstacle(site: Site) -> str | None:
 
 
 def _has_megatron_expert_shards(site: Site) -> bool:
-    """Megatron splits its experts' weights itself, and tells TE that they are whole."""
+    """Whether Megatron has split the experts' weights. It tells TE that they are whole."""
     layer: Any = site.module
     # Releases differ in how they mark a grouped layer's weights, and a layer that is duplicated.
     is_duplicated = getattr(layer, "rng_tracker_name", None) == "data-parallel-rng"

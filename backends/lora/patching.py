@@ -7,35 +7,34 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from compat._backends.lora import unsaved
+from compat._backends.lora import save_warnings
 from compat._backends.lora.adapter import (
     DEFAULT_NAME,
     Adapter,
-    Arithmetic,
+    Backend,
     Settings,
     adapted_layers,
-    adapted_sites,
     adapters_of,
     attach,
     detach,
+    named_adapters,
     require_adapters,
 )
-from compat._backends.lora.merging import forget_originals, has_originals
+from compat._backends.lora.merging import forget_originals, originals_of
 from compat._backends.lora.obstacles import (
     DTYPES,
     require_adaptable,
     require_no_dropout_on_experts,
-    te_arithmetic_obstacle,
+    te_backend_obstacle,
 )
 from compat._backends.lora.sites import Site
 from compat._backends.lora.switching import (
     activate,
     freeze_base,
-    release,
-    require_valid_name,
+    remove_unused_hooks,
     unfreeze_base,
 )
-from compat._backends.lora.targets import Target, find_sites, for_each_site, warn_of_missed_experts
+from compat._backends.lora.targets import Target, find_sites, value_per_site, warn_of_missed_experts
 from compat._backends.lora.tensor_parallel import parallel_mode
 from compat._registry.symbols import resolve
 from compat._utils.distributed import reshard
@@ -47,7 +46,7 @@ from compat._utils.modules import one_or_many
 class PatchedLayer:
     name: str
     base: str
-    adapters: Arithmetic
+    adapters: Backend
     r: int
     alpha: float
     notes: tuple[str, ...]
@@ -61,41 +60,13 @@ class LoraReport:
 
     def __str__(self) -> str:
         kinds = Counter(
-            f"{each.base}: rank {each.r}, alpha {each.alpha:g}, adapters on {each.adapters}"
-            + "".join(f"; {note}" for note in each.notes)
-            for each in self.layers
+            f"{layer.base}: rank {layer.r}, alpha {layer.alpha:g}, adapters on {layer.adapters}"
+            + "".join(f"; {note}" for note in layer.notes)
+            for layer in self.layers
         )
         lines = [f"{count} x {kind}" for kind, count in kinds.items()]
         lines.append(f"{self.trainable_parameters:,} of {self.total_parameters:,} parameters train")
         return "\n".join(lines)
-
-
-def report_on(model: nn.Module, name: str, paths: Iterable[str]) -> LoraReport:
-    adapted, layers = adapted_sites(model, name), []
-    for path in paths:
-        site, adapter = adapted[path]
-        sizes = (adapter.settings.r, adapter.settings.alpha)
-        notes = _notes(site, adapter)
-        layers.append(PatchedLayer(path, str(site.kind), adapter.arithmetic, *sizes, notes))
-    return LoraReport(
-        tuple(layers),
-        trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
-        total_parameters=sum(p.numel() for p in model.parameters()),
-    )
-
-
-def _notes(site: Site, adapter: Adapter) -> tuple[str, ...]:
-    notes = [f"{mode}-parallel"] if (mode := parallel_mode(site)) else []
-    if site.kind == "te.LayerNormMLP":
-        notes.append("runs as LayerNormLinear, activation and Linear while an adapter is active")
-    if (adapters := adapters_of(site.module)) and adapters.merges_weight:
-        notes.append(f"{type(site.module).__name__} does more than its GEMM, so W + sBA is formed")
-    if adapter.factors[0].dtype == torch.bfloat16:
-        notes.append(
-            "BF16 adapters round small steps away (at a learning rate of 1e-6, 98% of A never "
-            "moves), which dtype=torch.float32 avoids"
-        )
-    return tuple(notes)
 
 
 def apply_lora(
@@ -113,18 +84,18 @@ def apply_lora(
     """Give each target a rank-`r` update scaled by `alpha / r`, and freeze all else. In place.
 
     A target is the name of a module or of one of its weights, the last parts of one, a pattern, or
-    "all-linear". The adapter `name` becomes the active one. `adapters` says what multiplies by a
-    linear layer's A and B: "torch", "te", or "auto" for the faster. On an error nothing changes.
+    "all-linear". The adapter `name` becomes the active one. `adapters` picks what runs a linear
+    layer's LoRA GEMMs: "torch", "te", or "auto" for the faster. On an error nothing changes.
     """
     targets = one_or_many(targets)
     sites = find_sites(model, targets)
-    ranks, alphas = for_each_site("r", r, sites), for_each_site("alpha", alpha, sites)
+    ranks, alphas = value_per_site("r", r, sites), value_per_site("alpha", alpha, sites)
     settings = {path: Settings(ranks[path], alphas[path], dropout, rslora) for path in sites}
     reshard(model)
     built = build_adapters(sites, settings, dtype, name, adapters)
     warn_of_missed_experts(model, targets, sites)
     install(model, sites, name, built)
-    return report_on(model, name, sites)
+    return make_report(model, name, sites)
 
 
 def remove_lora(model: nn.Module, *, name: str | None = None) -> None:
@@ -132,17 +103,18 @@ def remove_lora(model: nn.Module, *, name: str | None = None) -> None:
 
     Discarding all makes a reversible merge final.
     """
-    if name is not None or not has_originals(model):
+    if name is not None or not originals_of(model):
         require_adapters(model, "remove_lora", *([] if name is None else [name]))
     if name is None:
         forget_originals(model)
-    for layer, adapters in adapted_layers(model).values():
-        for each in [each for each in adapters.by_name if name in (None, each)]:
-            detach(layer, each)
-    if not adapted_layers(model) and not has_originals(model):
+    for layer, adapters in adapted_layers(model).items():
+        for adapter_name in list(adapters.by_name):
+            if name in (None, adapter_name):
+                detach(layer, adapter_name)
+    if not adapted_layers(model) and not originals_of(model):
         reshard(model)
         unfreeze_base(model)
-    release(model)
+    remove_unused_hooks(model)
 
 
 def build_adapters(
@@ -152,8 +124,8 @@ def build_adapters(
     name: str,
     adapters: str,
 ) -> dict[str, Adapter]:
-    """Does all that can fail, and leaves the layers untouched."""
-    require_valid_name(name)
+    """Check the request and create its adapters. All that can fail is here; no layer is changed."""
+    _require_valid_name(name)
     if adapters not in ("auto", "torch", "te"):
         raise InvalidValue(f"adapters={adapters!r} is unknown. Use 'auto', 'torch' or 'te'.")
     if dtype is not None and dtype not in DTYPES:
@@ -161,30 +133,64 @@ def build_adapters(
     require_adaptable(sites, name)
     for path, site in sites.items():
         require_no_dropout_on_experts(path, site, settings[path])
-    arithmetics = {path: _arithmetic(path, site, adapters) for path, site in sites.items()}
-    return {
-        path: Adapter.new(site, settings[path], dtype, arithmetics[path])
-        for path, site in sites.items()
-    }
+    backends = {path: _backend(path, site, adapters) for path, site in sites.items()}
+    return {path: Adapter.new(sites[path], settings[path], dtype, backends[path]) for path in sites}
 
 
 def install(
     model: nn.Module, sites: Mapping[str, Site], name: str, built: Mapping[str, Adapter]
 ) -> None:
-    if built:  # first, so that nothing has changed if warnings are errors
-        unsaved.warn_of_peft_adapters(model, stacklevel=3)
-        unsaved.warn_of_new_heads(model, stacklevel=3)
-    for path, adapter in built.items():
-        attach(sites[path], name, adapter)
-    if built:
+    """Attach the adapters, freeze the base model, and make `name` the active adapter."""
+    if built:  # the warnings first, so that nothing has changed if they are errors
+        save_warnings.warn_of_peft_adapters(model, stacklevel=3)
+        save_warnings.warn_of_new_heads(model, stacklevel=3)
+        for path, adapter in built.items():
+            attach(sites[path], name, adapter)
         freeze_base(model)
     activate(model, [name])
 
 
-def _arithmetic(path: str, site: Site, adapters: str) -> Arithmetic:
-    if adapters != "te" or site.kind == "experts":  # TE's is never the faster
+def _backend(path: str, site: Site, adapters: str) -> Backend:
+    if adapters != "te" or site.kind == "experts":  # "auto" never picks TE, the slower
         return "grouped" if site.kind in ("experts", "te.GroupedLinear") else "torch"
     resolve("Linear")
-    if why := te_arithmetic_obstacle(site):
-        raise Unsupported(f"adapters='te' cannot serve {path!r}, which {why}.")
+    if why := te_backend_obstacle(site):
+        raise Unsupported(f"adapters='te' cannot run {path!r}, which {why}.")
     return "te"
+
+
+def _require_valid_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise InvalidType(f"An adapter's name must be a string, not {name!r}.")
+    if not name or "." in name or hasattr(nn.ModuleDict(), name):
+        raise InvalidValue(
+            f"{name!r} cannot name an adapter, since it cannot name a module in a ModuleDict. "
+            "Choose a word with no dot that is none of its methods."
+        )
+
+
+def make_report(model: nn.Module, name: str, paths: Iterable[str]) -> LoraReport:
+    adapted, layers = named_adapters(model, name), []
+    for path in paths:
+        site, adapter = adapted[path]
+        r, alpha, notes = adapter.settings.r, adapter.settings.alpha, _notes(site, adapter)
+        layers.append(PatchedLayer(path, str(site.kind), adapter.arithmetic, r, alpha, notes))
+    return LoraReport(
+        tuple(layers),
+        trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
+        total_parameters=sum(p.numel() for p in model.parameters()),
+    )
+
+
+def _notes(site: Site, adapter: Adapter) -> tuple[str, ...]:
+    notes = [f"{mode}-parallel"] if (mode := parallel_mode(site)) else []
+    if site.kind == "te.LayerNormMLP":
+        notes.append("runs as LayerNormLinear, activation and Linear while an adapter is active")
+    if (adapters := adapters_of(site.module)) and adapters.merges_weight:
+        notes.append(f"{type(site.module).__name__} does more than its GEMM, so W + sBA is formed")
+    if adapter.lora_a.dtype == torch.bfloat16:
+        notes.append(
+            "BF16 adapters round small steps away (at a learning rate of 1e-6, 98% of A never "
+            "moves), which dtype=torch.float32 avoids"
+        )
+    return tuple(notes)

@@ -1,6 +1,6 @@
-"""The weights that can take an adapter: the kinds of module, and where each keeps them."""
+"""The kinds of layer that take adapters, and where each keeps its weights."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from torch import Tensor, nn
 
@@ -11,22 +11,19 @@ from compat._utils.modules import base_modules
 Kind = Literal[
     "nn.Linear", "te.Linear", "te.LayerNormLinear", "te.LayerNormMLP", "te.GroupedLinear", "experts"
 ]
-TE_KINDS: tuple[Kind, ...] = (
-    "te.Linear",
-    "te.LayerNormLinear",
-    "te.LayerNormMLP",
-    "te.GroupedLinear",
-)
-ADAPTERS = "_compat_adapters"  # the attribute of an adapted layer
+TE_KINDS: tuple[Kind, ...] = tuple(kind for kind in get_args(Kind) if kind.startswith("te."))
+ADAPTERS = "_compat_adapters"  # the attribute that holds an adapted layer's `Adapters`
 PLAIN_KEY = "weight"
 MLP_PARTS = ("fc1", "fc2")
-# Stock PEFT's adapters on fused modules mean something else, so ours go by other keys.
-FUSED_KEYS = {"te.LayerNormLinear": "linear", "te.GroupedLinear": "experts"}
+# Stock PEFT's adapters on fused modules mean something else, so ours use other keys.
+_FUSED_KEYS = {"te.LayerNormLinear": "linear", "te.GroupedLinear": "experts"}
 
 
 class Site(NamedTuple):
+    """One weight that can take an adapter."""
+
     module: Any
-    part: str = ""  # of a module that has two weights
+    part: str = ""  # which one, in a module that has two
 
     @property
     def kind(self) -> Kind | None:
@@ -34,12 +31,12 @@ class Site(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The name of its A in `lora_A.ADAPTER`, and of its B in `lora_B.ADAPTER`."""
-        return self.part or FUSED_KEYS.get(self.kind or "", PLAIN_KEY)
+        """The KEY in its adapters' parameters `lora_A.NAME.KEY` and `lora_B.NAME.KEY`."""
+        return self.part or _FUSED_KEYS.get(self.kind or "", PLAIN_KEY)
 
     @property
     def weight_names(self) -> list[str]:
-        """Several are an expert each, or else TE's split of one weight's rows."""
+        """Several for a GroupedLinear, one for each expert, and for TE's `parameters_split`."""
         if self.part:
             return [self.part if self.kind == "experts" else f"{self.part}_weight"]
         if self.kind == "te.GroupedLinear" and not hasattr(self.module, "weight"):
@@ -52,12 +49,12 @@ class Site(NamedTuple):
 
     @property
     def is_transposed(self) -> bool:
-        """Whether the weight, and so A and B too, is stored with its inputs first."""
+        """Whether the weight is stored as [E, K, N]. Then lora_a and lora_b are transposed too."""
         return self.kind == "experts" and self.module.is_transposed
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Any number of experts, then the outputs and inputs that this rank holds."""
+        """[N, K], or [E, N, K] for experts, as this rank holds it."""
         if self.kind == "te.GroupedLinear":
             return self.module.num_gemms, self.module.out_features, self.module.in_features
         weights = self.weights
@@ -75,7 +72,7 @@ def kind_of(module: nn.Module) -> Kind | None:
 
 
 def parts_of(module: nn.Module) -> tuple[str, ...]:
-    """Empty for a module that is one site, or none."""
+    """The parts of a module that has two weights. Empty for any other."""
     kind = kind_of(module)
     if kind == "experts":
         return expert_weight_names(module)
@@ -91,7 +88,7 @@ def module_name(name: str, site: Site) -> str:
 
 
 def possible_sites(model: nn.Module) -> dict[str, Site]:
-    """Every module, and each part of one that has parts."""
+    """Every module, adaptable or not, and each of its parts, by name."""
     return {
         site_name(name, part): Site(module, part)
         for name, module in base_modules(model).items()

@@ -1,16 +1,14 @@
 """Adapters on subclasses that do more than their base class's GEMM.
 
-For the length of the call the layer has a class with one more base, between its own and TE's, which
-the subclass's `super().forward` reaches first.
-
-An update added to such a layer's output is no update of its weight. So the layer's own `forward`
-runs with `W + scale * B @ A` in the place of its weight.
+Adding the update to such a layer's output would not equal updating its weight. So on a subclass of
+a TE module, `around_te` intercepts its call of `super().forward`. On a subclass of `nn.Linear`,
+`with_merged_weight` swaps in `weight + scaling * lora_b @ lora_a` for the length of the call.
 """
 
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from types import CodeType
 from typing import Any
@@ -20,24 +18,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from compat._backends.lora.update import Update
+from compat._backends.lora.update import Updates
 from compat._registry.symbols import resolve
 from compat._utils.errors import Unsupported
 from compat._utils.torch import tree_leaves
 
-Updates = Mapping[str, Sequence[Update]]
 Forward = Callable[..., Any]
 _INTERCEPT = "_compat_intercept"
-# A call changes its layer for a moment, so threads take turns. Kept here, as locks do not copy.
+_PROBE_ROWS = 16
+_PROBE_MAGNITUDE = 8  # large enough to show a clamp or a soft cap, and too small to overflow FP16
+_TOLERANCE = 0.02  # a few roundings to BF16
+# A call briefly modifies its layer, so threads take turns. Kept here, as locks do not copy.
 _locks: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()
 
 
-def lock_of(layer: nn.Module) -> Any:
-    return _locks.get(layer) or _locks.setdefault(layer, threading.RLock())
-
-
 def may_reach_te(layer: nn.Module, class_name: str) -> bool:
-    """False if the layer overrides TE's `forward`, and no method of its names `super().forward`."""
+    """False if the layer overrides TE's `forward` and never mentions `super().forward`."""
     te_class, classes = resolve(class_name), type(layer).__mro__
     forward = inspect.unwrap(type(layer).forward)
     is_decorated = not inspect.isfunction(forward) or forward.__name__ != "forward"
@@ -54,14 +50,14 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def around_te(class_name: str) -> Callable[[Forward], Forward]:
-    """The function decorated gets TE's own `forward`, and the arguments that were meant for it."""
+    """Call the decorated function in place of TE's own `forward`, even under a subclass's."""
 
     def decorate(run: Forward) -> Forward:
         def adapted(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():  # as TE keeps its own modules out of the graph
                 return torch.compiler.disable(adapted)(layer, forward, *args, **kwargs)
             te_class = resolve(class_name)
-            with lock_of(layer):
+            with _lock_of(layer):
                 if type(layer).forward is te_class.forward:
                     return run(layer, forward, *args, **kwargs)
                 return _through_subclass(run, te_class, layer, forward, *args, **kwargs)
@@ -69,6 +65,10 @@ def around_te(class_name: str) -> Callable[[Forward], Forward]:
         return adapted
 
     return decorate
+
+
+def _lock_of(layer: nn.Module) -> Any:
+    return _locks.get(layer) or _locks.setdefault(layer, threading.RLock())
 
 
 def _through_subclass(
@@ -81,7 +81,7 @@ def _through_subclass(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    own: Any = type(layer)
+    subclass: Any = type(layer)
     was_reached = False
 
     def intercept(te_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,40 +90,37 @@ def _through_subclass(
         return run(layer, te_forward, updates, *args, **kwargs)
 
     vars(layer)[_INTERCEPT] = intercept
-    object.__setattr__(layer, "__class__", _intercepting(own, te_class))
+    object.__setattr__(layer, "__class__", _intercepting(subclass, te_class))
     try:
         output = forward(*args, **kwargs)
     finally:
-        object.__setattr__(layer, "__class__", own)
+        object.__setattr__(layer, "__class__", subclass)
         del vars(layer)[_INTERCEPT]
     if not was_reached:
         raise Unsupported(
-            f"{own.__name__}.forward does not reach TE's through super().forward, so LoRA cannot "
-            "be added to it. Call remove_lora, and leave this layer out of the targets."
+            f"{subclass.__name__}.forward does not reach TE's through super().forward, so LoRA "
+            "cannot be added to it. Call remove_lora, and leave this layer out of the targets."
         )
     return output
 
 
 @functools.cache
-def _intercepting(own: type, te_class: Any) -> type:
+def _intercepting(subclass: type, te_class: Any) -> type:
+    """`subclass` with one more base before TE's class, which `super().forward` reaches first."""
+
     class Intercept(te_class):  # type: ignore[misc]
         def forward(self, *args: Any, **kwargs: Any) -> Any:
             return vars(self)[_INTERCEPT](super().forward, *args, **kwargs)
 
-    return type(own.__name__, (own, Intercept), {})
-
-
-_PROBE_ROWS = 16
-_PROBE_MAGNITUDE = 8  # large enough to show a clamp or a soft cap, and too small to overflow FP16
-_TOLERANCE = 0.02  # a few roundings to BF16
+    return type(subclass.__name__, (subclass, Intercept), {})
 
 
 def with_merged_weight(
     layer: Any, forward: Forward, updates: Updates, /, *args: Any, **kwargs: Any
 ) -> Any:
-    with nullcontext() if torch.compiler.is_compiling() else lock_of(layer):
+    with nullcontext() if torch.compiler.is_compiling() else _lock_of(layer):
         weight = layer._parameters.get("weight")
-        if weight is None or weight.device != updates[""][0].a.device:
+        if weight is None or weight.device != updates[""][0].lora_a.device:
             raise Unsupported(
                 f"{type(layer).__name__} does more than its GEMM, so its adapter goes into its "
                 "weight, which is offloaded or computed from other parameters. Call remove_lora, "
@@ -131,10 +128,10 @@ def with_merged_weight(
             )
         merged = weight
         for update in updates[""]:
-            a = update.a
-            if update.dropout:  # of the input's columns, with one mask for all tokens
-                a = a * F.dropout(torch.ones_like(a[0]), update.dropout)
-            merged = merged + update.scale * (update.b @ a)
+            lora_a = update.lora_a
+            if update.dropout:  # drops input features, with one mask for all tokens
+                lora_a = lora_a * F.dropout(torch.ones_like(lora_a[0]), update.dropout)
+            merged = merged + update.scaling * (update.lora_b @ lora_a)
         layer._parameters["weight"] = merged.to(weight.dtype)
         try:
             return forward(*args, **kwargs)
@@ -144,7 +141,7 @@ def with_merged_weight(
 
 @torch.no_grad()
 def needs_merged_weight(layer: nn.Module) -> bool:
-    """Whether the weight reaches the layer's results other than as `x @ W.T` in the first.
+    """Whether an `nn.Linear` subclass uses its weight other than to put `x @ W.T` in its output.
 
     Runs a stand-in of the layer with a random weight and with zeros. All values have one magnitude,
     so a subclass that only quantizes its operands still counts as a plain GEMM.
@@ -169,7 +166,7 @@ def needs_merged_weight(layer: nn.Module) -> bool:
         (out, *others), (offset, *unchanged) = map(tree_leaves, results)
         torch.testing.assert_close(others, unchanged)
         error = (out.float() - offset - expected).norm() / expected.norm()
-    except Exception:  # a forward that cannot be tried out gets the way that is always right
+    except Exception:  # the forward cannot be probed, and the merged weight is always correct
         return True
     return out.shape != expected.shape or not error < _TOLERANCE
 

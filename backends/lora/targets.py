@@ -1,4 +1,4 @@
-"""Which weights a user's targets name, and the value that an option gives each."""
+"""Resolves a user's targets, and options that are given by target, to sites."""
 
 import re
 import warnings
@@ -21,35 +21,20 @@ from compat._backends.lora.sites import (
 from compat._utils.errors import InvalidType, InvalidValue
 from compat._utils.modules import base_modules, named_by, unwrapped
 
-
-def endings_of(name: str) -> list[str]:
-    """All that name it by PEFT's rule, longest first: itself, and its last dotted parts."""
-    parts = name.split(".")
-    return [".".join(parts[start:]) for start in range(len(parts))]
-
-
-def by_ending(names: Iterable[str]) -> dict[str, list[str]]:
-    index = defaultdict(list)
-    for name in names:
-        for ending in endings_of(name):
-            index[ending].append(name)
-    return dict(index)
-
-
 Target = str | re.Pattern[str]
 _ALL_LINEAR = "all-linear"
 _CLASSIFIER_HEADS = ("score", "classifier")
 _GATE_UP = "gate_up_proj"
-_HALVES = ("gate_proj", "up_proj", "w1", "w3")  # of that, in models that keep them apart
+_HALVES = ("gate_proj", "up_proj", "w1", "w3")  # its halves, in models that keep them apart
 
 
 def find_sites(model: nn.Module, targets: Sequence[Target]) -> dict[str, Site]:
-    """In the model's order. A module that has parts stands for all of them."""
+    """The sites that the targets select, in the model's order. A module selects all its parts."""
     if not targets:
         raise InvalidValue(f"`targets` is empty. Name some layers, or pass {_ALL_LINEAR!r}.")
     possible = possible_sites(model)
     index = by_ending(possible)
-    named = {name for target in targets for name in _named(model, target, possible, index)}
+    named = {name for target in targets for name in _resolve(model, target, possible, index)}
     return {
         name: site
         for name, site in possible.items()
@@ -58,8 +43,8 @@ def find_sites(model: nn.Module, targets: Sequence[Target]) -> dict[str, Site]:
     }
 
 
-def for_each_site(option: str, value: Any, sites: Mapping[str, Site]) -> dict[str, Any]:
-    """`value` is one for all, or maps targets to values, of which the first that matches counts."""
+def value_per_site(option: str, value: Any, sites: Mapping[str, Site]) -> dict[str, Any]:
+    """Each site's value of an option: one for all, or by target, where the first match wins."""
     if not isinstance(value, Mapping):
         return dict.fromkeys(sites, value)
     found: dict[str, Any] = {}
@@ -67,7 +52,7 @@ def for_each_site(option: str, value: Any, sites: Mapping[str, Site]) -> dict[st
     for name, site in sites.items():
         for ending in {*endings_of(name), *endings_of(module_name(name, site))}:
             index[ending].append(name)
-    for target, own in value.items():
+    for target, target_value in value.items():
         if _is_name(target):
             names = index[target]
         else:
@@ -79,7 +64,7 @@ def for_each_site(option: str, value: Any, sites: Mapping[str, Site]) -> dict[st
         if not names:
             raise InvalidValue(f"`{option}` names {target!r}, which is none of the targets.")
         for name in names:
-            found.setdefault(name, own)
+            found.setdefault(name, target_value)
     if missing := [name for name in sites if name not in found]:
         raise InvalidValue(f"`{option}` has no value for {missing[0]!r}. End it with '*': VALUE.")
     return found
@@ -111,7 +96,26 @@ def warn_of_missed_experts(
                 return
 
 
-def _named(
+def endings_of(name: str) -> list[str]:
+    """The targets that select a name by PEFT's rule: for "a.b.c", "a.b.c", "b.c", "c"."""
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
+
+
+def by_ending(names: Iterable[str]) -> dict[str, list[str]]:
+    index = defaultdict(list)
+    for name in names:
+        for ending in endings_of(name):
+            index[ending].append(name)
+    return dict(index)
+
+
+def ending_in(endings: set[str], names: Iterable[str]) -> set[str]:
+    """The names that any of these endings selects."""
+    return {name for name in names if not endings.isdisjoint(endings_of(name))}
+
+
+def _resolve(
     model: nn.Module, target: Any, possible: Mapping[str, Site], index: Mapping[str, list[str]]
 ) -> Collection[str]:
     if target == _ALL_LINEAR:
@@ -123,10 +127,9 @@ def _named(
                 "Name that."
             )
         return index.get(target) or named_by(target, possible)  # which raises
-    # A pattern also catches containers and norms, which nobody means by it.
-    if names := [
-        n for n, site in possible.items() if _matches(n, target) and _is_called(site.module)
-    ]:
+    # A pattern also matches containers and norms, which are skipped.
+    matches = (name for name in possible if _matches(name, target))
+    if names := [name for name in matches if _is_adaptable(possible[name].module)]:
         return names
     raise InvalidValue(
         f"{target!r} matches no layer that takes an adapter. See model.named_modules()."
@@ -147,19 +150,19 @@ def _is_name(target: Any) -> bool:
     return isinstance(target, str) and not any(sign in target for sign in "*?[")
 
 
-def _is_called(module: nn.Module) -> bool:
+def _is_adaptable(module: nn.Module) -> bool:
     return kind_of(module) is not None and not isinstance(module, NonDynamicallyQuantizableLinear)
 
 
 def _all_linear(model: nn.Module) -> list[str]:
-    """All but heads and transformers' experts, as in PEFT."""
+    """Every adaptable layer but heads and transformers' experts, as in PEFT."""
     root, heads = unwrapped(model), []
     if output_embeddings := getattr(root, "get_output_embeddings", None):  # a transformers model
         heads = [output_embeddings(), *(getattr(root, name, None) for name in _CLASSIFIER_HEADS)]
     names = [
         name
         for name, module in base_modules(model).items()
-        if _is_called(module) and kind_of(module) != "experts" and module not in heads
+        if _is_adaptable(module) and kind_of(module) != "experts" and module not in heads
     ]
     if not names:
         raise InvalidValue(f"{_ALL_LINEAR!r} matches nothing: the model has no linear layers.")

@@ -1,7 +1,9 @@
-"""How a tensor-parallel layer's adapter is split, and what its ranks exchange.
+"""How a tensor-parallel layer's adapter is split over T ranks, and the collectives that it needs.
 
-Column parallelism splits B's rows and row parallelism A's columns; the other factor is whole on
-every rank. The exchanges leave each gradient complete, with nothing for a framework to reduce.
+    column-parallel    lora_a [R, K], replicated    lora_b [N/T, R]
+    row-parallel       lora_a [R, K/T]              lora_b [N, R], replicated
+
+The collectives leave each gradient complete, with nothing for a framework to reduce.
 """
 
 from collections.abc import Callable
@@ -13,12 +15,12 @@ from torch import Tensor
 
 from compat._backends.lora.sites import TE_KINDS, Site
 
-_Collective = Callable[[Tensor, Any], Tensor]
+_Op = Callable[[Tensor, Any], Tensor]  # a collective, of a tensor and a process group
 
 
 class Split(NamedTuple):
-    by_column: bool
-    by_sequence: bool  # between layers, each rank holds a run of the first dimension
+    column_parallel: bool  # or else row-parallel
+    sequence_parallel: bool  # between layers, each rank holds a slice of the first dimension
     group: Any
 
     @property
@@ -41,79 +43,79 @@ def parallel_mode(site: Site) -> str | None:
 
 
 def split_of(site: Site) -> Split | None:
-    mode, layer = parallel_mode(site), site.module
-    return (
-        None if mode is None else Split(mode == "column", layer.sequence_parallel, layer.tp_group)
-    )
+    if (mode := parallel_mode(site)) is None:
+        return None
+    return Split(mode == "column", site.module.sequence_parallel, site.module.tp_group)
 
 
-def whole_shape(site: Site) -> tuple[int, ...]:
-    *experts, outputs, inputs = site.shape
+def full_shape(site: Site) -> tuple[int, ...]:
+    """`site.shape` over all ranks."""
     if (split := split_of(site)) is None:
-        return (*experts, outputs, inputs)
-    return (outputs * split.size, inputs) if split.by_column else (outputs, inputs * split.size)
+        return site.shape
+    n, k = site.shape[-2:]
+    return (n * split.size, k) if split.column_parallel else (n, k * split.size)
 
 
-def exchanged_operands(
-    split: Split, x: Tensor, a: Tensor, has_dropout: bool
-) -> tuple[Tensor, Tensor]:
-    if split.by_column and (split.by_sequence or has_dropout):
-        a = _used_by_all(a, split)
-    if split.by_column and has_dropout and not split.by_sequence:
-        # Ranks may draw different masks, so their gradients can be summed only behind them.
-        x = _used_by_all(x, split)
-    return x, a
+def sync_operands(split: Split, x: Tensor, lora_a: Tensor, dropout: bool) -> tuple[Tensor, Tensor]:
+    if split.column_parallel and (split.sequence_parallel or dropout):
+        lora_a = _all_reduce_grad(lora_a, split)
+    if split.column_parallel and dropout and not split.sequence_parallel:
+        # Ranks may draw different masks, so their gradients are summed after dropout's backward.
+        x = _all_reduce_grad(x, split)
+    return x, lora_a
 
 
-def exchanged_product(split: Split, low: Tensor, has_dropout: bool) -> Tensor:
-    """`low`, which is this rank's `x @ A.T`, as B needs it."""
-    if split.by_sequence:
-        ways = (_gather, _scatter) if split.by_column else (_scatter, _gather)
-        return _exchange(low, split.group, *ways)
-    if split.by_column:
-        return low if has_dropout else _used_by_all(low, split)
-    return _exchange(low, split.group, _sum, _keep)
+def sync_xa(split: Split, xa: Tensor, dropout: bool) -> Tensor:
+    """From this rank's `x @ lora_a.T` to what its lora_b multiplies."""
+    if split.column_parallel and split.sequence_parallel:
+        return _collective(xa, split.group, _all_gather, _reduce_scatter)
+    if split.sequence_parallel:
+        return _collective(xa, split.group, _reduce_scatter, _all_gather)
+    if split.column_parallel:
+        return xa if dropout else _all_reduce_grad(xa, split)
+    return _collective(xa, split.group, _all_reduce, _identity)
 
 
-def exchanged_b(split: Split, b: Tensor) -> Tensor:
-    return _used_by_all(b, split) if split.by_sequence and not split.by_column else b
+def sync_lora_b(split: Split, lora_b: Tensor) -> Tensor:
+    sees_some_tokens = split.sequence_parallel and not split.column_parallel
+    return _all_reduce_grad(lora_b, split) if sees_some_tokens else lora_b
 
 
-def _used_by_all(tensor: Tensor, split: Split) -> Tensor:
-    return _exchange(tensor, split.group, _keep, _sum)
+def _all_reduce_grad(tensor: Tensor, split: Split) -> Tensor:
+    return _collective(tensor, split.group, _identity, _all_reduce)
 
 
-class _Exchange(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any, there: _Collective, back: _Collective) -> Tensor:
-        ctx.group, ctx.back = group, back
-        return there(x, group)
+    def forward(ctx: Any, x: Tensor, group: Any, forward_op: _Op, backward_op: _Op) -> Tensor:
+        ctx.group, ctx.backward_op = group, backward_op
+        return forward_op(x, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.back(grad, ctx.group), None, None, None
+        return ctx.backward_op(grad, ctx.group), None, None, None
 
 
-_exchange: Callable[..., Tensor] = _Exchange.apply
+_collective: Callable[..., Tensor] = _Collective.apply
 
 
-def _keep(x: Tensor, _: Any) -> Tensor:
+def _identity(x: Tensor, _: Any) -> Tensor:
     return x
 
 
-def _sum(x: Tensor, group: Any) -> Tensor:
-    total = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total
+def _all_reduce(x: Tensor, group: Any) -> Tensor:
+    out = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(out, group=group)
+    return out
 
 
-def _gather(x: Tensor, group: Any) -> Tensor:
-    whole = x.new_empty(len(x) * dist.get_world_size(group), *x.shape[1:])
-    dist.all_gather_into_tensor(whole, x.contiguous(), group)
-    return whole
+def _all_gather(x: Tensor, group: Any) -> Tensor:
+    out = x.new_empty(len(x) * dist.get_world_size(group), *x.shape[1:])
+    dist.all_gather_into_tensor(out, x.contiguous(), group)
+    return out
 
 
-def _scatter(x: Tensor, group: Any) -> Tensor:
-    own = x.new_empty(len(x) // dist.get_world_size(group), *x.shape[1:])
-    dist.reduce_scatter_tensor(own, x.contiguous(), group=group)
-    return own
+def _reduce_scatter(x: Tensor, group: Any) -> Tensor:
+    out = x.new_empty(len(x) // dist.get_world_size(group), *x.shape[1:])
+    dist.reduce_scatter_tensor(out, x.contiguous(), group=group)
+    return out

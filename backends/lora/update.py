@@ -1,6 +1,10 @@
-"""The update `scale * B(A(x))`, in two steps: one before the base product, and one after it."""
+"""A dense adapter's update in two steps: `shrink` before the base GEMM, and `expand` after it.
 
-from collections.abc import Sequence
+shrink    x [..., K]  @ lora_a [R, K].T -> xa [..., R]
+expand    xa [..., R] @ lora_b [N, R].T, times `scaling`, added to out [..., N]
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,96 +20,100 @@ from compat._registry.signatures import adapt
 from compat._te.weights import high_precision
 from compat._utils.errors import InvalidValue, Unsupported
 
-# An update, its `x @ A.T`, and whether it may be added in place.
-Projection = tuple["Update", Tensor, bool]
-
 
 class Update(NamedTuple):
     """One active adapter of one weight, as it stands for this call."""
 
-    owner: nn.Module  # whose switch for input casting applies
-    a: Tensor
-    b: Tensor
-    scale: float
+    owner: nn.Module  # the module whose input-casting switch applies
+    lora_a: Tensor
+    lora_b: Tensor
+    scaling: float
     dropout: float = 0.0  # zero outside training
     split: tensor_parallel.Split | None = None
-    on_te: tuple[nn.Module, nn.Module] | None = None  # A and B as `te.Linear`
+    te_a: nn.Module | None = None  # with adapters="te", the `te.Linear` that holds lora_a
+    te_b: nn.Module | None = None
 
 
-def operands(x: Tensor, update: Update) -> tuple[Tensor, Tensor]:
-    """x and A as they are multiplied."""
-    a = update.a
-    if not x.is_meta:
-        if a.is_meta:  # torch would multiply by it without a word
-            raise InvalidValue(
-                "An adapter is still on the meta device. Call to_empty on the model, or on its "
-                "lora_A and lora_B modules, which starts it."
-            )
-        device = "cuda" if x.is_cuda else x.device.type
-        if torch.is_autocast_enabled(device) and not update.on_te and a.dtype != torch.float64:
-            a = cast(a, torch.get_autocast_dtype(device))
-    if type(x) is not Tensor or x.dtype != a.dtype:
-        x = cast_input(update.owner, high_precision(x), a.dtype)
-    if update.split:
-        x, a = tensor_parallel.exchanged_operands(update.split, x, a, bool(update.dropout))
-    return F.dropout(x, update.dropout) if update.dropout else x, a
+Updates = Mapping[str, Sequence[Update]]  # by part; "" for a layer with one weight
+Pending = tuple[Update, Tensor, bool]  # an update, its `xa`, and whether to add it in place
 
 
-def projected(
-    x: Tensor, updates: Sequence[Update], owns_output: bool, feeds_base: bool
-) -> tuple[Tensor, list[Projection]]:
-    """What a base that is yet to run must get as its input, and what `added` needs.
+def shrink(
+    x: Tensor, updates: Sequence[Update], *, owns_output: bool, feeds_base: bool
+) -> tuple[Tensor, list[Pending]]:
+    """Compute each update's `xa`. Returns the input for the base layer, and what `expand` needs.
 
-    `owns_output` says that nothing else holds the base's results.
+    `owns_output`: nothing else refers to the base's output. `feeds_base`: the base is yet to run.
     """
-    projections = []
+    pending = []
     for update in updates:
-        source, a = operands(x, update)
-        is_in_place = owns_output and gemm.is_possible(source, a, update.b)
-        if update.on_te:
-            low = _outside_fp8(update.on_te[0], source)
-        elif is_in_place and feeds_base and source is x and x.requires_grad and x.dtype == a.dtype:
-            x, low = gemm.project(x, a)
+        inp, lora_a = shrink_operands(x, update)
+        in_place = owns_output and gemm.can_fuse(inp, lora_a, update.lora_b)
+        if update.te_a is not None:
+            xa = _call_without_fp8(update.te_a, inp)
+        elif in_place and feeds_base and inp is x and x.requires_grad and x.dtype == lora_a.dtype:
+            x, xa = gemm.fused_shrink(x, lora_a)
         else:
-            low = gemm.linear(source, a)
+            xa = gemm.linear(inp, lora_a)
         if update.split:
-            low = tensor_parallel.exchanged_product(update.split, low, bool(update.dropout))
-        projections.append((update, low, is_in_place))
-    return x, projections
+            xa = tensor_parallel.sync_xa(update.split, xa, bool(update.dropout))
+        pending.append((update, xa, in_place))
+    return x, pending
 
 
-def added(out: Any, projections: Sequence[Projection]) -> Tensor:
-    for update, low, is_in_place in projections:
-        b = tensor_parallel.exchanged_b(update.split, update.b) if update.split else update.b
-        if not isinstance(out, Tensor) or out.shape != (*low.shape[:-1], b.shape[0]):
+def expand(out: Any, pending: Sequence[Pending]) -> Any:
+    """Add each update to the base layer's output."""
+    for update, xa, in_place in pending:
+        split, lora_b = update.split, update.lora_b
+        if split:
+            lora_b = tensor_parallel.sync_lora_b(split, lora_b)
+        if not isinstance(out, Tensor) or out.shape != (*xa.shape[:-1], lora_b.shape[0]):
             raise Unsupported(
-                f"{type(update.owner).__name__}.forward does not return its linear product first, "
+                f"{type(update.owner).__name__}.forward does not return its GEMM's output first, "
                 "so LoRA cannot be added to it. Call remove_lora, and leave this layer out of the "
                 "targets."
             )
-        is_in_place = is_in_place and type(out) is Tensor and out.is_contiguous()
-        out = out if is_in_place else high_precision(out)
-        dtype = product_dtype(low, out)
-        if update.on_te:
-            wide = _outside_fp8(update.on_te[1], low)
-            out = torch.add(out, wide, alpha=update.scale).to(out.dtype)
-        elif is_in_place and dtype == out.dtype:
-            out = gemm.add(out, cast(low, dtype), cast(b, dtype), update.scale)
+        in_place = in_place and type(out) is Tensor and out.is_contiguous()
+        out = out if in_place else high_precision(out)
+        dtype = expand_dtype(xa, out)
+        if update.te_b is not None:
+            delta = _call_without_fp8(update.te_b, xa)
+            out = torch.add(out, delta, alpha=update.scaling).to(out.dtype)
+        elif in_place and dtype == out.dtype:
+            out = gemm.fused_expand(out, cast(xa, dtype), cast(lora_b, dtype), update.scaling)
         else:
-            rows = (as_rows(cast(low, dtype)), cast(b, dtype), as_rows(cast(out, dtype)))
-            out = gemm.linear(*rows, update.scale).to(out.dtype).view(out.shape)
-    total: Tensor = out
-    return total
+            operands = (as_rows(cast(xa, dtype)), cast(lora_b, dtype), as_rows(cast(out, dtype)))
+            out = gemm.linear(*operands, update.scaling).to(out.dtype).view(out.shape)
+    return out
 
 
-def product_dtype(low: Tensor, out: Tensor) -> torch.dtype:
-    """Of the product with B: the output's, unless B's gradient could overflow in that."""
-    return low.dtype if out.dtype == torch.float16 else out.dtype
+def shrink_operands(x: Tensor, update: Update) -> tuple[Tensor, Tensor]:
+    """`x` and `lora_a` after casting, tensor-parallel synchronization and dropout."""
+    lora_a = update.lora_a
+    if not x.is_meta:
+        if lora_a.is_meta:  # torch would multiply by it without an error
+            raise InvalidValue(
+                "An adapter is still on the meta device. Call to_empty on the model, or on its "
+                "lora_A and lora_B modules, which initializes it."
+            )
+        device = "cuda" if x.is_cuda else x.device.type
+        follows_autocast = update.te_a is None and lora_a.dtype != torch.float64
+        if follows_autocast and torch.is_autocast_enabled(device):
+            lora_a = cast(lora_a, torch.get_autocast_dtype(device))
+    if type(x) is not Tensor or x.dtype != lora_a.dtype:
+        x = cast_input(update.owner, high_precision(x), lora_a.dtype)
+    if update.split:
+        x, lora_a = tensor_parallel.sync_operands(update.split, x, lora_a, bool(update.dropout))
+    return F.dropout(x, update.dropout) if update.dropout else x, lora_a
 
 
-def _outside_fp8(linear: nn.Module, x: Tensor) -> Tensor:
+def expand_dtype(xa: Tensor, out: Tensor) -> torch.dtype:
+    """The dtype of the lora_b GEMM: the output's, except FP16, in which its wgrad can overflow."""
+    return xa.dtype if out.dtype == torch.float16 else out.dtype
+
+
+def _call_without_fp8(linear: nn.Module, x: Tensor) -> Any:
     with adapt("autocast")(enabled=False):  # FP8 would refuse most ranks
         if len(ranges := safe_ranges(x.numel() // x.shape[-1])) == 1:
-            product: Tensor = linear(x)
-            return product
+            return linear(x)
         return torch.cat([linear(as_rows(x)[rows]) for rows in ranges]).view(*x.shape[:-1], -1)

@@ -18,7 +18,7 @@ from tests.lora.models import as_if_trained, snapshot
 DATA = Path(__file__).parents[1] / "data/experts"
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 reads_the_present_layout = pytest.mark.skipif(
-    Version(peft.__version__) < Version("0.19.1"), reason="exchanges inputs and outputs"
+    Version(peft.__version__) < Version("0.19.1"), reason="swaps inputs and outputs"
 )
 
 
@@ -110,12 +110,14 @@ def updates_from(folder, model_type):
         parameter.data.zero_()
     compat.load_adapter(model, folder)
     compat.merge_lora(model)
-    return {name: each for name, each in experts_in(model)[0].state_dict().items() if each.any()}
+    return {
+        name: weight for name, weight in experts_in(model)[0].state_dict().items() if weight.any()
+    }
 
 
 # Each folder has the updates that its writer merged.
 @pytest.mark.parametrize("folder", sorted(DATA.iterdir()), ids=lambda folder: folder.name)
-def test_stored_adapters_load_rightly_or_are_refused(folder):
+def test_stored_adapters_load_correctly_or_are_refused(folder):
     writer, model_type, targets = folder.name.split("-")
     if (writer, model_type, targets) == ("peft0.17.1", "qwen3_moe", "square"):
         with pytest.raises(

@@ -14,6 +14,7 @@ from tests.hf import zoo
 from tests.lora.models import as_if_trained
 
 NO_LINEAR_LAYERS = ("gpt2", "gpt-sw3", "openai-gpt")
+QUICK_TYPES = ("llama", "mixtral", "phimoe")  # dense, experts, and a router that is an nn.Linear
 TINY = {"num_hidden_layers": 2}
 needs_stacked_experts = pytest.mark.skipif(
     transformers.__version__.startswith("4."), reason="transformers 4 has a module for each expert"
@@ -25,7 +26,12 @@ def logits(model):
 
 
 @pytest.mark.parametrize(
-    "model_type", [name for name in zoo.decoder_only_types() if name not in NO_LINEAR_LAYERS]
+    "model_type",
+    [
+        name if name in QUICK_TYPES else pytest.param(name, marks=pytest.mark.slow)
+        for name in zoo.decoder_only_types()
+        if name not in NO_LINEAR_LAYERS
+    ],
 )
 def test_all_linear_merges_to_what_trained(model_type):
     try:
@@ -38,12 +44,12 @@ def test_all_linear_merges_to_what_trained(model_type):
         warnings.simplefilter("always")
         for _ in range(2):
             logits(model).square().mean().backward()
-    bs = {name: b for name, b in model.named_parameters() if "lora_B" in name}
-    idle = [name for name, b in bs.items() if b.grad is None and ".experts." not in name]
+    lora_bs = {name: b for name, b in model.named_parameters() if "lora_B" in name}
+    idle = [name for name, b in lora_bs.items() if b.grad is None and ".experts." not in name]
     assert sum("do not train" in str(warning.message) for warning in seen) == bool(idle)
 
     with torch.no_grad():
-        for b in bs.values():
+        for b in lora_bs.values():
             if b.grad is not None:
                 b.normal_(std=0.05)
         adapted = logits(model)

@@ -1,4 +1,4 @@
-"""Small models, and LoRA's definition to compare them with."""
+"""Small models and helpers for the LoRA tests."""
 
 import torch
 from torch import nn
@@ -39,7 +39,7 @@ def adapted(targets=("up", "down"), **options):
     return as_if_trained(model)
 
 
-def factors(layer):
+def lora_weights(layer):
     return layer.lora_A["default"].weight, layer.lora_B["default"].weight
 
 

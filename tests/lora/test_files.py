@@ -12,13 +12,13 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.testing import assert_close
 
 import compat
-from tests.lora.models import adapted, factors, snapshot, two_blocks
+from tests.lora.models import adapted, lora_weights, snapshot, two_blocks
 
 DATA = Path(__file__).parents[1] / "data"
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 X = torch.randn(4, 32, generator=torch.Generator().manual_seed(0))
 KEY = "base_model.model.1.down.lora_A.weight"
-ABSENT = [f"base_model.model.2.down.lora_{factor}.weight" for factor in "AB"]
+ABSENT = [f"base_model.model.2.down.lora_{matrix}.weight" for matrix in "AB"]
 
 
 @pytest.fixture
@@ -39,12 +39,12 @@ def test_a_round_trip_into_a_new_model(saved):
     assert set(contents(saved)) == {CONFIG, TENSORS}
 
 
-def test_resuming_keeps_the_parameters_that_an_optimiser_holds(saved):
+def test_resuming_keeps_the_parameters_that_an_optimizer_holds(saved):
     model = two_blocks()
     compat.apply_lora(model, ["up", "down"], alpha=1)
-    held = factors(model[0].up)[1]
+    parameter = lora_weights(model[0].up)[1]
     compat.load_adapter(model, saved)
-    assert factors(model[0].up)[1] is held
+    assert lora_weights(model[0].up)[1] is parameter
     assert_close(model(X), adapted()(X))
 
 
@@ -194,7 +194,7 @@ def test_training_that_would_not_be_saved_is_warned_of(tmp_path):
 
 def test_an_adapter_that_training_never_reached_is_warned_of(tmp_path):
     model = adapted()
-    factors(model[1].up)[1].data.zero_()
+    lora_weights(model[1].up)[1].data.zero_()
     with pytest.warns(UserWarning, match=r"1 of 4 adapters never trained, such as '1\.up'"):
         compat.save_adapter(model, tmp_path)
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import compat
-from tests.lora.models import adapted, as_if_trained, factors
+from tests.lora.models import adapted, as_if_trained, lora_weights
 
 
 def small():
@@ -22,7 +22,7 @@ def small():
 
 def test_first_second_and_batched_derivatives():
     layer = small()
-    names = [name for name, each in layer.named_parameters() if each.requires_grad]
+    names = [name for name, p in layer.named_parameters() if p.requires_grad]
 
     def function(x, *values):
         return torch.func.functional_call(layer, dict(zip(names, values, strict=True)), (x,))
@@ -46,7 +46,7 @@ def test_first_second_and_batched_derivatives():
 )
 def test_gradients_whatever_the_caller_does(run):
     layer, x = adapted()[0].up, torch.randn(3, 5, 32, requires_grad=True)
-    a, b = factors(layer)
+    a, b = lora_weights(layer)
     out = run(layer, x)
     expected = run(lambda x: F.linear(x, layer.weight + 2 * b @ a, layer.bias), x)
     grad = torch.randn_like(out)
@@ -79,6 +79,6 @@ def test_an_input_that_needs_no_gradient_gets_none_computed():
     layer = adapted()[0].up
     with torch.profiler.profile(record_shapes=True) as profiled:
         layer(torch.randn(5, 32)).sum().backward()
-    shapes = [each.input_shapes for each in profiled.events() if each.name == "aten::mm"]
+    shapes = [event.input_shapes for event in profiled.events() if event.name == "aten::mm"]
     assert shapes
-    assert not any([64, 32] in each for each in shapes)
+    assert not any([64, 32] in operands for operands in shapes)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import compat
 from compat._backends.lora import merging
-from tests.lora.models import adapted, factors, snapshot, two_blocks
+from tests.lora.models import adapted, lora_weights, snapshot, two_blocks
 
 
 def test_a_merged_model_is_plain_and_computes_the_same():
@@ -23,7 +23,7 @@ def test_a_merged_model_is_plain_and_computes_the_same():
 
 def test_a_bf16_weight_is_rounded_once_even_under_autocast():
     model = adapted(r=4, alpha=6).bfloat16()
-    a, b = factors(model[0].up)
+    a, b = lora_weights(model[0].up)
     expected = (model[0].up.weight.double() + 1.5 * b.double() @ a.double()).bfloat16()
     with torch.autocast("cpu", torch.bfloat16):
         compat.merge_lora(model)
@@ -32,7 +32,7 @@ def test_a_bf16_weight_is_rounded_once_even_under_autocast():
 
 def test_the_report_says_how_much_rounding_lost():
     model = adapted(["0.up", "0.down"], alpha={"up": 1e-6, "down": 16}).bfloat16()
-    a, b = factors(model[0].down)
+    a, b = lora_weights(model[0].down)
     update, before = 2 * b.double() @ a.double(), model[0].down.weight.double()
     report = compat.merge_lora(model)
     lost = (model[0].down.weight.double() - before - update).norm() / update.norm()
@@ -42,16 +42,16 @@ def test_the_report_says_how_much_rounding_lost():
 
 def test_a_reversible_merge_gives_back_the_same_bytes_and_parameters():
     model, x = adapted().bfloat16(), torch.randn(4, 32).bfloat16()
-    before, held, expected = snapshot(model), factors(model[0].up), model(x)
+    before, parameters, expected = snapshot(model), lora_weights(model[0].up), model(x)
     compat.merge_lora(model, reversible=True)
     assert list(model.state_dict()) == list(two_blocks().state_dict())
     assert_close(model(x), expected, atol=0.1, rtol=0.05)
-    assert not any(each.requires_grad for each in model.parameters())
+    assert not any(p.requires_grad for p in model.parameters())
     with pytest.raises(ValueError, match="still reversible"):
         compat.merge_lora(model)
     compat.unmerge_lora(model)
     assert snapshot(model) == before
-    assert all(a is b for a, b in zip(factors(model[0].up), held, strict=True))
+    assert all(a is b for a, b in zip(lora_weights(model[0].up), parameters, strict=True))
     assert torch.equal(model(x), expected)
 
 
@@ -62,21 +62,21 @@ def test_unmerging_needs_the_original_weights(is_made_final):
     if is_made_final:
         compat.remove_lora(model)
     assert snapshot(model)[0] == snapshot(two_blocks())[0]
-    assert all(each.requires_grad for each in model.parameters())
+    assert all(p.requires_grad for p in model.parameters())
     with pytest.raises(ValueError, match="subtracting an update is not exact"):
         compat.unmerge_lora(model)
 
 
 @pytest.mark.parametrize("reversible", [False, True])
 def test_an_interrupted_merge_leaves_a_model_that_computes_the_same(reversible, monkeypatch):
-    def fold(site, *others):
+    def merge_site(site, updates, requantize):
         if site.module is model[1].up:
             raise KeyboardInterrupt
-        return real(site, *others)
+        return real(site, updates, requantize)
 
-    model, x, real = adapted(), torch.randn(4, 32), merging.fold
+    model, x, real = adapted(), torch.randn(4, 32), merging.merge_site
     expected, values = model(x), snapshot(model)[1]
-    monkeypatch.setattr(merging, "fold", fold)
+    monkeypatch.setattr(merging, "merge_site", merge_site)
     with pytest.raises(KeyboardInterrupt):
         compat.merge_lora(model, reversible=reversible)
     assert_close(model(x), expected)
@@ -110,7 +110,7 @@ def tie(model):
         (make_inference_weight, "inference_mode"),
         (tie, "tied to '1.embedding'"),
         (lambda model: nn.utils.parametrizations.weight_norm(model[1].down), "computed from"),
-        (lambda model: factors(model[1].down)[1].data.fill_(torch.nan), "NaN"),
+        (lambda model: lora_weights(model[1].down)[1].data.fill_(torch.nan), "NaN"),
     ],
 )
 def test_if_one_layer_cannot_merge_none_does(spoil, message):

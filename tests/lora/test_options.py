@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import compat
-from tests.lora.models import adapted, as_if_trained, factors, snapshot, two_blocks
+from tests.lora.models import adapted, as_if_trained, lora_weights, snapshot, two_blocks
 
 X = torch.randn(64, 32, generator=torch.Generator().manual_seed(0))
 
@@ -24,15 +24,15 @@ X = torch.randn(64, 32, generator=torch.Generator().manual_seed(0))
     ],
 )
 def test_patterns(targets, names):
-    assert [each.name for each in compat.apply_lora(two_blocks(), targets).layers] == names
+    assert [layer.name for layer in compat.apply_lora(two_blocks(), targets).layers] == names
 
 
 def test_the_first_matching_rank_and_alpha_count_and_are_saved(tmp_path):
     model, sizes = two_blocks(), {"r": {"0.up": 1, "up": 2, "*": 3}, "alpha": {"1.*": 5, "*": 7}}
     report = compat.apply_lora(model, "all-linear", **sizes, rslora=True)
-    assert [(each.r, each.alpha) for each in report.layers] == [(1, 7), (3, 7), (2, 5), (3, 5)]
+    assert [(layer.r, layer.alpha) for layer in report.layers] == [(1, 7), (3, 7), (2, 5), (3, 5)]
     layer = as_if_trained(model)[1].up
-    a, b = factors(layer)
+    a, b = lora_weights(layer)
     assert_close(layer(X), F.linear(X, layer.weight + 5 / 2**0.5 * b @ a, layer.bias))
     compat.save_adapter(model, tmp_path)
     compat.load_adapter(again := two_blocks(), tmp_path)
@@ -41,7 +41,7 @@ def test_the_first_matching_rank_and_alpha_count_and_are_saved(tmp_path):
 
 def test_dropout_applies_to_the_adapter_s_input_and_only_in_training():
     layer, x = adapted(dropout=0.25)[0].up, X.clone().requires_grad_()
-    a, b = factors(layer)
+    a, b = lora_weights(layer)
 
     def expected(p):
         return F.linear(x, layer.weight, layer.bias) + 2 * F.dropout(x, p) @ a.T @ b.T
@@ -59,7 +59,7 @@ def test_fp32_adapters_over_a_bf16_base_keep_steps_that_bf16_would_lose():
     def moved(dtype):
         model = two_blocks().bfloat16()
         compat.apply_lora(model, "up", dtype=dtype)
-        a = factors(as_if_trained(model)[0].up)[0]
+        a = lora_weights(as_if_trained(model)[0].up)[0]
         before, out = a.detach().clone(), model(X.bfloat16())
         assert out.dtype == torch.bfloat16
         out.square().mean().backward()
@@ -69,14 +69,14 @@ def test_fp32_adapters_over_a_bf16_base_keep_steps_that_bf16_would_lose():
     assert moved(torch.float32) > 0.9 > 0.1 > moved(None)
 
 
-def test_over_fp16_b_s_gradient_may_pass_fp16_s_range():
+def test_lora_b_s_wgrad_may_exceed_the_range_of_an_fp16_base():
     layer = nn.Linear(32, 4).half()
     compat.apply_lora(layer, "all-linear")
     layer(X[:1].expand(4096, 32).half() * 30).float().sum().backward()
-    assert 65504 < factors(layer)[1].grad.abs().max() < torch.inf
+    assert 65504 < lora_weights(layer)[1].grad.abs().max() < torch.inf
 
 
-def test_an_adapter_made_on_the_meta_device_starts_as_any_other():
+def test_an_adapter_made_on_the_meta_device_is_initialized_like_any_other():
     def patched(device):
         model = two_blocks().to(device)
         compat.apply_lora(model, "all-linear")
@@ -88,7 +88,7 @@ def test_an_adapter_made_on_the_meta_device_starts_as_any_other():
     assert snapshot(model) == snapshot(patched("cpu"))
     for module in as_if_trained(model)[0].up.lora_B.values():
         module.reset_parameters()
-    assert not factors(model[0].up)[1].any()
+    assert not lora_weights(model[0].up)[1].any()
 
 
 def test_an_adapter_left_on_the_meta_device_is_caught(tmp_path):
@@ -101,10 +101,10 @@ def test_an_adapter_left_on_the_meta_device_is_caught(tmp_path):
         compat.save_adapter(model, tmp_path)
 
 
-def test_a_starts_as_peft_s_does_and_differs_between_layers():
+def test_lora_a_is_initialized_as_in_peft_and_differs_between_layers():
     model = nn.Sequential(nn.Linear(400, 4), nn.Linear(400, 4))
     compat.apply_lora(model, "all-linear", r=32)
-    first, second = (factors(layer)[0] for layer in model)
+    first, second = (lora_weights(layer)[0] for layer in model)
     theirs = nn.init.kaiming_uniform_(torch.empty(32, 400), a=5**0.5)
     assert_close([first.std(), first.max()], [theirs.std(), theirs.max()], rtol=0.02, atol=0)
     assert not torch.equal(first, second)
@@ -115,7 +115,7 @@ def test_the_report_says_when_small_steps_would_round_away(dtype, still):
     torch.manual_seed(0)
     layer = nn.Linear(4096, 8, dtype=torch.bfloat16)
     report = compat.apply_lora(layer, "all-linear", dtype=dtype)
-    a = factors(as_if_trained(layer))[0]
+    a = lora_weights(as_if_trained(layer))[0]
     before, optimizer = a.detach().clone(), torch.optim.AdamW([a], lr=1e-6, weight_decay=0)
     for _ in range(5):
         layer(torch.randn(8, 4096, dtype=torch.bfloat16)).sum().backward()

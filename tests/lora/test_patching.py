@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import compat
-from tests.lora.models import adapted, as_if_trained, factors, snapshot, two_blocks
+from tests.lora.models import adapted, as_if_trained, lora_weights, snapshot, two_blocks
 
 X = torch.randn(3, 5, 32, generator=torch.Generator().manual_seed(0))
 
@@ -18,11 +18,11 @@ X = torch.randn(3, 5, 32, generator=torch.Generator().manual_seed(0))
 @pytest.mark.parametrize("shape", [(32,), (0, 32), (7, 32), (2, 3, 32)])
 def test_output_and_gradients_are_those_of_the_updated_weight(r, shape):
     layer = adapted("0.up", r=r, alpha=5)[0].up
-    x, (a, b) = torch.randn(shape, requires_grad=True), factors(layer)
+    x, (a, b) = torch.randn(shape, requires_grad=True), lora_weights(layer)
     out, expected = layer(x), F.linear(x, layer.weight + 5 / r * b @ a, layer.bias)
     grad = torch.randn_like(out)
     assert_close(out, expected)
-    grads = [torch.autograd.grad(each, [x, a, b], grad) for each in (out, expected)]
+    grads = [torch.autograd.grad(y, [x, a, b], grad) for y in (out, expected)]
     assert_close(*grads, atol=1e-4, rtol=1e-4)
 
 
@@ -33,10 +33,10 @@ def test_patching_keeps_the_output_the_objects_and_the_state_keys():
     assert_close(model(X), before, atol=0, rtol=0)
     assert model[0].up is layer
     assert type(layer) is nn.Linear
-    added = {f"{at}.up.lora_{factor}.default.weight" for at in (0, 1) for factor in "AB"}
+    added = {f"{at}.up.lora_{matrix}.default.weight" for at in (0, 1) for matrix in "AB"}
     assert set(model.state_dict()) == keys | added
     assert {name for name, p in model.named_parameters() if p.requires_grad} == added
-    assert [(each.name, each.base, each.adapters) for each in report.layers] == [
+    assert [(row.name, row.base, row.adapters) for row in report.layers] == [
         ("0.up", "nn.Linear", "torch"),
         ("1.up", "nn.Linear", "torch"),
     ]
@@ -69,7 +69,7 @@ class DeferredBias(nn.Linear):
 def test_a_subclass_keeps_its_keywords_and_its_tuple(pack):
     layer = DeferredBias(32, 8)
     compat.apply_lora(layer, "all-linear", r=2, alpha=2)
-    a, b = factors(as_if_trained(layer))
+    a, b = lora_weights(as_if_trained(layer))
     result = layer(x=X, pack=pack)
     assert type(result) is type(pack([X, X]))
     assert result[1] is layer.bias
@@ -79,7 +79,7 @@ def test_a_subclass_keeps_its_keywords_and_its_tuple(pack):
 def test_a_subclass_that_returns_something_else_is_caught():
     layer = DeferredBias(32, 8)
     compat.apply_lora(layer, "all-linear")
-    with pytest.raises(NotImplementedError, match="does not return its linear product first"):
+    with pytest.raises(NotImplementedError, match="does not return its GEMM's output first"):
         layer(X, pack=lambda both: both[::-1])
 
 
@@ -130,12 +130,11 @@ def test_someone_elses_wrapper_survives(theirs_first):
         inner = layer.forward
         layer.forward = lambda x: calls.append(x) or inner(x)
 
-    for step in [wrap, lambda: compat.apply_lora(layer, "all-linear")][
-        :: 1 if theirs_first else -1
-    ]:
+    steps = [wrap, lambda: compat.apply_lora(layer, "all-linear")]
+    for step in steps if theirs_first else reversed(steps):
         step()
     for _ in range(2):
-        a, b = factors(as_if_trained(layer))
+        a, b = lora_weights(as_if_trained(layer))
         assert_close(layer.forward(X), plain + 2 * X @ a.T @ b.T)
         compat.remove_lora(layer)
         assert torch.equal(layer(X), plain)

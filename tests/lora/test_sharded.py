@@ -41,7 +41,7 @@ def sharded():
 
 
 def adam(model):
-    return torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 1e-2)
+    return torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2)
 
 
 def train(model, optimizer, batches):
@@ -75,7 +75,7 @@ def save_and_resume(folder):
     compat.save_adapter(resumed, folder / "end")
 
     end, halfway, expected = (
-        load_file(folder / each / TENSORS) for each in ("end", "halfway", str(dist.get_rank()))
+        load_file(folder / name / TENSORS) for name in ("end", "halfway", str(dist.get_rank()))
     )
     assert_close(end, expected, atol=1e-5, rtol=1e-4)
     assert not any(torch.allclose(end[key], halfway[key], atol=1e-3) for key in end)
@@ -125,10 +125,12 @@ def under_ddp():
     )
 
 
+@pytest.mark.slow
 def test_ddp_averages_the_adapter_that_it_knows_and_warns_of_another():
     on_two_ranks(under_ddp)
 
 
+@pytest.mark.slow
 def test_fp32_adapters_shard_with_a_bf16_base():
     on_two_ranks(mixed_dtypes)
 
@@ -151,6 +153,7 @@ def save_replicas_and_stages(folder):
     assert "give each stage a directory of its own" in text
 
 
+@pytest.mark.slow
 def test_stages_that_save_to_one_directory_keep_both_adapters(tmp_path):
     on_two_ranks(save_replicas_and_stages, tmp_path)
     assert len(list((tmp_path / "replicas").iterdir())) == 2

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import compat
-from tests.lora.models import as_if_trained, factors
+from tests.lora.models import as_if_trained, lora_weights
 
 X = torch.randn(6, 32, generator=torch.Generator().manual_seed(0))
 
@@ -68,7 +68,7 @@ def test_outputs_and_gradients_are_those_of_the_updated_weight(cls, device):
     nn.init.normal_(getattr(reference, "scale", reference.bias))
     layer.to_empty(device="cpu").load_state_dict(reference.state_dict(), strict=False)
     layer.lora_A["default"].reset_parameters()
-    a, b = factors(as_if_trained(layer))
+    a, b = lora_weights(as_if_trained(layer))
     merged = {"weight": reference.weight + 3 * b @ a}
     expected, out = torch.func.functional_call(reference, merged, X), layer(X)
     assert_close(out, expected)

@@ -23,13 +23,13 @@ def model():
 
 
 def expected(layer, *names):
-    scales = {"first": 1, "second": 2}
-    updates = (scales[n] * layer.lora_B[n].weight @ layer.lora_A[n].weight for n in names)
+    scaling = {"first": 1, "second": 2}
+    updates = (scaling[n] * layer.lora_B[n].weight @ layer.lora_A[n].weight for n in names)
     return F.linear(X, layer.weight + sum(updates), layer.bias)
 
 
 def training(model):
-    return {name.split(".")[-2] for name, each in model.named_parameters() if each.requires_grad}
+    return {name.split(".")[-2] for name, p in model.named_parameters() if p.requires_grad}
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

@@ -32,7 +32,7 @@ def separate():
 
 
 def assert_alike(ours, theirs, groups):
-    by_group = [each(X).unflatten(1, (groups, -1)) for each in theirs.layer.values()]
+    by_group = [layer(X).unflatten(1, (groups, -1)) for layer in theirs.layer.values()]
     assert_close(ours.block.qkv(X), torch.cat(by_group, 2).flatten(1))
     assert ours.block.qkv(X).any()
 
@@ -50,7 +50,7 @@ def test_export_and_back_at_the_same_rank(groups, tmp_path):
 
 @pytest.mark.parametrize("rslora", [False, True])
 @pytest.mark.parametrize("groups", LAYOUTS)
-def test_adapters_trained_apart_become_one_of_their_summed_rank(groups, rslora, tmp_path):
+def test_separate_adapters_fuse_into_one_whose_rank_is_their_sum(groups, rslora, tmp_path):
     theirs = separate()
     compat.apply_lora(theirs, ["q", "v"], r={"q": 2, "v": 3}, alpha={"q": 1, "v": 7}, rslora=rslora)
     compat.save_adapter(as_if_trained(theirs), tmp_path)

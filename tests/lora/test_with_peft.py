@@ -92,9 +92,9 @@ def test_we_load_pefts_adapter_and_give_it_back(llama, tmp_path, options):
         warnings.simplefilter("error", UserWarning)
         compat.load_adapter(model, tmp_path / "theirs")
 
-    def logits(each, training):
+    def logits(module, training):
         torch.manual_seed(0)
-        return each.train(training)(IDS).logits
+        return module.train(training)(IDS).logits
 
     for training in (True, False):
         assert_close(logits(model, training), logits(theirs, training))

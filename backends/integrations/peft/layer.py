@@ -1,7 +1,7 @@
 """The layer that PEFT puts around a TE module once `register_peft_layers` has been called.
 
-PEFT keeps the names, scales and switches. The factors, forward passes and merging are those of
-`apply_lora`. This module is imported only where PEFT is installed.
+PEFT keeps the adapters' names, scaling and switches. The parameters, forward passes and merging are
+those of `apply_lora`. This module is imported only where PEFT is installed.
 """
 
 import warnings
@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from compat._backends.lora.adapter import Settings
-from compat._backends.lora.factors import Factors, new_factors
+from compat._backends.lora.factors import Factors, new_holders
 from compat._backends.lora.forwards import FORWARDS
 from compat._backends.lora.io.loading import STOCK_MEANINGS, stock_adapter_error
 from compat._backends.lora.io.peft_config import require_computable
-from compat._backends.lora.merging import Kept, fold, keep_weights, require_foldable
+from compat._backends.lora.merging import Backup, back_up, merge_site, require_mergeable
 from compat._backends.lora.obstacles import obstacle
 from compat._backends.lora.sites import PLAIN_KEY, Site, kind_of, parts_of, site_name
 from compat._backends.lora.tensor_parallel import parallel_mode
@@ -27,7 +27,7 @@ from compat._utils.errors import InvalidValue, Unsupported
 from compat._utils.wrapping import wrap_forward
 
 _LoraLayer: Any = resolve("peft.tuners.lora.LoraLayer")
-_Module: Any = nn.Module  # whose own typing would take each of PEFT's attributes for a tensor
+_Module: Any = nn.Module  # or mypy would take each of PEFT's attributes for a tensor
 
 
 class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
@@ -41,35 +41,35 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
         self._path = options.get("target_name") or type(base_layer).__name__
         self._kind = kind_of(base_layer)
         self._keys = {part: Site(base_layer, part).key for part in parts_of(base_layer) or ("",)}
-        self._originals: list[list[Kept]] = []
+        self._originals: list[list[Backup]] = []
         for site in self._sites():
             if why := obstacle(site) or _parallel_obstacle(site):
                 raise Unsupported(f"LoRA cannot adapt {self._path!r}: {why}.")
-        self._require_one_size(vars(registered))
+        self._refuse_patterns_for_parts(vars(registered))
         self._active_adapter = adapter_name
         self.update_layer(adapter_name, **options)
 
     def update_layer(
-        self, adapter_name: str, r: int, lora_alpha: float, config: Any = None, **older: Any
+        self, adapter_name: str, r: int, lora_alpha: float, config: Any = None, **fields: Any
     ) -> None:
-        """Before 0.19, PEFT passes the config's fields one by one."""
-        options = older if config is None else vars(config)
+        """Add an adapter. Before 0.19, PEFT passes the config's fields one by one."""
+        options = fields if config is None else vars(config)
         require_computable(options)
         settings = Settings(r, lora_alpha, options["lora_dropout"], options["use_rslora"])
-        self._require_one_size(options)
-        if adapter_name in self._keys.values():  # PEFT would take it out of our keys too
+        self._refuse_patterns_for_parts(options)
+        if adapter_name in self._keys.values():  # PEFT would strip it from our keys too
             raise InvalidValue(
                 f"{self._path!r} cannot have an adapter {adapter_name!r}. Rename it."
             )
         holders = Factors(), Factors()
         for site in self._sites():
-            factors = new_factors(site, r, init=options["init_lora_weights"])
-            for holder, (factor, start) in zip(holders, factors, strict=True):
-                holder._add(site.key, factor, start)
+            own = new_holders(site, r, init=options["init_lora_weights"])
+            for holder, source in zip(holders, own, strict=True):
+                holder._take(source, site.key)
         self.lora_A[adapter_name], self.lora_B[adapter_name] = holders
         self.lora_dropout[adapter_name] = nn.Dropout(settings.dropout).train(self.training)
         self.r[adapter_name], self.lora_alpha[adapter_name] = r, lora_alpha
-        self.scaling[adapter_name] = settings.scale
+        self.scaling[adapter_name] = settings.scaling
         self.use_dora[adapter_name] = self.lora_bias[adapter_name] = False
         getattr(self, "use_rslora", {})[adapter_name] = settings.rslora
         is_frozen = bool(options.get("inference_mode"))
@@ -95,14 +95,14 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
             undo()
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        """Always checked, and reversible: the old bytes wait on the CPU."""
+        """Always a safe merge, and exactly reversible: the old bytes are kept on the CPU."""
         self._merge(adapter_names, reversible=True)
 
     def unmerge(self) -> None:
         with torch.no_grad():
             while self._originals:
-                for weight in self._originals.pop():
-                    weight.restore(self.base_layer)
+                for backup in self._originals.pop():
+                    backup.restore(self.base_layer)
         self.merged_adapters.clear()
 
     def get_delta_weight(self, adapter: str) -> Any:
@@ -121,16 +121,15 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
         wanted = resolve("peft.tuners.tuners_utils.check_adapters_to_merge")(self, adapter_names)
         if not (names := [name for name in wanted if name in self.lora_A]):
             return
-        for site in self._sites():
-            require_foldable(
-                site_name(self._path, site.part), site, self._updates(site.part, names)
-            )
-        kept = [each for site in self._sites() if reversible for each in keep_weights(site)]
-        for site in self._sites():
-            fold(site, self._updates(site.part, names), requantize=False)
-        for weight in kept:
-            weight.release(self.base_layer)
-        self._originals.append(kept)
+        updates = {site: self._updates(site.part, names) for site in self._sites()}
+        for site in updates:
+            require_mergeable(site_name(self._path, site.part), site, updates[site])
+        backups = [backup for site in updates if reversible for backup in back_up(site)]
+        for site in updates:
+            merge_site(site, updates[site], requantize=False)
+        for backup in backups:
+            backup.release(self.base_layer)
+        self._originals.append(backups)
         self.merged_adapters.extend(names)
 
     def _sites(self) -> list[Site]:
@@ -139,12 +138,13 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
     def _updates(self, part: str, names: Sequence[str]) -> list[Update]:
         key, updates = self._keys[part], []
         for name in names:
-            a, b = (getattr(holders[name], key) for holders in (self.lora_A, self.lora_B))
+            lora_a, lora_b = getattr(self.lora_A[name], key), getattr(self.lora_B[name], key)
             dropout = self.lora_dropout[name]
-            updates.append(Update(self, a, b, self.scaling[name], dropout.p * dropout.training))
+            p = dropout.p * dropout.training
+            updates.append(Update(self, lora_a, lora_b, self.scaling[name], p))
         return updates
 
-    def _require_one_size(self, options: Mapping[str, Any]) -> None:
+    def _refuse_patterns_for_parts(self, options: Mapping[str, Any]) -> None:
         patterns = (*(options.get("rank_pattern") or ()), *(options.get("alpha_pattern") or ()))
         for part in filter(None, self._keys):
             if any(pattern.rpartition(".")[2] == part for pattern in patterns):
@@ -163,7 +163,7 @@ class TeLoraLayer(_Module, _LoraLayer):  # type: ignore[misc]
 
 
 def _parallel_obstacle(site: Site) -> str | None:
-    why = "it is tensor-parallel, and PEFT would save one rank's share. Use compat.apply_lora"
+    why = "it is tensor-parallel, and PEFT would save one rank's shard. Use compat.apply_lora"
     return why if parallel_mode(site) else None
 
 

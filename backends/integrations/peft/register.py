@@ -1,4 +1,4 @@
-"""`register_peft_layers`."""
+"""`register_peft_layers`: makes PEFT wrap TE's modules in `TeLoraLayer`."""
 
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from compat._utils.handle import Handle, set_attribute
 def register_peft_layers(config: Any = None) -> Handle:
     """Make a PEFT `LoraConfig` adapt TE's modules with our layers, which update their weights.
 
-    With no config, every one does, also those that PEFT reads from a saved adapter.
+    With no config, this applies to all configs, also those that PEFT reads from a saved adapter.
     """
     if config is None:
         return _for_every_config()
@@ -35,7 +35,7 @@ def _te_classes() -> list[type]:
 
 
 def _for_config(config: Any) -> Handle:
-    from compat._backends.integrations.peft.layer import TeLoraLayer
+    from compat._backends.integrations.peft.layer import TeLoraLayer  # which imports PEFT
 
     ours = dict.fromkeys(_te_classes(), partial(TeLoraLayer, registered=config))
     # PEFT takes the first class that matches, so what the user has registered stays ahead.

@@ -1,39 +1,40 @@
-"""`load_adapter`."""
+"""`load_adapter`: read an adapter, check that all of it fits, and only then change the model."""
 
 import os
 import re
 import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from compat._backends.lora.adapter import Adapter, Settings, adapted_sites, meant_name
-from compat._backends.lora.factors import factor_shapes
+from compat._backends.lora.adapter import Adapter, Settings, name_or_default, named_adapters
+from compat._backends.lora.factors import lora_shapes
 from compat._backends.lora.io import peft_config, peft_experts, shards, storage
-from compat._backends.lora.io.peft_config import require_supported
 from compat._backends.lora.io.saving import require_storable
-from compat._backends.lora.io.shards import rows_of
 from compat._backends.lora.io.storage import Entry, Pair
 from compat._backends.lora.io.unfused import Layouts, Unfused
 from compat._backends.lora.obstacles import require_adaptable, require_no_dropout_on_experts
-from compat._backends.lora.patching import LoraReport, build_adapters, install, report_on
+from compat._backends.lora.patching import LoraReport, build_adapters, install, make_report
 from compat._backends.lora.sites import MLP_PARTS, PLAIN_KEY, Site, possible_sites, site_name
 from compat._backends.lora.subclasses import needs_merged_weight
-from compat._backends.lora.tensor_parallel import whole_shape
+from compat._backends.lora.tensor_parallel import full_shape
 from compat._checkpoint.io.opening import as_path
 from compat._utils.distributed import reshard
 from compat._utils.errors import InvalidValue, Unsupported
 
-_Stored = dict[str, tuple[Pair, Settings]]  # by the name of a site
-
-# What stock PEFT's adapter is on each, where ours is an update of the weight.
+# What stock PEFT does with an adapter on these modules, where ours updates the weight.
 STOCK_MEANINGS = {
     "te.LayerNormLinear": "fed it the input from before the norm",
     "te.LayerNormMLP": "ran it around the whole MLP",
 }
+
+
+class _Stored(NamedTuple):
+    pair: Pair
+    settings: Settings
 
 
 def load_adapter(
@@ -50,9 +51,9 @@ def load_adapter(
     It goes into the adapter `name`, by default the active one, and makes that active. `unfused` is
     as in `save_adapter`, and the rest as in `apply_lora`. On an error nothing changes.
     """
-    name = meant_name(model, name, "load_adapter")
+    name = name_or_default(model, name, "load_adapter")
     reshard(model)
-    sites, existing = possible_sites(model), adapted_sites(model, name)
+    sites, existing = possible_sites(model), named_adapters(model, name)
     config = storage.read_config(as_path(dir))
     stored = _read(as_path(dir), config, sites, unfused)
     if extra := [path for path in existing if path not in stored]:
@@ -67,51 +68,54 @@ def load_adapter(
         raise Unsupported(f"{error} Or load {dir} with PEFT.") from None
     # Before any adapter is built, so that a wrong rank in the config allocates nothing.
     loaded = {path: adapter for path, (_, adapter) in existing.items()}
-    for path, (pair, own) in stored.items():
-        _require_fit(dir, path, sites[path], pair, own)
+    for path in stored:
+        _require_fit(dir, path, sites[path], stored[path])
         require_storable("load_adapter", path, sites[path], loaded.get(path))
     for path, adapter in loaded.items():
-        _require_writable(path, adapter, stored[path][1].r, dtype, adapters)
-    settings = {path: own for path, (_, own) in stored.items()}
+        _require_writable(path, adapter, stored[path].settings.r, dtype, adapters)
+    settings = {path: stored[path].settings for path in stored}
     new = build_adapters(unpatched, settings, dtype, name, adapters)
     for path, adapter in (loaded | new).items():
-        _require_in_range(dir, path, stored[path][0], adapter.factors[0].dtype)
+        _require_in_range(dir, path, stored[path].pair, adapter.lora_a.dtype)
     if not storage.has_digest(config):
         _warn_of_updates_to_outputs(dir, {path: sites[path] for path in stored})
 
     for path, adapter in (loaded | new).items():
-        shards.scatter(adapter, rows_of(path, sites), stored[path][0])
+        shards.scatter(adapter, shards.segments_of(path, sites), stored[path].pair)
         adapter.settings = settings[path]
     install(model, sites, name, new)
-    return report_on(model, name, (path for path in sites if path in stored))
+    return make_report(model, name, (path for path in sites if path in stored))
 
 
 def _read(
     directory: Path, config: Mapping[str, Any], sites: Mapping[str, Site], unfused: Layouts | None
-) -> _Stored:
-    require_supported(config)
+) -> dict[str, _Stored]:
+    """The file's adapter in our layout, by the name of each site."""
+    peft_config.require_supported(config)
     entries = storage.read_pairs(directory, config)
-    other = Unfused({} if unfused is None else unfused, sites)
+    mapping = Unfused({} if unfused is None else unfused, sites)
     plain = {layer: pair for (layer, key), pair in entries.items() if key == PLAIN_KEY}
     fused = {entry: pair for entry, pair in entries.items() if entry.key != PLAIN_KEY}
-    stacked = other.stacked()
-    pairs = peft_experts.from_file(plain, config, {new: sites[old] for new, old in stacked.items()})
+    stacked = mapping.stacked()
+    weights = {theirs: sites[path] for theirs, path in stacked.items()}
+    pairs = peft_experts.from_file(plain, config, weights)
     reader = peft_config.SettingsReader(config)
     settings = {layer: reader.of(layer) for layer in pairs}
     if unfused is None:
         _require_known(directory, [layer for layer in pairs if layer not in sites])
         for layer in pairs:
-            _require_weight_update(directory, layer, sites[layer])
-        own = {layer: (pairs[layer], settings[layer]) for layer in pairs}
-        return own | _on_fused_modules(directory, fused, reader, sites)
+            if (kind := sites[layer].kind) in STOCK_MEANINGS and not sites[layer].part:
+                raise stock_adapter_error(str(directory), layer, kind)
+        stored = {layer: _Stored(pairs[layer], settings[layer]) for layer in pairs}
+        return stored | _on_fused_modules(directory, fused, reader, sites)
     if fused:
         raise InvalidValue(f"{directory} was saved for TE's fused modules. Leave `unfused` out.")
 
-    stored = {old: (pairs[new], settings[new]) for new, old in stacked.items() if new in pairs}
+    stored = {stacked[key]: _Stored(pairs[key], settings[key]) for key in stacked if key in pairs}
     used = set(stacked)
-    for path in filter(other.is_stated, sites):
-        if names := [each for piece in other.pieces(path) for each in piece.names if each in pairs]:
-            stored[path] = other.joined(path, pairs, settings)
+    for path in filter(mapping.is_mapped, sites):
+        if names := [layer for layer in mapping.layers(path) if layer in pairs]:
+            stored[path] = _Stored(*mapping.fuse(path, pairs, settings))
             used.update(names)
     _require_known(directory, [layer for layer in pairs if layer not in used])
     return stored
@@ -122,7 +126,7 @@ def _on_fused_modules(
     pairs: Mapping[Entry, Pair],
     reader: peft_config.SettingsReader,
     sites: Mapping[str, Site],
-) -> _Stored:
+) -> dict[str, _Stored]:
     _require_known(directory, [layer for layer, _ in pairs if layer not in sites])
     stored = {}
     for (layer, key), pair in pairs.items():
@@ -132,7 +136,7 @@ def _on_fused_modules(
                 f"{directory} was saved for a fused TE module at {layer!r}, where this model has a "
                 f"{type(sites[layer].module).__name__}. Save it again with `unfused`."
             )
-        stored[path] = pair, reader.of(layer, sites[path].part)
+        stored[path] = _Stored(pair, reader.of(layer, sites[path].part))
     return stored
 
 
@@ -152,11 +156,6 @@ def _require_known(directory: Path, absent: Collection[str]) -> None:
         )
 
 
-def _require_weight_update(directory: Path, path: str, site: Site) -> None:
-    if site.kind in STOCK_MEANINGS and not site.part:
-        raise stock_adapter_error(str(directory), path, site.kind)
-
-
 def stock_adapter_error(source: str, path: str, kind: str) -> Unsupported:
     return Unsupported(
         f"{source} has stock PEFT's keys for {path!r}, a {kind}, and PEFT {STOCK_MEANINGS[kind]}. "
@@ -166,12 +165,12 @@ def stock_adapter_error(source: str, path: str, kind: str) -> Unsupported:
     )
 
 
-def _require_fit(dir: object, path: str, site: Site, pair: Pair, settings: Settings) -> None:
-    require_no_dropout_on_experts(path, site, settings)
-    found = [list(each.shape) for each in pair]
-    if found != (needed := factor_shapes(site, whole_shape(site), settings.r)):
+def _require_fit(dir: object, path: str, site: Site, stored: _Stored) -> None:
+    require_no_dropout_on_experts(path, site, stored.settings)
+    found, r = [list(matrix.shape) for matrix in stored.pair], stored.settings.r
+    if found != (needed := lora_shapes(site, full_shape(site), r)):
         raise InvalidValue(
-            f"{dir} has an A and a B of {found} for {path!r}, and at rank {settings.r}, which its "
+            f"{dir} has an A and a B of {found} for {path!r}, and at rank {r}, which its "
             f"config gives, the model needs {needed}. Load it into the base model that it was "
             "trained on, or save it again."
         )
@@ -198,14 +197,14 @@ def _warn_of_updates_to_outputs(dir: object, sites: Mapping[str, Site]) -> None:
 def _require_writable(
     path: str, adapter: Adapter, r: int, dtype: torch.dtype | None, adapters: str
 ) -> None:
-    a = adapter.factors[0]
+    """Raise unless the file's values can be copied into an adapter that the model has."""
     if adapter.settings.r != r:
         why = f"has another rank than the file's {r}"
-    elif dtype not in (None, a.dtype):
-        why = f"is {a.dtype}, not {dtype}"
+    elif dtype not in (None, adapter.lora_a.dtype):
+        why = f"is {adapter.lora_a.dtype}, not {dtype}"
     elif (adapter.arithmetic, adapters) in (("torch", "te"), ("te", "torch")):
         why = f"runs on {adapter.arithmetic}, not {adapters}"
-    elif a.is_inference() and not torch.is_inference_mode_enabled():
+    elif adapter.lora_a.is_inference() and not torch.is_inference_mode_enabled():
         why = "was made under torch.inference_mode()"
     else:
         return

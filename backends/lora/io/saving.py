@@ -1,4 +1,4 @@
-"""`save_adapter`."""
+"""`save_adapter`: gather an adapter from all ranks, convert it to PEFT's layout, and write it."""
 
 import os
 import warnings
@@ -9,16 +9,15 @@ from torch import nn
 from compat._backends.lora.adapter import (
     Adapter,
     Settings,
-    adapted_sites,
-    meant_name,
+    name_or_default,
+    named_adapters,
     require_adapters,
 )
 from compat._backends.lora.io import peft_config, peft_experts, shards, storage
-from compat._backends.lora.io.shards import rows_of
 from compat._backends.lora.io.storage import Entry, Pair
 from compat._backends.lora.io.unfused import Layouts, Unfused
+from compat._backends.lora.save_warnings import warn_of_peft_adapters
 from compat._backends.lora.sites import PLAIN_KEY, Site, module_name, possible_sites
-from compat._backends.lora.unsaved import warn_of_peft_adapters
 from compat._checkpoint.io.opening import as_path
 from compat._registry.peft_layouts import RIGHT_SINCE, converts_single_experts, misreads_experts
 from compat._utils.distributed import on_first_rank, reshard
@@ -35,54 +34,56 @@ def save_adapter(
 ) -> None:
     """Write an adapter, by default the active one, to a directory that PEFT loads.
 
-    With `unfused`, it is written for the model that has those layers in place of ours. If the
-    adapter is sharded, every rank must call. A failed save changes no file.
+    With `unfused`, it is written for a model that has those separate layers in place of our fused
+    ones. If the adapter is sharded, every rank must call. A failed save changes no file.
     """
-    directory, name = as_path(dir), meant_name(model, name, "save_adapter")
+    directory, name = as_path(dir), name_or_default(model, name, "save_adapter")
     require_adapters(model, "save_adapter", name)
     reshard(model)
-    sites, adapted = possible_sites(model), adapted_sites(model, name)
-    other = Unfused({} if unfused is None else unfused, sites)
+    sites, adapted = possible_sites(model), named_adapters(model, name)
+    mapping = Unfused({} if unfused is None else unfused, sites)
     for path, (site, adapter) in adapted.items():
         require_storable("save_adapter", path, site, adapter)
-    wholes = {
-        path: shards.gathered(each, rows_of(path, sites)) for path, (_, each) in adapted.items()
+    full = {
+        path: shards.gather(adapter, shards.segments_of(path, sites))
+        for path, (_, adapter) in adapted.items()
     }
 
     pairs: dict[Entry, Pair] = {}
     settings: dict[str, Settings] = {}
-    stacked = other.stacked()
+    stacked = mapping.stacked()  # the weights that PEFT adapts through `target_parameters`
     weights = {theirs: sites[path] for theirs, path in stacked.items()}
-    keys = peft_experts.stored_names(weights, {n for n, path in stacked.items() if path in adapted})
+    adapted_weights = {theirs for theirs, path in stacked.items() if path in adapted}
+    keys = peft_experts.stored_names(weights, adapted_weights)
     for path, (site, adapter) in adapted.items():
-        if stacked.get(theirs := other.renamed(path)) == path:
-            pair = peft_experts.to_file(wholes[path], site)
-            own, names = {Entry(keys[theirs], PLAIN_KEY): pair}, [theirs]
+        if stacked.get(theirs := mapping.renamed(path)) == path:
+            pair = peft_experts.to_file(full[path], site)
+            entries, names = {Entry(keys[theirs], PLAIN_KEY): pair}, [theirs]
         elif unfused is None:
-            own, names = {Entry(module_name(path, site), site.key): wholes[path]}, [path]
+            entries, names = {Entry(module_name(path, site), site.key): full[path]}, [path]
         else:
-            layers = other.split(path, wholes[path])
-            own, names = {Entry(each, PLAIN_KEY): layers[each] for each in layers}, list(layers)
-        if twice := [entry.layer for entry in own if entry in pairs]:
+            layers = mapping.split(path, full[path])
+            entries = {Entry(layer, PLAIN_KEY): pair for layer, pair in layers.items()}
+            names = list(layers)
+        if twice := [entry.layer for entry in entries if entry in pairs]:
             raise InvalidValue(
                 f"`unfused` makes two layers into {twice[0]!r}. Give each its own name."
             )
-        pairs |= own
+        pairs |= entries
         settings |= dict.fromkeys(names, adapter.settings)
 
     _warn_of_unsaved_parameters(model)
-    _warn_of_untrained_adapters(wholes)
+    _warn_of_untrained_adapters(full)
     warn_of_peft_adapters(model, stacklevel=2)
-    _warn_where_peft_would_misread(pairs, bool(keys), other.has_single_experts)
-    layout = sites if unfused is None else other.sites()
+    _warn_where_peft_would_misread(pairs, bool(keys), mapping.has_single_experts)
+    layout = sites if unfused is None else mapping.sites()
     config = peft_config.to_config(model, settings, layout, list(weights))
-    adapters = (adapter for _, adapter in adapted.values())
-    groups = [group for adapter in adapters for group in shards.sharing_groups(adapter)]
+    groups = [group for _, adapter in adapted.values() for group in shards.process_groups(adapter)]
     on_first_rank(groups, lambda: storage.write(directory, config, pairs))
 
 
 def require_storable(caller: str, path: str, site: Site, adapter: Adapter | None) -> None:
-    if any(each.is_meta for each in (adapter.factors if adapter else site.weights)):
+    if any(tensor.is_meta for tensor in (adapter.parameters if adapter else site.weights)):
         raise Unsupported(f"{caller}: {path!r} has no values. Take it off the meta device first.")
     is_expert = not getattr(site.weights[0], "allreduce", True)
     if is_expert and getattr(site.module, "expert_parallel", False):
@@ -119,7 +120,7 @@ def _warn_where_peft_would_misread(
         )
     if has_stacked_experts and misreads_experts():
         warnings.warn(
-            "The installed PEFT can load the experts' adapters with inputs and outputs exchanged. "
+            "The installed PEFT can load the experts' adapters with inputs and outputs swapped. "
             f"Load this adapter with PEFT {RIGHT_SINCE} or later, or with compat.load_adapter.",
             stacklevel=3,
         )
@@ -133,7 +134,7 @@ def _warn_where_peft_would_misread(
 
 
 def _warn_of_untrained_adapters(pairs: Mapping[str, Pair]) -> None:
-    untrained = [path for path, (_, b) in pairs.items() if not b.any()]
+    untrained = [path for path, pair in pairs.items() if not pair.lora_b.any()]
     if 0 < len(untrained) < len(pairs):
         warnings.warn(
             f"{len(untrained)} of {len(pairs)} adapters never trained, such as {untrained[0]!r}. "

@@ -1,4 +1,8 @@
-"""Between the whole factors in a file and those that ranks hold, by FSDP2 or tensor parallelism."""
+"""Gathers and scatters an adapter that FSDP2 or tensor parallelism has split over ranks.
+
+A fused weight's rows are made of segments, such as Q, K and V, or gate and up. A column-parallel
+rank holds a slice of each segment, so lora_b is gathered and scattered segment by segment.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,72 +22,70 @@ _QUERY_KEY_VALUE = ("layernorm_qkv", "qkv")
 _KEY_VALUE = "key_value"
 
 
-class Rows(NamedTuple):
-    """The sizes of runs of rows, on this rank."""
+class Segments(NamedTuple):
+    sizes: tuple[int, ...]  # in rows, on this rank
+    interleaved: bool = False  # whether they repeat for each GQA group
 
-    runs: tuple[int, ...]
-    repeats: bool = False  # once for each group of heads
+    def sharded_sizes(self, rows: int) -> list[int]:
+        """Of the segments that are split over ranks. Interleaved ones are split as one."""
+        return [rows] if self.interleaved else list(self.sizes)
 
 
-def rows_of(name: str, sites: Mapping[str, Site]) -> Rows:
-    site, (parent, _, own) = sites[name], name.rpartition(".")
-    attention, outputs = sites[parent].module, site.shape[-2]
-    if own in (*_QUERY_KEY_VALUE, _KEY_VALUE) and is_te(attention, "MultiheadAttention"):
+def segments_of(name: str, sites: Mapping[str, Site]) -> Segments:
+    site, (parent, _, child) = sites[name], name.rpartition(".")
+    attention, rows = sites[parent].module, site.shape[-2]
+    if child in (*_QUERY_KEY_VALUE, _KEY_VALUE) and is_te(attention, "MultiheadAttention"):
         groups = attention.num_gqa_groups_per_partition
         queries = attention.num_attention_heads_per_partition // groups
-        heads = (1, 1) if own == _KEY_VALUE else (queries, 1, 1)
-        repeats = attention.qkv_weight_interleaved
-        size = attention.hidden_size_per_attention_head * (1 if repeats else groups)
-        return Rows(tuple(each * size for each in heads), repeats)
-    if site.part == "fc1":  # which has two runs if the activation is gated
+        heads = (1, 1) if child == _KEY_VALUE else (queries, 1, 1)
+        interleaved = attention.qkv_weight_interleaved
+        size = attention.hidden_size_per_attention_head * (1 if interleaved else groups)
+        return Segments(tuple(count * size for count in heads), interleaved)
+    if site.part == "fc1":  # two segments if the activation is gated
         inner = site.module.fc2_weight.shape[1]
-        return Rows((inner,) * (outputs // inner))
+        return Segments((inner,) * (rows // inner))
     if len(site.shape) == 2 and len(site.weights) > 1:
-        return Rows(tuple(weight.shape[0] for weight in site.weights))
+        return Segments(tuple(weight.shape[0] for weight in site.weights))
     count = getattr(site.weights[0], "partition_stride", 1)  # Megatron's mark of a gated weight
-    return Rows((outputs // count,) * count)
+    return Segments((rows // count,) * count)
 
 
-def gathered(adapter: Adapter, rows: Rows) -> Pair:
-    """On the CPU. Every rank that holds a part must call."""
-    a, b = (_unsharded(factor.detach()) for factor in adapter.factors)
-    if (split := adapter.split) and split.by_column:
-        by_rank = [each.split(_runs(rows, len(b))) for each in _from_all(b, split)]
-        b = torch.cat([piece for run in zip(*by_rank, strict=True) for piece in run])
+def gather(adapter: Adapter, segments: Segments) -> Pair:
+    """The full lora_a and lora_b, on the CPU. Every rank that holds a shard must call this."""
+    lora_a, lora_b = (_full_tensor(parameter.detach()) for parameter in adapter.parameters)
+    if (split := adapter.split) and split.column_parallel:
+        sizes = segments.sharded_sizes(len(lora_b))
+        by_rank = [shard.split(sizes) for shard in _all_gather(lora_b, split)]
+        lora_b = torch.cat([shard for segment in zip(*by_rank, strict=True) for shard in segment])
     elif split:
-        a = torch.cat(_from_all(a, split), 1)
-    return a.cpu(), b.cpu()
+        lora_a = torch.cat(_all_gather(lora_a, split), 1)
+    return Pair(lora_a.cpu(), lora_b.cpu())
 
 
 @torch.no_grad()
-def scatter(adapter: Adapter, rows: Rows, whole: Pair) -> None:
-    a, b = whole
-    if (split := adapter.split) and split.by_column:
-        runs = b.split([size * split.size for size in _runs(rows, len(b) // split.size)])
-        b = torch.cat([run.chunk(split.size)[split.rank] for run in runs])
+def scatter(adapter: Adapter, segments: Segments, full: Pair) -> None:
+    """Copy this rank's shards of the full lora_a and lora_b into the adapter."""
+    lora_a, lora_b = full
+    if (split := adapter.split) and split.column_parallel:
+        sizes = [size * split.size for size in segments.sharded_sizes(len(lora_b) // split.size)]
+        lora_b = torch.cat([rows.chunk(split.size)[split.rank] for rows in lora_b.split(sizes)])
     elif split:
-        a = a.chunk(split.size, 1)[split.rank]
-    for factor, values in zip(adapter.factors, (a, b), strict=True):
-        copy_into(factor, values)
+        lora_a = lora_a.chunk(split.size, 1)[split.rank]
+    for parameter, values in zip(adapter.parameters, (lora_a, lora_b), strict=True):
+        copy_into(parameter, values)
 
 
-def sharing_groups(adapter: Adapter) -> list[Any]:
-    a: Any = adapter.factors[0]
-    of_mesh = a.device_mesh.get_all_groups() if is_sharded(a) else []
-    return [*of_mesh, *([adapter.split.group] if adapter.split else [])]
+def process_groups(adapter: Adapter) -> list[Any]:
+    lora_a: Any = adapter.lora_a
+    fsdp_groups = lora_a.device_mesh.get_all_groups() if is_sharded(lora_a) else []
+    return [*fsdp_groups, *([adapter.split.group] if adapter.split else [])]
 
 
-def _runs(rows: Rows, count: int) -> list[int]:
-    """Each rank holds a share of each run, unless it holds whole repeats of them."""
-    return [count] if rows.repeats else list(rows.runs)
+def _full_tensor(tensor: Any) -> Any:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def _unsharded(factor: Any) -> Tensor:
-    whole: Tensor = factor.full_tensor() if is_sharded(factor) else factor
-    return whole
-
-
-def _from_all(own: Tensor, split: Split) -> list[Tensor]:
-    pieces = [torch.empty_like(own) for _ in range(split.size)]
-    dist.all_gather(pieces, own, split.group)
-    return pieces
+def _all_gather(shard: Tensor, split: Split) -> list[Tensor]:
+    shards = [torch.empty_like(shard) for _ in range(split.size)]
+    dist.all_gather(shards, shard, split.group)
+    return shards

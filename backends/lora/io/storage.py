@@ -1,4 +1,4 @@
-"""Reads and writes an adapter's two files."""
+"""Reads and writes adapter_config.json and adapter_model.safetensors."""
 
 import hashlib
 import json
@@ -22,21 +22,24 @@ from compat._utils.errors import FileFailure, InvalidValue, MissingFile, Unsuppo
 _CONFIG = "adapter_config.json"
 _TENSORS = "adapter_model.safetensors"
 _KEY = re.compile(
-    r"base_model\.model\.(?:(?P<layer>.+)\.)?lora_(?P<factor>[AB])\.(?P<key>weight|linear|experts|fc[12])"
+    r"base_model\.model\.(?:(?P<layer>.+)\.)?lora_(?P<matrix>[AB])\.(?P<key>weight|linear|experts|fc[12])"
 )
 # In the tensor file's metadata, because PEFT warns of unknown keys in the config.
 _VERSION_KEY, _VERSION = "te_compat_adapter_version", "1"
 # The two files are tied together: the tensor file's metadata has a copy of the config, and the
-# config has its own digest as it was saved. PEFT passes over this field, and an edit keeps it.
+# config has its own digest as it was saved. PEFT ignores this field, and an edit keeps it.
 _CONFIG_KEY = "te_compat_adapter_config"
 _DIGEST_FIELD, _DIGEST_KEY = "auto_mapping", "te_compat_digest"
-_SCALE_FIELDS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+_SCALING_FIELDS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 
-Pair = tuple[Tensor, Tensor]  # A and B
+
+class Pair(NamedTuple):
+    lora_a: Tensor
+    lora_b: Tensor
 
 
 class Entry(NamedTuple):
-    """Stands for the tensors `LAYER.lora_A.KEY` and `LAYER.lora_B.KEY`."""
+    """The name of a pair of tensors, `LAYER.lora_A.KEY` and `LAYER.lora_B.KEY`."""
 
     layer: str
     key: str
@@ -44,11 +47,11 @@ class Entry(NamedTuple):
 
 def write(directory: Path, config: Mapping[str, Any], pairs: Mapping[Entry, Pair]) -> None:
     tensors = {
-        ".".join(filter(None, ("base_model.model", layer, f"lora_{factor}", key))): (
+        ".".join(filter(None, ("base_model.model", layer, f"lora_{matrix}", key))): (
             values.to("cpu", copy=True, memory_format=torch.contiguous_format)
         )
         for (layer, key), pair in pairs.items()
-        for factor, values in zip("AB", pair, strict=True)
+        for matrix, values in zip("AB", pair, strict=True)
     }
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
     text = json.dumps({**config, _DIGEST_FIELD: {_DIGEST_KEY: digest}}, indent=2) + "\n"
@@ -62,11 +65,11 @@ def write(directory: Path, config: Mapping[str, Any], pairs: Mapping[Entry, Pair
                 staged[name].write_bytes(content)
             claim(directory / _TENSORS, staged[_TENSORS], _checksums)
     except PathTaken as taken:
-        own = directory / f"rank{torch.distributed.get_rank()}"
-        write(own, config, pairs)
+        fallback = directory / f"rank{torch.distributed.get_rank()}"
+        write(fallback, config, pairs)
         warnings.warn(
-            f"Rank {taken.rank} saved another adapter to {directory}, so this rank's is in {own}. "
-            "With pipeline parallelism, give each stage a directory of its own.",
+            f"Rank {taken.rank} saved another adapter to {directory}, so this rank's is in "
+            f"{fallback}. With pipeline parallelism, give each stage a directory of its own.",
             stacklevel=5,
         )
 
@@ -97,7 +100,7 @@ def read_config(directory: Path) -> dict[str, Any]:
 
 
 def read_pairs(directory: Path, config: Mapping[str, Any]) -> dict[Entry, Pair]:
-    factors: defaultdict[Entry, dict[str, Tensor]] = defaultdict(dict)
+    tensors: defaultdict[Entry, dict[str, Tensor]] = defaultdict(dict)
     try:
         with _reading(directory / _TENSORS) as path, safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -111,14 +114,14 @@ def read_pairs(directory: Path, config: Mapping[str, Any]) -> dict[Entry, Pair]:
                         f"{key!r}. Load this adapter with PEFT."
                     )
                 entry = Entry(found["layer"] or "", found["key"])
-                factors[entry][found["factor"]] = file.get_tensor(key)
+                tensors[entry][found["matrix"]] = file.get_tensor(key)
     except (SafetensorError, json.JSONDecodeError) as error:
         raise InvalidValue(f"{path} is damaged ({error}). Copy or save it again.") from error
-    if not factors:
+    if not tensors:
         raise InvalidValue(f"{directory} holds no tensors. Save the adapter again.")
-    if halves := [entry.layer for entry, both in factors.items() if len(both) < 2]:
-        raise InvalidValue(f"{path} needs A and B for {halves[0]!r}, and has one. Save it again.")
-    return {entry: (both["A"], both["B"]) for entry, both in factors.items()}
+    if lone := [entry.layer for entry, both in tensors.items() if len(both) < 2]:
+        raise InvalidValue(f"{path} needs A and B for {lone[0]!r}, and has one. Save it again.")
+    return {entry: Pair(both["A"], both["B"]) for entry, both in tensors.items()}
 
 
 def _digest(config: Mapping[str, Any]) -> Any:
@@ -135,16 +138,16 @@ def _require_same_save(
             raise InvalidValue(f"{mixed}. Copy both files from the same save.")
         return
     saved = json.loads(metadata[_CONFIG_KEY])
-    changed = [key for key in _SCALE_FIELDS if (config.get(key) or None) != (saved[key] or None)]
+    changed = [key for key in _SCALING_FIELDS if (config.get(key) or None) != (saved[key] or None)]
     if _digest(config) != _digest(saved) and (changed or has_digest(config)):
         raise InvalidValue(
-            f"{mixed}, as a save or a copy that was cut short leaves it. The tensors' own config "
+            f"{mixed}, as a save or a copy that was interrupted leaves it. The tensors' own config "
             f"is in their metadata under {_CONFIG_KEY!r}: write that to {_CONFIG}."
         )
     if changed:
         warnings.warn(
             f"{directory / _CONFIG} has been edited since the save. With another "
-            f"{' and '.join(changed)}, the adapter's scale is not that of its training.",
+            f"{' and '.join(changed)}, the adapter's scaling is not that of its training.",
             stacklevel=5,
         )
 

@@ -1,4 +1,8 @@
-"""Between our model's adapters and those of the same model with separate layers and other names."""
+"""The `unfused` argument: maps our fused layers to another model's separate layers, and back.
+
+A layout is a new name, a list of the layers that a weight's rows stand for, or a dict that also
+gives their numbers of rows. Splitting copies lora_a and slices lora_b; fusing concatenates ranks.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,11 +13,11 @@ import torch
 from torch import Tensor
 
 from compat._backends.lora.adapter import Settings
-from compat._backends.lora.io.shards import rows_of
+from compat._backends.lora.io.shards import segments_of
 from compat._backends.lora.io.storage import Pair
 from compat._backends.lora.sites import PLAIN_KEY, Site, parts_of
 from compat._backends.lora.targets import by_ending, endings_of
-from compat._backends.lora.tensor_parallel import whole_shape
+from compat._backends.lora.tensor_parallel import full_shape
 from compat._utils.errors import InvalidType, InvalidValue, did_you_mean
 
 Layout = str | Sequence[str] | Mapping[str, int]
@@ -21,11 +25,11 @@ Layouts = Mapping[str, Layout]
 _EXPERT = "{}"
 
 
-class Piece(NamedTuple):
-    """One of the layers that a weight stands for."""
+class _Piece(NamedTuple):
+    """One of the separate layers that a fused weight stands for."""
 
     names: tuple[str, ...]  # one for each expert, if the weight has experts
-    rows: Tensor
+    rows: Tensor  # its row indices in the fused weight
 
 
 class Unfused:
@@ -40,98 +44,106 @@ class Unfused:
         return any(_EXPERT in name for names in layouts for name in names)
 
     def renamed(self, name: str) -> str:
-        """From the left, each longest run of dotted parts that has a new name is replaced."""
+        """The other model's name: from the left, each longest renamed dotted path is replaced."""
         parts, result = name.split(".") if name else [], []
         while parts:
-            runs = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
-            run = next((run for run in runs if run in self._renames), parts[0])
-            result.append(self._renames.get(run, run))
-            del parts[: run.count(".") + 1]
+            prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+            prefix = next((prefix for prefix in prefixes if prefix in self._renames), parts[0])
+            result.append(self._renames.get(prefix, prefix))
+            del parts[: prefix.count(".") + 1]
         return ".".join(result)
 
     def stacked(self) -> dict[str, str]:
-        """Our names for the other model's weights that hold all experts."""
+        """Our name for each of the other model's weights that hold all experts."""
         return {self.renamed(name): name for name in self._sites if self._is_stacked(name)}
 
-    def is_stated(self, name: str) -> bool:
-        """Whether the site is a linear layer's weight that has a place in the other model."""
+    def is_mapped(self, name: str) -> bool:
+        """Whether the site stands for one or more linear layers of the other model."""
         site = self._sites[name]
         if site.kind is None or self._is_stacked(name) or (parts_of(site.module) and not site.part):
             return False
         return site.key == PLAIN_KEY or self._key_for(name) is not None
 
+    def layers(self, name: str) -> list[str]:
+        return [layer for piece in self._pieces(name) for layer in piece.names]
+
     def sites(self) -> dict[str, Site]:
-        """The other model's, as far as their names and kinds go."""
+        """The other model's sites. Only their names and kinds are meaningful."""
         theirs: dict[str, Site] = {}
         for name, site in self._sites.items():
-            if self.is_stated(name):
-                layers = (each for piece in self.pieces(name) for each in piece.names)
-                theirs |= dict.fromkeys(layers, Site(site.module))
+            if self.is_mapped(name):
+                theirs |= dict.fromkeys(self.layers(name), Site(site.module))
             else:
                 theirs.setdefault(self.renamed(name), site)
         return theirs
 
-    def pieces(self, name: str) -> list[Piece]:
-        if not self.is_stated(name):
+    def split(self, name: str, pair: Pair) -> dict[str, Pair]:
+        """Give each separate layer the same lora_a, and its own rows of lora_b."""
+        lora_a, lora_b = (matrix if matrix.ndim == 3 else matrix[None] for matrix in pair)
+        return {
+            layer: Pair(lora_a[expert], lora_b[expert, piece.rows])
+            for piece in self._pieces(name)
+            for expert, layer in enumerate(piece.names)
+        }
+
+    def fuse(
+        self, name: str, pairs: Mapping[str, Pair], settings: Mapping[str, Settings]
+    ) -> tuple[Pair, Settings]:
+        """One adapter with the separate layers' updates. Where lora_a differs, ranks add up."""
+        *experts, n, k = full_shape(self._sites[name])
+        pieces = [piece for piece in self._pieces(name) if not pairs.keys().isdisjoint(piece.names)]
+        stacks = [_stack_experts(piece, k, pairs, settings) for piece in pieces]
+        usual = max((own for _, own in stacks), key=lambda own: abs(own.scaling))
+        blocks: list[Pair] = []  # one for each distinct lora_a, with all N rows of lora_b
+        for piece, ((lora_a, lora_b), own) in zip(pieces, stacks, strict=True):
+            block = next((block for block in blocks if torch.equal(block.lora_a, lora_a)), None)
+            if block is None:
+                blocks.append(block := Pair(lora_a, lora_b.new_zeros(len(lora_b), n, own.r)))
+            rescale = own.scaling / usual.scaling if usual.scaling else 1
+            block.lora_b[:, piece.rows] = lora_b * rescale
+        lora_a = torch.cat([block.lora_a for block in blocks], 1)
+        lora_b = torch.cat([block.lora_b for block in blocks], 2)
+        r = lora_a.shape[1]
+        alpha = usual.alpha * (math.sqrt(r / usual.r) if usual.rslora else r / usual.r)
+        pair = Pair(lora_a, lora_b) if experts else Pair(lora_a[0], lora_b[0])
+        return pair, replace(usual, r=r, alpha=alpha)
+
+    def _pieces(self, name: str) -> list[_Piece]:
+        if not self.is_mapped(name):
             raise InvalidValue(
                 f"`unfused` has no entry for {name!r}, in a {self._sites[name].kind}. "
                 "Name the layers that its rows stand for."
             )
-        *experts, outputs, _ = whole_shape(self._sites[name])
+        *experts, n, _ = full_shape(self._sites[name])
         key = self._key_for(name) or ""
         layout = self._layouts.get(key, "")
         if isinstance(layout, str):
-            runs = {self.renamed(name): outputs}
+            layers = {self.renamed(name): n}
         else:
             prefix = name.removesuffix(key)
             prefix = prefix and f"{self.renamed(prefix[:-1])}."
-            runs = {prefix + each: size for each, size in self._runs(name, layout).items()}
-        if outputs % (period := sum(runs.values())):
+            layers = {prefix + layer: size for layer, size in self._sizes(name, layout).items()}
+        sizes = list(layers.values())
+        if n % sum(sizes):
             raise InvalidValue(
-                f"`unfused` gives {name!r} runs of {list(runs.values())} rows, which do not fill "
-                f"its {outputs}. Give each layer's rows, or its rows in one group of heads."
+                f"`unfused` gives {name!r} segments of {sizes} rows, which do not fill its {n}. "
+                "Give each layer's rows, or its rows in one group of heads."
             )
-        if any((_EXPERT in each) != bool(experts) for each in runs):
+        if any((_EXPERT in layer) != bool(experts) for layer in layers):
             raise InvalidValue(
                 f"In `unfused`, several names for a GroupedLinear hold {_EXPERT} for the expert's "
-                f"number, and no others do. {name!r} has {list(runs)}."
+                f"number, and no others do. {name!r} has {list(layers)}."
             )
-        self._require_agreement(name, list(runs.values()))
-        rows = torch.arange(outputs, device="cpu").view(-1, period).split(list(runs.values()), 1)
+        self._require_agreement(name, sizes)
+        indices = torch.arange(n, device="cpu").view(-1, sum(sizes)).split(sizes, 1)
         numbers = [str(number) for number in range(math.prod(experts))]
         return [
-            Piece(tuple(each.replace(_EXPERT, number) for number in numbers), own.flatten())
-            for each, own in zip(runs, rows, strict=True)
+            _Piece(tuple(layer.replace(_EXPERT, number) for number in numbers), rows.flatten())
+            for layer, rows in zip(layers, indices, strict=True)
         ]
 
-    def split(self, name: str, pair: Pair) -> dict[str, Pair]:
-        """Each layer gets the same A, and its own rows of B."""
-        a, b = (each if each.ndim == 3 else each[None] for each in pair)
-        return {
-            layer: (a[expert], b[expert, piece.rows])
-            for piece in self.pieces(name)
-            for expert, layer in enumerate(piece.names)
-        }
-
-    def joined(
-        self, name: str, pairs: Mapping[str, Pair], settings: Mapping[str, Settings]
-    ) -> tuple[Pair, Settings]:
-        """The same update as one adapter. The ranks of layers whose A differs add up."""
-        shape = whole_shape(self._sites[name])
-        blocks: list[tuple[Tensor, Tensor]] = []
-        pieces = [each for each in self.pieces(name) if not pairs.keys().isdisjoint(each.names)]
-        stacks = [_over_experts(piece, shape[-1], pairs, settings) for piece in pieces]
-        usual = max((each for *_, each in stacks), key=lambda each: abs(each.scale))
-        for piece, (a, b, own) in zip(pieces, stacks, strict=True):
-            wide = next((wide for seen, wide in blocks if torch.equal(seen, a)), None)
-            if wide is None:
-                blocks.append((a, wide := b.new_zeros(len(b), shape[-2], own.r)))
-            wide[:, piece.rows] = b * (own.scale / usual.scale if usual.scale else 1)
-        a, b = torch.cat([a for a, _ in blocks], 1), torch.cat([b for _, b in blocks], 2)
-        growth = a.shape[1] / usual.r
-        alpha = usual.alpha * (math.sqrt(growth) if usual.rslora else growth)
-        pair = (a, b) if len(shape) == 3 else (a[0], b[0])
-        return pair, replace(usual, r=a.shape[1], alpha=alpha)
+    def _key_for(self, name: str) -> str | None:
+        return next((ending for ending in endings_of(name) if ending in self._layouts), None)
 
     def _is_stacked(self, name: str) -> bool:
         site, layout = self._sites[name], self._layouts.get(self._key_for(name) or "")
@@ -139,64 +151,59 @@ class Unfused:
             return isinstance(layout, str) and _EXPERT not in layout
         return site.kind == "experts" and bool(site.part)
 
-    def _own_runs(self, name: str) -> list[int]:
-        """As the module tells them, over all ranks."""
-        site, rows = self._sites[name], rows_of(name, self._sites)
-        ranks = 1 if rows.repeats else whole_shape(site)[-2] // site.shape[-2]
-        return [size * ranks for size in rows.runs]
-
-    def _require_agreement(self, name: str, runs: list[int]) -> None:
-        site, rows, own = self._sites[name], rows_of(name, self._sites), self._own_runs(name)
-        if runs == own:
-            return
-        if rows.repeats and sum(own) < whole_shape(site)[-2]:
-            raise InvalidValue(
-                f"`unfused` gives {name!r} runs of {runs} rows, and its attention interleaves runs "
-                f"of {own}. Give a list of {len(own)} names."
-            )
-        if len(runs) > 1 and len(own) == 1 and site.shape[-2] % sum(runs):
-            raise InvalidValue(
-                f"`unfused` gives {name!r} runs of {runs} rows, and each of its ranks holds "
-                f"{site.shape[-2]}. State the runs as one rank holds them."
-            )
-
-    def _key_for(self, name: str) -> str | None:
-        return next((ending for ending in endings_of(name) if ending in self._layouts), None)
-
-    def _runs(self, name: str, layout: Sequence[str] | Mapping[str, int]) -> Mapping[str, int]:
+    def _sizes(self, name: str, layout: Sequence[str] | Mapping[str, int]) -> Mapping[str, int]:
         if isinstance(layout, Mapping):
             return layout
-        own = self._own_runs(name)
-        if len(layout) != len(own):
+        if len(layout) != len(known := self._known_sizes(name)):
             raise InvalidValue(
-                f"`unfused` names {len(layout)} layers for {name!r}, whose module tells of "
-                f"{len(own)}. State their rows, as in {{{layout[0]!r}: ROWS, ...}}."
+                f"`unfused` names {len(layout)} layers for {name!r}, whose module reports "
+                f"{len(known)}. State their rows, as in {{{layout[0]!r}: ROWS, ...}}."
             )
-        return dict(zip(layout, own, strict=True))
+        return dict(zip(layout, known, strict=True))
+
+    def _known_sizes(self, name: str) -> list[int]:
+        """The sizes of the segments that the module reports, over all ranks."""
+        site, segments = self._sites[name], segments_of(name, self._sites)
+        ranks = 1 if segments.interleaved else full_shape(site)[-2] // site.shape[-2]
+        return [size * ranks for size in segments.sizes]
+
+    def _require_agreement(self, name: str, sizes: list[int]) -> None:
+        site, known = self._sites[name], self._known_sizes(name)
+        if sizes == known:
+            return
+        if segments_of(name, self._sites).interleaved and sum(known) < full_shape(site)[-2]:
+            raise InvalidValue(
+                f"`unfused` gives {name!r} segments of {sizes} rows, and its attention "
+                f"interleaves segments of {known}. Give a list of {len(known)} names."
+            )
+        if len(sizes) > 1 and len(known) == 1 and site.shape[-2] % sum(sizes):
+            raise InvalidValue(
+                f"`unfused` gives {name!r} segments of {sizes} rows, and each of its ranks holds "
+                f"{site.shape[-2]}. State the segments as one rank holds them."
+            )
 
 
-def _over_experts(
-    piece: Piece, inputs: int, pairs: Mapping[str, Pair], settings: Mapping[str, Settings]
-) -> tuple[Tensor, Tensor, Settings]:
+def _stack_experts(
+    piece: _Piece, k: int, pairs: Mapping[str, Pair], settings: Mapping[str, Settings]
+) -> tuple[Pair, Settings]:
+    """A piece's lora_a [E, R, K] and lora_b [E, rows, R] in float64. Without experts, E is 1."""
     first = next(name for name in piece.names if name in pairs)
     own = settings[first]
+    needed = [[own.r, k], [len(piece.rows), own.r]]
     for name in piece.names:
         if settings.get(name) != own:
             raise InvalidValue(
-                f"The adapter treats {name!r} otherwise than {first!r}, and a GroupedLinear has "
+                f"The adapter treats {name!r} differently from {first!r}, and a GroupedLinear has "
                 "one rank and alpha for all its experts. Load it into the unfused model."
             )
-        found, needed = (
-            [list(each.shape) for each in pairs[name]],
-            [[own.r, inputs], [len(piece.rows), own.r]],
-        )
-        if found != needed:
+        if (found := [list(matrix.shape) for matrix in pairs[name]]) != needed:
             raise InvalidValue(
                 f"The adapter has an A and a B of {found} for {name!r}, and its config and "
                 f"`unfused` need {needed}. Check the stated rows, and the base model."
             )
-    a, b = (torch.stack([pairs[name][at] for name in piece.names]).double() for at in (0, 1))
-    return a, b, own
+    lora_a = torch.stack([pairs[name].lora_a for name in piece.names])
+    lora_b = torch.stack([pairs[name].lora_b for name in piece.names])
+    return Pair(lora_a.double(), lora_b.double()), own
 
 
 def _require_valid(layouts: Layouts, sites: Mapping[str, Site]) -> None:
@@ -208,8 +215,8 @@ def _require_valid(layouts: Layouts, sites: Mapping[str, Site]) -> None:
         if not (
             isinstance(layout, Sequence | Mapping)
             and layout
-            and all(isinstance(each, str) for each in (key, *layout))
-            and all(isinstance(each, int) and each > 0 for each in sizes)
+            and all(isinstance(name, str) for name in (key, *layout))
+            and all(isinstance(size, int) and size > 0 for size in sizes)
         ):
             raise InvalidType(
                 f"`unfused` gives {key!r} {layout!r}. Give a name, a list of names, or a dict "

@@ -37,12 +37,12 @@ def tuned(kind, *arguments, **options):
 
 
 @pytest.mark.parametrize("kind", LEAVES)
-def test_both_doors_compute_the_same_and_read_each_other_s_files(kind, tmp_path):
+def test_peft_and_apply_lora_compute_the_same_and_read_each_other_s_files(kind, tmp_path):
     theirs, ours, x = tuned(kind, use_rslora=True), holding(kind), sample(kind)
     theirs.save_pretrained(tmp_path / "peft")
     compat.load_adapter(ours, tmp_path / "peft", dtype=torch.float32)
     assert error(call(theirs.layer, x), Reference(16 / 8**0.5)(ours.layer, x)) < 0.01
-    found = [results(call, each.layer, x) for each in (theirs, ours)]
+    found = [results(call, model.layer, x) for model in (theirs, ours)]
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
     compat.save_adapter(ours, tmp_path / "ours")
@@ -105,12 +105,12 @@ def test_with_no_config_saved_adapters_get_our_layers_too(tmp_path):
     assert peft.LoraModel._create_new_module is create
 
 
-def test_peft_s_dropout_and_starts():
+def test_peft_s_dropout_and_initializations():
     model, x = tuned("LayerNormLinear", lora_dropout=0.5), sample()
     assert error(model.train().layer(x), model.layer(x)) > 0.2
     assert torch.equal(model.eval().layer(x), model.layer(x))
-    for start, has_effect in ((True, False), ("gaussian", False), (False, True)):
-        model = peft.get_peft_model(holding("Linear"), config(init_lora_weights=start))
+    for init, has_effect in ((True, False), ("gaussian", False), (False, True)):
+        model = peft.get_peft_model(holding("Linear"), config(init_lora_weights=init))
         assert torch.equal(model.layer(x), model.layer.base_layer(x)) != has_effect
 
 

@@ -14,10 +14,10 @@ import compat
 from compat._selftest.fixtures.recipes import precision
 from compat._selftest.fixtures.te_modules import BF16
 from compat._selftest.suite import error
-from tests.lora.models import as_if_trained, factors, snapshot, two_blocks
+from tests.lora.models import as_if_trained, lora_weights, snapshot, two_blocks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
-both_arithmetics = pytest.mark.parametrize("adapters", ["torch", "te"])
+both_backends = pytest.mark.parametrize("adapters", ["torch", "te"])
 
 
 def te_layer(**options):
@@ -30,12 +30,12 @@ def adapted(layer, **options):
     return as_if_trained(layer)
 
 
-def update(layer, x, scale=2):
-    a, b = factors(layer)
-    return scale * x.double() @ a.double().T @ b.double().T
+def update(layer, x, scaling=2):
+    a, b = lora_weights(layer)
+    return scaling * x.double() @ a.double().T @ b.double().T
 
 
-@both_arithmetics
+@both_backends
 @pytest.mark.parametrize("r", [1, 3, 8, 64])
 @pytest.mark.parametrize("recipe", [None, "DelayedScaling", "Float8CurrentScaling"])
 def test_the_update_is_exact_while_the_base_runs_in_the_recipe(adapters, r, recipe):
@@ -49,7 +49,7 @@ def test_the_update_is_exact_while_the_base_runs_in_the_recipe(adapters, r, reci
     expected = base.double() + update(layer, x)
     assert error(out, expected) < 0.007
     assert error(base, expected) > 0.1
-    wanted = [x, *factors(layer)]
+    wanted = [x, *lora_weights(layer)]
     grads = (
         torch.autograd.grad(out, wanted, grad),
         torch.autograd.grad(expected, wanted, grad.double()),
@@ -57,7 +57,7 @@ def test_the_update_is_exact_while_the_base_runs_in_the_recipe(adapters, r, reci
     assert max(map(error, *grads)) < 0.01
 
 
-@both_arithmetics
+@both_backends
 def test_delayed_scales_keep_following_the_data(adapters):
     model = adapted(two_blocks().to(**BF16), adapters=adapters)
     compat.use_te(model)
@@ -70,7 +70,7 @@ def test_delayed_scales_keep_following_the_data(adapters):
         assert model[1].up.fp8_meta[direction].scale[0] > 2
 
 
-class TorchProducts(TorchDispatchMode):
+class TorchGemms(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -79,15 +79,15 @@ class TorchProducts(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("adapters", "on_torch"), [("te", 0), ("torch", 6)])
-def test_which_products_run_on_torch(adapters, on_torch):
+def test_which_gemms_run_on_torch(adapters, on_torch):
     layer, x = adapted(te_layer(), adapters=adapters), torch.randn(32, 128, **BF16)
-    with TorchProducts() as products:
+    with TorchGemms() as gemms:
         layer(x.requires_grad_()).sum().backward()
-    assert products.count == on_torch
-    assert all(each.grad.any() for each in (x, *factors(layer)))
+    assert gemms.count == on_torch
+    assert all(tensor.grad.any() for tensor in (x, *lora_weights(layer)))
 
 
-@both_arithmetics
+@both_backends
 def test_keywords_and_tuples_pass_through(adapters):
     plain, x = te_layer(return_bias=True), torch.randn(32, 128, **BF16)
     layer = adapted(te_layer(return_bias=True), adapters=adapters)
@@ -99,22 +99,22 @@ def test_keywords_and_tuples_pass_through(adapters):
     assert bias.data_ptr() == layer.bias.data_ptr()
 
 
-@both_arithmetics
+@both_backends
 def test_fp8_weights_inputs_and_outputs(adapters):
     recipe, x = compat.resolve("DelayedScaling")(), torch.randn(32, 128, **BF16)
     with compat.adapt("quantized_model_init")(recipe=recipe):
         plain, layer = te_layer(), adapted(te_layer(), adapters=adapters)
         source = compat.resolve("Linear")(128, 128, params_dtype=torch.bfloat16)
-    assert type(factors(layer)[0]) is nn.Parameter
+    assert type(lora_weights(layer)[0]) is nn.Parameter
     with compat.adapt("autocast")(recipe=recipe):
         quantized = source(x, fp8_output=True)
         out, base = layer(quantized, fp8_output=True), plain(quantized, fp8_output=True)
     assert error(out, base.dequantize() + update(layer, quantized.dequantize())) < 0.007
     out.sum().backward()
-    assert factors(layer)[0].grad.any()
+    assert lora_weights(layer)[0].grad.any()
 
 
-@both_arithmetics
+@both_backends
 @pytest.mark.parametrize("split", [None, {"q": 192, "k": 64}])
 def test_merging_also_refreshes_tes_cached_weight(adapters, split):
     layer = adapted(te_layer(parameters_split=split), adapters=adapters)
@@ -127,12 +127,12 @@ def test_merging_also_refreshes_tes_cached_weight(adapters, split):
     assert error(layer(x), expected) < 0.01
 
 
-@both_arithmetics
+@both_backends
 def test_an_adapter_trained_on_te_loads_on_torch_and_back(adapters, tmp_path):
     model, x = two_blocks().to(**BF16), torch.randn(32, 32, **BF16)
     compat.use_te(model)
     report = compat.apply_lora(model, "all-linear", adapters=adapters)
-    assert {(each.base, each.adapters) for each in report.layers} == {("te.Linear", adapters)}
+    assert {(layer.base, layer.adapters) for layer in report.layers} == {("te.Linear", adapters)}
     compat.save_adapter(as_if_trained(model), tmp_path)
     assert all(key.endswith(".weight") for key in load_file(tmp_path / "adapter_model.safetensors"))
     plain, again = two_blocks(), two_blocks().to(**BF16)
@@ -143,7 +143,7 @@ def test_an_adapter_trained_on_te_loads_on_torch_and_back(adapters, tmp_path):
     assert torch.equal(again(x), model(x))
 
 
-@both_arithmetics
+@both_backends
 def test_fp32_adapters_over_an_fp16_base(adapters):
     plain, x = te_layer().half(), torch.randn(32, 128, **BF16).half()
     layer = adapted(te_layer().half(), adapters=adapters)
@@ -153,10 +153,10 @@ def test_fp32_adapters_over_an_fp16_base(adapters):
     assert out.dtype == torch.float16
     assert error(out, plain(x) + update(layer, x)) < 0.002
     out.sum().backward()
-    assert factors(layer)[0].grad.dtype == torch.float32
+    assert lora_weights(layer)[0].grad.dtype == torch.float32
 
 
-def test_te_s_arithmetic_serves_only_plain_layers():
+def test_adapters_on_te_take_only_plain_layers():
     with pytest.raises(NotImplementedError, match="use adapters='auto'"):
         compat.apply_lora(compat.resolve("LayerNormLinear")(32, 32), "all-linear", adapters="te")
 

@@ -22,19 +22,19 @@ pytestmark = [pytest.mark.gpu, pytest.mark.te]
 
 
 def output_and_gradient(run, module, x):
-    """The input's gradient reads a weight's column-wise layout."""
+    """The dgrad reads a weight's column-wise layout."""
     out = run(module, x)
     return out, torch.autograd.grad(out, x, out.detach())[0]
 
 
 def matrices(module):
-    return [each for each in module.parameters(recurse=False) if each.ndim == 2]
+    return [p for p in module.parameters(recurse=False) if p.ndim == 2]
 
 
 def stored(module):
-    """Every buffer of every quantised weight."""
+    """Every buffer of every quantized weight."""
     return [
-        {name: each.clone() for name, each in vars(weight).items() if torch.is_tensor(each)}
+        {name: value.clone() for name, value in vars(weight).items() if torch.is_tensor(value)}
         for weight in matrices(module)
     ]
 
@@ -67,9 +67,9 @@ def test_into_fp8_weights_and_back(kind, recipe, requantize):
 
     report = compat.merge_lora(module, reversible=True, requantize=requantize)
     quantized = compat.resolve("QuantizedTensor")
-    assert {isinstance(each, quantized) for each in matrices(module)} == {requantize}
-    changes = [plain(new) - each for new, each in zip(matrices(module), old, strict=True)]
-    lost = error(*(torch.cat([each.flatten() for each in both]) for both in (changes, updates)))
+    assert {isinstance(weight, quantized) for weight in matrices(module)} == {requantize}
+    changes = [plain(new) - previous for new, previous in zip(matrices(module), old, strict=True)]
+    lost = error(*(torch.cat([matrix.flatten() for matrix in both]) for both in (changes, updates)))
     assert report.lost == pytest.approx(lost, rel=0.05)
     assert 0.02 < lost < 0.06 if requantize else lost < 0.005
     assert max(map(error, output_and_gradient(run, module, x), expected)) < 0.15

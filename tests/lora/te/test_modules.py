@@ -1,4 +1,4 @@
-"""On each of TE's modules, an adapter is the weight update `W + scale * B @ A`."""
+"""On each of TE's modules, an adapter is the weight update `W + scaling * B @ A`."""
 
 import copy
 import gc
@@ -90,7 +90,7 @@ def test_one_half_of_an_mlp(part):
     report = compat.apply_lora(copy.deepcopy(module), part)
     assert "runs as LayerNormLinear, activation and Linear" in str(report)
     assert list(adapter_parameters(trained(module, part))) == [
-        f"lora_{factor}.default.{part}" for factor in "AB"
+        f"lora_{matrix}.default.{part}" for matrix in "AB"
     ]
     assert max(errors_of(module, sample()).values()) < IN_BF16
 
@@ -98,7 +98,7 @@ def test_one_half_of_an_mlp(part):
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("returns_bias", [False, True])
 @pytest.mark.parametrize("kind", NORMED)
-def test_the_bias_and_the_normalised_input_are_still_returned(kind, returns_bias, bias):
+def test_the_bias_and_the_normalized_input_are_still_returned(kind, returns_bias, bias):
     options = {"bias": bias, "return_bias": returns_bias, "return_layernorm_output": True}
     module, x = trained(build(kind, **options)), sample()
     with compat.disable_adapters(module):
@@ -112,7 +112,7 @@ def test_the_bias_and_the_normalised_input_are_still_returned(kind, returns_bias
         reference(module, x).sum() + reference.normed(module, x.double()).square().sum(),
     )
     assert error(whole, reference(module, x)) < 0.01
-    assert error(*(torch.autograd.grad(each, x)[0] for each in both)) < IN_BF16
+    assert error(*(torch.autograd.grad(loss, x)[0] for loss in both)) < IN_BF16
 
 
 def test_a_grouped_linear_s_biases_empty_batch_and_buffers():
@@ -121,7 +121,7 @@ def test_a_grouped_linear_s_biases_empty_batch_and_buffers():
     rows = torch.stack(biases).repeat_interleave(torch.tensor(SPLITS, device="cuda"), 0)
     assert error(out + rows, Reference()(module, x)) < 0.01
     module(x[:0], [0] * len(SPLITS))[0].sum().backward()
-    assert not any(each.grad.any() for each in adapter_parameters(module).values())
+    assert not any(p.grad.any() for p in adapter_parameters(module).values())
     with pytest.raises(NotImplementedError, match="does not take `out`"):
         module(x, SPLITS, out=out)
 
@@ -145,12 +145,12 @@ def test_an_mlp_keeps_its_state_keys_and_its_scales():
     compat.apply_lora(module, "all-linear")
     added = set(module.state_dict()) - set(native.state_dict())
     assert added == {f"lora_{f}.default.{part}" for f in "AB" for part in ("fc1", "fc2")}
-    for each in (native.requires_grad_(False), module):
+    for mlp in (native.requires_grad_(False), module):
         run = under("DelayedScaling")
         for _ in range(3):
-            run(each, x).backward(torch.ones_like(x))
+            run(mlp, x).backward(torch.ones_like(x))
     for direction, used in (("scaling_fwd", [0, 1, 3, 4]), ("scaling_bwd", [0, 2])):
-        ours, theirs = (each.fp8_meta[direction].scale for each in (module, native))
+        ours, theirs = (mlp.fp8_meta[direction].scale for mlp in (module, native))
         assert (theirs[used] != 1).all()
         torch.testing.assert_close(ours, theirs, rtol=0.1, atol=0)
 
@@ -178,23 +178,23 @@ def test_recomputation_that_was_enabled_first_covers_the_adapter(kind):
         trained(model)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             model(sample())
-        return results(call, model, sample()), sum(each.numel() for each in saved)
+        return results(call, model, sample()), sum(tensor.numel() for tensor in saved)
 
     (found, kept), (expected, all_kept) = step(True), step(False)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert kept < all_kept / 4
 
 
-def test_te_s_own_start_from_the_meta_device_leaves_the_base_frozen():
+def test_te_s_own_initialization_from_the_meta_device_leaves_the_base_frozen():
     module = build("TransformerLayer", device="meta")
     compat.apply_lora(module, "all-linear")
-    for each in module.to_empty(device="cuda").modules():
-        if hasattr(each, "reset_parameters"):
-            each.reset_parameters()
-    training = {name for name, each in module.named_parameters() if each.requires_grad}
+    for child in module.to_empty(device="cuda").modules():
+        if hasattr(child, "reset_parameters"):
+            child.reset_parameters()
+    training = {name for name, p in module.named_parameters() if p.requires_grad}
     assert training == set(adapter_parameters(module))
     compat.remove_lora(module)
-    assert all(each.requires_grad for each in module.parameters())
+    assert all(p.requires_grad for p in module.parameters())
 
 
 @pytest.mark.parametrize("kind", NORMED)
@@ -211,7 +211,7 @@ def test_fp32_adapters_over_a_bf16_base(kind):
     assert max(errors_of(module, x).values()) < IN_BF16
     with torch.autocast("cuda", torch.bfloat16):
         found = results(call, module, x)
-    assert {each.dtype for name, each in found.items() if "lora" in name} == {torch.float32}
+    assert {grad.dtype for name, grad in found.items() if "lora" in name} == {torch.float32}
     assert error(found["out"], call(module, x)) < 0.02
 
 
@@ -260,7 +260,7 @@ def test_a_model_can_be_compiled_copied_restored_and_freed(kind):
 
 @pytest.mark.parametrize("recipe", [None, "Float8CurrentScaling"])
 @pytest.mark.parametrize("kind", LEAVES)
-def test_a_profile_shows_the_base_product_on_te(kind, recipe):
+def test_a_profile_shows_the_base_gemm_on_te(kind, recipe):
     def events_of(module):
         results(under(recipe), module, sample(kind))
         activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
@@ -269,15 +269,15 @@ def test_a_profile_shows_the_base_product_on_te(kind, recipe):
             torch.cuda.synchronize()
         return profiled.events()
 
-    def products(events):
-        names = (each.name for each in events if each.device_type.name == "CUDA")
+    def gemms(events):
+        names = (event.name for event in events if event.device_type.name == "CUDA")
         return {name for name in names if any(sign in name for sign in ("gemm", "nvjet", "Cijk"))}
 
     own, adapted = (
         events_of(build(kind).requires_grad_(False)),
         events_of(trained(build(kind), r=3)),
     )
-    assert set() < products(own) <= products(adapted)
+    assert set() < gemms(own) <= gemms(adapted)
     for event in adapted:
         if event.name in ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm"):
             assert any(3 in shape for shape in event.input_shapes), event.input_shapes

@@ -37,43 +37,45 @@ LAYERS = [
 ]
 
 
-def own(tensor, dim, runs=1):
-    """This rank's half of each run."""
-    parts = tensor.chunk(runs, dim) if isinstance(runs, int) else tensor.split(runs, dim)
-    return torch.cat([each.chunk(2, dim)[dist.get_rank()] for each in parts], dim)
+def own(tensor, dim, segments=1):
+    """This rank's half of each segment."""
+    cut = tensor.chunk if isinstance(segments, int) else tensor.split
+    return torch.cat([part.chunk(2, dim)[dist.get_rank()] for part in cut(segments, dim)], dim)
 
 
-def share(name, whole, shape, options):
+def shard(name, whole, shape, options):
     """A rank's part of a whole module's parameter, or of its gradient."""
     if whole.shape == shape:
         return whole
-    runs = len(whole) // INNER if "fc1" in name else 1
+    segments = len(whole) // INNER if "fc1" in name else 1
     if "qkv" in name and not options.get("qkv_weight_interleaved", True):
-        runs = [HIDDEN, 64, 64]
+        segments = [HIDDEN, 64, 64]
     elif "lora_B" in name and "parameters_split" in options:
-        runs = list(options["parameters_split"].values())
-    return own(whole, 0 if whole.shape[0] != shape[0] else 1, runs)
+        segments = list(options["parameters_split"].values())
+    return own(whole, 0 if whole.shape[0] != shape[0] else 1, segments)
 
 
-def parallel_like(whole, kind, mode, by_sequence, options):
+def parallel_like(whole, kind, mode, sequence_parallel, options):
     layout = {"set_parallel_mode": True} if mode == "both" else {"parallel_mode": mode}
-    layout |= {"tp_group": dist.group.WORLD, "tp_size": 2, "sequence_parallel": by_sequence}
+    layout |= {"tp_group": dist.group.WORLD, "tp_size": 2, "sequence_parallel": sequence_parallel}
     module = build(kind, **layout, **options)
     for name, parameter in module.named_parameters():
-        parameter.data.copy_(share(name, whole.get_parameter(name), parameter.shape, options))
+        parameter.data.copy_(shard(name, whole.get_parameter(name), parameter.shape, options))
     return module
 
 
-def compare(folder, layer, by_sequence, recipe):
+def compare(folder, layer, sequence_parallel, recipe):
     kind, mode, options = layer
     whole, x = trained(build(kind, **options)), sample()
-    module = parallel_like(whole, kind, mode, by_sequence, options)
+    module = parallel_like(whole, kind, mode, sequence_parallel, options)
     compat.save_adapter(whole, folder / f"whole{dist.get_rank()}")
     compat.load_adapter(module, folder / f"whole{dist.get_rank()}")
 
     def part(tensor, is_split):
-        runs = list(options.get("parameters_split", {}).values()) or 1
-        return own(tensor, -1, runs) if is_split else own(tensor, 0) if by_sequence else tensor
+        segments = list(options.get("parameters_split", {}).values()) or 1
+        if is_split:
+            return own(tensor, -1, segments)
+        return own(tensor, 0) if sequence_parallel else tensor
 
     own_x = part(x.detach(), mode == "row").requires_grad_()
     with precision(recipe):
@@ -85,16 +87,17 @@ def compare(folder, layer, by_sequence, recipe):
         "out": error(out, part(expected, mode == "column")),
         "x": error(own_x.grad, part(x.grad, mode == "row")),
     }
-    for name, each in adapter_parameters(module).items():
+    for name, parameter in adapter_parameters(module).items():
         errors[name] = error(
-            each.grad, share(name, whole.get_parameter(name).grad, each.shape, options)
+            parameter.grad, shard(name, whole.get_parameter(name).grad, parameter.shape, options)
         )
-    assert max(errors.values()) < (0.08 if recipe else 0.012), (layer, by_sequence, recipe, errors)
+    case = (layer, sequence_parallel, recipe)
+    assert max(errors.values()) < (0.08 if recipe else 0.012), (case, errors)
 
     compat.save_adapter(module, folder / "gathered")
     files = (
-        folder / each / "adapter_model.safetensors"
-        for each in ("gathered", f"whole{dist.get_rank()}")
+        folder / name / "adapter_model.safetensors"
+        for name in ("gathered", f"whole{dist.get_rank()}")
     )
     torch.testing.assert_close(*map(load_file, files), rtol=0, atol=0)
     compat.merge_lora(module)
@@ -107,26 +110,26 @@ def same_on_both(tensor):
     return torch.equal(other, tensor)
 
 
-def replicas_stay_equal(mode, by_sequence):
+def replicas_stay_equal(mode, sequence_parallel):
     """Though each rank has its own seed, and so its own dropout."""
-    module = parallel_like(build("Linear"), "Linear", mode, by_sequence, {})
+    module = parallel_like(build("Linear"), "Linear", mode, sequence_parallel, {})
     torch.manual_seed(dist.get_rank())
     compat.apply_lora(module, "all-linear", dropout=0.3)
     a, b = adapter_parameters(module).values()
     assert same_on_both(a if mode == "column" else b)
     x = sample().detach()
-    x = own(x, -1) if mode == "row" else own(x, 0) if by_sequence else x
+    x = own(x, -1) if mode == "row" else own(x, 0) if sequence_parallel else x
     b.data.fill_(0.3)
     module(x.requires_grad_()).float().square().sum().backward()
     assert same_on_both(a.grad if mode == "column" else b.grad)
-    assert mode == "row" or by_sequence or same_on_both(x.grad)
+    assert mode == "row" or sequence_parallel or same_on_both(x.grad)
 
 
 def tensor_parallel(folder):
-    for layer, by_sequence in product(LAYERS, (False, True)):
-        compare(folder, layer, by_sequence, None)
-    for layer, by_sequence in product(LAYERS[:3], (False, True)):
-        compare(folder, layer, by_sequence, "Float8CurrentScaling")
+    for layer, sequence_parallel in product(LAYERS, (False, True)):
+        compare(folder, layer, sequence_parallel, None)
+    for layer, sequence_parallel in product(LAYERS[:3], (False, True)):
+        compare(folder, layer, sequence_parallel, "Float8CurrentScaling")
     for case in product(("column", "row"), (False, True)):
         replicas_stay_equal(*case)
 
@@ -140,27 +143,27 @@ def fully_sharded(folder):
     from torch.distributed.fsdp import fully_shard
 
     whole = nn.Sequential(build("TransformerLayer"))
-    base = {name: each.detach() for name, each in whole.named_parameters()}
+    base = {name: parameter.detach() for name, parameter in whole.named_parameters()}
     model = nn.Sequential(build("TransformerLayer", device="meta"))
-    for each in (whole, model):
+    for module in (whole, model):
         torch.manual_seed(0)
-        compat.apply_lora(each, "all-linear")
+        compat.apply_lora(module, "all-linear")
     mesh = init_device_mesh("cuda", (2,))
     for unit in (model[0], model):
         fully_shard(unit, mesh=mesh)
     model.to_empty(device="cuda")
-    for name, each in model.named_parameters():
+    for name, parameter in model.named_parameters():
         if name in base:
-            each.detach().to_local().copy_(own(base[name], 0))
+            parameter.detach().to_local().copy_(own(base[name], 0))
         else:
-            assert torch.equal(each.to_local(), own(whole.get_parameter(name), 0))
+            assert torch.equal(parameter.to_local(), own(whole.get_parameter(name), 0))
     compat.save_adapter(with_large_updates(whole), folder / str(dist.get_rank()))
     compat.load_adapter(model, folder / str(dist.get_rank()))
     x = sample().detach()
     whole(x).float().square().mean().backward()
     model(own(x, 1)).float().square().mean().backward()
-    for name, each in adapter_parameters(model).items():
-        assert error(each.grad.to_local(), own(whole.get_parameter(name).grad, 0)) < 0.02, name
+    for name, parameter in adapter_parameters(model).items():
+        assert error(parameter.grad.to_local(), own(whole.get_parameter(name).grad, 0)) < 0.02, name
 
 
 def test_fused_modules_patched_on_the_meta_device_train_under_fsdp2(tmp_path):

@@ -66,8 +66,8 @@ def llama_like(model):
     fused = attention.layernorm_qkv
     rows = torch.cat([getattr(fused, name) for name in fused.weight_names])
     groups = GROUPS if attention.qkv_weight_interleaved else 1
-    runs = [count * SIZE // groups for count in (HEADS, GROUPS, GROUPS)]
-    qkv = [each.flatten(0, 1) for each in rows.view(groups, -1, HIDDEN).split(runs, 1)]
+    sizes = [count * SIZE // groups for count in (HEADS, GROUPS, GROUPS)]
+    qkv = [part.flatten(0, 1) for part in rows.view(groups, -1, HIDDEN).split(sizes, 1)]
     weights = {
         **dict(zip(QKV, qkv, strict=True)),
         **dict(zip(LLAMA["layernorm_mlp.fc1"], mlp.fc1_weight.chunk(2), strict=True)),
@@ -76,7 +76,7 @@ def llama_like(model):
         "input_layernorm": fused.layer_norm_weight,
         "post_attention_layernorm": mlp.layer_norm_weight,
     }
-    llama.layers[0].load_state_dict({f"{name}.weight": each for name, each in weights.items()})
+    llama.layers[0].load_state_dict({f"{name}.weight": weight for name, weight in weights.items()})
     return llama.to("cuda")
 
 
@@ -113,7 +113,7 @@ def test_an_adapter_trained_on_te_gives_the_same_outputs_in_peft_s_llama(layout,
     assert len(theirs.peft_config["default"].target_modules) == 7  # short, as servers expect
 
     report = compat.load_adapter(again := TeLlama(**LAYOUTS[layout]), tmp_path, unfused=LLAMA)
-    assert [each.r for each in report.layers] == [8, 8, 4, 8]
+    assert [layer.r for layer in report.layers] == [8, 8, 4, 8]
     assert torch.equal(again(x), model(x))
 
 
@@ -131,7 +131,7 @@ def test_an_adapter_of_peft_s_llama_loads_into_te(layout, rslora, tmp_path):
     theirs = peft.get_peft_model(llama_like(model), config)
     theirs.save_pretrained(tmp_path)
     report = compat.load_adapter(model, tmp_path, unfused=LLAMA)
-    assert [each.r for each in report.layers] == [8 + 3, 8, 8]
+    assert [layer.r for layer in report.layers] == [8 + 3, 8, 8]
     assert_alike(model, theirs)
 
 
@@ -152,7 +152,7 @@ def test_a_grouped_linear_s_experts_go_out_and_come_back_one_by_one(tmp_path):
             expert[name].weight.data.copy_(rows)
     peft.PeftModel.from_pretrained(nn.ModuleDict({"experts": experts}), tmp_path)
     pairs = zip(experts, x.split(SPLITS), strict=True)
-    theirs = torch.cat([torch.cat([each[n](rows) for n in names], 1) for each, rows in pairs])
+    theirs = torch.cat([torch.cat([expert[n](rows) for n in names], 1) for expert, rows in pairs])
     assert error(call(ours.experts, x), theirs) < 0.01
     compat.load_adapter(again := model(), tmp_path, unfused=layout)
     assert torch.equal(call(again.experts, x), call(ours.experts, x))
@@ -193,13 +193,13 @@ def test_grouped_linears_to_and_from_transformers_5_s_experts(is_peft_s, tmp_pat
 )
 def test_a_layout_that_contradicts_te_s_attention_is_refused(qkv, tmp_path):
     unfused = LLAMA | {"self_attention.layernorm_qkv": qkv}
-    with pytest.raises(ValueError, match=r"interleaves runs of \[128, 32, 32\]"):
+    with pytest.raises(ValueError, match=r"interleaves segments of \[128, 32, 32\]"):
         compat.save_adapter(trained(TeLlama()), tmp_path, unfused=unfused)
 
 
 def test_a_fused_weight_needs_its_layout_stated(tmp_path):
     model = trained(TeLlama())
-    partial = {key: each for key, each in LLAMA.items() if "fc2" not in key}
+    partial = {key: layout for key, layout in LLAMA.items() if "fc2" not in key}
     with pytest.raises(ValueError, match=r"no entry for 'blocks\.0\.layernorm_mlp\.fc2'"):
         compat.save_adapter(model, tmp_path, unfused=partial)
     compat.save_adapter(model, tmp_path)

@@ -1,8 +1,8 @@
 """Warns, in the first training steps, of active adapters that the model bypasses.
 
-The evidence is B's gradient, which is the same under `torch.compile`, FSDP2 and recomputation, and
-in a loop that never calls the model as a whole. A watch ends with the second backward pass, and
-takes its hooks with it.
+An adapter counts as used if its lora_b gets a gradient. That holds under `torch.compile`, FSDP2 and
+recomputation, and in a loop that never calls the model as a whole. The watch ends with the second
+backward pass, and removes its hooks.
 """
 
 import re
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _HEADS = ("lm_head", "output_layer")
 _EXPERT_NUMBER = re.compile(r"(?<=expert)s?[._]\d+")
 
-# By model and by layer. Nothing of a watch is in the model, so copies and pickles leave it behind.
+# By model and by layer. Kept outside the model, so that copies and pickles have no watch.
 _watches: "WeakKeyDictionary[nn.Module, _Watch]" = WeakKeyDictionary()
 
 
@@ -63,14 +63,14 @@ def stop_watching(model: nn.Module, *, keep_hook: bool = False) -> None:
 
 
 def note_call(layer: nn.Module) -> None:
-    """For the forward pass of a layer that is watched."""
+    """Record a forward pass of a watched layer."""
     if current := _watches.get(layer):
         current.note_call(layer)
 
 
 @constant_when_compiled
 def note_trace() -> None:
-    """For a forward pass that is being compiled, whose calls will not be seen."""
+    """Record that a forward pass is being compiled, so that `note_call` will miss its calls."""
     for current in set(_watches.values()):
         if not current.is_traced:
             current.is_traced = True
@@ -80,7 +80,7 @@ def note_trace() -> None:
 def warn_if_ddp_misses_any(wrapper: DistributedDataParallel, model: nn.Module) -> None:
     reduced = set(map(id, reduced_parameters(wrapper)))
     inside = set(wrapper.modules()).intersection(model.modules())
-    if any(id(b) not in reduced for layer in inside for b in _training_bs(layer)):
+    if any(id(lora_b) not in reduced for layer in inside for lora_b in _trainable_bs(layer)):
         warnings.warn(
             "DDP averages the gradients only of what trained when it wrapped the model, so each "
             "rank would train this adapter apart. Make it active first, and wrap the model then.",
@@ -92,9 +92,9 @@ class _Watch:
     def __init__(self, model: nn.Module) -> None:
         self.model = ref(model)
         self.layers: WeakValueDictionary[str, nn.Module] = WeakValueDictionary()
-        # By B's id, since a weak reference would keep `Module.to` from swapping the tensor.
+        # By lora_b's id, since a weak reference would keep `Module.to` from swapping the tensor.
         self.hooks: dict[int, RemovableHandle] = {}
-        self.is_traced = self._has_run = self._has_asked_ddp = False
+        self.is_traced = self._has_run = self._checked_ddp = False
         self._idle_passes = 0
         self._calls: Counter[int] = Counter()  # with gradients enabled, by the layer's id
         self._got_gradient: set[int] = set()
@@ -105,57 +105,57 @@ class _Watch:
         self._calls[id(layer)] += torch.is_grad_enabled()
         if not torch.is_grad_enabled():
             return
-        # This layer's on every call, since FSDP2 and `to_empty` replace parameters.
+        # Rehook this layer on every call, since FSDP2 and `to_empty` replace parameters.
         self.hook_gradients([layer] if self.hooks else self.layers.values())
         wrapper, model = active_ddp(), self.model()
-        if wrapper is not None and model is not None and not self._has_asked_ddp:
-            self._has_asked_ddp = True
+        if wrapper is not None and model is not None and not self._checked_ddp:
+            self._checked_ddp = True
             warn_if_ddp_misses_any(wrapper, model)
 
     def note_model_call(self, is_training: bool) -> None:
         if not self.hooks:
             self.hook_gradients(self.layers.values())
         has_run, self._has_run = self._has_run or self.is_traced or bool(self._got_gradient), False
-        if is_training and not has_run and self.due():
+        if is_training and not has_run and self.expected():
             self._idle_passes += 1
             if self._idle_passes == 2:
                 self.finish()
 
     def hook_gradients(self, layers: Iterable[nn.Module]) -> None:
         for layer in layers:
-            for b in _training_bs(layer):
-                handle = self.hooks.get(id(b))
-                is_hooked = handle and handle.id in (b._post_accumulate_grad_hooks or ())
-                if b.is_leaf and not is_hooked:
+            for lora_b in _trainable_bs(layer):
+                handle = self.hooks.get(id(lora_b))
+                is_hooked = handle and handle.id in (lora_b._post_accumulate_grad_hooks or ())
+                if lora_b.is_leaf and not is_hooked:
                     hook = partial(self._note_gradient, id(layer))
-                    self.hooks[id(b)] = b.register_post_accumulate_grad_hook(hook)
+                    self.hooks[id(lora_b)] = lora_b.register_post_accumulate_grad_hook(hook)
 
-    def _note_gradient(self, layer_id: int, b: Tensor) -> None:
+    def _note_gradient(self, layer_id: int, lora_b: Tensor) -> None:
         self._got_gradient.add(layer_id)
         if self._first_gradient is None:
-            self._first_gradient = id(b)
-        elif self._first_gradient == id(b):
+            self._first_gradient = id(lora_b)
+        elif self._first_gradient == id(lora_b):  # the second backward pass
             call_after_backward(self.finish)
 
     def finish(self) -> None:
         model = self.model()
         if model is None or _watches.get(model) is not self:
             return
-        due = self.due()
-        # Taking a hook off a compiled module would compile it again.
+        expected = self.expected()
+        # Removing a hook from a compiled module would recompile it.
         stop_watching(model, keep_hook=self.is_traced)
-        for layer in due.values():
+        for layer in expected.values():
             vars(layer)[ADAPTERS].mark_watched()
         # Experts count together, since a few batches need not reach them all. In a list of
         # pipeline stages, a layer's backward pass may be yet to come.
         has_stages = not has_forward(model)
         working = {
             _EXPERT_NUMBER.sub("", path)
-            for path, layer in due.items()
+            for path, layer in expected.items()
             if id(layer) in self._got_gradient or (has_stages and self._calls[id(layer)] > 1)
         }
         modules, by_cause = base_modules(model), defaultdict(list)
-        for path, layer in due.items():
+        for path, layer in expected.items():
             if _EXPERT_NUMBER.sub("", path) not in working:
                 by_cause[_likely_cause(path, modules, id(layer) in self._calls)].append(path)
         if by_cause:
@@ -169,17 +169,17 @@ class _Watch:
                 stacklevel=2,
             )
 
-    def due(self) -> dict[str, nn.Module]:
+    def expected(self) -> dict[str, nn.Module]:
         """The layers whose adapters should be training now."""
         return {
             path: layer
             for path, layer in self.layers.items()
-            if _is_watched(layer) and vars(layer)[ADAPTERS].is_on and list(_training_bs(layer))
+            if _is_watched(layer) and vars(layer)[ADAPTERS].is_on and list(_trainable_bs(layer))
         }
 
 
 def _after_forward(model: nn.Module, *_: Any) -> None:
-    """Notices a model that bypasses all its adapters, and so gives no B a gradient."""
+    """Catch a model that bypasses all its adapters, so that no gradient hook ever fires."""
     if torch.compiler.is_compiling():
         return
     if model not in _watches:
@@ -193,11 +193,12 @@ def _is_watched(layer: nn.Module) -> bool:
     return adapters is not None and adapters.is_watched
 
 
-def _training_bs(layer: nn.Module) -> Iterator[Tensor]:
+def _trainable_bs(layer: nn.Module) -> Iterator[Tensor]:
     adapters: Adapters | None = vars(layer).get(ADAPTERS)
-    for adapter in adapters.running() if adapters else ():
-        if (b := adapter.factors[1]).requires_grad:
-            yield b
+    for adapter in adapters.active_adapters() if adapters else ():
+        _, lora_b = adapter.parameters
+        if lora_b.requires_grad:
+            yield lora_b
 
 
 def _likely_cause(path: str, modules: dict[str, nn.Module], was_called: bool) -> str:
@@ -206,7 +207,7 @@ def _likely_cause(path: str, modules: dict[str, nn.Module], was_called: bool) ->
     for length in range(len(parts), 0, -1):
         owner = modules.get(".".join(parts[:length]))
         name = type(owner).__name__
-        # A device map's forward calls the one that it found.
+        # A device map's forward (`_hf_hook`) still calls ours.
         if owner is not None and has_foreign_forward(owner) and not hasattr(owner, "_hf_hook"):
             return (
                 f"something, such as Liger's kernels (use_liger_kernel), has replaced the forward "
@@ -217,7 +218,7 @@ def _likely_cause(path: str, modules: dict[str, nn.Module], was_called: bool) ->
     if parts[-1] in _HEADS:
         return f"a fused loss may read its weight and never call it. Turn that off, {leave_out}"
     if was_called:
-        return "the loss has no gradient by its output. Leave it out of the targets"
+        return "the loss does not depend on its output. Leave it out of the targets"
     return (
         "the model reads its weight and never calls it, or the first batches did not reach it. "
         "Unless later ones do, leave it out of the targets"

@@ -65,7 +65,10 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(
+    "loop",
+    [pytest.param(loop, marks=pytest.mark.slow) if "compiled" in loop else loop for loop in LOOPS],
+)
 def test_one_warning_names_the_layer_and_the_cause(loop):
     assert warnings_of(LOOPS[loop](build(is_fused=False))) == []
     run = LOOPS[loop](build(is_fused=True))
@@ -114,7 +117,7 @@ def test_no_hook_is_left_after_two_steps():
     assert not any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
 
 
-def test_the_end_of_the_watch_compiles_nothing_again():
+def test_the_end_of_the_watch_recompiles_nothing():
     graphs = []
     model = torch.compile(build(is_fused=False), backend=lambda g, _: graphs.append(g) or g)
     warnings_of(model)
@@ -138,6 +141,7 @@ def under_fsdp_and_ddp():
     assert "each rank would train this adapter apart" in message
 
 
+@pytest.mark.slow
 def test_under_fsdp_and_ddp():
     on_two_ranks(under_fsdp_and_ddp)
 

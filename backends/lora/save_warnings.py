@@ -16,10 +16,11 @@ _LOADED = "_is_hf_initialized"  # from_pretrained's mark on a parameter that it 
 
 
 def guard_save_pretrained(model: nn.Module) -> None:
-    """Have `save_pretrained` warn, on the model, inside it, and on whatever holds it."""
+    """Make `save_pretrained` warn: the model's, its submodules' and its parents'."""
     root = unwrapped(model)
     for module in root.modules():
-        _guard(module)
+        if hasattr(type(module), _SAVE) and not _is_guard(vars(module).get(_SAVE)):
+            vars(module)[_SAVE] = partial(_save_pretrained, module, vars(module).get(_SAVE))
     if _guard_caller not in root._state_dict_pre_hooks.values():
         root.register_state_dict_pre_hook(_guard_caller)
 
@@ -34,7 +35,7 @@ def unguard_save_pretrained(model: nn.Module) -> None:
 
 
 def warn_of_peft_adapters(model: nn.Module, stacklevel: int) -> bool:
-    """Warn if PEFT has adapters in a model that has ours, and say whether it has."""
+    """Warn if the model has PEFT's adapters beside ours. Returns whether it has."""
     modules = base_modules(model).items()
     theirs = [path for path, module in modules if hasattr(type(module), "adapter_layer_names")]
     if theirs:
@@ -48,7 +49,7 @@ def warn_of_peft_adapters(model: nn.Module, stacklevel: int) -> bool:
 
 
 def warn_of_new_heads(model: nn.Module, stacklevel: int) -> None:
-    """For a model whose own parameters are about to be frozen."""
+    """Warn if freezing the base model will freeze a randomly initialized head."""
     new = [
         f"{prefix}.{name}".lstrip(".")
         for prefix, module in base_modules(model).items()
@@ -66,7 +67,7 @@ def warn_of_new_heads(model: nn.Module, stacklevel: int) -> None:
 
 
 def _new_head_parameters(model: Any) -> list[str]:
-    """Of a transformers model: those outside its base model that train and were never loaded."""
+    """The trainable parameters outside a transformers model's base model that were not loaded."""
     base = {id(parameter): parameter for parameter in model.base_model.parameters()}
     heads = {
         f"{prefix}.{name}".lstrip("."): parameter
@@ -82,11 +83,6 @@ def _new_head_parameters(model: Any) -> list[str]:
     return [name for name in heads if name.partition(".")[0] in _TASK_HEADS]
 
 
-def _guard(module: nn.Module) -> None:
-    if hasattr(type(module), _SAVE) and not _is_guard(vars(module).get(_SAVE)):
-        vars(module)[_SAVE] = partial(_save_pretrained, module, vars(module).get(_SAVE))
-
-
 def _is_guard(save: Any) -> bool:
     return getattr(save, "func", None) is _save_pretrained
 
@@ -97,7 +93,7 @@ def _save_pretrained(model: Any, earlier: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def _guard_caller(*_: Any) -> None:
-    """Finds a `save_pretrained` above the adapted module, which has no link to what holds it."""
+    """Warn if a parent's `save_pretrained` is on the stack. A module has no link to its parent."""
     frames = [frame for frame, _ in traceback.walk_stack(None)]
     if any(frame.f_code is _save_pretrained.__code__ for frame in frames):
         return
@@ -108,7 +104,7 @@ def _guard_caller(*_: Any) -> None:
 
 
 def _warn_of_save_pretrained(model: nn.Module) -> None:
-    if adapted_layers(model) and not warn_of_peft_adapters(model, 3):
+    if adapted_layers(model) and not warn_of_peft_adapters(model, stacklevel=3):
         warnings.warn(
             "from_pretrained will load what save_pretrained and Trainer.save_model write as the "
             "base model, without te-compat's adapters. Save them with compat.save_adapter, or "

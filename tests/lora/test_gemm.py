@@ -7,7 +7,7 @@ from torch import nn
 
 import compat
 from compat._backends.lora import gemm
-from tests.lora.models import as_if_trained, factors
+from tests.lora.models import as_if_trained, lora_weights
 
 pytest.importorskip("triton")
 
@@ -21,14 +21,19 @@ def device(request, monkeypatch, dirty_memory):
             gemm, "plan_for", lambda x, rank: gemm.Plan(x.device, x.shape[-1], rank)
         )
     elif compat.probe().gpus[0].arch != "sm_90":
-        pytest.skip("other GPUs use torch's products")
+        pytest.skip("other GPUs use torch's GEMMs")
     return request.param
 
 
 @pytest.fixture
 def launched(monkeypatch):
     names, run = [], gemm.Plan.run
-    monkeypatch.setattr(gemm.Plan, "run", lambda *all: names.append(all[1]) or run(*all))
+
+    def recording_run(plan, name, *arguments):
+        names.append(name)
+        run(plan, name, *arguments)
+
+    monkeypatch.setattr(gemm.Plan, "run", recording_run)
     return names
 
 
@@ -42,11 +47,11 @@ def adapted(device, inputs, outputs, r):
 
 def step(layer, x, grad, run=None):
     out = (run or layer)(x)
-    return [out, *torch.autograd.grad(out, [x, *factors(layer)], grad.to(out.dtype))]
+    return [out, *torch.autograd.grad(out, [x, *lora_weights(layer)], grad.to(out.dtype))]
 
 
 def worst_error(layer, x, grad):
-    a, b = factors(layer)
+    a, b = lora_weights(layer)
     weight = layer.weight.double() + 3 * b.double() @ a.double()
     expected = step(layer, x, grad, lambda x: F.linear(x.double(), weight, layer.bias.double()))
     pairs = zip(step(layer, x, grad), expected, strict=True)
@@ -83,7 +88,7 @@ def test_results_repeat_exactly_in_a_cuda_graph_too():
     x, grad = sample(layer, 4096)
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         stream.wait_stream(torch.cuda.default_stream())
-        expected = [each.detach() for each in step(layer, x.requires_grad_(), grad)]
+        expected = [tensor.detach() for tensor in step(layer, x.requires_grad_(), grad)]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         found = step(layer, x, grad)
     graph.replay()
