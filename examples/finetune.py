@@ -15,11 +15,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import compat
 
-IGNORED = -100
-RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+IGNORE_INDEX = -100
+RANK, WORLD_SIZE = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def say(text):
+def print_rank_0(text):
     if RANK == 0:
         print(text, flush=True)
 
@@ -32,7 +32,7 @@ def runs_on_te(options, device):
     if not on_te and (options.precision == "fp8" or "te" in (options.linear, options.adapters)):
         remedy = "linear is torch: choose te" if is_possible else f"{status}: see `compat doctor`"
         raise SystemExit(f"FP8, `linear: te` and `adapters: te` need TE and a GPU. {remedy}.")
-    say(f"{status}: training on {'TE' if on_te else 'plain torch'}.")
+    print_rank_0(f"{status}: training on {'TE' if on_te else 'plain torch'}.")
     return on_te
 
 
@@ -77,7 +77,7 @@ def make_batch(tokenizer, facts, device):
     ]
     length = max(len(question) + len(answer) for question, answer in pairs) // 16 * 16 + 16
     input_ids = torch.full((len(pairs), length), tokenizer.eos_token_id)
-    labels = torch.full_like(input_ids, IGNORED)
+    labels = torch.full_like(input_ids, IGNORE_INDEX)
     for row, (question, answer) in enumerate(pairs):
         start, end = len(question), len(question) + len(answer)
         input_ids[row, :end] = torch.tensor(question + answer)
@@ -86,17 +86,17 @@ def make_batch(tokenizer, facts, device):
 
 
 def batches(tokenizer, facts, options, device):
-    """Round and round the data, each rank with its own rows."""
+    """Cycle through the data. Each rank takes its own rows."""
     for step in range(options.steps):
-        first = (step * RANKS + RANK) * options.batch_size
-        own = [facts[(first + row) % len(facts)] for row in range(options.batch_size)]
-        yield make_batch(tokenizer, own, device)
+        first = (step * WORLD_SIZE + RANK) * options.batch_size
+        rows = [facts[(first + row) % len(facts)] for row in range(options.batch_size)]
+        yield make_batch(tokenizer, rows, device)
 
 
 def train(model, data, options):
     precision = compat.adapt("autocast") if options.precision == "fp8" else nullcontext
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, losses = torch.optim.AdamW(trained, lr=options.learning_rate), []
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, losses = torch.optim.AdamW(trainable, lr=options.learning_rate), []
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, disable=RANK > 0) as progress:
         task = progress.add_task("training", total=options.steps)
@@ -133,20 +133,20 @@ def main():
         compat.use_te(model, exclude="lm_head")
     # FP32 adapters, since BF16 ones round small steps away.
     settings = {"r": options.rank, "alpha": 2 * options.rank, "dtype": torch.float32}
-    say(compat.apply_lora(model, options.targets, **settings, adapters=options.adapters))
+    print_rank_0(compat.apply_lora(model, options.targets, **settings, adapters=options.adapters))
     if is_sharded:
-        say(f"FSDP2: {len(compat.apply_fsdp(model))} units over {RANKS} ranks.")
+        print_rank_0(f"FSDP2: {len(compat.apply_fsdp(model))} units over {WORLD_SIZE} ranks.")
 
     losses = train(model.train(), batches(tokenizer, facts, options, device), options)
-    say(f"Loss: {losses[0]:.3f} -> {losses[-1]:.3f}")
+    print_rank_0(f"Loss: {losses[0]:.3f} -> {losses[-1]:.3f}")
     compat.save_adapter(model, options.output)
-    say(f"Saved the adapter to {options.output}, in PEFT's format.")
+    print_rank_0(f"Saved the adapter to {options.output}, in PEFT's format.")
 
     if is_sharded:
         dist.destroy_process_group()
     else:
-        say(compat.merge_lora(model))
-        say(f"{facts[0][0]} {reply(model.eval(), tokenizer, facts[0][0])}")
+        print_rank_0(compat.merge_lora(model))
+        print_rank_0(f"{facts[0][0]} {reply(model.eval(), tokenizer, facts[0][0])}")
 
 
 if __name__ == "__main__":

@@ -34,13 +34,13 @@ def make_parser(description):
 
 
 def as_arguments(recipe, folder):
-    """So that the parser checks a recipe as it checks flags."""
+    """Turn a recipe into flags, so that one parser checks both."""
     for key, value in recipe.items():
         flag = f"--{str(key).replace('_', '-')}"
         if flag == "--random-weights" and isinstance(value, bool):
             yield from [flag] if value else []
         elif value is None or isinstance(value, bool):
-            yield flag  # which the parser finds to lack its value
+            yield flag  # the parser then reports the missing value
         elif key == "data":
             yield from (flag, str(folder / str(value)))
         else:

@@ -127,13 +127,13 @@ def nemotron(folder, *options, ranks, **changes):
 @pytest.mark.xdist_group("huge")
 def test_the_nemotron_recipe_at_reduced_depth(offline_model):
     text, loss_left = nemotron(offline_model, ranks=1)
-    assert all(
-        each in text for each in ("13 x te.Linear: rank 16", "6 x experts", "FSDP2: 7 units")
-    )
+    for expected in ("13 x te.Linear: rank 16", "6 x experts", "FSDP2: 7 units"):
+        assert expected in text
     assert loss_left < 0.7
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="two ranks would need two GPUs")
+@pytest.mark.slow
 def test_the_nemotron_recipe_on_two_ranks(offline_model):
     options = "--linear torch --precision auto --steps 4 --batch-size 2 --learning-rate 0.01"
     text, loss_left = nemotron(offline_model, *options.split(), ranks=2, **NARROWER)
