@@ -178,8 +178,8 @@ def _(size):
 @case("compat checkpoint strip", action=["strip", "stripped"])
 @case("compat checkpoint hash", action=["hash"])
 def _(size, action):
-    name, *rest = action
-    return partial(command, ["checkpoint", name, str(written(Stack(size), "torch")), *rest])
+    name, *flags = action
+    return partial(command, ["checkpoint", name, str(written(Stack(size), "torch")), *flags])
 
 
 @case("compat checkpoint hash: two files")

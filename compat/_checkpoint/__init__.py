@@ -1,1 +1,1 @@
-"""Reading, writing and restoring a model's state, and recomputing its activations."""
+"""Reads, saves and loads checkpoints, and makes a TE model's state dict portable."""

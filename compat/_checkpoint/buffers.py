@@ -1,4 +1,4 @@
-"""Finds the non-persistent buffers that `to_empty` left as garbage, which no checkpoint refills.
+"""Finds non-persistent buffers that `to_empty` left as garbage, and that no checkpoint refills.
 
 `to_empty` leaves no mark on a model, so this goes by evidence: what a transformers model's
 constructor computes, whether the parameters were ever written, and what the memory holds.
@@ -21,10 +21,10 @@ from compat._utils.modules import base_modules
 
 # What PEFT adds to the path of a module that it wraps.
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")
-_SAMPLE = 1024  # elements of a tensor that are searched for garbage
+_SAMPLE_SIZE = 1024  # elements of a tensor that are searched for garbage
 
 
-class Buffer(NamedTuple):
+class _Buffer(NamedTuple):
     path: str  # of its module
     module: nn.Module
     name: str
@@ -40,23 +40,25 @@ class Buffer(NamedTuple):
 
 
 class BufferPlan(NamedTuple):
-    restored: dict[Buffer, Tensor]  # with the values to write
-    doubtful: list[Buffer]  # may be garbage, and are left as they are
+    restored: dict[_Buffer, Tensor]  # with the values to write
+    doubtful: list[_Buffer]  # may be garbage, and are left as they are
 
 
 def plan_buffers(model: nn.Module) -> BufferPlan:
     modules = base_modules(model)
-    buffers = [buffer for path, module in modules.items() for buffer in _unsaved(path, module)]
+    buffers = [
+        buffer for path, module in modules.items() for buffer in _non_persistent(path, module)
+    ]
     if not buffers:
         return BufferPlan({}, [])
-    twins = _Twins(modules)
-    expected = {buffer: twins.values(buffer, seed=0) for buffer in buffers}
+    fresh = _FreshModules(modules)
+    expected = {buffer: fresh.values(buffer, seed=0) for buffer in buffers}
     unknown = [buffer for buffer, values in expected.items() if values is None]
-    differing: dict[Buffer, Tensor] = {}
+    differing: dict[_Buffer, Tensor] = {}
     for buffer, values in expected.items():
-        if values is None or _is_close(buffer.tensor, values) or twins.has_grown(buffer):
+        if values is None or _is_close(buffer.tensor, values) or fresh.has_grown(buffer):
             continue
-        again = twins.values(buffer, seed=1)
+        again = fresh.values(buffer, seed=1)
         if again is not None and torch.equal(again, values):
             differing[buffer] = values
         else:  # drawn at random, so a new draw is not the one that was trained with
@@ -78,7 +80,7 @@ def plan_buffers(model: nn.Module) -> BufferPlan:
 
 
 @torch.no_grad()
-def restore_buffers(model: nn.Module, restored: dict[Buffer, Tensor]) -> None:
+def restore_buffers(model: nn.Module, restored: dict[_Buffer, Tensor]) -> None:
     for buffer, values in restored.items():
         tensor = buffer.tensor
         if tensor.is_meta:
@@ -105,36 +107,36 @@ def is_unwritten(model: nn.Module) -> bool:
     return not any(map(is_sharded, parameters)) or _has_garbage_weights(model)
 
 
-class _Twins:
-    """Each module as the constructor of a transformers model around it builds it."""
+class _FreshModules:
+    """Rebuilds modules with the constructor of the transformers model around them."""
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self._modules = modules
         self._built = cache(self._build)
 
-    def values(self, buffer: Buffer, seed: int) -> Tensor | None:
-        values = getattr(self._twin(buffer, seed), buffer.name, None)
+    def values(self, buffer: _Buffer, seed: int) -> Tensor | None:
+        values = getattr(self._counterpart(buffer, seed), buffer.name, None)
         if isinstance(values, Tensor) and not values.is_meta:
             return values if values.shape == buffer.tensor.shape else None
         return None
 
-    def has_grown(self, buffer: Buffer) -> bool:
+    def has_grown(self, buffer: _Buffer) -> bool:
         """Whether dynamic RoPE has met a longer sequence, and computed its buffers again."""
-        twin = self._twin(buffer, seed=0)
+        counterpart = self._counterpart(buffer, seed=0)
         return any(
-            name.endswith("seq_len_cached") and length != getattr(twin, name, None)
+            name.endswith("seq_len_cached") and length != getattr(counterpart, name, None)
             for name, length in vars(buffer.module).items()
         )
 
-    def _twin(self, buffer: Buffer, seed: int) -> nn.Module | None:
+    def _counterpart(self, buffer: _Buffer, seed: int) -> nn.Module | None:
         parts = buffer.path.split(".") if buffer.path else []
         for depth in range(len(parts), -1, -1):  # the innermost model is the cheapest to build
             built = self._built(".".join(parts[:depth]), seed)
-            twin = built.get(_PEFT_WRAPPERS.sub("", ".".join(parts[depth:])))
-            if twin is not None and isinstance(buffer.module, type(twin)):
+            counterpart = built.get(_PEFT_WRAPPERS.sub("", ".".join(parts[depth:])))
+            if counterpart is not None and isinstance(buffer.module, type(counterpart)):
                 # A pipeline stage may have numbered its layers anew.
-                indices = {vars(module).get("layer_idx") for module in (twin, buffer.module)}
-                return twin if len(indices) == 1 else None
+                indices = {vars(module).get("layer_idx") for module in (counterpart, buffer.module)}
+                return counterpart if len(indices) == 1 else None
         return None
 
     def _build(self, path: str, seed: int) -> dict[str, nn.Module]:
@@ -149,7 +151,7 @@ class _Twins:
             return {}
 
 
-def _unsaved(path: str, module: nn.Module) -> Iterator[Buffer]:
+def _non_persistent(path: str, module: nn.Module) -> Iterator[_Buffer]:
     names = [name for name in module._buffers if name in module._non_persistent_buffers_set]
     # `to_empty` misses plain attributes, such as transformers 4's `original_inv_freq`.
     attributes = vars(module).items() if names else ()
@@ -157,11 +159,11 @@ def _unsaved(path: str, module: nn.Module) -> Iterator[Buffer]:
     for name in names:
         tensor = getattr(module, name)
         if tensor is not None and tensor.numel() and tensor.layout == torch.strided:
-            yield Buffer(path, module, name)
+            yield _Buffer(path, module, name)
 
 
 def _is_close(tensor: Tensor, values: Tensor) -> bool:
-    """Equal but for a cast of the model to BF16 or FP16."""
+    """Whether they are equal but for a cast of the model to BF16 or FP16."""
     if tensor.is_meta:
         return False
     tensor = tensor.detach().cpu()
@@ -171,13 +173,13 @@ def _is_close(tensor: Tensor, values: Tensor) -> bool:
     return tensor.is_floating_point() and torch.allclose(tensor, values, rtol=2**-7, atol=2**-24)
 
 
-def _is_longrope(buffer: Buffer) -> bool:
-    """LongRoPE picks its frequencies anew in each forward."""
+def _is_longrope(buffer: _Buffer) -> bool:
+    """Whether it holds LongRoPE's frequencies, which each forward picks anew."""
     is_picked = buffer.name.endswith("inv_freq") and "original" not in buffer.name
     return is_picked and "longrope" in str(getattr(buffer.module, "rope_type", ""))
 
 
-def _is_doubtful(buffer: Buffer, is_blank: bool, has_garbage_weights: bool) -> bool:
+def _is_doubtful(buffer: _Buffer, is_blank: bool, has_garbage_weights: bool) -> bool:
     tensor = buffer.tensor
     if tensor.is_meta:
         return True
@@ -194,8 +196,8 @@ def _has_garbage_weights(model: nn.Module) -> bool:
 
 
 def _is_garbage(tensor: Tensor) -> bool:
-    """Fresh memory holds one value throughout; used memory reads as NaN or subnormal in places."""
-    sample = tensor.detach().flatten()[:_SAMPLE].cpu()
+    """Whether it looks uninitialized: constant (fresh memory), or with NaNs or subnormals."""
+    sample = tensor.detach().flatten()[:_SAMPLE_SIZE].cpu()
     if sample.is_floating_point():
         sample = sample.float()
         if (sample.isnan() | ((sample != 0) & (sample.abs() < 2**-126))).any():

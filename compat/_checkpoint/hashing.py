@@ -1,4 +1,4 @@
-"""Digests of a checkpoint's values: the same in every format, dtype and flavour that holds them."""
+"""Digests of a checkpoint's values, equal for any container, dtype and FP8 variant."""
 
 import hashlib
 import json
@@ -9,25 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compat._checkpoint.io import portable
 from compat._checkpoint.io.entries import Entries, is_tensor
 from compat._checkpoint.io.extra_state import is_extra_state
 from compat._checkpoint.io.safetensors_files import Progress
+from compat._checkpoint.io.values import to_parts
 from compat._te.fp8_state import DIRECTIONS, Fp8State
 from compat._utils.lazy import bytes_of
 
 KINDS = ("tensors", "fp8", "values")
-_PIECE = 2**22
+_PIECE_ELEMENTS = 2**22
 
 
 def digests(entries: Entries, progress: Progress | None = None) -> dict[str, dict[str, str]]:
-    """By kind, then key. Of an FP8 state the amax histories count, since scales follow the GPU."""
+    """Digests by kind, then key. For FP8 state only amax counts, since scales depend on the GPU."""
     found: dict[str, dict[str, str]] = {kind: {} for kind in KINDS}
     done, total = 0, sum(entry.nbytes for entry in entries.values() if is_tensor(entry))
     for key, entry in entries.items():
         if isinstance(entry, Fp8State):
             if entry.tensors:
-                found["fp8"][key] = _digest([entry.pair(each)[1] for each in DIRECTIONS])
+                found["fp8"][key] = _digest([entry.history(direction) for direction in DIRECTIONS])
         elif entry is None and is_extra_state(key):
             continue
         elif not is_tensor(entry):
@@ -52,14 +52,14 @@ def _canonical(value: Any) -> Any:
     if is_tensor(value):
         return _canonical(value.read())
     if isinstance(value, Tensor):
-        return {"shape": list(value.shape), "sha256": _of_values(value)}
+        return {"shape": list(value.shape), "sha256": _tensor_digest(value)}
     if isinstance(value, dict):
-        return {"dict": sorted((str(key), _digest(each)) for key, each in value.items())}
+        return {"dict": sorted((str(key), _digest(item)) for key, item in value.items())}
     if isinstance(value, list | tuple):
-        return [_canonical(each) for each in value]
+        return [_canonical(item) for item in value]
     if isinstance(value, np.longdouble | np.clongdouble):  # their padding bytes are arbitrary
         return str(value)
-    if described := portable.taken_apart(value):
+    if described := to_parts(value):
         kind, parts = described
         # Only the contents count, as they do for lists and tuples.
         contents = parts[1:] if kind == "deque" else parts
@@ -67,16 +67,16 @@ def _canonical(value: Any) -> Any:
     return {"bytes": value.hex()} if isinstance(value, bytes) else value
 
 
-def _of_values(tensor: Tensor) -> str:
+def _tensor_digest(tensor: Tensor) -> str:
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     digest = hashlib.sha256()
-    for piece in tensor.reshape(-1).split(_PIECE):
+    for piece in tensor.reshape(-1).split(_PIECE_ELEMENTS):
         digest.update(bytes_of(_widened(piece)))
     return digest.hexdigest()
 
 
 def _widened(piece: Tensor) -> Tensor:
-    """Integers as int64; floats as float32, unless that loses some. With one zero and one NaN."""
+    """Integers as int64, floats as float32 if that is exact. -0 and all NaNs are normalized."""
     if not piece.is_floating_point():
         return piece.long()
     wide = piece.float()

@@ -15,7 +15,6 @@ from compat._checkpoint.io.extra_state import KEY, decode_in_memory, is_embedded
 from compat._te import fp8_state, weights
 from compat._te.fp8_state import Fp8State, has_extra_state, slot_counts
 from compat._te.tensors import as_quantized, dequantize, is_quantized, members_of
-from compat._te.weights import note_kind_of_weights, values_off_gpu
 from compat._utils.distributed import is_sharded, local_part
 from compat._utils.errors import InvalidValue
 from compat._utils.handle import Handle, set_attribute
@@ -23,40 +22,48 @@ from compat._utils.lazy import Lazy
 from compat._utils.modules import is_packed, unwrapped
 
 _LOAD = "_load_from_state_dict"
+_MARK = "_compat_state_dict_hooks"
 
 
-def _torch_hooks(module: nn.Module) -> dict[str, Any]:
-    own = {_LOAD: partial(_load_torch, module)}
-    # Also where there is no such weight yet, since `use_experts` may come later.
-    has_experts = any(each.ndim == 3 for each in module.parameters(recurse=False))
-    return own | ({"_save_to_state_dict": partial(_save_torch, module)} if has_experts else {})
+def install_state_dict_hooks(
+    model: nn.Module, *, fp8_state: bool = True, amax_history_len: int = 1024
+) -> Handle:
+    """Make the model's state dict plain tensors of fixed sizes, and its loading free of pickles.
+
+    With `fp8_state=False` the state dict has the keys of the plain torch model and no others.
+    `amax_history_len` is the longest history that there must be room for.
+    """
+    modules = list(unwrapped(model).modules())
+    if type(amax_history_len) is not int or amax_history_len < 1:
+        raise InvalidValue(
+            f"amax_history_len must be a positive integer; got {amax_history_len!r}."
+        )
+    if any(_MARK in vars(module) for module in modules):
+        raise InvalidValue(
+            "The model has these hooks already. Undo them before installing others. A copy keeps "
+            "its original's for good, so copy a model before it has any."
+        )
+    history_len = amax_history_len if fp8_state else None
+    with ExitStack() as stack:
+        stack.enter_context(_every_linear)
+        for module in modules:
+            is_te = has_extra_state(module)
+            hooks = _te_hooks(module, history_len) if is_te else _torch_hooks(module)
+            for name, hook in (hooks | {_MARK: is_te}).items():
+                stack.callback(set_attribute(module, name, hook))
+        stack.enter_context(modules[0].register_state_dict_pre_hook(_check_modules))
+        stack.enter_context(modules[0].register_load_state_dict_pre_hook(_check_modules))
+        return Handle(stack.pop_all().close)
 
 
-def dequantize_parameters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    for key in (prefix + name for name in module._parameters):
-        if is_quantized(state.get(key)) and not is_packed(getattr(module, key[len(prefix) :])):
-            state[key] = dequantize(state[key])
-
-
-def _save_torch(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-    type(module)._save_to_state_dict(module, state, prefix, keep_vars)
-    for key in (prefix + name for name in module._parameters if not keep_vars):
-        if is_packed(state.get(key)):
-            state[key] = values_off_gpu(state[key])
-
-
-def _load_torch(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    key = prefix + KEY
-    if _takes_no_state(module) and isinstance(
-        decode_in_memory(state.get(key), repr(key)), Fp8State | None
-    ):
-        state.pop(key, None)
-    dequantize_parameters(module, state, prefix)
-    type(module)._load_from_state_dict(module, state, prefix, *rest)
-
-
-def _takes_no_state(module: nn.Module) -> bool:
-    return type(module).set_extra_state is nn.Module.set_extra_state
+def _check_modules(model: nn.Module, *_: object) -> None:
+    """Refuse a TE module added after the hooks, which would silently pickle its state again."""
+    for name, module in model.named_modules():
+        if has_extra_state(module) != vars(module).get(_MARK, False):
+            raise InvalidValue(
+                f"{name!r} was added or converted after install_state_dict_hooks. Undo the hooks, "
+                "and install them again."
+            )
 
 
 class _EveryLinear:
@@ -70,11 +77,11 @@ class _EveryLinear:
         if not self._users:
             earlier = vars(nn.Linear).get(_LOAD)
 
-            def load(module: nn.Linear, state: Any, prefix: str, *rest: Any, **more: Any) -> None:
-                if _takes_no_state(module) and is_embedded(state.get(prefix + KEY)):
+            def load(module: nn.Linear, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+                if _has_no_extra_state(module) and is_embedded(state.get(prefix + KEY)):
                     del state[prefix + KEY]
                 inherited = super(nn.Linear, module)._load_from_state_dict
-                (partial(earlier, module) if earlier else inherited)(state, prefix, *rest, **more)
+                (partial(earlier, module) if earlier else inherited)(state, prefix, *args, **kwargs)
 
             self._undo = set_attribute(nn.Linear, _LOAD, load)
         self._users += 1
@@ -85,25 +92,60 @@ class _EveryLinear:
             self._undo()
 
 
-every_linear = _EveryLinear()
+_every_linear = _EveryLinear()
+
+
+def _torch_hooks(module: nn.Module) -> dict[str, Any]:
+    hooks = {_LOAD: partial(_load_torch, module)}
+    # Any stack of experts, quantized or not, since `use_experts` may quantize it later.
+    if any(param.ndim == 3 for param in module.parameters(recurse=False)):
+        hooks["_save_to_state_dict"] = partial(_save_torch, module)
+    return hooks
+
+
+def _save_torch(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    type(module)._save_to_state_dict(module, state, prefix, keep_vars)
+    for key in (prefix + name for name in module._parameters if not keep_vars):
+        if is_packed(state.get(key)):
+            state[key] = weights.values_off_gpu(state[key])
+
+
+def _load_torch(module: nn.Module, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    key = prefix + KEY
+    if _has_no_extra_state(module):
+        saved = decode_in_memory(state.get(key), repr(key))
+        if isinstance(saved, Fp8State | None):  # a TE module's, which this one has no use for
+            state.pop(key, None)
+    _dequantize_parameters(module, state, prefix)
+    type(module)._load_from_state_dict(module, state, prefix, *args)
+
+
+def _dequantize_parameters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    for key in (prefix + name for name in module._parameters):
+        if is_quantized(state.get(key)) and not is_packed(getattr(module, key[len(prefix) :])):
+            state[key] = dequantize(state[key])
+
+
+def _has_no_extra_state(module: nn.Module) -> bool:
+    return type(module).set_extra_state is nn.Module.set_extra_state
 
 
 def _te_hooks(module: nn.Module, history_len: int | None) -> dict[str, Any]:
-    """Partials, since a copy of the module then gets hooks of its own."""
+    """The attributes to set on a TE module. Partials, so that a deep copy rebinds them."""
     slots = sum(slot_counts(module).values())
     size = extra_state.size_for(slots, history_len) if slots and history_len else 0
-    own = {
+    hooks = {
         "get_extra_state": partial(_get_extra_state, module, size),
         "set_extra_state": partial(_set_extra_state, module),
         "_save_to_state_dict": partial(_save_te, module),
-        "_load_from_state_dict": partial(_load_te, module),
+        _LOAD: partial(_load_te, module),
         # transformers 5.0 to 5.3 takes the state for a parameter: it checks its shape, and sets it.
         KEY: torch.empty(size, dtype=torch.uint8, device="meta"),
         "register_parameter": partial(_register_parameter, module),
     }
     if hasattr(type(module), "sharded_state_dict"):
-        own["sharded_state_dict"] = partial(_sharded_state_dict, module)
-    return own
+        hooks["sharded_state_dict"] = partial(_sharded_state_dict, module)
+    return hooks
 
 
 def _sharded_state_dict(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,9 +160,11 @@ def _sharded_state_dict(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _get_extra_state(module: nn.Module, size: int) -> Tensor:
     if not size:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
-    own = {name: local_part(each) for name, each in _te_weights(module).items()}
-    found = {k: weights.scale_of(as_quantized(v)) for k, v in own.items() if not v.is_meta}
-    scales = {name: scale for name, scale in found.items() if scale}
+    scales = {}
+    for name, weight in _te_weights(module).items():
+        local = local_part(weight)
+        if not local.is_meta and (scale := weights.scale_of(as_quantized(local))):
+            scales[name] = scale
     state = fp8_state.state_of(module)
     packed = extra_state.pack(state and replace(state, weight_scales=scales), size)
     if len(packed) > size:
@@ -155,7 +199,7 @@ def _save_te(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: b
 
 
 def _load_te(
-    module: nn.Module, state: dict[str, Any], prefix: str, options: Any, *rest: Any
+    module: nn.Module, state: dict[str, Any], prefix: str, local_metadata: Any, *args: Any
 ) -> None:
     key = prefix + KEY
     saved = _decoded(state.get(key), repr(key))
@@ -168,25 +212,25 @@ def _load_te(
     }
     for name, weight in written.items():
         _write(weight, state.pop(prefix + name), saved.weight_scales.get(name) if saved else None)
-    dequantize_parameters(module, state, prefix)
+    _dequantize_parameters(module, state, prefix)
     state[key] = None
-    # Hidden from torch, which would miss their keys, or quantise them by the delayed scale.
+    # Hide them from torch, which would report their keys missing, or requantize them.
     module._parameters.update(dict.fromkeys(written))
     try:
-        type(module)._load_from_state_dict(module, state, prefix, options, *rest)
+        type(module)._load_from_state_dict(module, state, prefix, local_metadata, *args)
     finally:
         module._parameters.update(written)
     if has_new_weights:
         # transformers 4 assigns one key at a time, so the state may have come just before.
-        is_assigned = options.get("assign_to_params_buffers", False)
+        is_assigned = local_metadata.get("assign_to_params_buffers", False)
         if is_assigned and getattr(module, "primary_weights_in_fp8", False):
-            note_kind_of_weights(module)
+            weights.update_fp8_flag(module)
         fp8_state.follow_new_weights(module, has_new_state or is_assigned)
 
 
 def _te_weights(module: nn.Module) -> dict[str, Tensor]:
     named = module.named_parameters(recurse=False)
-    return {k: each for k, each in named if is_quantized(each) or members_of(each) is not None}
+    return {name: p for name, p in named if is_quantized(p) or members_of(p) is not None}
 
 
 def _decoded(value: Any, name: str) -> Fp8State | None:
@@ -198,10 +242,10 @@ def _decoded(value: Any, name: str) -> Fp8State | None:
 
 
 def _restore(module: nn.Module, state: Fp8State | None, name: str) -> bool:
-    fitting, note, is_loss = fp8_state.plan_restoration(module, state, name)
+    fitting, note, is_lossy = fp8_state.plan_restoration(module, state, name)
     if fitting:
         fp8_state.restore(module, fitting)
-    if is_loss or (not fitting and state and state.tensors):
+    if is_lossy or (not fitting and state and state.tensors):
         warnings.warn(f"{name}: {note}.", stacklevel=2)
     return bool(fitting)
 
@@ -213,48 +257,4 @@ def _write(weight: Any, values: Any, scale: float | None) -> None:
     source = as_quantized(values) or Lazy.of(dequantize(values))
     if weights.needs_new_scales(source, weight):
         warnings.warn(f"A block-FP8 weight is {weights.REQUANTIZED}.", stacklevel=2)
-    weights.write(weight, source, scale)
-
-
-_MARK = "_compat_state_dict_hooks"
-
-
-def install_state_dict_hooks(
-    model: nn.Module, *, fp8_state: bool = True, amax_history_len: int = 1024
-) -> Handle:
-    """Make the model's state dict plain tensors of fixed sizes, and its loading free of pickles.
-
-    With `fp8_state=False` the state dict has the keys of the plain torch model and no others.
-    `amax_history_len` is the longest history that there must be room for.
-    """
-    modules = list(unwrapped(model).modules())
-    if type(amax_history_len) is not int or amax_history_len < 1:
-        raise InvalidValue(
-            f"amax_history_len must be a positive integer; got {amax_history_len!r}."
-        )
-    if any(_MARK in vars(module) for module in modules):
-        raise InvalidValue(
-            "The model has these hooks already. Undo them before installing others. A copy keeps "
-            "its original's for good, so copy a model before it has any."
-        )
-    room = amax_history_len if fp8_state else None
-    with ExitStack() as stack:
-        stack.enter_context(every_linear)
-        for module in modules:
-            is_te = has_extra_state(module)
-            hooks = _te_hooks(module, room) if is_te else _torch_hooks(module)
-            for name, hook in (hooks | {_MARK: is_te}).items():
-                stack.callback(set_attribute(module, name, hook))
-        stack.enter_context(modules[0].register_state_dict_pre_hook(_check_modules))
-        stack.enter_context(modules[0].register_load_state_dict_pre_hook(_check_modules))
-        return Handle(stack.pop_all().close)
-
-
-def _check_modules(model: nn.Module, *_: object) -> None:
-    """A TE module that came later would pickle its state again, with nothing to show for it."""
-    for name, module in model.named_modules():
-        if has_extra_state(module) != vars(module).get(_MARK, False):
-            raise InvalidValue(
-                f"{name!r} was added or converted after install_state_dict_hooks. Undo the hooks, "
-                "and install them again."
-            )
+    weights.load_into(weight, source, scale)

@@ -1,4 +1,4 @@
-"""A model's state by checkpoint keys, and where a checkpoint has those keys."""
+"""Lists a model's state by checkpoint key, and finds those keys in a nested checkpoint."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -17,33 +17,8 @@ from compat._utils.handle import set_attribute
 from compat._utils.modules import unwrapped, without_wrappers
 
 
-def find_prefix(
-    wanted: Mapping[str, Hashable], keys: Iterable[str], given: str | None, option: str
-) -> str:
-    """The part of a nested state that has the most of what is wanted, each by any of its keys."""
-    if not isinstance(given, str | None):
-        raise InvalidType(f"`{option}` is a key such as 'model'; got {given!r}.")
-    if given is not None:
-        return given.removesuffix(".")
-    found: defaultdict[str, set[Hashable]] = defaultdict(set)
-    for parts in (key.split(".") for key in keys):
-        for cut in range(len(parts)):
-            if (rest := ".".join(parts[cut:])) in wanted:
-                found[".".join(parts[:cut])].add(wanted[rest])
-    counts = Counter({prefix: len(each) for prefix, each in found.items()})
-    most = max(counts.values(), default=0)
-    if counts[""] == most:
-        return ""
-    best = [prefix for prefix, count in counts.items() if count == most]
-    if len(best) > 1:
-        raise InvalidValue(
-            f"The checkpoint has a match under each of {some(best)}. Pass `{option}`."
-        )
-    return best[0]
-
-
 class TeModule(NamedTuple):
-    """Stands in the place of its `_extra_state`."""
+    """Stands for a TE module's `_extra_state`, so that TE never pickles it."""
 
     module: nn.Module
 
@@ -61,8 +36,36 @@ def model_entries(model: nn.Module) -> dict[str, Any]:
             _check_values(key, value)
         members = members_of(value)
         named = {key: value} if members is None else {f"{key}{i}": m for i, m in enumerate(members)}
-        entries |= {without_wrappers(name): each for name, each in named.items()}
+        entries |= {without_wrappers(name): entry for name, entry in named.items()}
     return entries
+
+
+def find_prefix(
+    wanted: Mapping[str, Hashable], keys: Iterable[str], given: str | None, option: str
+) -> str:
+    """The prefix under which `keys` has the most of `wanted`, unless the user has `given` one.
+
+    `wanted` maps each key to an identity, so that tied weights count once.
+    """
+    if not isinstance(given, str | None):
+        raise InvalidType(f"`{option}` is a key such as 'model'; got {given!r}.")
+    if given is not None:
+        return given.removesuffix(".")
+    found: defaultdict[str, set[Hashable]] = defaultdict(set)
+    for parts in (key.split(".") for key in keys):
+        for cut in range(len(parts)):
+            if (suffix := ".".join(parts[cut:])) in wanted:
+                found[".".join(parts[:cut])].add(wanted[suffix])
+    counts = Counter({prefix: len(matches) for prefix, matches in found.items()})
+    most = max(counts.values(), default=0)
+    if counts[""] == most:
+        return ""
+    best = [prefix for prefix, count in counts.items() if count == most]
+    if len(best) > 1:
+        raise InvalidValue(
+            f"The checkpoint has a match under each of {some(best)}. Pass `{option}`."
+        )
+    return best[0]
 
 
 def _check_values(key: str, tensor: Tensor) -> None:

@@ -1,13 +1,10 @@
-"""`load_checkpoint`: everything is matched, checked and read once before the model is touched.
-
-Some models hold the scales themselves, as transformers' FP8Linear holds `weight_scale_inv`.
-"""
+"""`load_checkpoint`: everything is matched, checked and read once before the model is touched."""
 
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -20,11 +17,10 @@ from compat._checkpoint.buffers import plan_buffers, restore_buffers
 from compat._checkpoint.io.entries import Entries, is_tensor, nested, under, with_tensors_read
 from compat._checkpoint.io.extra_state import KEY, is_extra_state, module_of
 from compat._checkpoint.io.opening import Opened, PathLike, lacks_variant, open_checkpoint
-from compat._checkpoint.io.published import SCALE_INV, BlockFp8, UnreadCodes, find_scales
+from compat._checkpoint.io.published import match_model_layout
 from compat._checkpoint.keys import TeModule, find_prefix, model_entries
-from compat._checkpoint.load_checks import describe_overflow, overflow_warning, shared_path_warning
-from compat._quant import fnuz as variants
-from compat._quant.reference import FP8_DTYPES
+from compat._checkpoint.load_checks import Pair, describe_overflow, overflow_warning
+from compat._quant.fnuz import count_rounded
 from compat._quant.tensor import Quantized
 from compat._te import fp8_state, weights
 from compat._te.fp8_state import Fp8State
@@ -57,60 +53,6 @@ class LoadReport:
         return "\n".join(lines) or "Loaded as it was saved."
 
 
-def as_model_holds(entries: Entries, own: Mapping[str, Any]) -> Entries:
-    """The entries for a model with these tensors. Raises where codes and scales would part."""
-    tensors = {key: value for key, value in own.items() if isinstance(value, Tensor)}
-    own_scales, result = find_scales(tensors), dict(entries)
-    for key, entry in entries.items():
-        target, scale_keys = tensors.get(key), own_scales.get(key, [])
-        is_qdata = isinstance(entry, Lazy) and target is not None and target.dtype == entry.dtype
-        if isinstance(entry, BlockFp8 | UnreadCodes):
-            module = key.removesuffix(key.rpartition(".")[2])
-            stored = {module + name: part for name, part in entry.stored.items()}
-            if stored.keys() <= tensors.keys() and (len(stored) > 1 or is_qdata):
-                result |= stored
-                if (scale := key + SCALE_INV) in stored:
-                    result[scale] = _as_held(stored[scale], tensors[scale])
-                continue
-            if isinstance(entry, UnreadCodes):
-                entry.read()  # raises the refusal
-            if target is not None and target.dtype != entry.dtype:  # round once, not twice
-                result[key] = replace(entry, dtype=torch.float32)
-        if is_tensor(entry) and not is_qdata and any(name not in entries for name in scale_keys):
-            result |= _split(key, entry, scale_keys, tensors)
-    return result
-
-
-def _as_held(part: Lazy, target: Tensor) -> Lazy:
-    """Some files store E8M0 scales as bytes."""
-    is_e8m0 = part.dtype == torch.uint8 and target.dtype.is_floating_point
-    return part.viewed(lambda data: data.view(torch.float8_e8m0fnu)) if is_e8m0 else part
-
-
-def _split(key: str, entry: Any, scale_keys: list[str], tensors: Mapping[str, Tensor]) -> Entries:
-    """The codes and scales of a quantized entry, as from `compat checkpoint convert`."""
-    target = tensors[scale_keys[0]]
-    if (
-        isinstance(entry, Quantized)
-        and scale_keys == [key + SCALE_INV]
-        and entry.format.has_float_scales
-        and FP8_DTYPES[entry.format.element] == tensors[key].dtype
-        and not entry.is_swapped
-        and (layout := entry.essential().rowwise)
-        and layout.scales.shape == (math.prod(target.shape[:-1]), *(target.shape[-1:] or [1]))
-    ):
-        scales = layout.scales.read().reshape(target.shape)
-        if target.is_floating_point() and torch.equal(scales.to(target.dtype).float(), scales):
-            qdata = layout.qdata.viewed(lambda data: data.view(tensors[key].dtype))
-            qdata = qdata.viewed(lambda data: data.reshape(entry.shape))
-            return {key: qdata, scale_keys[0]: Lazy.of(scales)}
-    raise InvalidValue(
-        f"The model holds {key!r} as codes with scales in {some(scale_keys)}, and the checkpoint "
-        "has no such scales. Load it into a model that is not quantized, or load the checkpoint "
-        "that this model was built for."
-    )
-
-
 def load_checkpoint(
     model: nn.Module,
     path: PathLike,
@@ -133,18 +75,21 @@ def load_checkpoint(
 
 
 class ModelLoad:
+    """A planned load. Building it runs every check, and only `apply` changes the model."""
+
     def __init__(self, model: nn.Module, opened: Opened, strict: bool, prefix: str | None) -> None:
-        self._model, self._own = model, model_entries(model)
+        self._model, self._targets = model, model_entries(model)
         entries = {without_wrappers(key): entry for key, entry in opened.entries.items()}
-        tensors = {key: id(own) for key, own in self._own.items() if not is_extra_state(key)}
-        prefix = find_prefix(tensors, entries, prefix, "prefix")
-        self._entries = as_model_holds(self._regrouped(under(entries, prefix)), self._own)
-        self._pairs: dict[str, tuple[Tensor, Any]] = {
-            key: (self._own[key], self._entries[key]) for key in tensors if key in self._entries
+        tensors = {
+            key: id(target) for key, target in self._targets.items() if not is_extra_state(key)
         }
-        self._is_raw = opened.format != "portable"
-        unsure = [key for key, each in self._entries.items() if lacks_variant(each)]
-        self.report = LoadReport(prefix, _beside(prefix, entries), bool(unsure))
+        prefix = find_prefix(tensors, entries, prefix, "prefix")
+        regrouped = self._regroup_extra_states(under(entries, prefix))
+        self._entries = saved = match_model_layout(regrouped, self._targets)
+        self._pairs = {key: Pair(self._targets[key], saved[key]) for key in tensors if key in saved}
+        self._is_raw = opened.container != "portable"
+        unknown_variant = [key for key, entry in saved.items() if lacks_variant(entry)]
+        self.report = LoadReport(prefix, _keys_outside(prefix, entries), bool(unknown_variant))
         self.warnings: list[str] = []  # to be given before anything is written
         self._steps: list[Callable[[], object]] = []
         self._foreign_steps: list[Callable[[], object]] = []
@@ -152,45 +97,49 @@ class ModelLoad:
         self._modules = {without_wrappers(name): module for name, module in named}
         self._match(strict)
         self._check_tensors()
-        _check_variant([key for key in unsure if key in self._own])
+        if (keys := [key for key in unknown_variant if key in self._targets]) and gpu_uses_fnuz():
+            raise InvalidValue(
+                f"The checkpoint does not say which FP8 variant {some(keys, 1)} has, and the wrong "
+                "one halves or doubles it. Pass fnuz=True if an MI300 wrote it, or else False."
+            )
         self._plan_tensors()
         self._plan_extra_states()
         self._plan_buffers()
-        self._find_hazards(opened)
+        self._collect_warnings(opened)
 
     def apply(self) -> None:
-        # Only another library's code can still refuse what it is given, so that goes first.
+        # Another library's `set_extra_state` can still fail, so it runs before any write.
         for step in (*self._foreign_steps, *self._steps):
             step()
 
-    def _regrouped(self, entries: Entries) -> Entries:
-        """A distributed checkpoint flattens an extra state that is a dict."""
-        kept: Entries = {}
+    def _regroup_extra_states(self, entries: Entries) -> Entries:
+        """Nest again the dict-valued extra states that a distributed checkpoint flattens."""
+        others: Entries = {}
         flattened: defaultdict[str, Entries] = defaultdict(dict)
         for key, entry in entries.items():
-            module, found, rest = f".{key}".partition(f".{KEY}.")
+            module, found, subkey = f".{key}".partition(f".{KEY}.")
             owner = f"{module}.{KEY}"[1:]
-            if found and owner in self._own and not isinstance(self._own[owner], TeModule):
-                flattened[owner][rest] = entry
+            if found and owner in self._targets and not isinstance(self._targets[owner], TeModule):
+                flattened[owner][subkey] = entry
             else:
-                kept[key] = entry
-        return kept | {owner: nested(parts) for owner, parts in flattened.items()}
+                others[key] = entry
+        return others | {owner: nested(parts) for owner, parts in flattened.items()}
 
     def _match(self, strict: bool) -> None:
-        """TE's extra states, its empty biases and the second of a tied pair need no match."""
-        report, loaded = self.report, {id(own) for own, _ in self._pairs.values()}
-        for key, own in self._own.items():
-            is_real = not (own is None or isinstance(own, TeModule) or _is_empty(own))
-            if key not in self._entries and is_real and id(own) not in loaded:
+        """Find missing and unexpected keys. TE's states, empty tensors and tied copies pass."""
+        report, loaded = self.report, {id(target) for target, _ in self._pairs.values()}
+        for key, target in self._targets.items():
+            is_real = not (target is None or isinstance(target, TeModule) or _is_empty(target))
+            if key not in self._entries and is_real and id(target) not in loaded:
                 report.missing.append(key)
         for key, entry in self._entries.items():
-            is_te = isinstance(self._own.get(key), TeModule)
+            is_te = isinstance(self._targets.get(key), TeModule)
             if isinstance(entry, Fp8State):
                 if entry.tensors and not is_te:
                     report.converted[key] = "delayed scales left out: no TE module takes them"
             elif entry is None and is_extra_state(key):
                 continue
-            elif (is_te or key not in self._own) and not _is_empty(entry):
+            elif (is_te or key not in self._targets) and not _is_empty(entry):
                 report.unexpected.append(key)
         found = {"lacks": report.missing, "has no place in the model for": report.unexpected}
         problems = " and ".join(f"{text} {some(keys)}" for text, keys in found.items() if keys)
@@ -201,45 +150,46 @@ class ModelLoad:
             )
 
     def _check_tensors(self) -> None:
-        held = [*self._model.parameters(), *self._model.buffers()]
-        identities = set(map(id, held))
-        has_groups = any(members_of(each) is not None for each in held)
-        for key, (own, entry) in self._pairs.items():
-            if id(own) not in identities and not (has_groups and key[-1].isdigit()):
+        tensors = [*self._model.parameters(), *self._model.buffers()]
+        identities = set(map(id, tensors))
+        has_groups = any(members_of(tensor) is not None for tensor in tensors)
+        for key, (target, entry) in self._pairs.items():
+            if id(target) not in identities and not (has_groups and key[-1].isdigit()):
                 raise Unsupported(
                     f"A state-dict hook computes {key!r}, so it cannot be written in place. Pass "
                     "read_checkpoint(path).tensors to the model's load_state_dict instead."
                 )
             if any(
-                size > 1 and not step for size, step in zip(own.shape, own.stride(), strict=True)
+                size > 1 and not step
+                for size, step in zip(target.shape, target.stride(), strict=True)
             ):
                 raise Unsupported(f"{key!r} is an expanded tensor in the model. Clone it first.")
             shape = entry.shape if is_tensor(entry) else "no tensor"
-            if shape != tuple(own.shape):
+            if shape != tuple(target.shape):
                 raise InvalidValue(
-                    f"{key!r} is {shape} in the checkpoint and {tuple(own.shape)} in the model. "
+                    f"{key!r} is {shape} in the checkpoint and {tuple(target.shape)} in the model. "
                     "Build the model as it was saved."
                 )
 
     def _plan_tensors(self) -> None:
         first_keys: dict[int, str] = {}
         overflows: dict[str, str] = {}
-        for key, (own, entry) in self._pairs.items():
-            if (first := first_keys.setdefault(id(own), key)) != key:
+        for key, (target, entry) in self._pairs.items():
+            if (first := first_keys.setdefault(id(target), key)) != key:
                 _check_tied(first, self._entries[first], key, entry)
                 continue
-            if overflow := describe_overflow(_verified(entry), own.dtype):
+            if overflow := describe_overflow(_verified(entry), target.dtype):
                 overflows[key] = overflow
-            source = weights.fitted(entry, own)
-            if change := overflow or weights.conversion(entry, own):
+            source = weights.in_target_variant(entry, target)
+            if change := overflow or weights.describe_conversion(entry, target):
                 self.report.converted[key] = change
-            if source is not entry and (count := variants.count_rounded(entry)):
+            if source is not entry and (count := count_rounded(entry)):
                 self.report.rounded[key] = count
-            self._steps.append(partial(weights.write, own, source, self._saved_scale(key)))
+            self._steps.append(partial(weights.load_into, target, source, self._saved_scale(key)))
         self.warnings += overflow_warning(overflows)
 
     def _saved_scale(self, key: str) -> float | None:
-        """Of an FP8 weight that our hooks saved as its values."""
+        """The scale of an FP8 weight that our hooks saved dequantized."""
         module, dot, name = key.rpartition(".")
         state = self._entries.get(module + dot + KEY)
         return state.weight_scales.get(name) if isinstance(state, Fp8State) else None
@@ -247,20 +197,21 @@ class ModelLoad:
     def _plan_extra_states(self) -> None:
         unrestored: dict[str, str] = {}
         written = {key.rpartition(".")[0] for key in self._pairs}
-        for key, own in self._own.items():
+        for key, target in self._targets.items():
             entry, name = self._entries.get(key), module_of(key)
-            if isinstance(own, TeModule):
+            if isinstance(target, TeModule):
                 saved = entry if isinstance(entry, Fp8State) else None
                 if saved is None and name not in written:
                     continue
-                state, note, is_loss = fp8_state.plan_restoration(own.module, saved, name)
+                module = target.module
+                state, note, is_lossy = fp8_state.plan_restoration(module, saved, name)
                 if note:
                     self.report.converted[key] = note
-                if note and is_loss:
+                if note and is_lossy:
                     unrestored[key] = note
                 if state:
-                    self._steps.append(partial(fp8_state.restore, own.module, state))
-                self._steps.append(partial(fp8_state.follow_new_weights, own.module, bool(state)))
+                    self._steps.append(partial(fp8_state.restore, module, state))
+                self._steps.append(partial(fp8_state.follow_new_weights, module, bool(state)))
             elif is_extra_state(key) and key in self._entries and not isinstance(entry, Fp8State):
                 if self._is_raw and not (entry is None or is_tensor(entry)):
                     self.report.converted[key] = "read as plain data"
@@ -283,7 +234,7 @@ class ModelLoad:
                 "to_empty() leaves them. Compute them again, as the model's constructor does."
             )
 
-    def _find_hazards(self, opened: Opened) -> None:
+    def _collect_warnings(self, opened: Opened) -> None:
         modules, pairs = self._modules, self._pairs
         is_from_te = any(isinstance(entry, Fp8State) for entry in self._entries.values())
         self.warnings += [
@@ -291,12 +242,12 @@ class ModelLoad:
             *load_checks.reversible_merge(modules, pairs),
             *load_checks.broken_ties(self._model, pairs),
             *load_checks.gamma_mismatch(modules, pairs, is_from_te),
-            *shared_path_warning(modules.values(), opened.files[0]),
+            *load_checks.shared_path_warning(modules.values(), opened.files[0]),
         ]
 
 
 def _verified(entry: Lazy | Quantized) -> Lazy | Quantized:
-    """Reading checks an entry. A plain one comes back in memory, so as not to be read twice."""
+    """Read an entry to verify its checksum. A plain one is returned in memory, for reuse."""
     if isinstance(entry, Lazy):
         return Lazy.of(entry.read())
     for part in entry.parts:
@@ -304,21 +255,13 @@ def _verified(entry: Lazy | Quantized) -> Lazy | Quantized:
     return entry
 
 
-def _beside(prefix: str, keys: Iterable[str]) -> list[str]:
-    """The outermost keys that lead away from the prefix."""
+def _keys_outside(prefix: str, keys: Iterable[str]) -> list[str]:
+    """The outermost keys that are not under the prefix."""
     path, found = prefix.split("."), {}
     for parts in (key.split(".") for key in keys if prefix and not key.startswith(f"{prefix}.")):
         shared = len([*takewhile(lambda pair: pair[0] == pair[1], zip(parts, path, strict=False))])
         found[".".join(parts[: shared + 1])] = True
     return list(found)
-
-
-def _check_variant(unsure: list[str]) -> None:
-    if unsure and gpu_uses_fnuz():
-        raise InvalidValue(
-            f"The checkpoint does not say which flavour of FP8 {some(unsure, 1)} has, and the "
-            "wrong one halves or doubles it. Pass fnuz=True if an MI300 wrote it, or else False."
-        )
 
 
 def _is_empty(value: Any) -> bool:

@@ -1,6 +1,5 @@
-"""`save_checkpoint`."""
+"""`save_checkpoint`: writes a model's state as a portable checkpoint, from one rank or many."""
 
-import zlib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from compat._checkpoint.io import portable
 from compat._checkpoint.io.extra_state import is_extra_state
 from compat._checkpoint.io.limits import warn
 from compat._checkpoint.io.opening import PathLike, as_path
-from compat._checkpoint.io.regions import Region
+from compat._checkpoint.io.regions import Region, crc32_of
 from compat._checkpoint.io.safetensors_files import read_header
 from compat._checkpoint.keys import TeModule, model_entries
 from compat._quant.tensor import Quantized
@@ -33,29 +32,6 @@ from compat._utils.errors import some
 from compat._utils.lazy import Lazy, bytes_of
 
 
-def _differing(entries: Mapping[str, Any], groups: Iterable[Any]) -> list[str]:
-    """The keys whose tensors are not the same on all ranks of the groups. Every rank calls."""
-    own = {key: _crc32(entry) for key, entry in entries.items()}
-    keys: set[str] = set()
-    for group in dict.fromkeys(groups):
-        by_rank: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(by_rank, own, group=group)
-        keys.update(key for theirs in by_rank for key, _ in theirs.items() ^ own.items())
-    return sorted(keys)
-
-
-def checksums(path: Path, ignored: Collection[str]) -> tuple[str, dict[str, str]]:
-    whole, by_name = portable.checksums(read_header(Region.of_file(path)))
-    return whole, {name: crc for name, crc in by_name.items() if name.split(":")[0] not in ignored}
-
-
-def _crc32(entry: Lazy | Quantized) -> int:
-    crc32 = 0
-    for part in entry.parts if isinstance(entry, Quantized) else [entry]:
-        crc32 = zlib.crc32(bytes_of(part.read()), crc32)
-    return crc32
-
-
 @torch.no_grad()
 def save_checkpoint(model: nn.Module, path: PathLike) -> None:
     """Write the model's weights and FP8 state as one safetensors file, with no pickle in it.
@@ -66,9 +42,9 @@ def save_checkpoint(model: nn.Module, path: PathLike) -> None:
     """
     destination, state = as_path(path), model_entries(model)
     sharded = {id(value): value for value in state.values() if is_sharded(value)}
-    groups = [group for each in sharded.values() for group in each.device_mesh.get_all_groups()]
+    groups = [group for value in sharded.values() for group in value.device_mesh.get_all_groups()]
     is_writer = is_first_rank(groups)
-    gathered = {identity: _gathered(each, is_writer) for identity, each in sharded.items()}
+    gathered = {identity: _gathered(value, is_writer) for identity, value in sharded.items()}
     # Data-parallel replicas may differ in these, as in a batch norm's statistics.
     buffers = set(map(id, model.buffers()))
     per_rank = {key for key, value in state.items() if id(value) in buffers or is_extra_state(key)}
@@ -79,9 +55,10 @@ def save_checkpoint(model: nn.Module, path: PathLike) -> None:
         differing = _differing(tensors, groups)
 
     def write() -> None:
-        entries = {key: gathered.get(id(each)) or _entry(each) for key, each in state.items()}
-        kept = {k: v for k, v in entries.items() if v is not None or state[k] is None}
-        _write(kept, destination, per_rank)
+        entries = {key: gathered.get(id(value)) or _entry(value) for key, value in state.items()}
+        # A TE module that has no FP8 state is left out.
+        entries = {k: v for k, v in entries.items() if v is not None or state[k] is None}
+        _write(entries, destination, per_rank)
 
     on_first_rank(groups, write)
     if differing:
@@ -97,7 +74,7 @@ def _write(entries: dict[str, Any], destination: Path, per_rank: set[str]) -> No
         with replacing_file(destination) as file:
             portable.write(file, entries)
             file.flush()
-            claim(destination, Path(file.name), lambda path: checksums(path, per_rank))
+            claim(destination, Path(file.name), lambda path: _checksums(path, per_rank))
     except PathTaken as taken:
         own_path = destination.with_stem(f"{destination.stem}.rank{dist.get_rank()}")
         with replacing_file(own_path) as file:
@@ -109,20 +86,40 @@ def _write(entries: dict[str, Any], destination: Path, per_rank: set[str]) -> No
         )
 
 
+def _checksums(path: Path, ignored: Collection[str]) -> tuple[str, dict[str, str]]:
+    whole, by_name = portable.checksums(read_header(Region.of_file(path)))
+    return whole, {name: crc for name, crc in by_name.items() if name.split(":")[0] not in ignored}
+
+
 def _entry(value: Any) -> Any:
     if isinstance(value, TeModule):
         return state_of(value.module)
     if quantized := as_quantized(value):
         return quantized.essential()
-    if is_quantized(value):  # by a class whose codes only its own methods understand
+    if is_quantized(value):  # of a class whose qdata we cannot read
         return Lazy(tuple(value.shape), value.dtype, lambda: dequantize(value), id(value))
     return Lazy.of(value) if isinstance(value, Tensor) else value
 
 
 def _gathered(tensor: Any, is_writer: bool) -> Any:
-    """Ranks quantise their shares on their own, so codes are kept only if one scale gives all."""
+    """Gather a DTensor. It stays quantized only if one scale fits all of its shards."""
     whole = dequantize(tensor).full_tensor()  # type: ignore[attr-defined]
     if not is_writer:
         return None
-    whole, own = whole.cpu(), as_quantized(local_part(tensor))
-    return (own and weights.recovered(whole, own.format, weights.scale_of(own))) or Lazy.of(whole)
+    whole, shard = whole.cpu(), as_quantized(local_part(tensor))
+    quantized = shard and weights.recover_qdata(whole, shard.format, weights.scale_of(shard))
+    return quantized or Lazy.of(whole)
+
+
+def _differing(entries: Mapping[str, Any], groups: Iterable[Any]) -> list[str]:
+    """The keys whose tensors are not the same on all ranks of the groups. Every rank calls."""
+    own = {}
+    for key, entry in entries.items():
+        parts = entry.parts if isinstance(entry, Quantized) else [entry]
+        own[key] = crc32_of(bytes_of(part.read()) for part in parts)
+    keys: set[str] = set()
+    for group in dict.fromkeys(groups):
+        by_rank: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(by_rank, own, group=group)
+        keys.update(key for theirs in by_rank for key, _ in theirs.items() ^ own.items())
+    return sorted(keys)

@@ -15,11 +15,11 @@ from compat._utils.printable import printable
 
 _JSON_VERSION = 1
 _LARGE = 2**28  # bytes, from which progress is shown
-_FLAVOURS = {"ocp": False, "fnuz": True, None: None}
+_IS_FNUZ = {"ocp": False, "fnuz": True, None: None}
 _ACTIONS = {
     "inspect": "List what it holds, without reading the tensors.",
     "convert": "Write it in the portable form.",
-    "strip": "Write its tensors alone, dequantised, as plain safetensors.",
+    "strip": "Write its tensors alone, dequantized, as plain safetensors.",
     "hash": "Digest its values; or compare two, and exit with 1 if they differ.",
 }
 
@@ -33,10 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         if name in ("convert", "strip"):
             add("destination", type=Path, help="a file, replaced once the new one is whole")
         if name == "convert":
-            add("--to", choices=("ocp", "fnuz"), help="the flavour of FP8 to write")
+            add("--to", choices=("ocp", "fnuz"), help="the FP8 variant to write")
         if name == "hash":
             add("other", type=Path, nargs="?", help="a second checkpoint")
-        add("--from", dest="flavour", choices=("ocp", "fnuz"), help="if the source does not say")
+        add("--from", dest="variant", choices=("ocp", "fnuz"), help="if the source does not say")
         add("--prefix", default="", metavar="KEY", help="only this part of a nested state")
         add("--allow", action="append", default=[], metavar="NAME", help="read as plain data")
         add("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
@@ -49,9 +49,8 @@ def run(options: argparse.Namespace) -> int:
         from compat._checkpoint.io.limits import allocating
         from compat._cli import checkpoint_actions as actions
 
-        source = actions.Source(
-            options.source, _FLAVOURS[options.flavour], options.allow, options.prefix
-        )
+        fnuz = _IS_FNUZ[options.variant]
+        source = actions.Source(options.source, fnuz, options.allow, options.prefix)
         with (
             _warnings_as_text() as warned,
             _progress(options.action) as progress,
@@ -61,9 +60,8 @@ def run(options: argparse.Namespace) -> int:
                 case "inspect":
                     result = actions.inspect(source)
                 case "convert":
-                    result = actions.convert(
-                        source, options.destination, _FLAVOURS[options.to], progress
-                    )
+                    to_fnuz = _IS_FNUZ[options.to]
+                    result = actions.convert(source, options.destination, to_fnuz, progress)
                 case "strip":
                     result = actions.strip(source, options.destination, progress)
                 case _:
@@ -103,20 +101,21 @@ def _print_json(document: dict[str, Any]) -> None:
 
 @contextmanager
 def _progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    """On stderr: a bar on a terminal, and in a log a line for each tenth."""
+    """Show progress on stderr: a bar on a terminal, or in a log a line for each tenth."""
     from rich.console import Console
     from rich.progress import Progress
 
-    console, tenths = Console(stderr=True), [0]
+    console, last_tenth = Console(stderr=True), 0
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(title, visible=False)
 
         def advance(done: int, total: int) -> None:
+            nonlocal last_tenth
             if total < _LARGE:
                 return
             bar.update(task, completed=done, total=total, visible=True)
-            if not console.is_terminal and tenths[0] != (tenth := 10 * done // total):
-                tenths[0] = tenth
+            if not console.is_terminal and last_tenth != (tenth := 10 * done // total):
+                last_tenth = tenth
                 print(f"{title}: {done / 1e9:.1f} of {total / 1e9:.1f} GB", file=sys.stderr)
 
         yield advance

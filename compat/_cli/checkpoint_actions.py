@@ -1,22 +1,26 @@
-"""What each action of `compat checkpoint` does, and says as JSON and as text."""
+"""The actions of `compat checkpoint`. Each returns its result as JSON and as text."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compat._checkpoint import hashing, rewriting
+from compat._checkpoint import hashing
+from compat._checkpoint.io import portable, safetensors_files
 from compat._checkpoint.io.entries import is_tensor, under
-from compat._checkpoint.io.extra_state import module_of
+from compat._checkpoint.io.extra_state import is_extra_state, module_of
 from compat._checkpoint.io.opening import Opened, open_checkpoint
-from compat._checkpoint.io.published import UnreadCodes, refuse_unread
+from compat._checkpoint.io.published import UnreadQdata, refuse_unread
 from compat._checkpoint.io.safetensors_files import Progress
+from compat._quant.fnuz import count_rounded, in_variant
 from compat._quant.tensor import Quantized
-from compat._te.fp8_state import Fp8State, history_len
-from compat._utils.atomic import written_path
+from compat._te.fp8_state import Fp8State, rescaled
+from compat._utils.atomic import replacing_file, written_path
 from compat._utils.errors import InvalidValue, some
+from compat._utils.lazy import Lazy
 
-_ASSUMED = (
+_ASSUMES_OCP = (
     "Its FP8 is taken to be OCP, since it does not say. If an MI300 wrote it, pass --from fnuz."
 )
 
@@ -54,64 +58,84 @@ class Source(NamedTuple):
 
 def inspect(source: Source) -> Result:
     opened = source.open()
-    entries = opened.entries
-    tensors = {key: _of_tensor(each) for key, each in entries.items() if is_tensor(each)}
-    states = {module_of(k): _of_state(v) for k, v in entries.items() if isinstance(v, Fp8State)}
-    values = [k for k, each in entries.items() if not (k in tensors or isinstance(each, Fp8State))]
-    size = sum(each["bytes"] for each in tensors.values())
+    tensors, states, values = {}, {}, []
+    for key, entry in opened.entries.items():
+        if is_tensor(entry):
+            tensors[key] = _describe_tensor(entry)
+        elif isinstance(entry, Fp8State):
+            states[module_of(key)] = _describe_state(entry)
+        else:
+            values.append(key)
+    size = sum(tensor["bytes"] for tensor in tensors.values())
     rows = [
-        (key, f"{each['dtype']} {each['shape']}  {each['quantized'] or ''}")
-        for key, each in tensors.items()
+        (key, f"{tensor['dtype']} {tensor['shape']}  {tensor['quantized'] or ''}")
+        for key, tensor in tensors.items()
     ]
-    for name, each in states.items():
-        history = f", history of {n}" if (n := each["amax_history_len"]) else ""
-        rows.append((name or "(the model)", f"{each['recipe']}{history}"))
+    for name, state in states.items():
+        history = f", history of {n}" if (n := state["amax_history_len"]) else ""
+        rows.append((name or "(the model)", f"{state['recipe']}{history}"))
     rows += [(key, "a plain value") for key in values]
     width = min(max((len(key) for key, _ in rows), default=0), 80)
     lines = [f"{key:{width}}  {text}".rstrip() for key, text in rows]
     lines.append(
-        f"{opened.format}: {len(tensors)} tensors of {size:,} bytes, {len(states)} FP8 states, "
+        f"{opened.container}: {len(tensors)} tensors of {size:,} bytes, {len(states)} FP8 states, "
         f"{len(values)} other values."
     )
-    document = {"format": opened.format, "tensors": tensors, "fp8": states, "values": values}
+    document = {"format": opened.container, "tensors": tensors, "fp8": states, "values": values}
     return _result(opened, document, lines)
 
 
 def convert(source: Source, destination: Path, fnuz: bool | None, progress: Progress) -> Result:
     opened = source.open_to_write(destination)
     if fnuz is not None and opened.assumes_ocp:
-        raise InvalidValue(f"{source.path} does not say which flavour of FP8 it has. Pass --from.")
-    done = rewriting.convert(opened.entries, destination, fnuz, progress)
-    lines = [f"Wrote {len(opened.entries)} entries to {destination}."]
-    if changed := done["changed_flavour"]:
-        rounded = sum(done["rounded"].values())
-        lines.append(f"{len(changed)} changed flavour, and {rounded:,} elements were rounded.")
-    return _result(opened, {"destination": str(destination)} | done, lines)
+        raise InvalidValue(f"{source.path} does not say which FP8 variant it has. Pass --from.")
+    entries = opened.entries
+    converted = {key: _in_variant(entry, fnuz) for key, entry in entries.items()}
+    changed = [key for key, entry in entries.items() if converted[key] is not entry]
+    quantized = [key for key in changed if isinstance(entries[key], Quantized)]
+    rounded = {key: count for key in quantized if (count := count_rounded(entries[key]))}
+    with replacing_file(destination) as file, ThreadPoolExecutor(1) as writer:
+        portable.write(file, converted, progress, writer)
+    lines = [f"Wrote {len(entries)} entries to {destination}."]
+    if changed:
+        total = sum(rounded.values())
+        lines.append(f"{len(changed)} changed FP8 variant, and {total:,} elements were rounded.")
+    document = {"destination": str(destination), "changed_flavour": changed, "rounded": rounded}
+    return _result(opened, document, lines)
 
 
 def strip(source: Source, destination: Path, progress: Progress) -> Result:
     opened = source.open_to_write(destination)
-    done = rewriting.strip(opened.entries, destination, progress)
+    tensors = {
+        key: Lazy(entry.shape, entry.dtype, entry.read)
+        for key, entry in opened.entries.items()
+        if is_tensor(entry) and not is_extra_state(key)
+    }
+    with replacing_file(destination) as file, ThreadPoolExecutor(1) as writer:
+        safetensors_files.write(file, tensors, progress=progress, executor=writer)
+    dequantized = [key for key in tensors if isinstance(opened.entries[key], Quantized)]
+    removed = [key for key in opened.entries if key not in tensors]
     line = (
-        f"Wrote {destination}, with {len(done['dequantized'])} tensors dequantised and "
-        f"{len(done['removed'])} other entries left out."
+        f"Wrote {destination}, with {len(dequantized)} tensors dequantized and "
+        f"{len(removed)} other entries left out."
     )
-    return _result(opened, {"destination": str(destination)} | done, [line])
+    document = {"destination": str(destination), "dequantized": dequantized, "removed": removed}
+    return _result(opened, document, [line])
 
 
 def hash_values(source: Source, other: Path | None, progress: Progress) -> Result:
-    """Of two checkpoints, one that has nothing under the prefix is taken whole."""
+    """Hash one checkpoint, or compare two. If only one has the prefix, the other counts whole."""
     wholes = [open_checkpoint(source.path, source.fnuz, source.allow)]
     wholes += [open_checkpoint(other, None, source.allow)] if other else []
-    has_part = [bool(under(each.entries, source.prefix)) for each in wholes]
+    has_part = [bool(under(whole.entries, source.prefix)) for whole in wholes]
     opened, *others = (
-        each if any(has_part) and not has else source.part_of(each)
-        for each, has in zip(wholes, has_part, strict=True)
+        whole if any(has_part) and not has else source.part_of(whole)
+        for whole, has in zip(wholes, has_part, strict=True)
     )
     for part in (opened, *others):
         refuse_unread(part.entries)
     ours = hashing.digests(opened.entries, progress)
-    by_kind = {kind: hashing.combined(each) for kind, each in ours.items()}
+    by_kind = {kind: hashing.combined(digests) for kind, digests in ours.items()}
     document: dict[str, Any] = {"hash": hashing.combined(by_kind), **by_kind}
     lines = [f"{digest}  {name}" for name, digest in document.items()]
     for second in others:
@@ -128,11 +152,11 @@ def hash_values(source: Source, other: Path | None, progress: Progress) -> Resul
 
 def _result(opened: Opened, document: dict[str, Any], lines: list[str]) -> Result:
     is_assumed = opened.assumes_ocp
-    return Result(document | {"assumes_ocp": is_assumed}, lines + [_ASSUMED] * is_assumed)
+    return Result(document | {"assumes_ocp": is_assumed}, lines + [_ASSUMES_OCP] * is_assumed)
 
 
-def _of_tensor(entry: Any) -> dict[str, Any]:
-    unread = "codes that are not read" if isinstance(entry, UnreadCodes) else None
+def _describe_tensor(entry: Any) -> dict[str, Any]:
+    unread = "codes that are not read" if isinstance(entry, UnreadQdata) else None
     return {
         "shape": list(entry.shape),
         "dtype": str(entry.dtype).removeprefix("torch."),
@@ -141,9 +165,15 @@ def _of_tensor(entry: Any) -> dict[str, Any]:
     }
 
 
-def _of_state(state: Fp8State) -> dict[str, Any]:
+def _describe_state(state: Fp8State) -> dict[str, Any]:
     return {
         "recipe": state.recipe["name"],
-        "amax_history_len": history_len(state) or None,
+        "amax_history_len": state.history_len or None,
         "fnuz": state.fnuz,
     }
+
+
+def _in_variant(entry: Any, fnuz: bool | None) -> Any:
+    if fnuz is not None and isinstance(entry, Quantized):
+        return in_variant(entry, fnuz)
+    return rescaled(entry, fnuz) if fnuz is not None and isinstance(entry, Fp8State) else entry

@@ -1,4 +1,4 @@
-"""Reaches the global state that TE keeps for recomputation under delayed scaling."""
+"""The global state that TE keeps for activation recomputation under delayed scaling."""
 
 import sys
 from collections import deque
@@ -13,10 +13,10 @@ from compat._registry.symbols import resolve
 
 
 class StashedScales:
-    """The scales that one forward pass set aside for its recomputation.
+    """The scales that one forward pass stashed for its recomputation.
 
-    TE keeps them in a queue for each module, and a recomputation takes the oldest. After a forward
-    with no backward, or backwards in another order, those belong to another pass.
+    TE keeps a queue for each module, and a recomputation takes the oldest entry. After a forward
+    with no backward, or backwards in another order, that entry belongs to another pass.
     """
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class StashedScales:
 
     @contextmanager
     def taking(self) -> Iterator[None]:
-        """Take out of TE's queues what the block adds to them."""
+        """Remove from TE's queues whatever the `with` block adds to them."""
         before = {index: len(queue) for index, queue in _filled_queues()}
         try:
             yield
@@ -41,10 +41,10 @@ class StashedScales:
 
 @contextmanager
 def without_unneeded_transposes() -> Iterator[None]:
-    """Makes the first run save the same tensors as the second.
+    """Make the first run save the same tensors as the second.
 
-    For the reentrant checkpoint's sake, these modules transpose their FP8 weight in the first run
-    even if the input needs no gradient. The other checkpoint matches saved tensors by position.
+    For the reentrant checkpoint, these modules transpose their FP8 weight in the first run even if
+    the input needs no gradient. The non-reentrant checkpoint matches saved tensors by position.
     """
     name = "is_fp8_activation_recompute_enabled"
     modules = (

@@ -1,4 +1,4 @@
-"""Quantised experts as TE's tensors, with their scales laid out for the installed build."""
+"""Converts quantized experts to TE's tensors, with scales laid out for the installed build."""
 
 import warnings
 from typing import Any
@@ -20,17 +20,17 @@ _FNUZ_NAN = 0x80
 
 
 def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Tensor]:
-    """TE has no scale a row, so FP8 gets its blocks of 128, each with the row's scale.
+    """One TE tensor an expert. TE has no per-row FP8, so each 1 x 128 block gets its row's scale.
 
-    With `swizzles`, a release that can be told so gets scales that its GEMM reads as they are.
+    With `swizzles`, the scales are pre-swizzled for the GEMM, on releases that have a flag for it.
     """
     format, (groups, n, _), k = packed.format, packed.qdata.shape, packed.k
     if not packed.qdata.is_cuda:
-        raise Unsupported("TE's quantised tensors are made on a GPU. Move the weight to one.")
+        raise Unsupported("TE's quantized tensors are made on a GPU. Move the weight to one.")
     if n % (multiple := format.te_multiple) or k % multiple:
         raise Unsupported(
             f"TE holds {format.name} in multiples of {multiple}, and these experts are {n} x {k}. "
-            "Pad them before quantising, or leave them to grouped_mm, which takes any size."
+            "Pad them before quantizing, or leave them to grouped_mm, which takes any size."
         )
     if not format.has_float_scales and uses_fnuz(packed.qdata.device):
         packed = _for_fnuz(packed)
@@ -47,7 +47,7 @@ def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Te
     # Builds differ in their padding, even on one GPU, so TE's own buffer says what it is.
     shape = tensors[0]._rowwise_scale_inv.shape
     swizzles = swizzles and not format.has_float_scales and _SWIZZLED in vars(tensors[0])
-    scales = _laid_out(packed, shape, swizzles)
+    scales = _te_scales(packed, shape, swizzles)
     for expert, tensor in enumerate(tensors):
         qdata = packed.qdata[expert].view(torch.uint8)
         tensor._rowwise_data.copy_(qdata[:, : tensor._rowwise_data.shape[1]])
@@ -60,14 +60,14 @@ def to_te(packed: Packed, dtype: torch.dtype, swizzles: bool = False) -> list[Te
 
 
 def _with_power_of_two_scales(packed: Packed) -> Packed:
-    """Round FP8 scales up to powers of two, and the codes to match."""
+    """Round FP8 scales up to powers of two, and requantize to match."""
     mantissas, exponents = torch.frexp(packed.scales)
     inexact = packed.scales.isfinite() & (mantissas > 0.5)
     if not inexact.any():
         return packed
     warnings.warn(
         "On this GPU, TE keeps only the exponent of each FP8 scale, so to_te() rounds the weight "
-        "again, to scales that are powers of two. Quantize to 'mxfp8' to keep its codes.",
+        "again, to scales that are powers of two. Quantize to 'mxfp8' to keep its qdata.",
         stacklevel=4,
     )
     scales = torch.ldexp(torch.ones_like(mantissas), exponents).where(inexact, packed.scales)
@@ -78,7 +78,7 @@ def _with_power_of_two_scales(packed: Packed) -> Packed:
 
 
 def _for_fnuz(packed: Packed) -> Packed:
-    """There TE reads each scale's byte at half its worth, and takes 240 for the largest."""
+    """Adjust NVFP4 for an MI300, where TE reads scales as FNUZ: half the value, with max 240."""
     if packed.amax is None:
         raise Unsupported(
             "On an MI300, TE would read MXFP8's codes as FNUZ. Leave the weight to grouped_mm."
@@ -88,7 +88,7 @@ def _for_fnuz(packed: Packed) -> Packed:
     return packed._replace(scales=scales, amax=packed.amax * ratio)
 
 
-def _laid_out(packed: Packed, shape: torch.Size, swizzles: bool) -> list[Tensor]:
+def _te_scales(packed: Packed, shape: torch.Size, swizzles: bool) -> list[Tensor]:
     (groups, n, _), format = packed.qdata.shape, packed.format
     if format.has_float_scales:
         return list(scale_layouts.padded(packed.scales.expand(-1, shape[0], -1), *shape))

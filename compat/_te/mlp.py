@@ -1,7 +1,7 @@
-"""A `LayerNormMLP` as TE's `LayerNormLinear`, activation and `Linear`, over the MLP's own state.
+"""Runs a `LayerNormMLP` as TE's `LayerNormLinear`, activation and `Linear`, on its own state.
 
-The two halves are no children of the MLP and own nothing. Each call lends them its parameters,
-settings, FP8 state and cached weights, so checkpoints and FSDP2 see the MLP as it always was.
+The two halves are not children of the MLP and own nothing. Each call lends them its parameters,
+settings, FP8 state and cached weights, so checkpoints and FSDP2 see the MLP unchanged.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,18 +11,20 @@ from weakref import WeakKeyDictionary
 
 from compat._registry.signatures import adapt
 from compat._registry.symbols import resolve
-from compat._te.objects import SLOTS_PER_PRODUCT
+from compat._te.objects import SLOTS_PER_GEMM
 
 # Attributes that mean the same on all three classes. A release or vendor has only some of them.
-_SHARED = (
+_SHARED_ATTRIBUTES = (
     *("training", "fp8", "fp8_calibration", "fp8_meta", "primary_weights_in_fp8"),
     *("tp_group", "tp_group_initialized", "symmetric_ar_type", "fsdp_group", "_is_fsdp2"),
     *("fuse_wgrad_accumulation", "wgrad_store", "keep_fp8_weight_transpose_cache", "use_fsdp2"),
 )
-_OF_THE_NORM = (
+_FC1_ATTRIBUTES = (
+    *_SHARED_ATTRIBUTES,
     *("eps", "zero_centered_gamma", "return_layernorm_output"),
     *("fwd_ln_sm_margin", "bwd_ln_sm_margin", "inf_ln_sm_margin"),
 )
+_FC2_ATTRIBUTES = (*_SHARED_ATTRIBUTES, "return_bias", "apply_bias", "gemm_bias_unfused_add")
 
 _halves: "WeakKeyDictionary[Any, tuple[Any, Any]]" = WeakKeyDictionary()
 
@@ -31,11 +33,11 @@ _halves: "WeakKeyDictionary[Any, tuple[Any, Any]]" = WeakKeyDictionary()
 def halves_of(mlp: Any) -> Iterator[tuple[Any, Any]]:
     if mlp not in _halves:
         _halves[mlp] = _build(mlp)
-    halves = first, second = _halves[mlp]
+    halves = fc1, fc2 = _halves[mlp]
     mlp.init_fp8_metadata(num_gemms=2)
     getattr(mlp, "is_fsdp2", None)  # which sets `_is_fsdp2`
-    _lend(mlp, first, 0, (*_SHARED, *_OF_THE_NORM), "layer_norm_weight", "layer_norm_bias")
-    _lend(mlp, second, 1, (*_SHARED, "return_bias", "apply_bias", "gemm_bias_unfused_add"))
+    _lend(mlp, fc1, 0, _FC1_ATTRIBUTES, "layer_norm_weight", "layer_norm_bias")
+    _lend(mlp, fc2, 1, _FC2_ATTRIBUTES)
     try:
         yield halves
     finally:
@@ -46,17 +48,17 @@ def halves_of(mlp: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def activation_kernels(mlp: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The MLP's `function(x)` and `gradient(grad, x)`, with results in high precision."""
-    function, gradient, *_ = resolve("_act_func")(mlp.activation)
+    """The MLP's `act(x)` and `dact(grad, x)`, with results in high precision."""
+    act, dact, *_ = resolve("_act_func")(mlp.activation)
     options = getattr(mlp, "activation_params", None) or {}
     return (
-        lambda x: function(x, None, **options),
-        lambda grad, x: gradient(grad, x, None, **options),
+        lambda x: act(x, None, **options),
+        lambda grad, x: dact(grad, x, None, **options),
     )
 
 
 def _build(mlp: Any) -> tuple[Any, Any]:
-    (wide, hidden), inner = mlp.fc1_weight.shape, mlp.fc2_weight.shape[1]
+    (fc1_out, hidden), fc2_in = mlp.fc1_weight.shape, mlp.fc2_weight.shape[1]
     column, row = ("column", "row") if mlp.set_parallel_mode else (None, None)
     options = {
         "bias": mlp.use_bias,
@@ -65,36 +67,32 @@ def _build(mlp: Any) -> tuple[Any, Any]:
         "sequence_parallel": mlp.sequence_parallel,
     }
     with adapt("quantized_model_init")(enabled=False):
-        first = resolve("LayerNormLinear")(
+        fc1 = resolve("LayerNormLinear")(
             hidden,
-            wide * mlp.tp_size,
+            fc1_out * mlp.tp_size,
             normalization=mlp.normalization,
             parallel_mode=column,
             **options,
         )
-        second = resolve("Linear")(inner * mlp.tp_size, hidden, parallel_mode=row, **options)
-    for half in (first, second):
-        vars(half)["init_fp8_metadata"] = _done_by_the_mlp
+        fc2 = resolve("Linear")(fc2_in * mlp.tp_size, hidden, parallel_mode=row, **options)
+    for half in (fc1, fc2):
+        vars(half)["init_fp8_metadata"] = lambda *args, **kwargs: None  # the MLP has done it
         for name in ("bias", "layer_norm_bias"):  # TE's marks for absent parameters
             vars(half).pop(name, None)
-    return first, second
+    return fc1, fc2
 
 
-def _lend(mlp: Any, half: Any, product: int, attributes: tuple[str, ...], *norm: str) -> None:
-    own, state, part = vars(half), vars(mlp), f"fc{product + 1}"
-    own.update({name: state[name] for name in attributes if name in state})
-    names = {"weight": f"{part}_weight", "bias": f"{part}_bias"} | {name: name for name in norm}
+def _lend(mlp: Any, half: Any, gemm: int, attributes: tuple[str, ...], *norm: str) -> None:
+    half_state, mlp_state, prefix = vars(half), vars(mlp), f"fc{gemm + 1}"
+    half_state.update({name: mlp_state[name] for name in attributes if name in mlp_state})
+    names = {"weight": f"{prefix}_weight", "bias": f"{prefix}_bias"} | {name: name for name in norm}
     for name, source in names.items():
-        holder = half._parameters if source in mlp._parameters else own
+        holder = half._parameters if source in mlp._parameters else half_state
         holder[name] = getattr(mlp, source)
     if mlp.fp8 or mlp.fp8_calibration:
-        own["quantizers"] = {
-            direction: mlp.quantizers[direction][product * count : (product + 1) * count]
-            for direction, count in SLOTS_PER_PRODUCT.items()
+        half_state["quantizers"] = {
+            direction: mlp.quantizers[direction][gemm * count : (gemm + 1) * count]
+            for direction, count in SLOTS_PER_GEMM.items()
         }
     if (cached := mlp._fp8_workspaces.get(names["weight"])) is not None:
         half._fp8_workspaces["weight"] = cached
-
-
-def _done_by_the_mlp(*_: Any, **__: Any) -> None:
-    pass

@@ -1,4 +1,4 @@
-"""Recognises Transformer Engine's objects, without importing TE for a model that has none."""
+"""Recognizes Transformer Engine's objects, without importing TE for a model that has none."""
 
 import sys
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from compat._environment.te_build import TE_MODULE
 from compat._registry.symbols import resolve
 
-# Forward, the input's, the weight's and the output's; backward, the two gradients'.
-SLOTS_PER_PRODUCT = {"scaling_fwd": 3, "scaling_bwd": 2}
+# A GEMM's scales. Forward: input, weight, output. Backward: grad_output, grad_input.
+SLOTS_PER_GEMM = {"scaling_fwd": 3, "scaling_bwd": 2}
 
 
 def is_te(value: object, name: str) -> bool:
@@ -34,7 +34,7 @@ def forget_cached_weights(module: object) -> None:
 
 
 def ignore_dtypes_of_children(module: Any) -> None:
-    """TE compares its children's parameters with its input too, unless it last saw that dtype."""
+    """Skip TE's dtype check, which covers adapters too, by presetting `activation_dtype`."""
     for parameter in module._parameters.values():
         if parameter is not None:
             if module.activation_dtype != parameter.dtype:

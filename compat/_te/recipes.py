@@ -15,9 +15,9 @@ from compat._utils.errors import InvalidType, Unsupported
 if TYPE_CHECKING:
     from torch import Tensor
 
-_PARAMETERS = ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad")
+_QUANT_PARAMS = ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad")
 _SPLIT = "transformer_engine_torch.split_quantize"
-_LEAST_AMAX = 1e-30  # whose scale is still a normal number, in E5M2 too
+_MIN_AMAX = 1e-30  # whose scale is still a normal number, in E5M2 too
 RECIPE_OPTIONS = (NO_RHT, NO_STOCHASTIC_ROUNDING)
 
 
@@ -28,7 +28,7 @@ class Quantizers(NamedTuple):
 
 
 def stateless_recipe_name(recipe: object) -> str:
-    """The capability that the recipe needs, if a function with no state can follow it."""
+    """The capability that the recipe needs. Raises if the recipe needs a module's state."""
     name = None if isinstance(recipe, str | type) else recipe_name(recipe)
     if name is None:
         raise InvalidType(
@@ -48,20 +48,20 @@ def stateless_recipe_name(recipe: object) -> str:
 
 
 def options_of(recipe: object) -> tuple[str, ...]:
-    """Those of the recipe's options that are set and that spare it a known fault."""
+    """The options that are set on the recipe and that avoid a known fault."""
     return tuple(option for option in RECIPE_OPTIONS if getattr(recipe, option, False))
 
 
 def quantizers_of(recipe: Any, gpu: Gpu | None = None) -> Quantizers:
-    x, weight, _ = _made(recipe, "forward", ("input", "weight", None))
-    grad, _ = _made(recipe, "backward", ("grad_output", None))
+    x, weight, _ = _make_quantizers(recipe, "forward", ("input", "weight", None))
+    grad, _ = _make_quantizers(recipe, "backward", ("grad_output", None))
     if recipe_name(recipe) == "fp8_current_scaling":  # which TE leaves to each module
-        for quantizer, field in zip((x, weight, grad), _PARAMETERS, strict=True):
+        for quantizer, field in zip((x, weight, grad), _QUANT_PARAMS, strict=True):
             quantizer.force_pow_2_scales = getattr(recipe, field).power_2_scale
             quantizer.amax_epsilon = getattr(recipe, field).amax_epsilon
     if recipe_name(recipe) == "fp8_block_scaling" and gpu and _has_subnormal_fault(gpu):
         for quantizer in (x, weight, grad):
-            quantizer.amax_epsilon = max(quantizer.amax_epsilon, _LEAST_AMAX)
+            quantizer.amax_epsilon = max(quantizer.amax_epsilon, _MIN_AMAX)
     return Quantizers(x, weight, grad)
 
 
@@ -74,10 +74,10 @@ def quantize_groups(
     return [quantizer.quantize(group) for group in rows.split(sizes)]
 
 
-def splits_accumulator(recipe: Any, product: str) -> bool:
-    """Whether "fprop", "dgrad" or "wgrad" moves its FP8 sums into FP32 as it goes."""
-    own = getattr(recipe, f"fp8_gemm_{product}", None)
-    return product != "fprop" if own is None else bool(own.use_split_accumulator)
+def splits_accumulator(recipe: Any, gemm: str) -> bool:
+    """Whether the "fprop", "dgrad" or "wgrad" GEMM promotes its FP8 partial sums to FP32."""
+    gemm_params = getattr(recipe, f"fp8_gemm_{gemm}", None)
+    return gemm != "fprop" if gemm_params is None else bool(gemm_params.use_split_accumulator)
 
 
 def rowwise_quantizer(format: Format, power_of_two_scales: bool = False) -> Any:
@@ -88,12 +88,12 @@ def rowwise_quantizer(format: Format, power_of_two_scales: bool = False) -> Any:
 
 
 def unscaled_fp8(matrices: "list[Tensor]") -> list[Any]:
-    """TE's tensors over these E4M3 codes, with a scale of one."""
+    """Wrap E4M3 qdata as TE's tensors, with a scale of one."""
     import torch
 
     one = torch.ones(1, dtype=torch.float32, device=matrices[0].device)
     quantizer = resolve("Float8Quantizer")(one, one.clone(), _e4m3(), columnwise=False)
-    return [quantizer.create_tensor_from_data(each.view(torch.uint8)) for each in matrices]
+    return [quantizer.create_tensor_from_data(qdata.view(torch.uint8)) for qdata in matrices]
 
 
 @functools.cache
@@ -101,7 +101,7 @@ def _has_subnormal_fault(gpu: Gpu) -> bool:
     return SUBNORMAL_BLOCK_SCALES in faults_on(gpu)
 
 
-def _made(recipe: Any, mode: str, kinds: tuple[str | None, ...]) -> list[Any]:
+def _make_quantizers(recipe: Any, mode: str, kinds: tuple[str | None, ...]) -> list[Any]:
     options = {}
     if role := resolve("QuantizerRole", None):  # on which some of a recipe's options depend
         options["roles"] = [k and role(module_type="grouped_linear", tensor_type=k) for k in kinds]

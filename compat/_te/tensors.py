@@ -1,7 +1,7 @@
-"""TE's quantized tensors: their layouts, `is_quantized` and `dequantize`.
+"""TE's quantized tensors: `is_quantized`, `dequantize`, and their layouts as a `Quantized`.
 
-The fields are named as TE's attributes are, less the underscore. They come from a pickle or from a
-tensor in memory. Of the latter the layouts are views, unless its scales are swizzled.
+`fields` are a tensor's attributes without the leading underscore, from a pickle or from memory.
+For a tensor in memory the layouts are writable views, unless its scales are swizzled.
 """
 
 from collections.abc import Mapping
@@ -30,9 +30,70 @@ _KINDS = {
 SWIZZLED = "with_gemm_swizzled_scales"
 
 
+def is_quantized(t: object) -> bool:
+    """Whether it is quantized, by `quantize` or by TE. It may be sharded or grouped."""
+    local = local_part(t)
+    if is_packed(local):
+        return True
+    if is_te(local, "GroupedTensor"):
+        return local.quantizer is not None
+    return is_te(local, "QuantizedTensor") or is_te(local, "QuantizedTensorStorage")
+
+
+def dequantize(t: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
+    """The values of a quantized tensor, in its nominal dtype by default. Others are only cast."""
+    if not (isinstance(t, Tensor) or is_quantized(t)):
+        raise InvalidType(f"dequantize takes a tensor, not a {type(t).__name__}.")
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise InvalidType(f"`dtype` must be a floating-point torch dtype; got {dtype!r}.")
+    tensor: Any = t
+    if is_sharded(t) and is_quantized(t):
+        return sharded_like(t, dequantize(tensor.to_local(), dtype=dtype))
+    if (members := members_of(t)) is not None:
+        return torch.stack([dequantize(member, dtype=dtype) for member in members]).view(t.shape)
+    if not is_quantized(t):
+        return t if dtype is None else t.to(dtype)
+    if is_packed(t) and t.is_meta:
+        return torch.empty(t.shape, dtype=dtype or t.dtype, device="meta")
+    # TE's kernels need a GPU, and most of them the row-wise layout.
+    if (quantized := as_quantized(t)) and (is_packed(t) or not (quantized.rowwise and t.is_cuda)):
+        return quantized.read(dtype)
+    values: Tensor = tensor.dequantize() if dtype is None else tensor.dequantize(dtype=dtype)
+    return values
+
+
+def members_of(tensor: Any) -> list[Tensor] | None:
+    """Views of a GroupedTensor's members, or None for any other tensor."""
+    return list(tensor.split_into_quantized_tensors()) if is_te(tensor, "GroupedTensor") else None
+
+
+def gpu_uses_fnuz() -> bool:
+    return fp8_format().dtype == torch.float8_e4m3fnuz
+
+
+def as_quantized(tensor: Any) -> Quantized | None:
+    """A `Quantized` that views the tensor's buffers. None if it is plain or of an unknown form."""
+    if is_packed(tensor):
+        quantized: Quantized = tensor._as_quantized()
+        return quantized
+    names = (cls.__name__ for cls in type(tensor).__mro__)
+    kind = next((_KINDS[name] for name in names if name in _KINDS), None)
+    if kind is None or not is_quantized(tensor):
+        return None
+    fields = {name.removeprefix("_"): _field(value) for name, value in vars(tensor).items()}
+    gpu = gpu_at(tensor.device) if fields.get(SWIZZLED) else None
+    if _is_for_aiter(kind, fields) or (gpu and gpu.vendor == "rocm"):  # not cuBLAS's swizzle
+        return None
+    shape = tuple(Tensor.size(tensor))  # some releases' own `shape` is that of the transpose
+    found = from_fields(kind, fields, shape, tensor.dtype)
+    is_fnuz = found.format.could_be_fnuz and gpu_uses_fnuz()
+    format = found.format.as_fnuz() if is_fnuz else found.format
+    return replace(found, format=format, identity=id(tensor))
+
+
 def from_fields(kind: str, fields: Fields, shape: tuple[int, ...], dtype: torch.dtype) -> Quantized:
-    """The kind is Float8, Float8Blockwise, MXFP8, MXFP4 or NVFP4."""
-    if is_for_aiter(kind, fields):
+    """Build a `Quantized`. `kind` is Float8, Float8Blockwise, MXFP8, MXFP4 or NVFP4."""
+    if _is_for_aiter(kind, fields):
         raise Refusal(
             "holds an MXFP4 tensor that is shuffled or rotated for AMD's kernels. "
             "Save the weights in high precision."
@@ -44,7 +105,7 @@ def from_fields(kind: str, fields: Fields, shape: tuple[int, ...], dtype: torch.
     return Quantized(shape, dtype, format, rowwise, columnwise)
 
 
-def is_for_aiter(kind: str, fields: Fields) -> bool:
+def _is_for_aiter(kind: str, fields: Fields) -> bool:
     """Whether AMD's MXFP4 is in an order, or a basis, that only its own kernels read."""
     if kind != "MXFP4":
         return False
@@ -60,9 +121,8 @@ def _format(kind: str, fields: Fields) -> Format:
     if kind == "Float8":
         return stored_format("per_tensor", fields["fp8_dtype"])
     if kind == "Float8Blockwise":
-        return stored_format(
-            "block_2d" if fields["is_2D_scaled"] else "block_1d", fields["fp8_dtype"]
-        )
+        scheme = "block_2d" if fields["is_2D_scaled"] else "block_1d"
+        return stored_format(scheme, fields["fp8_dtype"])
     if kind == "MXFP8":
         return stored_format("mxfp8", fields["fp8_dtype"], "e8m0")
     if kind == "MXFP4":
@@ -71,23 +131,23 @@ def _format(kind: str, fields: Fields) -> Format:
     return stored_format("nvfp4", "e2m1", scale, fields.get("nvfp4_e4m3_max") or SCALE_MAX[scale])
 
 
-def _layout(format: Format, fields: Fields, way: str, rows: int, columns: int) -> Layout | None:
-    scheme, is_rowwise = format.scheme, way == "rowwise"
+def _layout(format: Format, fields: Fields, usage: str, rows: int, columns: int) -> Layout | None:
+    scheme, is_rowwise = format.scheme, usage == "rowwise"
     if scheme == "per_tensor":
         qdata, scales = fields.get("data" if is_rowwise else "transpose"), fields["scale_inv"]
     else:
-        qdata, scales = fields.get(f"{way}_data"), fields.get(f"{way}_scale_inv")
+        qdata, scales = fields.get(f"{usage}_data"), fields.get(f"{usage}_scale_inv")
     if qdata is None:
         return None
     is_compact = bool(fields.get("data_format"))  # as block-scaled tensors are for an all-gather
-    # Most keep the transpose, quantised by rows. These keep the matrix, quantised by columns.
-    is_upright = not is_rowwise and (scheme == "mxfp8" or is_compact)
-    has_transposed_scales = is_upright or (scheme == "block_1d" and not is_compact)
-    height, width = format.grid(rows, columns)
+    # Column-wise data is usually the transpose. These keep the matrix, quantized by columns.
+    is_untransposed = not is_rowwise and (scheme == "mxfp8" or is_compact)
+    has_transposed_scales = is_untransposed or (scheme == "block_1d" and not is_compact)
+    scale_rows, scale_columns = format.grid(rows, columns)
 
     def unpacked(data: Tensor) -> Tensor:
         data = data.view(torch.uint8)
-        if is_upright:
+        if is_untransposed:
             return data.reshape(columns, rows).T
         return data.reshape(rows, columns // format.elements_per_byte)
 
@@ -96,84 +156,22 @@ def _layout(format: Format, fields: Fields, way: str, rows: int, columns: int) -
             return grid.reshape(1, 1)
         grid = grid if format.has_float_scales else grid.view(torch.uint8)
         if fields.get(SWIZZLED):
-            grid = unswizzled(grid, height)
+            grid = unswizzled(grid, scale_rows)
         elif grid.dim() == 1:  # a member's share of a GroupedTensor's scales
-            step = 1 if len(grid) == height * width else 4  # AMD's builds may not pad
-            grid = grid.view(-1, -(-(height if has_transposed_scales else width) // step) * step)
+            step = 1 if len(grid) == scale_rows * scale_columns else 4  # AMD's builds may not pad
+            length = scale_rows if has_transposed_scales else scale_columns
+            grid = grid.view(-1, -(-length // step) * step)
             grid = grid.T if has_transposed_scales else grid
         elif has_transposed_scales:
             grid = grid.T
-        return grid[:height, :width]
+        return grid[:scale_rows, :scale_columns]
 
-    amax = (
-        fields[f"amax_{way}"].viewed(lambda x: x.reshape(-1, 1))
-        if format.has_global_scale
-        else None
-    )
+    amax = None
+    if format.has_global_scale:
+        amax = fields[f"amax_{usage}"].viewed(lambda x: x.reshape(-1, 1))
     if not isinstance(scales, Lazy):
-        raise TypeError("a quantised tensor has no scales")
+        raise TypeError("a quantized tensor has no scales")
     return Layout(qdata.viewed(unpacked), scales.viewed(unpadded), amax)
-
-
-def is_quantized(t: object) -> bool:
-    """Whether it is from `quantize`, or one of any TE's, whole, sharded or grouped."""
-    local = local_part(t)
-    if is_packed(local):
-        return True
-    if is_te(local, "GroupedTensor"):
-        return local.quantizer is not None
-    return is_te(local, "QuantizedTensor") or is_te(local, "QuantizedTensorStorage")
-
-
-def dequantize(t: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
-    """The values of a quantised tensor, in its nominal dtype by default. Others are only cast."""
-    if not (isinstance(t, Tensor) or is_quantized(t)):
-        raise InvalidType(f"dequantize takes a tensor, not a {type(t).__name__}.")
-    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
-        raise InvalidType(f"`dtype` must be a floating-point torch dtype; got {dtype!r}.")
-    tensor: Any = t
-    if is_sharded(t) and is_quantized(t):
-        return sharded_like(t, dequantize(tensor.to_local(), dtype=dtype))
-    if (members := members_of(t)) is not None:
-        return torch.stack([dequantize(each, dtype=dtype) for each in members]).view(t.shape)
-    if not is_quantized(t):
-        return t if dtype is None else t.to(dtype)
-    if is_packed(t) and t.is_meta:
-        return torch.empty(t.shape, dtype=dtype or t.dtype, device="meta")
-    # TE's kernels need a GPU, and most of them the row-wise layout.
-    if (own := as_quantized(t)) and (is_packed(t) or not (own.rowwise and t.is_cuda)):
-        return own.read(dtype)
-    values: Tensor = tensor.dequantize() if dtype is None else tensor.dequantize(dtype=dtype)
-    return values
-
-
-def members_of(tensor: Any) -> list[Tensor] | None:
-    """Of a GroupedTensor, as views."""
-    return list(tensor.split_into_quantized_tensors()) if is_te(tensor, "GroupedTensor") else None
-
-
-def gpu_uses_fnuz() -> bool:
-    return fp8_format().dtype == torch.float8_e4m3fnuz
-
-
-def as_quantized(tensor: Any) -> Quantized | None:
-    """Views of every layout that it holds. None for a plain tensor, or a form unknown here."""
-    if is_packed(tensor):
-        own: Quantized = tensor._as_quantized()
-        return own
-    names = (cls.__name__ for cls in type(tensor).__mro__)
-    kind = next((_KINDS[name] for name in names if name in _KINDS), None)
-    if kind is None or not is_quantized(tensor):
-        return None
-    fields = {name.removeprefix("_"): _field(value) for name, value in vars(tensor).items()}
-    gpu = gpu_at(tensor.device) if fields.get(SWIZZLED) else None
-    if is_for_aiter(kind, fields) or (gpu and gpu.vendor == "rocm"):  # not cuBLAS's swizzle
-        return None
-    shape = tuple(Tensor.size(tensor))  # some releases' own `shape` is that of the transpose
-    found = from_fields(kind, fields, shape, tensor.dtype)
-    is_fnuz = found.format.could_be_fnuz and gpu_uses_fnuz()
-    format = found.format.as_fnuz() if is_fnuz else found.format
-    return replace(found, format=format, identity=id(tensor))
 
 
 def _field(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`fsdp_units` and `apply_fsdp`."""
+"""`fsdp_units` and `apply_fsdp`: choose FSDP2 units that work for the model, and shard it."""
 
 import warnings
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compat._training.fsdp_plan import Incurable, Plan, Trace, Unit, trace
+from compat._training.fsdp_plan import Plan, Trace, Unfixable, Unit, trace
 from compat._utils.distributed import is_fsdp_unit, is_sharded
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported, did_you_mean
 from compat._utils.modules import has_forward, is_packed, repeated_blocks, unwrapped
@@ -21,17 +21,47 @@ def fsdp_units(model: nn.Module, units: Iterable[Any], sample: Any) -> list[Any]
     A unit is a module, its name, or a list of them that share weights. The result has names if
     the plan has. Pass each to `fully_shard` in order, then the model.
     """
-    require_unsharded(model)
-    given = listed(units)
-    planned, traced = as_units(model, given), trace(model, sample)
+    _require_unsharded(model)
+    given = _as_list(units)
+    planned, traced = _as_units(model, given), trace(model, sample)
     plan = Plan(model, planned, traced)
-    plan.cure()
-    warn_of_untraced(model, planned, traced)
+    plan.fix()
+    _warn_of_untraced(model, planned, traced)
     by_name = bool(given) and all(isinstance(m, str) for unit in given for m in _members(unit))
-    return as_names(model, plan.units()) if by_name else [as_argument(u) for u in plan.units()]
+    return _as_names(model, plan.units()) if by_name else [_as_argument(u) for u in plan.units()]
 
 
-def warn_of_untraced(model: nn.Module, planned: list[Unit], traced: Trace | None) -> None:
+def apply_fsdp(
+    model: nn.Module, *, units: Iterable[Any] | None = None, sample: Any = None, **options: Any
+) -> list[Any]:
+    """Shard the model in place with FSDP2, and return the names of the units below the model.
+
+    By default each repeated block is a unit, and the model owns the rest, tied weights included.
+    The plan is completed as by `fsdp_units`. `options`, such as `mesh`, go to `fully_shard`.
+    """
+    from torch.distributed.fsdp import fully_shard
+
+    _require_unsharded(model)
+    ignored = set(options.get("ignored_params") or ())
+    if quantized := set(filter(is_packed, model.parameters())):  # frozen, and whole on every rank
+        ignored = options["ignored_params"] = ignored | quantized
+    _require_shardable(model, ignored)
+    planned = None if units is None else _as_units(model, _as_list(units))
+    traced = _trace_on_tokens(model) if sample is None else trace(model, sample)
+    if planned is None:
+        plan = _default_plan(model, traced, ignored)
+    else:
+        plan = Plan(model, planned, traced, ignored)
+        plan.fix()
+        _warn_of_untraced(model, planned, traced)
+    inner = [unit for unit in plan.units() if unit != (model,)]
+    for unit in (*inner, (model,)):
+        fully_shard(_as_argument(unit), **options)
+    _move_to_mesh(quantized, options.get("mesh"))
+    return _as_names(model, inner)
+
+
+def _warn_of_untraced(model: nn.Module, planned: list[Unit], traced: Trace | None) -> None:
     """Warn of planned units that train, and that the sample never ran."""
     if traced is None:
         return
@@ -44,20 +74,20 @@ def warn_of_untraced(model: nn.Module, planned: list[Unit], traced: Trace | None
     if idle:
         warnings.warn(
             f"The sample never runs {len(idle)} of the planned units, such as "
-            f"{as_names(model, idle[:1])[0]!r}, so the plan is unchecked for the inputs that do. "
+            f"{_as_names(model, idle[:1])[0]!r}, so the plan is unchecked for the inputs that do. "
             "Pass a `sample` with all that training has, such as images and labels, or freeze "
             "what it does not use.",
             stacklevel=3,
         )
 
 
-def require_unsharded(model: nn.Module) -> None:
+def _require_unsharded(model: nn.Module) -> None:
     has_shards = any(map(is_sharded, unwrapped(model).parameters()))
     if has_shards and any(map(is_fsdp_unit, model.modules())):
         raise Unsupported("The model is under FSDP2 already. Plan its units before sharding it.")
 
 
-def listed(units: Iterable[Any]) -> list[Any]:
+def _as_list(units: Iterable[Any]) -> list[Any]:
     is_one = isinstance(units, str) or (isinstance(units, nn.Module) and has_forward(units))
     if is_one or not isinstance(units, Iterable):
         raise InvalidType(
@@ -66,7 +96,7 @@ def listed(units: Iterable[Any]) -> list[Any]:
     return list(units.values() if isinstance(units, nn.ModuleDict) else units)
 
 
-def as_units(model: nn.Module, given: list[Any]) -> list[Unit]:
+def _as_units(model: nn.Module, given: list[Any]) -> list[Unit]:
     modules = dict(model.named_modules(remove_duplicate=False))
     names = {module: name for name, module in modules.items()}
 
@@ -95,12 +125,13 @@ def as_units(model: nn.Module, given: list[Any]) -> list[Unit]:
     return units
 
 
-def as_names(model: nn.Module, units: list[Unit]) -> list[Any]:
+def _as_names(model: nn.Module, units: list[Unit]) -> list[Any]:
     names = {module: name for name, module in model.named_modules()}
-    return [as_argument(tuple(names[module] for module in unit)) for unit in units]
+    return [_as_argument(tuple(names[module] for module in unit)) for unit in units]
 
 
-def as_argument(unit: tuple[Any, ...]) -> Any:
+def _as_argument(unit: tuple[Any, ...]) -> Any:
+    """A unit as `fully_shard` takes it: one module, or a list."""
     return unit[0] if len(unit) == 1 else list(unit)
 
 
@@ -108,38 +139,8 @@ def _members(unit: Any) -> list[Any]:
     return list(unit) if isinstance(unit, list | tuple) else [unit]
 
 
-def apply_fsdp(
-    model: nn.Module, *, units: Iterable[Any] | None = None, sample: Any = None, **options: Any
-) -> list[Any]:
-    """Shard the model in place with FSDP2, and return the names of the units below the model.
-
-    By default each repeated block is a unit, and the model owns the rest, tied weights included.
-    The plan is completed as by `fsdp_units`. `options`, such as `mesh`, go to `fully_shard`.
-    """
-    from torch.distributed.fsdp import fully_shard
-
-    require_unsharded(model)
-    ignored = set(options.get("ignored_params") or ())
-    if packed := set(filter(is_packed, model.parameters())):  # frozen, and whole on every rank
-        ignored = options["ignored_params"] = ignored | packed
-    _require_shardable(model, ignored)
-    planned = None if units is None else as_units(model, listed(units))
-    traced = _trace_on_tokens(model) if sample is None else trace(model, sample)
-    if planned is None:
-        plan = _default_plan(model, traced, ignored)
-    else:
-        plan = Plan(model, planned, traced, ignored)
-        plan.cure()
-        warn_of_untraced(model, planned, traced)
-    inner = [unit for unit in plan.units() if unit != (model,)]
-    for unit in (*inner, (model,)):
-        fully_shard(as_argument(unit), **options)
-    _move_to_mesh(packed, options.get("mesh"))
-    return as_names(model, inner)
-
-
 def _move_to_mesh(parameters: Iterable[Tensor], mesh: Any) -> None:
-    """FSDP2 moves only those that it shards."""
+    """Move ignored parameters to the mesh's device. FSDP2 moves only those that it shards."""
     device = mesh.device_type if mesh else "cuda" if torch.cuda.is_available() else "cpu"
     for parameter in parameters:
         if parameter.device.type not in (device, "meta"):
@@ -147,8 +148,8 @@ def _move_to_mesh(parameters: Iterable[Tensor], mesh: Any) -> None:
 
 
 def _require_shardable(model: nn.Module, ignored: Collection[Tensor]) -> None:
-    """What `fully_shard` would refuse only after it has sharded some units."""
-    as_units(model, [model])
+    """Refuse up front what `fully_shard` would refuse after it has sharded some units."""
+    _as_units(model, [model])
     for name, parameter in model.named_parameters():
         if parameter not in ignored and not (parameter.ndim and parameter.is_contiguous()):
             raise Unsupported(
@@ -162,15 +163,15 @@ def _require_shardable(model: nn.Module, ignored: Collection[Tensor]) -> None:
 
 
 def _default_plan(model: nn.Module, traced: Trace | None, ignored: Collection[Tensor]) -> Plan:
-    """A block that shares weights, or is read from outside, is left to the model."""
+    """One unit for each repeated block, except blocks with weights shared or used outside."""
     units: list[Unit] = [(block,) for block in repeated_blocks(model).values()]
-    unfit = Plan(model, units, traced, ignored).splitting_ties()
+    unfit = Plan(model, units, traced, ignored).units_that_split_ties()
     while True:
         units = [unit for unit in units if unit not in unfit]
         plan = Plan(model, units, traced, ignored)
         try:
-            plan.cure()
-        except Incurable as error:
+            plan.fix()
+        except Unfixable as error:
             unfit = error.blamed.intersection(units)
             if not unfit:
                 raise
@@ -179,7 +180,7 @@ def _default_plan(model: nn.Module, traced: Trace | None, ignored: Collection[Te
 
 
 def _trace_on_tokens(model: nn.Module) -> Trace | None:
-    """A few tokens are a sample for a language model. For any other, none can be made up."""
+    """Trace a language model on dummy tokens. None for any other model."""
     if getattr(model, "main_input_name", None) != "input_ids":
         return None
     device = next(model.parameters()).device

@@ -1,4 +1,7 @@
-"""Traces which modules use each parameter, and finds the FSDP2 units that make that work."""
+"""Traces which modules use each parameter, and adds FSDP2 units until every parameter is sound.
+
+A parameter is sound if exactly one unit owns it, and that unit is running whenever it is used.
+"""
 
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -14,24 +17,33 @@ from compat._utils.errors import InvalidType, InvalidValue, Unsupported
 from compat._utils.modules import has_forward
 from compat._utils.torch import tree_leaves, tree_map_only
 
-Running = tuple[nn.Module, ...]  # outermost first
-# What a sharded parameter answers just as a whole one does.
+CallStack = tuple[nn.Module, ...]  # outermost first
+# Calls that give the same answer for a sharded parameter, and so are not uses.
 _METADATA = {"size", "dim", "numel", "element_size", "is_floating_point", "__len__", "__hash__"}
 _DATA_ATTRIBUTES = {"data", "T", "mT", "H", "mH"}
+Unit = tuple[nn.Module, ...]  # several modules where `fully_shard` is given a list
+Path = tuple[nn.Module, ...]  # from the model down to a module that holds a parameter
+_Added = dict[nn.Module, Unit] | None  # a unit on trial, by its modules
 
 
 class Trace(NamedTuple):
-    uses: Mapping[Tensor, set[Running]]
+    uses: Mapping[Tensor, set[CallStack]]
     called: set[nn.Module]
 
 
+class Unfixable(Unsupported):
+    """`blamed` are the units that own a parameter which no further unit can fix."""
+
+    blamed: set[Unit]
+
+
 def trace(model: nn.Module, sample: Any) -> Trace:
-    """Buffers and random state are left as they were. Parameters on meta count as zeros."""
+    """Run one forward, leaving buffers and RNG as they were. Meta parameters count as zeros."""
     args, kwargs = _as_call(sample)
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-    device = next((each.device for each in tensors if not each.is_meta), torch.device("cpu"))
-    watcher = _Watcher(model, device)
-    gpus = {each.device.index for each in (*tensors, *model.parameters()) if each.is_cuda}
+    tensors = _tensors_in(args, kwargs)
+    device = next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
+    tracer = _Tracer(model, device)
+    gpus = {tensor.device.index for tensor in (*tensors, *model.parameters()) if tensor.is_cuda}
     with torch.no_grad(), torch.random.fork_rng(devices=gpus), ExitStack() as restore:
         for buffer in model.buffers():
             restore.callback(buffer.copy_, buffer.clone())
@@ -39,91 +51,17 @@ def trace(model: nn.Module, sample: Any) -> Trace:
             if module._buffers:  # dynamic RoPE replaces its buffers, and notes that in attributes
                 restore.callback(vars(module).update, dict(vars(module)))
                 restore.callback(module._buffers.update, dict(module._buffers))
-            restore.enter_context(module.register_forward_pre_hook(watcher.enter, prepend=True))
-            restore.enter_context(module.register_forward_hook(watcher.leave, always_call=True))
+            restore.enter_context(module.register_forward_pre_hook(tracer.enter, prepend=True))
+            restore.enter_context(module.register_forward_hook(tracer.leave, always_call=True))
         try:
-            with watcher:
+            with tracer:
                 model(*args, **kwargs)
         except Exception as error:
             raise InvalidValue(
                 f"The model's forward fails on the sample, so it cannot be traced: {error!r}. "
                 "Pass as `sample` the keyword arguments of a real training step."
             ) from error
-    return Trace(watcher.uses, watcher.called)
-
-
-def _as_call(sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(sample, Mapping):
-        return (), dict(sample)
-    if isinstance(sample, Tensor | tuple | list):
-        return (sample,) if isinstance(sample, Tensor) else tuple(sample), {}
-    raise InvalidType(
-        f"`sample` is a {type(sample).__name__}. Pass the forward's keyword arguments as a dict, "
-        "its positional ones as a tuple, or one tensor."
-    )
-
-
-class _Watcher(TorchFunctionMode):
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        super().__init__()
-        self.uses: defaultdict[Tensor, set[Running]] = defaultdict(set)
-        self.called: set[nn.Module] = set()
-        self._parameters = {id(each) for each in model.parameters()}
-        self._device = device
-        self._running: list[nn.Module] = []
-        self._set_aside: list[dict[str, Any]] = []
-
-    def enter(self, module: nn.Module, _: Any) -> None:
-        self.called.add(module)
-        self._running.append(module)
-        # A native kernel reads its module's parameters unseen, and needs them to be real.
-        own = {name: each for name, each in module._parameters.items() if each is not None}
-        self._set_aside.append({name: each for name, each in own.items() if each.is_meta})
-        self._note(list(own.values()))
-        for name, each in self._set_aside[-1].items():
-            module._parameters[name] = nn.Parameter(self._zeros(each), requires_grad=False)
-
-    def leave(self, module: nn.Module, *_: Any) -> None:
-        self._running.pop()
-        module._parameters.update(self._set_aside.pop())
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else None
-        if attribute == "device" and args[0].is_meta:
-            return self._device
-        if name in _METADATA or (attribute is not None and attribute not in _DATA_ATTRIBUTES):
-            return func(*args, **kwargs)
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        self._note(tensors)
-        if any(each.is_meta for each in tensors):
-            args, kwargs = tree_map_only(Tensor, self._real, (args, kwargs))
-        return func(*args, **kwargs)
-
-    def _note(self, tensors: list[Any]) -> None:
-        for tensor in tensors:
-            if id(tensor) in self._parameters:
-                self.uses[tensor].add(tuple(self._running))
-
-    def _real(self, tensor: Tensor) -> Tensor:
-        return self._zeros(tensor) if tensor.is_meta else tensor
-
-    def _zeros(self, like: Tensor) -> Tensor:
-        return torch.zeros(like.shape, dtype=like.dtype, device=self._device)
-
-
-Unit = tuple[nn.Module, ...]  # several modules where `fully_shard` is given a list
-Path = tuple[nn.Module, ...]  # from the model down to a module that holds a parameter
-_Added = dict[nn.Module, Unit] | None  # a unit on trial, by its modules
-
-
-class Incurable(Unsupported):
-    """`blamed` are the units that own a parameter which no further unit can cure."""
-
-    blamed: set[Unit]
+    return Trace(tracer.uses, tracer.called)
 
 
 class Plan:
@@ -140,38 +78,39 @@ class Plan:
         self._names: dict[object, str] = {module: name for name, module in model.named_modules()}
         self._paths: defaultdict[Tensor, list[Path]] = defaultdict(list)
         self._below: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)
-        self._last_harmed: dict[Unit, Tensor] = {}  # by rejected unit
+        self._last_broken: dict[Unit, Tensor] = {}  # by rejected unit
         self._index((model,), set(ignored))
 
     def units(self) -> list[Unit]:
-        """In the order to shard them in: each after those inside it."""
+        """The units in sharding order: each comes after those inside it."""
         inside: defaultdict[Unit, list[Unit]] = defaultdict(list)
         for module, unit in self._unit_of.items():
             inside[unit] += [self._unit_of[m] for m in module.modules() if m in self._unit_of]
         ordered: dict[Unit, None] = {}
 
         def visit(unit: Unit) -> None:
-            for each in inside.pop(unit, ()):  # popped, so that a unit is entered once
-                if each in inside:
-                    visit(each)
+            for inner in inside.pop(unit, ()):  # popped, so that a unit is entered once
+                if inner in inside:
+                    visit(inner)
             ordered[unit] = None
 
         for unit in self._unit_of.values():
             visit(unit)
         return list(ordered)
 
-    def splitting_ties(self) -> set[Unit]:
+    def units_that_split_ties(self) -> set[Unit]:
         owners = map(self._owners, self._paths)
-        return {unit for each in owners if len(each) > 1 for unit in each}
+        return {unit for units in owners if len(units) > 1 for unit in units}
 
-    def cure(self) -> None:
+    def fix(self) -> None:
         """Add units until every parameter is sound. An error explains the first that is not."""
         unsound: dict[Tensor, str] = {}
         for parameter in self._paths:
             if not self._is_sound(parameter) and not self._give_own_unit(parameter):
                 unsound[parameter] = self._why_unsound(parameter)
-        for parameter, owner, usual in [] if unsound else list(self._of_odd_dtypes()):
-            if self._owners(parameter) == [owner] and not self._give_own_unit(parameter, True):
+        for parameter, owner, usual in [] if unsound else list(self._minority_dtypes()):
+            is_still_mixed = self._owners(parameter) == [owner]
+            if is_still_mixed and not self._give_own_unit(parameter, one_dtype=True):
                 unsound[parameter] = (
                     f"trains in {parameter.dtype} beside {usual} parameters, which FSDP2 refuses "
                     "in one unit, and no module holds it apart from them. Give them one dtype, and "
@@ -179,7 +118,7 @@ class Plan:
                 )
         if unsound:
             first, why = next(iter(unsound.items()))
-            error = Incurable(f"{self._names[first]!r} {why}.")
+            error = Unfixable(f"{self._names[first]!r} {why}.")
             error.blamed = set(chain.from_iterable(map(self._owners, unsound))) - {self._root}
             raise error
 
@@ -202,7 +141,7 @@ class Plan:
         )
         return list({id(unit): unit for unit in nearest}.values())  # a long unit is slow to hash
 
-    def _uses_outside(self, parameter: Tensor, unit: Unit) -> list[Path]:
+    def _uses_outside(self, parameter: Tensor, unit: Unit) -> list[CallStack]:
         uses = self._trace.uses.get(parameter, ()) if self._trace else ()
         members = set(unit)
         return [running for running in uses if members.isdisjoint(running)]
@@ -211,8 +150,8 @@ class Plan:
         owner, *others = self._owners(parameter, added)
         return not others and not self._uses_outside(parameter, owner)
 
-    def _of_odd_dtypes(self) -> Iterator[tuple[Tensor, Unit, torch.dtype]]:
-        trainable = {each: self._owners(each)[0] for each in self._paths if each.requires_grad}
+    def _minority_dtypes(self) -> Iterator[tuple[Tensor, Unit, torch.dtype]]:
+        trainable = {param: self._owners(param)[0] for param in self._paths if param.requires_grad}
         sizes: defaultdict[Unit, Counter[torch.dtype]] = defaultdict(Counter)
         for parameter, owner in trainable.items():
             sizes[owner][parameter.dtype] += parameter.numel()
@@ -220,25 +159,25 @@ class Plan:
             if parameter.dtype != (usual := sizes[owner].most_common(1)[0][0]):
                 yield parameter, owner, usual
 
-    def _give_own_unit(self, parameter: Tensor, of_one_dtype: bool = False) -> bool:
-        """Adds the largest unit that cures this parameter and harms no other, if there is one."""
-        dtype = parameter.dtype if of_one_dtype else None
+    def _give_own_unit(self, parameter: Tensor, one_dtype: bool = False) -> bool:
+        """Adds the largest unit that fixes this parameter and breaks no other, if there is one."""
+        dtype = parameter.dtype if one_dtype else None
         for unit in self._candidates(parameter):
             added = dict.fromkeys(unit, unit)
             if self._owners(parameter, added) != [unit] or self._uses_outside(parameter, unit):
                 continue
             # A large module is a candidate for every parameter in it. What ruled it out last time
             # usually does so again, which saves walking it.
-            suspect = [self._last_harmed[unit]] if unit in self._last_harmed else []
+            suspect = [self._last_broken[unit]] if unit in self._last_broken else []
             below = chain(suspect, *(self._below[module] for module in unit))
-            harmed = next((other for other in below if self._harms(added, other, dtype)), None)
-            if harmed is None:
+            broken = next((other for other in below if self._breaks(added, other, dtype)), None)
+            if broken is None:
                 self._unit_of.update(added)
                 return True
-            self._last_harmed[unit] = harmed
+            self._last_broken[unit] = broken
         return False
 
-    def _harms(
+    def _breaks(
         self, added: dict[nn.Module, Unit], parameter: Tensor, dtype: torch.dtype | None
     ) -> bool:
         """Whether the added unit breaks the parameter, or would train it beside `dtype`."""
@@ -273,9 +212,76 @@ class Plan:
         reader = min(self._uses_outside(parameter, owners[0]), key=len)[-1]
         return (
             f"belongs to {named}, but {self._describe(reader)} uses it while that is not running. "
-            "No further unit can cure that, since no module around the parameter runs at its "
+            "No further unit can fix that, since no module around the parameter runs at its "
             f"every use. Leave {named} out of the units"
         )
 
     def _describe(self, module: nn.Module) -> str:
         return repr(self._names[module]) if self._names[module] else "the model"
+
+
+def _as_call(sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(sample, Mapping):
+        return (), dict(sample)
+    if isinstance(sample, Tensor | tuple | list):
+        return (sample,) if isinstance(sample, Tensor) else tuple(sample), {}
+    raise InvalidType(
+        f"`sample` is a {type(sample).__name__}. Pass the forward's keyword arguments as a dict, "
+        "its positional ones as a tuple, or one tensor."
+    )
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.uses: defaultdict[Tensor, set[CallStack]] = defaultdict(set)
+        self.called: set[nn.Module] = set()
+        self._parameters = {id(param) for param in model.parameters()}
+        self._device = device
+        self._running: list[nn.Module] = []
+        self._meta_parameters: list[dict[str, Any]] = []
+
+    def enter(self, module: nn.Module, _: Any) -> None:
+        self.called.add(module)
+        self._running.append(module)
+        # A native kernel reads its module's parameters unseen, and needs them to be real.
+        own = {name: param for name, param in module._parameters.items() if param is not None}
+        self._meta_parameters.append({name: param for name, param in own.items() if param.is_meta})
+        self._note(list(own.values()))
+        for name, param in self._meta_parameters[-1].items():
+            module._parameters[name] = nn.Parameter(self._zeros(param), requires_grad=False)
+
+    def leave(self, module: nn.Module, *_: Any) -> None:
+        self._running.pop()
+        module._parameters.update(self._meta_parameters.pop())
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else None
+        if attribute == "device" and args[0].is_meta:
+            return self._device
+        if name in _METADATA or (attribute is not None and attribute not in _DATA_ATTRIBUTES):
+            return func(*args, **kwargs)
+        tensors = _tensors_in(args, kwargs)
+        self._note(tensors)
+        if any(tensor.is_meta for tensor in tensors):
+            args, kwargs = tree_map_only(Tensor, self._real, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _note(self, tensors: list[Any]) -> None:
+        for tensor in tensors:
+            if id(tensor) in self._parameters:
+                self.uses[tensor].add(tuple(self._running))
+
+    def _real(self, tensor: Tensor) -> Tensor:
+        return self._zeros(tensor) if tensor.is_meta else tensor
+
+    def _zeros(self, like: Tensor) -> Tensor:
+        return torch.zeros(like.shape, dtype=like.dtype, device=self._device)
+
+
+def _tensors_in(args: Any, kwargs: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]

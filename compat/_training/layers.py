@@ -31,7 +31,7 @@ def enable_recompute(model: nn.Module) -> Handle:
     model = unwrapped(model)
     models = [module for module in model.modules() if hasattr(type(module), _SETTER)]
     switched = [module for module in model.modules() if _has_own(module, _SWITCH)]
-    if models and not any(each.supports_gradient_checkpointing for each in models):
+    if models and not any(submodel.supports_gradient_checkpointing for submodel in models):
         raise Unsupported(
             f"{type(models[0]).__name__} declares that its layers cannot be checkpointed. "
             "Call compat.recompute on the parts that you know to be safe."
@@ -62,12 +62,12 @@ def enable_recompute(model: nn.Module) -> Handle:
 
 
 def _has_own(module: nn.Module, name: str) -> bool:
-    """Unlike `hasattr`, which PEFT's wrappers answer for the model inside."""
+    """`hasattr` without `__getattr__`, which PEFT's wrappers forward to the model inside."""
     return name in vars(module) or hasattr(type(module), name)
 
 
 def _calls_torch_itself(model: nn.Module) -> bool:
-    """Custom code from before the function could be chosen, known by its setter's signature."""
+    """Whether it is old custom code that ignores `_FUNCTION`. Its setter's signature tells."""
     return "value" in inspect.signature(getattr(type(model), _SETTER)).parameters
 
 
@@ -88,7 +88,7 @@ def _checkpointing_base(layer: nn.Module) -> type | None:
 
 
 def _checkpoints_in_forward(layer: nn.Module) -> bool:
-    """From transformers 5.23 the checkpoint is inside `forward`, and goes when that is replaced."""
+    """Whether replacing `forward` drops the checkpoint, as it does from transformers 5.23."""
     base = _checkpointing_base(layer)
     return base is not None and "__call__" not in vars(base)
 
@@ -101,7 +101,7 @@ def _has_lost_its_checkpoint(layer: nn.Module) -> bool:
 
 
 def _check_recomputed(layer: nn.Module, *_: Any) -> None:
-    """A forward hook, since it must outlast the replacement of `forward`."""
+    """Warn if the layer was not recomputed. A hook, so it survives a replaced `forward`."""
     if torch.compiler.is_compiling() or not (layer.training and torch.is_grad_enabled()):
         return
     is_expected = getattr(layer, _SWITCH) and vars(layer).get(_FUNCTION) is recompute
@@ -137,7 +137,7 @@ def _when_switched_on(
 def _switched_off(
     layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """A replaced `forward` may still call the original, which would checkpoint a second time."""
+    """Call with the switch off: a replaced `forward` may call the original, which checkpoints."""
     was_on = getattr(layer, _SWITCH)
     setattr(layer, _SWITCH, False)
     try:

@@ -1,4 +1,4 @@
-"""Sharded tensors and modules, and saving them from several ranks."""
+"""Helpers for DTensors and FSDP2 modules, and for saving a file from several ranks."""
 
 import json
 import os
@@ -25,22 +25,22 @@ def local_part(tensor: Any) -> Any:
 
 
 def share_of(sharded: Any, whole: Tensor) -> Tensor:
-    """This rank's part of the whole, were it sharded alike, with no communication."""
+    """This rank's shard of `whole`, placed like `sharded`, with no communication."""
     from torch.distributed.tensor import distribute_tensor
 
     mesh, placements = sharded.device_mesh, sharded.placements
     return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
 
 
-def sharded_like(sharded: Any, share: Tensor) -> Tensor:
+def sharded_like(sharded: Any, local: Tensor) -> Tensor:
     from torch.distributed.tensor import DTensor
 
     layout = {"shape": sharded.shape, "stride": sharded.stride()}
-    return DTensor.from_local(share, sharded.device_mesh, sharded.placements, **layout)
+    return DTensor.from_local(local, sharded.device_mesh, sharded.placements, **layout)
 
 
 def copy_into(tensor: Tensor, whole: Tensor) -> None:
-    """Of a sharded tensor, each rank fills its own part."""
+    """Copy `whole` into `tensor`. If that is a DTensor, each rank fills its own shard."""
     tensor.copy_(sharded_like(tensor, share_of(tensor, whole)) if is_sharded(tensor) else whole)
 
 
@@ -49,7 +49,7 @@ def is_fsdp_unit(module: nn.Module) -> bool:
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward pass FSDP2 can leave copies of parameters in place, only to discard them."""
+    """Reshard every FSDP2 unit. Writes to the gathered copies left by a forward are lost."""
     for module in unwrapped(model).modules():
         if is_fsdp_unit(module):
             module.reshard()  # type: ignore[operator]
@@ -60,7 +60,7 @@ def is_first_rank(groups: Iterable[Any]) -> bool:
 
 
 def on_first_rank(groups: Iterable[Any], write: Callable[[], object]) -> None:
-    """The others wait to learn how it went."""
+    """Call `write` on the first rank. The others wait, and raise if it failed."""
     groups = list(dict.fromkeys(groups))
     messages: list[str | None] = [None]
     try:
@@ -84,11 +84,11 @@ class PathTaken(Exception):
 
 
 def claim(destination: Path, staged: Path, checksums: Callable[[Path], tuple[str, object]]) -> None:
-    """Raises PathTaken if `staged` would replace another rank's different parameters.
+    """Raise `PathTaken` if `staged` would replace another rank's different parameters.
 
-    The other ranks may never call, so there is no collective: each rank leaves a line in the job's
-    store, and its n-th save to a path is compared with their n-th. `checksums` gives one of the
-    whole file, and one of the part in which replicas must agree.
+    The other ranks may never call, so there is no collective: each rank appends a line to the job's
+    store, and its n-th save to a path is compared with their n-th. `checksums(path)` gives one for
+    the whole file, and one for the part on which replicas must agree.
     """
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return

@@ -32,21 +32,22 @@ class FileFailure(Error, OSError):
     """The operating system refused a read or a write."""
 
 
-class Refusal(Exception):
-    """Completes the sentence that starts with the file's name."""
-
-
 class OutOfMemory(Error, MemoryError):
     """The machine has no room for what a sound file holds."""
 
 
+class Refusal(Exception):
+    """A reader's complaint. `refusing` puts the file's name before it, to make a sentence."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known names, with a space before it, or nothing."""
-    by_lowercase = {each.lower(): each for each in known}
+    by_lowercase = {candidate.lower(): candidate for candidate in known}
     near = difflib.get_close_matches(name.lower(), by_lowercase, n=3)
     return f" Did you mean {' or '.join(repr(by_lowercase[n]) for n in near)}?" if near else ""
 
 
 def some(keys: Collection[str], count: int = 5) -> str:
+    """The first `count` keys, quoted, and how many more there are."""
     more = f" and {len(keys) - count} more" if len(keys) > count else ""
     return ", ".join(map(repr, list(keys)[:count])) + more

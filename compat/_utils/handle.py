@@ -1,4 +1,4 @@
-"""What every call that patches or registers something returns."""
+"""`Handle`, which every patching call returns, and attribute changes that can be undone."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -33,14 +33,14 @@ class _Change:
 
 
 class _History(list[_Change]):
-    """Of one attribute, latest last. Only its handles hold it, and they hold its owner too."""
+    """The changes to one attribute, latest last. It lives only as long as their handles do."""
 
 
 _histories: "WeakValueDictionary[tuple[int, str], _History]" = WeakValueDictionary()
 
 
 def set_attribute(owner: object, name: str, value: object) -> Callable[[], None]:
-    """Sets it on this instance or class, and returns what undoes that, to be called once.
+    """Set an attribute of an instance or class, and return a function that undoes it, once.
 
     Of several changes the latest counts, and they can be undone in any order.
     """
@@ -50,10 +50,10 @@ def set_attribute(owner: object, name: str, value: object) -> Callable[[], None]
     history.append(change)
 
     def restore() -> None:
-        at = history.index(change)
-        del history[at]
-        if at < len(history):  # a later change stays, and will put back what this one found
-            history[at].before = change.before
+        index = history.index(change)
+        del history[index]
+        if index < len(history):  # a later change stays, and will put back what this one found
+            history[index].before = change.before
         elif change.before is not _ABSENT:
             setattr(owner, name, change.before)
         elif name in vars(owner):

@@ -24,17 +24,17 @@ class Lazy:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> "Lazy":
-        """A view that does not fit this shape fails now, and not when it is read."""
+        """Apply `view` on reading. It is tried on a meta tensor now, so a bad view fails early."""
         like = view(torch.empty(self.shape, dtype=self.dtype, device="meta"))
         return Lazy(tuple(like.shape), like.dtype, lambda: view(self.read()))
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Lazy":
-        """With other values, in the same shape and dtype."""
+        """Apply `change` on reading. It must keep the shape and dtype."""
         return Lazy(self.shape, self.dtype, lambda: change(self.read()))
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """With no copy, if the tensor is contiguous and on the CPU."""
+    """The tensor's bytes, with no copy if it is contiguous and on the CPU."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-    # One element counts as contiguous at any stride, but is not reinterpreted then.
+    # A single element is contiguous at any stride, but `view(dtype)` needs a stride of 1.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data

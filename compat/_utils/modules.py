@@ -8,7 +8,7 @@ from torch import nn
 from compat._utils.errors import InvalidType, InvalidValue, did_you_mean
 
 ADAPTER_CHILDREN = ("lora_A", "lora_B")
-# On a module, the names of its parameters that would train but for LoRA, or for being quantised.
+# On a module, the names of its parameters that would train but for LoRA, or for being quantized.
 FROZEN_BY_LORA, FROZEN_BY_QUANTIZING = "_compat_frozen", "_compat_frozen_by_quantizing"
 # On a layer, its weights from before a reversible merge.
 ORIGINAL_WEIGHTS = "_compat_unmerged"
@@ -83,7 +83,7 @@ def is_named_by(name: str, ending: str) -> bool:
 
 
 def named_by(ending: str, names: Collection[str]) -> list[str]:
-    """The names that have this ending. That there is none is an error."""
+    """The names that end in `ending`. Raises if there are none."""
     if found := [name for name in names if is_named_by(name, ending)]:
         return found
     known = {*names, *(name.rpartition(".")[2] for name in names)}

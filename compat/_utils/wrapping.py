@@ -29,11 +29,12 @@ def unwrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     others.remove(wrapper)
     vars(module)[_WRAPPERS] = tuple(others)
     forward = vars(module).get("forward")
-    if others or not _is_ours(forward):  # wrapped again since, by someone who holds on to ours
+    if others or not _is_ours(forward):  # a later patch still calls ours
         return
     del vars(module)[_WRAPPERS], vars(module)["forward"]
-    if earlier := forward.args[1]:
-        vars(module)["forward"] = earlier
+    _, previous = forward.args
+    if previous:
+        vars(module)["forward"] = previous
 
 
 def wrappers_of(module: nn.Module) -> tuple[Callable[..., Any], ...]:
@@ -50,9 +51,9 @@ def _is_ours(forward: object) -> "TypeGuard[partial[Any]]":
     return isinstance(forward, partial) and forward.func is _forward
 
 
-def _forward(module: nn.Module, earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(module: nn.Module, previous: Any, /, *args: Any, **kwargs: Any) -> Any:
     # The class is read on each call, since `use_te` can change it.
-    forward = partial(type(module).forward, module) if earlier is None else earlier
+    forward = partial(type(module).forward, module) if previous is None else previous
     for wrapper in getattr(module, _WRAPPERS):
         forward = partial(wrapper, module, forward)
     return forward(*args, **kwargs)

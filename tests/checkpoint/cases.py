@@ -45,9 +45,9 @@ class Grouped(nn.Module):
         self.experts = te("GroupedLinear", 2, 32, 48, bias=False, **single, **BF16)
 
     def forward(self, x):
-        if hasattr(self.experts, "use_grouped_tensor"):  # its only product needs cuBLAS 13.4
+        if hasattr(self.experts, "use_grouped_tensor"):  # its only GEMM needs cuBLAS 13.4
             members = self.experts.weight.split_into_quantized_tensors()
-            return x @ sum(each.detach().dequantize() for each in members).T.to(x.dtype)
+            return x @ sum(member.detach().dequantize() for member in members).T.to(x.dtype)
         return self.experts(x, [32, ROWS - 32])
 
 

@@ -74,14 +74,16 @@ def with_a_member_changed(data, rng):
     """With its checksum made right, which would otherwise stop the reader first."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
-    name = rng.choice([n for n, each in members.items() if each[:2] in (b"\x80\x02", b"\x80\x04")])
+    name = rng.choice(
+        [n for n, content in members.items() if content[:2] in (b"\x80\x02", b"\x80\x04")]
+    )
     name = rng.choice([name, next(n for n in members if n.endswith("data.pkl"))])
     changed = rng.choice([with_instructions_changed] * 3 + [with_bytes_changed])(members[name], rng)
     size = len(members[name])
     members[name] = changed if name.endswith(".pkl") else changed[:size].ljust(size, b".")
     with zipfile.ZipFile(result := io.BytesIO(), "w") as archive:
-        for name, each in members.items():
-            archive.writestr(name, each)
+        for name, content in members.items():
+            archive.writestr(name, content)
     return result.getvalue()
 
 
@@ -135,9 +137,9 @@ def samples(folder):
     for file in DATA.iterdir():
         if file.is_file() and "expected" not in file.name:
             shutil.copy(file, folder)
-    files = [(each, each) for each in sorted(folder.iterdir())]
+    files = [(file, file) for file in sorted(folder.iterdir())]
     dcp.save({"w": torch.ones(4, 3), "v": torch.ones(2), "step": 3}, checkpoint_id=folder / "dcp")
-    return files + [(folder / "dcp", each) for each in sorted((folder / "dcp").iterdir())] * 8
+    return files + [(folder / "dcp", file) for file in sorted((folder / "dcp").iterdir())] * 8
 
 
 def fuzz(seed, count):

@@ -1,6 +1,6 @@
 """Real TE tensors of the formats that only Blackwell computes in, and their values.
 
-TE allocates and pads each tensor. NVFP4's codes come from TE's reference quantiser, and the
+TE allocates and pads each tensor. NVFP4's qdata comes from TE's reference quantizer, and the
 swizzling of scales from torch's `to_blocked`.
 """
 
@@ -38,16 +38,16 @@ def put(padded, values):
 def by_mx_rule(values):
     blocks = values.float().unflatten(1, (-1, 32))
     scales = 2 ** (blocks.abs().amax(2, keepdim=True) / 448).log2().ceil()
-    codes = (blocks / scales).to(torch.float8_e4m3fn)
-    exact = (codes.float() * scales).flatten(1)
-    return codes.flatten(1), scales[..., 0].to(torch.float8_e8m0fnu), exact
+    qdata = (blocks / scales).to(torch.float8_e4m3fn)
+    exact = (qdata.float() * scales).flatten(1)
+    return qdata.flatten(1), scales[..., 0].to(torch.float8_e8m0fnu), exact
 
 
 def mxfp8(seed):
     values = random_values(seed)
     tensor = empty(compat.resolve("MXFP8Quantizer")(te_dtype("kFloat8E4M3")))
-    (codes, scales, by_rows), columns = by_mx_rule(values), by_mx_rule(values.T.contiguous())
-    put(tensor._rowwise_data, codes)
+    (qdata, scales, by_rows), columns = by_mx_rule(values), by_mx_rule(values.T.contiguous())
+    put(tensor._rowwise_data, qdata)
     put(tensor._rowwise_scale_inv, scales)
     put(tensor._columnwise_data, columns[0].T)
     put(tensor._columnwise_scale_inv, columns[1].T)
@@ -58,18 +58,18 @@ def nvfp4(seed):
     values, reference = random_values(seed), compat.resolve("NVFP4QuantizerRef")
     made = reference(compat.resolve("Fp4Formats").E2M1).quantize(values)
     tensor, exact = empty(compat.resolve("NVFP4Quantizer")()), []
-    for way, codes, scales, amax in (
+    for usage, qdata, scales, amax in (
         ("rowwise", made.data, made.scale, made.global_amax_row),
         ("columnwise", made.data_t, made.scale_t, made.global_amax_col),
     ):
-        put(getattr(tensor, f"_{way}_data"), codes)
-        put(getattr(tensor, f"_{way}_scale_inv"), scales)
-        getattr(tensor, f"_amax_{way}").copy_(amax)
-        halves = torch.stack([codes & 15, codes >> 4], 2).flatten(1).long()
+        put(getattr(tensor, f"_{usage}_data"), qdata)
+        put(getattr(tensor, f"_{usage}_scale_inv"), scales)
+        getattr(tensor, f"_amax_{usage}").copy_(amax)
+        halves = torch.stack([qdata & 15, qdata >> 4], 2).flatten(1).long()
         factors = scales.view(torch.float8_e4m3fn).float() * amax * (1 / (6 * 448))
         exact.append(E2M1.to("cuda")[halves] * factors.repeat_interleave(16, 1))
-    for each in (exact[0], exact[1].T):  # or this reading of the reference's codes is wrong
-        assert (each - values).norm() < 0.12 * values.float().norm()
+    for decoded in (exact[0], exact[1].T):  # or this reading of the reference's qdata is wrong
+        assert (decoded - values).norm() < 0.12 * values.float().norm()
     return tensor, exact[0], exact[1].T
 
 
@@ -78,7 +78,7 @@ def to_blocked(scales):
     source = Path(torch.__file__).parent / "testing" / "_internal" / "common_quantized.py"
     tree, found = ast.parse(source.read_text()), {"torch": torch}
     tree.body = [
-        each for each in tree.body if getattr(each, "name", "") in ("ceil_div", "to_blocked")
+        node for node in tree.body if getattr(node, "name", "") in ("ceil_div", "to_blocked")
     ]
     exec(compile(tree, source, "exec"), found)
     return found["to_blocked"](scales)

@@ -21,9 +21,9 @@ def defined(module, **objects):
     parts = module.split(".")
     names = (".".join(parts[: count + 1]) for count in range(len(parts)))
     modules = {name: ModuleType(name) for name in names}
-    for name, each in objects.items():
-        each.__module__, each.__qualname__ = module, name
-        setattr(modules[module], name, each)
+    for name, obj in objects.items():
+        obj.__module__, obj.__qualname__ = module, name
+        setattr(modules[module], name, obj)
     with mock.patch.dict(sys.modules, modules):
         yield
 
@@ -56,7 +56,9 @@ def delayed_fields(history, largest):
 
 
 def first_generation(fields):
-    inverses = {f"scale_inv_{each}": 1 / fields[f"scale_{each}"] for each in ("fwd", "bwd")}
+    inverses = {
+        f"scale_inv_{direction}": 1 / fields[f"scale_{direction}"] for direction in ("fwd", "bwd")
+    }
     return fields | inverses
 
 
@@ -93,7 +95,7 @@ STATES = {
 }
 
 
-def save_with_float8(path, state, key, codes, scale_inv, is_first_generation=False, kind="e4m3"):
+def save_with_float8(path, state, key, qdata, scale_inv, is_first_generation=False, kind="e4m3"):
     """Before TE 2 the tensor had no shape, and its enum one member fewer ahead of FP8."""
 
     class DType:
@@ -109,7 +111,7 @@ def save_with_float8(path, state, key, codes, scale_inv, is_first_generation=Fal
             raise AssertionError("never called")
 
     number = {"e4m3": 7, "e5m2": 8}[kind] - is_first_generation
-    args = (codes, DType(number), torch.tensor([scale_inv]), torch.bfloat16, codes.shape)
+    args = (qdata, DType(number), torch.tensor([scale_inv]), torch.bfloat16, qdata.shape)
     tensor = Call(Float8Tensor._make_in_reduce_ex, *args[: 4 if is_first_generation else 5])
     with (
         defined("transformer_engine_torch", DType=DType),
@@ -131,9 +133,9 @@ def write_linear(path, form):
     dtype = torch.float8_e4m3fnuz if largest == 240 else torch.float8_e4m3fn
     values = (torch.rand(16, 32, generator=generator) * 2 - 1) * largest
     values[0, :4] = torch.tensor([1, 2, 3, 4]) * 2.0**-10  # OCP has only the even ones
-    codes, scale_inv = values.to(dtype), 2.0**-9
+    qdata, scale_inv = values.to(dtype), 2.0**-9
     state = {"bias": torch.zeros(16, dtype=torch.bfloat16)}
     state["_extra_state"] = packed(delayed_fields(history, largest))
     is_old = not form.endswith(("2.x", "later"))
-    save_with_float8(path, state, "weight", codes.view(torch.uint8), scale_inv, is_old)
-    return Written((codes.float() * scale_inv).bfloat16(), history)
+    save_with_float8(path, state, "weight", qdata.view(torch.uint8), scale_inv, is_old)
+    return Written((qdata.float() * scale_inv).bfloat16(), history)

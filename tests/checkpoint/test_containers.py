@@ -3,8 +3,10 @@
 import argparse
 import collections
 import enum
+import gc
 import json
 import random
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -118,13 +120,14 @@ scalars = (
 )
 
 
+@pytest.mark.slow
 @given(st.recursive(scalars, lambda inner: st.lists(inner) | st.lists(inner).map(tuple)))
 def test_plain_values_survive_reading_and_converting(tmp_path_factory, value):
     raw, converted = (tmp_path_factory.mktemp("values") / name for name in "ab")
     torch.save({"key": value}, raw)
     main(["checkpoint", "convert", str(raw), str(converted)])
-    for each in (raw, converted):
-        assert repr(compat.read_checkpoint(each).values["key"]) == repr(value)
+    for file in (raw, converted):
+        assert repr(compat.read_checkpoint(file).values["key"]) == repr(value)
 
 
 @pytest.mark.parametrize("stem", ["model.safetensors", "pytorch_model.bin"])
@@ -137,8 +140,8 @@ def test_shards_with_an_index(stem, tmp_path):
         (save_file if "safetensors" in stem else torch.save)(part, tmp_path / name)
     index = tmp_path / f"{stem}.index.json"
     index.write_text(json.dumps({"weight_map": places}))
-    for each in (tmp_path, index):
-        assert_same(dict(compat.read_checkpoint(each).tensors), saved)
+    for source in (tmp_path, index):
+        assert_same(dict(compat.read_checkpoint(source).tensors), saved)
     (tmp_path / f"part1-{stem}").unlink()
     with pytest.raises(FileNotFoundError, match="part1"):
         compat.read_checkpoint(tmp_path)
@@ -165,6 +168,17 @@ def test_tensors_are_read_on_demand_and_a_replaced_file_is_noticed(path):
     assert "w" in checkpoint.tensors
     with pytest.raises(ValueError, match="changed since it was opened"):
         checkpoint.tensors["w"]
+
+
+def test_a_tensor_that_was_read_is_freed_without_the_garbage_collector(path):
+    torch.save({"w": torch.ones(4)}, path)
+    checkpoint = compat.read_checkpoint(path)
+    gc.disable()
+    try:
+        reference = weakref.ref(checkpoint.tensors["w"])
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_what_is_no_checkpoint(path, tmp_path):

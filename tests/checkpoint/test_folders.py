@@ -93,6 +93,7 @@ def save_without_collectives(folder):
     dcp.save(state, checkpoint_id=folder / "unlike", use_collectives=False)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     "use_collectives" not in inspect.signature(dcp.save).parameters, reason="needs torch 2.9"
 )

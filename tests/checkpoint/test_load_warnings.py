@@ -53,8 +53,8 @@ def test_a_cast_that_overflows_is_reported(saved, dtype, fits, overflows, path):
 
 @pytest.mark.parametrize("scale", [1.0, 256.0])
 def test_dequantized_values_that_overflow_are_reported(scale, path, recwarn):
-    codes = torch.tensor([[448.0, 1.0, -448.0]]).to(torch.float8_e4m3fn)
-    torch.save({"weight": codes, "weight_scale_inv": torch.tensor([[scale]])}, path)
+    qdata = torch.tensor([[448.0, 1.0, -448.0]]).to(torch.float8_e4m3fn)
+    torch.save({"weight": qdata, "weight_scale_inv": torch.tensor([[scale]])}, path)
     report = compat.load_checkpoint(model := nn.Linear(3, 1, bias=False).half(), path)
     assert ("2 values overflow" in str(report)) == bool(recwarn) == (scale > 1)
     assert model.weight.isinf().sum() == 2 * (scale > 1)
@@ -115,9 +115,9 @@ def test_a_sound_buffer_is_not(build, path):
 
 
 class Converting(nn.Linear):
-    def _load_from_state_dict(self, state, prefix, *rest):
+    def _load_from_state_dict(self, state, prefix, *args):
         state[f"{prefix}weight"] = state[f"{prefix}weight"].T
-        super()._load_from_state_dict(state, prefix, *rest)
+        super()._load_from_state_dict(state, prefix, *args)
 
 
 @pytest.mark.parametrize("kind", ["pre", "post", "method"])
@@ -190,11 +190,11 @@ def test_block_scales_with_a_mantissa_are_not_for_te_on_blackwell(
     monkeypatch.setattr(weights, "needs_power_of_two_scales", lambda device: is_blackwell)
     for module in (weights, tensors):
         monkeypatch.setattr(module, "is_quantized", lambda tensor: True)
-    codes, scales = torch.zeros(128, 256, dtype=torch.uint8), torch.tensor([[1.0, scale]])
-    layout = Layout(Lazy.of(codes), Lazy.of(scales))
+    qdata, scales = torch.zeros(128, 256, dtype=torch.uint8), torch.tensor([[1.0, scale]])
+    layout = Layout(Lazy.of(qdata), Lazy.of(scales))
     source = Quantized((128, 256), torch.float32, FORMATS["block_2d"], layout)
     target = torch.empty(128, 256).as_subclass(type("Float8BlockwiseQTensor", (torch.Tensor,), {}))
     vars(target).update(
-        _rowwise_data=codes, _rowwise_scale_inv=scales, _fp8_dtype="e4m3", _is_2D_scaled=True
+        _rowwise_data=qdata, _rowwise_scale_inv=scales, _fp8_dtype="e4m3", _is_2D_scaled=True
     )
-    assert ("powers of two" in str(weights.conversion(source, target))) == expected
+    assert ("powers of two" in str(weights.describe_conversion(source, target))) == expected

@@ -85,12 +85,13 @@ def test_amd_s_mxfp4_has_unpadded_scales(path):
         def _make_in_reduce_ex(cls):
             raise AssertionError("never called")
 
-    codes = torch.full((2, 32), 0xF2, dtype=torch.uint8)  # 1, then -6
+    qdata = torch.full((2, 32), 0xF2, dtype=torch.uint8)  # 1, then -6
     scales = torch.tensor([[1.0, 2.0], [0.25, 8.0]])
-    layouts = (codes, scales.to(torch.float8_e8m0fnu).view(torch.uint8), None, None)
-    rest = (None, torch.bfloat16, torch.Size([2, 64]), None)
+    layouts = (qdata, scales.to(torch.float8_e8m0fnu).view(torch.uint8), None, None)
+    fp4_dtype, shape, quantizer = None, torch.Size([2, 64]), None
+    args = (*layouts, fp4_dtype, torch.bfloat16, shape, quantizer)
     with defined("transformer_engine.pytorch.tensor.mxfp4_tensor", MXFP4Tensor=MXFP4Tensor):
-        torch.save({"w": Call(MXFP4Tensor._make_in_reduce_ex, *layouts, *rest)}, path)
+        torch.save({"w": Call(MXFP4Tensor._make_in_reduce_ex, *args)}, path)
     expected = torch.tensor([1.0, -6.0]).repeat(2, 32) * scales.repeat_interleave(32, 1)
     assert_same(compat.read_checkpoint(path).tensors["w"], expected.bfloat16())
 
@@ -105,11 +106,12 @@ def test_swizzled_scales_that_may_be_gfx1250_s_are_not_read_in_silence(path):
         kFloat8E4M3 = 7
 
     def read(rows, padded_rows):
-        codes, scales = (torch.zeros(shape).byte() for shape in ((rows, 512), (padded_rows, 16)))
-        rest = (None, None, DType.kFloat8E4M3, torch.bfloat16, codes.shape, None, True)
+        qdata, scales = (torch.zeros(shape).byte() for shape in ((rows, 512), (padded_rows, 16)))
+        layouts, quantizer, is_swizzled = (qdata, scales, None, None), None, True
+        args = (*layouts, DType.kFloat8E4M3, torch.bfloat16, qdata.shape, quantizer, is_swizzled)
         module = "transformer_engine.pytorch.tensor.mxfp8_tensor"
         with defined(module, MXFP8Tensor=MXFP8Tensor, DType=DType):
-            torch.save({"w": Call(MXFP8Tensor._make_in_reduce_ex, codes, scales, *rest)}, path)
+            torch.save({"w": Call(MXFP8Tensor._make_in_reduce_ex, *args)}, path)
         return compat.read_checkpoint(path)
 
     with pytest.raises(ValueError, match="another layout than cuBLAS's"):
@@ -121,7 +123,7 @@ def test_swizzled_scales_that_may_be_gfx1250_s_are_not_read_in_silence(path):
         read(64, 128)  # only cuBLAS pads so
 
 
-def test_fnuz_codes_in_a_file_that_does_not_say_so_are_not_read_as_nan(path):
+def test_fnuz_qdata_in_a_file_that_does_not_say_so_is_not_read_as_nan(path):
     values = torch.tensor([[240.0, -1.0]])
     save_with_float8(path, {}, "w", values.to(torch.float8_e4m3fnuz).view(torch.uint8), 1.0)
     with pytest.raises(ValueError, match="Pass fnuz=True"):
@@ -129,7 +131,7 @@ def test_fnuz_codes_in_a_file_that_does_not_say_so_are_not_read_as_nan(path):
     assert_same(compat.read_checkpoint(path, fnuz=True).tensors["w"], values.bfloat16())
 
 
-def test_a_flavour_that_the_file_contradicts_is_refused(path):
+def test_a_variant_that_the_file_contradicts_is_refused(path):
     write_linear(path, "mi300-2.x")
     with pytest.raises(ValueError, match="says that its FP8 is FNUZ"):
         compat.read_checkpoint(path, fnuz=False)

@@ -1,4 +1,4 @@
-"""Quantized weights as other libraries publish them: codes, with scales under other keys."""
+"""Quantized weights as other libraries publish them: qdata, with scales under other keys."""
 
 import json
 
@@ -16,15 +16,15 @@ E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 
 
 def block_fp8(shape, block=(128, 128), scale_dtype=torch.float32, seed=0):
-    """Codes, scales and FP32 values. Each element looks up its own block's scale."""
+    """The qdata, scales and FP32 values. Each element looks up its own block's scale."""
     generator = torch.Generator().manual_seed(seed)
-    codes = (torch.randn(shape, generator=generator) * 64).to(E4M3)
+    qdata = (torch.randn(shape, generator=generator) * 64).to(E4M3)
     rows, columns = (
         torch.arange(size) // step for size, step in zip(shape[-2:], block, strict=True)
     )
     grid = (*shape[:-2], rows[-1] + 1, columns[-1] + 1)
     scales = (2 ** (-8 - 8 * torch.rand(grid, generator=generator))).to(scale_dtype)
-    return codes, scales, codes.float() * scales.float()[..., rows[:, None], columns]
+    return qdata, scales, qdata.float() * scales.float()[..., rows[:, None], columns]
 
 
 def write_config(folder, block, **fields):
@@ -66,9 +66,9 @@ def run(*arguments):
     ids=str,
 )
 def test_block_fp8_is_read_by_value(shape, block, scale_dtype, has_config, tmp_path, path):
-    codes, scales, values = block_fp8(shape, block, scale_dtype)
+    qdata, scales, values = block_fp8(shape, block, scale_dtype)
     file = tmp_path / "model.safetensors"
-    save_file({"a.weight": codes, "a.weight_scale_inv": scales}, file)
+    save_file({"a.weight": qdata, "a.weight_scale_inv": scales}, file)
     if has_config:
         write_config(tmp_path, block)
     expected = {"a.weight": values}
@@ -90,24 +90,24 @@ def test_block_fp8_is_read_by_value(shape, block, scale_dtype, has_config, tmp_p
     [((4, 6), torch.tensor(0.5)), ((2, 300, 6), torch.tensor([0.5, 0.25]).view(2, 1, 1))],
 )
 def test_one_scale_for_each_matrix(shape, scales, path):
-    codes, *_ = block_fp8(shape)
-    torch.save({"model": {"up_proj": codes, "up_proj_scale_inv": scales}}, path)
-    expected = {"model.up_proj": codes.float() * scales}
+    qdata, *_ = block_fp8(shape)
+    torch.save({"model": {"up_proj": qdata, "up_proj_scale_inv": scales}}, path)
+    expected = {"model.up_proj": qdata.float() * scales}
     assert_same(dict(compat.read_checkpoint(path).tensors), expected)
 
 
 def test_e8m0_scales_may_be_stored_as_bytes(path):
-    codes, scales, values = block_fp8((130, 8), scale_dtype=E8M0)
-    save_file({"weight": codes, "weight_scale_inv": scales.view(torch.uint8)}, path)
+    qdata, scales, values = block_fp8((130, 8), scale_dtype=E8M0)
+    save_file({"weight": qdata, "weight_scale_inv": scales.view(torch.uint8)}, path)
     assert_same(compat.read_checkpoint(path).tensors["weight"], values)
-    compat.load_checkpoint(model := holding({"weight": codes, "weight_scale_inv": scales}), path)
+    compat.load_checkpoint(model := holding({"weight": qdata, "weight_scale_inv": scales}), path)
     assert_same(model.weight_scale_inv.float(), scales.float())
 
 
-def test_codes_and_scales_in_two_shards(tmp_path, capsys):
-    codes, scales, values = block_fp8((130, 140))
+def test_qdata_and_scales_in_two_shards(tmp_path, capsys):
+    qdata, scales, values = block_fp8((130, 140))
     places = {"weight": "a.safetensors", "weight_scale_inv": "b.safetensors"}
-    for (key, name), tensor in zip(places.items(), (codes, scales), strict=True):
+    for (key, name), tensor in zip(places.items(), (qdata, scales), strict=True):
         save_file({key: tensor}, tmp_path / name)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     write_config(tmp_path, [128, 128], torch_dtype="bfloat16")
@@ -117,28 +117,28 @@ def test_codes_and_scales_in_two_shards(tmp_path, capsys):
     model = nn.Linear(140, 130, bias=False)
     compat.load_checkpoint(model, tmp_path)
     assert_same(model.weight.detach(), values)  # and not rounded to BF16 on the way
-    with pytest.raises(ValueError, match="lacks their scales, 'weight_scale_inv'"):
+    with pytest.raises(ValueError, match="lacks its scales, 'weight_scale_inv'"):
         compat.load_checkpoint(model, tmp_path / "a.safetensors", strict=False)
 
 
 def test_an_unknown_block_size_is_not_guessed(path):
-    codes, scales, _ = block_fp8((256, 256), (64, 64))
-    save_file({"weight": codes, "weight_scale_inv": scales}, path)
+    qdata, scales, _ = block_fp8((256, 256), (64, 64))
+    save_file({"weight": qdata, "weight_scale_inv": scales}, path)
     with pytest.raises(ValueError, match=r"'weight_scale_inv' does not fit.*config\.json"):
         compat.read_checkpoint(path)
 
 
 @pytest.mark.parametrize("block", [(128, 128), (64, 32), None], ids=str)
-def test_transformers_fp8_linear_keeps_its_codes_and_scales(block, tmp_path):
+def test_transformers_fp8_linear_keeps_its_qdata_and_scales(block, tmp_path):
     pytest.importorskip("transformers", minversion="5.27")  # FP8Linear changed often before
     fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
 
     def build():
         return nn.Sequential(fp8.FP8Linear(200, 130, block_size=block), nn.Linear(200, 130))
 
-    codes, scales, values = block_fp8((130, 200), block or (130, 200))
+    qdata, scales, values = block_fp8((130, 200), block or (130, 200))
     saved = build()
-    saved[0].weight.data = codes
+    saved[0].weight.data = qdata
     saved[0].weight_scale_inv.data = scales if block else scales.squeeze()
     write_config(tmp_path, block)
     compat.save_checkpoint(saved, tmp_path / "portable")
@@ -152,7 +152,7 @@ def test_transformers_fp8_linear_keeps_its_codes_and_scales(block, tmp_path):
         compat.load_checkpoint(plain, tmp_path / name)
         assert_same(plain[0].weight.detach(), values)
     compat.save_checkpoint(plain, tmp_path / "plain")
-    with pytest.raises(ValueError, match=r"model holds '0\.weight' as codes"):
+    with pytest.raises(ValueError, match=r"model holds '0\.weight' as qdata"):
         compat.load_checkpoint(build(), tmp_path / "plain", strict=False)
 
 
@@ -161,7 +161,7 @@ def zeros(dtype, *shape):
 
 
 U8, I8, I32, F32 = torch.uint8, torch.int8, torch.int32, torch.float32
-# The codes come first.
+# The qdata comes first.
 UNKNOWN = {
     "gpt-oss": {"up_proj_blocks": zeros(U8, 2, 4, 1, 16), "up_proj_scales": zeros(U8, 2, 4, 1)},
     "DeepSeek V4": {"weight": zeros(I8, 4, 16), "scale": zeros(E8M0, 4, 1)},
@@ -186,7 +186,7 @@ UNKNOWN = {
 def test_any_other_layout_is_refused_by_name(layout, path, tmp_path, capsys):
     tensors = {f"a.{key}": tensor for key, tensor in UNKNOWN[layout].items()}
     save_file(tensors | {"b.bias": torch.zeros(4)}, path)
-    message = rf"'{next(iter(tensors))}' as quantized codes.*{layout.partition(',')[0]}"
+    message = rf"'{next(iter(tensors))}' as qdata.*{layout.partition(',')[0]}"
     with pytest.raises(ValueError, match=message):
         compat.read_checkpoint(path)
     model = holding({"a.weight": torch.ones(4, 32), "b.bias": torch.ones(4)})
@@ -229,8 +229,8 @@ def test_ordinary_tensors_called_scale_are_no_companions(path):
 
 
 def test_values_that_overflow_their_dtype_are_reported(tmp_path, path, capsys):
-    codes = torch.tensor([[448.0, 1.0, -448.0]]).to(E4M3)
-    save_file({"weight": codes, "weight_scale_inv": torch.tensor([[256.0]])}, path)
+    qdata = torch.tensor([[448.0, 1.0, -448.0]]).to(E4M3)
+    save_file({"weight": qdata, "weight_scale_inv": torch.tensor([[256.0]])}, path)
     write_config(tmp_path, [128, 128], dtype="float16")
     with pytest.warns(RuntimeWarning, match="2 values of 'weight' overflow torch.float16"):
         compat.read_checkpoint(path).tensors["weight"]
@@ -241,9 +241,9 @@ def test_values_that_overflow_their_dtype_are_reported(tmp_path, path, capsys):
 
 
 @pytest.mark.filterwarnings("error")
-def test_fp8_of_an_unstated_variant_warns_unless_its_codes_prove_ocp(path):
-    codes = torch.tensor([[1.0, -2.0]]).to(torch.float8_e4m3fnuz).view(U8)
-    save_with_float8(path, {}, "w", codes, 1.0)
+def test_fp8_of_an_unstated_variant_warns_unless_its_qdata_proves_ocp(path):
+    qdata = torch.tensor([[1.0, -2.0]]).to(torch.float8_e4m3fnuz).view(U8)
+    save_with_float8(path, {}, "w", qdata, 1.0)
     with pytest.warns(RuntimeWarning, match="read as OCP.*fnuz=True"):
         compat.read_checkpoint(path).tensors["w"]
     assert compat.read_checkpoint(path, fnuz=True).tensors["w"].tolist() == [[1, -2]]

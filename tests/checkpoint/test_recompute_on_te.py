@@ -91,14 +91,14 @@ def train(model, loss_of, recipe, steps=5):
             loss = loss_of(model, step)
         loss.backward()
         peak = torch.cuda.max_memory_allocated() - before
-        grads.append([each.grad.cpu() for each in model.parameters() if each.requires_grad])
+        grads.append([p.grad.cpu() for p in model.parameters() if p.requires_grad])
     return grads, peak
 
 
 def scales(model):
     metas = (vars(module).get("fp8_meta", {}) for module in model.modules())
     states = [meta[key] for meta in metas for key in ("scaling_fwd", "scaling_bwd") if key in meta]
-    return [(each.scale, each.amax_history) for each in states if hasattr(each, "amax_history")]
+    return [(s.scale, s.amax_history) for s in states if hasattr(s, "amax_history")]
 
 
 @pytest.mark.parametrize("recipe", [None, *RECIPES])
@@ -112,7 +112,7 @@ def test_gradients_and_scales_are_the_same_and_memory_falls(build, loss_of, reci
     compat.enable_recompute(recomputed)
     expected, plain_peak = train(plain, loss_of, recipe)
     grads, peak = train(recomputed, loss_of, recipe)
-    assert all(each.any() for each in grads[-1])
+    assert all(grad.any() for grad in grads[-1])
     torch.testing.assert_close(grads, expected, rtol=0, atol=0)
     assert bool(scales(plain)) == (recipe == "delayed")
     torch.testing.assert_close(scales(recomputed), scales(plain), rtol=0, atol=0)

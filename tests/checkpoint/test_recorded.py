@@ -18,20 +18,20 @@ from tests.checkpoint.cases import DATA, HOOKED, RECORDED, expected_for
 FILES = [*RECORDED, *sorted(DATA.glob("microscaled*.pt")), *HOOKED]
 # Their weights are too small to hold the -0 that would prove OCP.
 pytestmark = pytest.mark.filterwarnings("ignore:.*is read as OCP")
-each_file = pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
+recorded_files = pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
 
 
-@each_file
+@recorded_files
 def test_it_reads_back_as_te_held_it(file):
     assert_same(read_as_held(file), expected_for(file))
 
 
-@each_file
+@recorded_files
 def test_converting_keeps_everything(file, tmp_path):
     converted = tmp_path / "new"
     assert main(["checkpoint", "convert", str(file), str(converted)]) == 0
     assert_same(read_as_held(converted), expected_for(file))
-    before, after = (compat.read_checkpoint(each).fp8 for each in (file, converted))
+    before, after = (compat.read_checkpoint(source).fp8 for source in (file, converted))
     assert {k: v.recipe for k, v in after.items()} == {k: v.recipe for k, v in before.items()}
 
 
@@ -83,6 +83,7 @@ def test_a_block_scaled_weight_loads_into_torch():
     assert str(report) == "block_2d e4m3 to bfloat16: 'weight'"
 
 
+@pytest.mark.slow
 def test_reading_imports_no_te_and_calls_no_unpickler():
     program = f"""
 import os, pathlib, sys

@@ -199,6 +199,7 @@ def python(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_sizes_and_nesting_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
     for name, (write, _) in PAST_LIMITS.items():
         write(tmp_path / name)
@@ -211,6 +212,7 @@ def test_sizes_and_nesting_past_the_limits_are_refused_under_a_memory_cap(tmp_pa
     assert not wrong
 
 
+@pytest.mark.slow
 def test_a_seeded_fuzz():
     outcomes = json.loads(python("-m", "tests.checkpoint.fuzzing", 0, 1000))
     assert outcomes["refused"] > outcomes["read"] > 0

@@ -1,4 +1,4 @@
-"""`low_memory_resume` with torch's optimisers, in one process and on two ranks."""
+"""`low_memory_resume` with torch's optimizers, in one process and on two ranks."""
 
 from functools import partial
 
@@ -27,8 +27,8 @@ def start(seed, kind="AdamW", wrap=lambda model: model):
     torch.manual_seed(seed)
     model = wrap(nn.Sequential(*(nn.Linear(5, 5) for _ in range(6))))
     groups = [
-        {"params": [each.weight for each in model]},
-        {"params": [each.bias for each in model]},
+        {"params": [layer.weight for layer in model]},
+        {"params": [layer.bias for layer in model]},
     ]
     groups[1]["lr"] = 0.01 * (1 + seed)
     return model, OPTIMIZERS[kind](groups)
@@ -118,7 +118,7 @@ def test_named_groups_in_another_order_and_master_copies_are_refused(path):
 def test_a_checkpoint_of_the_model_alone_is_refused(path):
     model, optimizer = start(0)
     compat.save_checkpoint(model, path)
-    with pytest.raises(ValueError, match="holds no optimiser"):
+    with pytest.raises(ValueError, match="holds no optimizer"):
         compat.low_memory_resume(model, optimizer, path)
 
 
@@ -148,6 +148,7 @@ def sharded(folder):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_from_one_and_one_from_two(tmp_path):
     train(*(saved := start(0)))
     save_file(*saved, tmp_path / "one")

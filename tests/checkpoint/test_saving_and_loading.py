@@ -110,7 +110,7 @@ def test_the_model_is_found_in_a_nested_state_and_behind_wrappers(path):
     model = network(1)
     assert compat.load_checkpoint(torch.compile(model), path).prefix == "run.net"
     assert_same(state_of(model), state_of(saved))
-    untied = {key: each for key, each in saved.state_dict().items() if key != "2.weight"}
+    untied = {key: tensor for key, tensor in saved.state_dict().items() if key != "2.weight"}
     torch.save({"net": untied, "average": other.state_dict()}, path)
     with pytest.raises(ValueError, match=r"each of 'net', 'average'\. Pass `prefix`"):
         compat.load_checkpoint(model, path)
@@ -164,7 +164,7 @@ def test_a_model_on_the_meta_device_is_refused(path):
 
 def test_a_tensor_that_a_hook_computes_is_not_loaded_into_the_void(path):
     model = nn.Linear(2, 2)
-    model.register_state_dict_post_hook(lambda _, state, *rest: state.update(bias=-state["bias"]))
+    model.register_state_dict_post_hook(lambda _, state, *args: state.update(bias=-state["bias"]))
     compat.save_checkpoint(model, path)
     with pytest.raises(NotImplementedError, match="hook computes 'bias'"):
         compat.load_checkpoint(model, path)
@@ -179,6 +179,7 @@ def test_a_later_format_version_is_refused(path):
         compat.read_checkpoint(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_killed", [False, True], ids=["full disk", "killed"])
 def test_a_save_that_stops_halfway_leaves_the_old_checkpoint(is_killed, path):
     """The kernel stops it, at a limit on the size of files."""

@@ -170,6 +170,7 @@ for checkpoint in checkpoints:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_lack_of_memory_is_called_that(tmp_path):
     dcp.save(state := {"w": torch.ones(2**24)}, checkpoint_id=tmp_path / "dcp")

@@ -119,6 +119,7 @@ def test_the_advice_fits_the_errno(number, remedy, path, monkeypatch):
         compat.save_checkpoint(linear(0), path)
 
 
+@pytest.mark.slow
 def test_a_first_save_works_while_python_exits(tmp_path):
     program = f"""
 import atexit, threading, torch, compat
@@ -166,6 +167,7 @@ def save_on_both_ranks(folder):
     assert "different values of '1.bias', '1.weight'" in warnings_of_saving(model, folder / "e")[0]
 
 
+@pytest.mark.slow
 def test_ranks_that_save_different_weights_to_one_path_keep_both(tmp_path):
     on_two_ranks(save_on_both_ranks, tmp_path)
     for step in range(2):

@@ -47,7 +47,7 @@ def assert_trains_as(sharded, reference):
     for module in sharded.modules():
         if isinstance(module, FSDPModule):  # torch 2.8's gloo sums when it is asked to average
             module.set_force_sum_reduction_for_comms(True)
-    optimisers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (sharded, reference)]
+    optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net in (sharded, reference)]
     for _ in range(2):
         losses = [reference(**batch(reference, rank)).loss for rank in range(2)]
         (sum(losses) / 2).backward()
@@ -60,9 +60,9 @@ def assert_trains_as(sharded, reference):
         }
         assert expected
         torch.testing.assert_close(grads, expected)
-        for optimiser in optimisers:
-            optimiser.step()
-            optimiser.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def naive_fails_and_ours_matches(model_type, plan, added):
@@ -78,6 +78,7 @@ def naive_fails_and_ours_matches(model_type, plan, added):
     assert_trains_as(ours, reference)
 
 
+@pytest.mark.slow
 def test_inkling():
     if hasattr(multimodal("inkling_mm_model").get_submodule(TEXT), "embed_norm"):
         plan, added = [*LAYERS, f"{TEXT}.embed_tokens", TEXT], [f"{TEXT}.embed_norm"]
@@ -86,10 +87,12 @@ def test_inkling():
     on_two_ranks(naive_fails_and_ours_matches, "inkling_mm_model", plan, added)
 
 
+@pytest.mark.slow
 def test_llava_with_images():
     on_two_ranks(naive_fails_and_ours_matches, "llava", [*LAYERS, TEXT], [f"{TEXT}.embed_tokens"])
 
 
+@pytest.mark.slow
 def test_gemma3_with_tied_weights():
     added = [[f"{TEXT}.embed_tokens", "lm_head"]]
     on_two_ranks(naive_fails_and_ours_matches, "gemma3", [*LAYERS, TEXT], added)
@@ -112,6 +115,7 @@ def default_plan(model_type, is_adapted):
         compat.apply_fsdp(model, mesh=mesh())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "is_adapted"),
     [("llama", False), ("llama", True), ("zamba", False)],

@@ -183,6 +183,7 @@ def sharded(path):
     assert str(compat.load_checkpoint(built, path.with_name("built"))) == SOUND
 
 
+@pytest.mark.slow
 def test_under_fsdp(path):
     compat.save_checkpoint(llama(vocab_size=129), path)
     on_two_ranks(sharded, path)

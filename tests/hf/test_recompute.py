@@ -56,6 +56,7 @@ def test_arguments_results_and_dropout():
         compat.recompute(x, layer)
 
 
+@pytest.mark.slow
 def test_recompute_compiles_whole():
     layer, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()), torch.randn(4, 8)
     recompute = compat.recompute
@@ -87,10 +88,10 @@ def test_adapters_behind_frozen_inputs_get_their_gradients(is_lora_first):
     model, reference = llama(), llama()
     if not is_lora_first:
         compat.enable_recompute(model)
-    for each in (model, reference):
+    for net in (model, reference):
         torch.manual_seed(0)
-        compat.apply_lora(each, "all-linear")
-        as_if_trained(each)
+        compat.apply_lora(net, "all-linear")
+        as_if_trained(net)
     if is_lora_first:
         compat.enable_recompute(model)
     expected, _ = step(reference)
@@ -227,7 +228,10 @@ def test_a_forward_that_is_replaced_afterwards_warns_if_it_no_longer_recomputes(
         lambda block, x: compat.recompute(lambda: block(x)),
         lambda block, x: compat.recompute(compat.recompute, block, x),
         lambda block, x: compat.enable_recompute(block) and block(x),
-        lambda block, x: torch.compile(compat.recompute, backend="aot_eager")(block, x),
+        pytest.param(
+            lambda block, x: torch.compile(compat.recompute, backend="aot_eager")(block, x),
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["module", "method", "closure", "nested", "enabled", "compiled"],
 )

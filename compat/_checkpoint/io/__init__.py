@@ -1,1 +1,1 @@
-"""The containers and encodings of checkpoint files."""
+"""The file formats of checkpoints. `opening.open_checkpoint` reads any of them."""

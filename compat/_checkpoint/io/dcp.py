@@ -1,6 +1,6 @@
-"""The folder that `torch.distributed.checkpoint` writes: a pickled index, and chunks.
+"""Reads the folder that `torch.distributed.checkpoint` writes: a pickled index, and chunks.
 
-Each chunk of a tensor, and each value that is no tensor, is a whole `torch.save` file in a shard.
+Each chunk of a tensor, and each non-tensor value, is a whole `torch.save` file inside a shard.
 With `use_collectives=False` every rank writes an index of its own chunks, replicas included.
 """
 
@@ -25,7 +25,7 @@ from compat._checkpoint.io.torch_files import read_torch_file
 from compat._utils.errors import Refusal, some
 from compat._utils.lazy import Lazy
 
-Values = Callable[[Any], Tensor]  # of a chunk, which may be one of TE's tensors
+ReadValues = Callable[[Any], Tensor]  # reads a chunk, and dequantizes it if it is TE's
 
 
 class _Chunk(NamedTuple):
@@ -34,18 +34,24 @@ class _Chunk(NamedTuple):
     region: Region
     replicas: list[Region]  # the same chunk, as later ranks wrote it
 
+    @property
+    def bounds(self) -> list[tuple[int, int]]:
+        return [(start, start + size) for start, size in zip(self.offsets, self.shape, strict=True)]
 
-class _Saved(NamedTuple):
-    """A tensor, or with no dtype a plain value in one chunk."""
+
+class _IndexEntry(NamedTuple):
+    """An entry of the index: a tensor, or a plain value, which has no dtype and one chunk."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype | None
     chunks: dict[Hashable, _Chunk]  # by offsets and shape
 
 
-def read_distributed(indexes: list[Path], reading: Reading, values: Values) -> dict[str, Any]:
-    """Several indexes are those of the ranks, in order. Of a replica, the first rank's is read."""
-    merged: dict[str, _Saved] = {}
+def read_distributed(
+    indexes: list[Path], reading: Reading, read_values: ReadValues
+) -> dict[str, Any]:
+    """Merge the ranks' indexes, given in rank order. The first rank's copy of a replica wins."""
+    merged: dict[str, _IndexEntry] = {}
     differing: dict[str, None] = {}
     for index in indexes:
         for key, saved in _read_index(index, reading):
@@ -61,8 +67,8 @@ def read_distributed(indexes: list[Path], reading: Reading, values: Values) -> d
     for key, (shape, dtype, by_box) in merged.items():
         chunks = list(by_box.values())
         if dtype is None:
-            entries[key] = _contents(chunks[0].region, reading)
-            if _has_other_replica(chunks[0]):
+            entries[key] = _read_chunk(chunks[0].region, reading)
+            if _replicas_differ(chunks[0]):
                 differing[key] = None
             continue
         if not _is_covered(shape, chunks, reading.budget):
@@ -72,21 +78,21 @@ def read_distributed(indexes: list[Path], reading: Reading, values: Values) -> d
                 f"has chunks of {key!r} that overlap or leave a gap. Pass a folder with the files "
                 "of every rank, all from one save."
             )
-        assemble = partial(_assembled, folder, key, shape, dtype, chunks, reading, values)
+        assemble = partial(_assemble, folder, key, shape, dtype, chunks, reading, read_values)
         entries[key] = Lazy(shape, dtype, assemble)
     if differing:
         _warn_of_replicas(folder, differing)
     return entries
 
 
-def _read_index(path: Path, reading: Reading) -> Iterator[tuple[str, _Saved]]:
+def _read_index(path: Path, reading: Reading) -> Iterator[tuple[str, _IndexEntry]]:
     index = Region.of_file(path)
     reading.budget.spend(size=index.size)
     metadata = unpickle(io.BytesIO(index.read()), reading).fields
     regions = _regions(path.parent, metadata["storage_data"])
     for key, record in metadata["state_dict_metadata"].items():
         if record.name.endswith(".BytesStorageMetadata"):
-            yield key, _Saved((), None, {(): _Chunk((), (), regions.pop((key, None)), [])})
+            yield key, _IndexEntry((), None, {(): _Chunk((), (), regions.pop((key, None)), [])})
             continue
         fields, chunks = record.fields, dict[Hashable, _Chunk]()
         for chunk in fields["chunks"]:
@@ -96,10 +102,10 @@ def _read_index(path: Path, reading: Reading) -> Iterator[tuple[str, _Saved]]:
                 chunks[offsets, size] = _Chunk(offsets, size, regions.pop((key, offsets)), [])
         properties = fields["properties"]
         dtype = dtype_of((properties.fields.get("dtype") or properties.state[0]).name)
-        yield key, _Saved(shape_of(fields["size"]), dtype, chunks)
+        yield key, _IndexEntry(shape_of(fields["size"]), dtype, chunks)
 
 
-def _has_other_replica(chunk: _Chunk) -> bool:
+def _replicas_differ(chunk: _Chunk) -> bool:
     return any(
         own != theirs
         for replica in chunk.replicas
@@ -133,59 +139,54 @@ def _regions(folder: Path, storage_data: dict[Any, Any]) -> dict[tuple[str, Any]
     return regions
 
 
-def _contents(region: Region, reading: Reading) -> Any:
+def _read_chunk(region: Region, reading: Reading) -> Any:
     with refusing(region.name):
         return Interpreter(reading, region.name).plain(read_torch_file(region, reading))
 
 
 def _is_covered(shape: tuple[int, ...], chunks: list[_Chunk], budget: Budget) -> bool:
-    """Boxes tile a box exactly when their corners, counted with signs, cancel its own."""
+    """Whether the chunks tile the tensor: their signed corners must cancel its own."""
     if not math.prod(shape):
         return True
     for chunk in chunks:
         if len(chunk.shape) != len(shape) or math.prod(chunk.shape) > chunk.region.size * 2:
             raise ValueError("a chunk does not fit its tensor or its bytes")
-    whole = ((0,) * len(shape), shape)
-    boxes = [(1, chunk[:2]) for chunk in chunks] + [(-1, whole)]
-    spans = [(sign, list(zip(*box, strict=True))) for sign, box in boxes]
-    split = [axis for axis in range(len(shape)) if len({each[axis] for _, each in spans}) > 1]
-    budget.spend(len(boxes) << len(split))
+    # A box is a sign, and a (start, stop) for each axis.
+    boxes = [(1, chunk.bounds) for chunk in chunks] + [(-1, [(0, size) for size in shape])]
+    split_axes = [axis for axis in range(len(shape)) if len({box[axis] for _, box in boxes}) > 1]
+    budget.spend(len(boxes) << len(split_axes))
     corners = Counter[tuple[int, ...]]()
-    for (sign, each), ends in itertools.product(
-        spans, itertools.product((0, 1), repeat=len(split))
-    ):
-        corner = (
-            each[axis][0] + end * each[axis][1] for axis, end in zip(split, ends, strict=True)
-        )
-        corners[tuple(corner)] += sign * (-1) ** sum(ends)
+    for sign, box in boxes:
+        for ends in itertools.product((0, 1), repeat=len(split_axes)):
+            corner = tuple(box[axis][end] for axis, end in zip(split_axes, ends, strict=True))
+            corners[corner] += sign * (-1) ** sum(ends)
     return not any(corners.values())
 
 
-def _assembled(
+def _assemble(
     folder: Path,
     key: str,
     shape: tuple[int, ...],
     dtype: torch.dtype,
     chunks: list[_Chunk],
     reading: Reading,
-    values: Values,
+    read_values: ReadValues,
 ) -> Tensor:
     def read(chunk: _Chunk) -> Tensor:
         allow_list = AllowList(reading.allow_list.also_allowed)
         with refusing(chunk.region.name), allow_list.enforced():
-            found = _contents(chunk.region, Reading(Budget(chunk.region.size), allow_list))
+            found = _read_chunk(chunk.region, Reading(Budget(chunk.region.size), allow_list))
             if (found.shape, found.dtype) != (chunk.shape, dtype):
                 raise ValueError("a chunk is not what the index says")
-            return values(found)
+            return read_values(found)
 
     with refusing(folder):
-        is_different = any(map(_has_other_replica, chunks))
+        is_different = any(map(_replicas_differ, chunks))
         whole = torch.empty(shape if len(chunks) != 1 else (), dtype=dtype, device="cpu")
     if is_different:
         _warn_of_replicas(folder, [key])
     if len(chunks) == 1:
         return read(chunks[0])
     for chunk in chunks:
-        box = (slice(start, start + size) for start, size in zip(*chunk[:2], strict=True))
-        whole[tuple(box)] = read(chunk)
+        whole[tuple(itertools.starmap(slice, chunk.bounds))] = read(chunk)
     return whole

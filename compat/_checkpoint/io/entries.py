@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
+
+from torch import Tensor
 
 from compat._checkpoint.io import extra_state
 from compat._checkpoint.io.limits import check_key
@@ -14,8 +16,8 @@ from compat._quant.tensor import Quantized
 from compat._utils.errors import Refusal
 from compat._utils.lazy import Lazy
 
-# By key: a `Lazy`, a `Quantized`, an `Fp8State`, or plain data. Only the plain data of another
-# library's `_extra_state` can hold dicts and tensors.
+# Each value is a `Lazy`, a `Quantized`, an `Fp8State` or plain data. Plain data holds dicts and
+# tensors only inside another library's `_extra_state`.
 Entries = dict[str, Any]
 # Megatron stacks its layers, and numbers the state of each in the key.
 _MEGATRON_SHARD = re.compile(r"(.*)\._extra_state(/shard_[\d._]+)")
@@ -53,7 +55,7 @@ def add(entries: Entries, key: str, entry: Any) -> None:
 
 
 def under(entries: Mapping[str, Any], prefix: str) -> Entries:
-    """The entries below a key, by the rest of theirs."""
+    """The entries below `prefix`, with the prefix removed from their keys."""
     start = f"{prefix.removesuffix('.')}." if prefix else ""
     return {key[len(start) :]: entry for key, entry in entries.items() if key.startswith(start)}
 
@@ -63,28 +65,27 @@ def is_tensor(entry: Any) -> bool:
 
 
 def nested(entries: Mapping[str, Any]) -> Any:
-    """Undoes flattening. Numbered children are a list."""
+    """Undo `flatten`. Children numbered 0, 1, ... become a list."""
     children: defaultdict[str, Entries] = defaultdict(dict)
     for key, entry in entries.items():
-        name, _, rest = key.partition(".")
-        children[name][rest] = entry
-    tree = {name: each[""] if "" in each else nested(each) for name, each in children.items()}
+        name, _, subkey = key.partition(".")
+        children[name][subkey] = entry
+    tree = {name: child[""] if "" in child else nested(child) for name, child in children.items()}
     numbers = [str(index) for index in range(len(tree))]
-    return [tree[each] for each in numbers] if tree and tree.keys() == set(numbers) else tree
+    return [tree[name] for name in numbers] if tree and tree.keys() == set(numbers) else tree
 
 
-def with_tensors_read(value: Any) -> Any:
-    read = cache(lambda tensor: tensor.read())  # one that is held twice stays one
-
-    def visit(node: Any) -> Any:
-        if isinstance(node, dict):
-            items = {key: visit(child) for key, child in node.items()}
-            return Counter(items) if isinstance(node, Counter) else items
-        if isinstance(node, list | tuple):
-            return (tuple if isinstance(node, tuple) else list)(map(visit, node))
-        return read(node) if is_tensor(node) else node
-
-    return visit(value)
+def with_tensors_read(node: Any, read: Callable[[Any], Tensor] | None = None) -> Any:
+    """A copy with every lazy tensor read. A tensor that occurs twice is read once."""
+    # A recursive closure would be a reference cycle, and keep the tensors alive until the next GC.
+    read = read or cache(lambda tensor: tensor.read())
+    if isinstance(node, dict):
+        items = {key: with_tensors_read(child, read) for key, child in node.items()}
+        return Counter(items) if isinstance(node, Counter) else items
+    if isinstance(node, list | tuple):
+        children = [with_tensors_read(child, read) for child in node]
+        return tuple(children) if isinstance(node, tuple) else children
+    return read(node) if is_tensor(node) else node
 
 
 def _is_plain(node: Any) -> bool:

@@ -1,7 +1,7 @@
-"""Every form that a TE module's `_extra_state` has had, our hooks' among them.
+"""Decodes every form that a TE module's `_extra_state` has had, and encodes our hooks' form.
 
-It is padded to a size that does not depend on the state, because `torch.distributed.checkpoint`
-loads into a tensor of the saved size, which a freshly built model could not otherwise know.
+Ours is padded to a size that does not depend on the state: `torch.distributed.checkpoint` loads
+into a tensor of the saved size, which a freshly built model could not otherwise know.
 """
 
 import io
@@ -20,47 +20,17 @@ from compat._checkpoint.io.torch_files import PICKLE_STARTS, ZIP_START, read_tor
 from compat._te.fp8_state import TENSORS, Fp8State
 from compat._utils.lazy import Lazy, bytes_of
 
-# TE unpickles this where the hooks are absent. It may pass over a state with no scales in it.
-_PICKLED_NONE, _NO_PICKLE = b"\x80\x04N.", bytes(4)
-_MAGIC = b"tecompat"  # follows one of those, and is followed by a length in eight bytes
-_LENGTH, _START = 12, 20
-
-
-def size_for(slots: int, amax_history_len: int) -> int:
-    """Part of the format: with another size, distributed checkpoints would no longer load."""
-    return 4096 + slots * (4 * (amax_history_len + 1) + 16)
-
-
-def is_embedded(value: Any) -> bool:
-    if not (isinstance(value, Tensor) and value.dtype == torch.uint8 and value.dim() == 1):
-        return False
-    return not value.is_meta and bytes_of(value[len(_NO_PICKLE) : _LENGTH]) == _MAGIC
-
-
-def pack(state: Fp8State | None, size: int) -> Tensor:
-    """Longer than `size` if it does not fit."""
-    file = io.BytesIO()
-    portable.write(file, {"state": state})
-    start = _NO_PICKLE if state and state.tensors else _PICKLED_NONE
-    data = start + _MAGIC + len(file.getvalue()).to_bytes(8, "little") + file.getvalue()
-    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
-
-
-def unpack(packed: Tensor, name: str) -> Fp8State | None:
-    region = Region.of_bytes(bytes_of(packed), name)
-    size = int.from_bytes(region.part(_LENGTH, 8).read(), "little")
-    state = portable.read(read_header(region.part(_START, size)))["state"]
-    if not isinstance(state, Fp8State | None):
-        raise TypeError("an FP8 state is something else")
-    return state
-
-
 KEY = "_extra_state"
+# Our form: 4 bytes for TE, the magic, an 8-byte length, a portable checkpoint, then zeros.
+# Without our hooks TE unpickles the first 4. A state with no scales reads as None and is skipped.
+_PICKLED_NONE, _NO_PICKLE = b"\x80\x04N.", bytes(4)
+_MAGIC = b"tecompat"
+_LENGTH_OFFSET, _PAYLOAD_OFFSET = 12, 20
 _TE_KEYS = {"extra_fp8_variables", *TENSORS}
 _MODES = {"forward", "backward"}  # of a fusible operation
 _OLD_MODES = {"input", "param", "grad_output"}  # in TE 1.x
-# By the largest values of the forward and the backward pass, in OCP.
-_FORMATS = {
+# TE's `recipe.Format` members, by their OCP maxima for the forward and the backward pass.
+_RECIPE_FORMATS = {
     (448, 448): "E4M3",
     (57344, 57344): "E5M2",
     (448, 57344): "HYBRID",
@@ -86,7 +56,7 @@ def decode(value: Any, interpreter: Interpreter) -> Any:
     if isinstance(value, Lazy) and value.dtype == torch.uint8 and len(value.shape) == 1:
         reading.budget.spend(size=value.nbytes)
         if is_embedded(packed := value.read()):
-            return unpack(packed, interpreter.name)
+            return _unpack(packed, interpreter.name)
         data = bytes(bytes_of(packed))
     if not (isinstance(data, bytes) and data.startswith((ZIP_START, *PICKLE_STARTS))):
         return value
@@ -98,17 +68,17 @@ def decode(value: Any, interpreter: Interpreter) -> Any:
         return None
     if not isinstance(state, dict):
         return value
-    has_modes = all(isinstance(each, dict | None) for each in state.values())
+    has_modes = all(isinstance(mode, dict | None) for mode in state.values())
     if has_modes and state.keys() <= _MODES:
-        state = {key: each for mode in state.values() for key, each in (mode or {}).items()}
+        state = {key: item for mode in state.values() for key, item in (mode or {}).items()}
     elif has_modes and state.keys() <= _OLD_MODES:
-        state = _joined(state, interpreter)
+        state = _join_old_modes(state, interpreter)
     is_te = isinstance(state.get("recipe"), Record) or state.keys() & _TE_KEYS
     return _fp8_state(state, interpreter) if is_te else value
 
 
 def decode_in_memory(value: Any, name: str) -> Any:
-    """As `decode`, for a value in a state dict."""
+    """`decode` for a value in a state dict."""
     data = value.getvalue() if isinstance(value, io.BytesIO) else value
     data = Lazy.of(data) if isinstance(data, torch.Tensor) else data
     with refusing(name), AllowList().enforced() as allow_list:
@@ -116,8 +86,37 @@ def decode_in_memory(value: Any, name: str) -> Any:
     return state if isinstance(state, Fp8State | None) else value
 
 
-def _joined(modes: dict[str, Any], interpreter: Interpreter) -> dict[str, Any]:
-    """The input's slots are followed by the weight's."""
+def size_for(slots: int, amax_history_len: int) -> int:
+    """The padded size. It is part of the file format: saved DCP checkpoints depend on it."""
+    return 4096 + slots * (4 * (amax_history_len + 1) + 16)
+
+
+def is_embedded(value: Any) -> bool:
+    if not (isinstance(value, Tensor) and value.dtype == torch.uint8 and value.dim() == 1):
+        return False
+    return not value.is_meta and bytes_of(value[len(_NO_PICKLE) : _LENGTH_OFFSET]) == _MAGIC
+
+
+def pack(state: Fp8State | None, size: int) -> Tensor:
+    """Encode the state as bytes, padded to `size`. The result is longer if it does not fit."""
+    file = io.BytesIO()
+    portable.write(file, {"state": state})
+    start = _NO_PICKLE if state and state.tensors else _PICKLED_NONE
+    data = start + _MAGIC + len(file.getvalue()).to_bytes(8, "little") + file.getvalue()
+    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
+
+
+def _unpack(packed: Tensor, name: str) -> Fp8State | None:
+    region = Region.of_bytes(bytes_of(packed), name)
+    size = int.from_bytes(region.part(_LENGTH_OFFSET, 8).read(), "little")
+    state = portable.read(read_header(region.part(_PAYLOAD_OFFSET, size)))["state"]
+    if not isinstance(state, Fp8State | None):
+        raise TypeError("an FP8 state is something else")
+    return state
+
+
+def _join_old_modes(modes: dict[str, Any], interpreter: Interpreter) -> dict[str, Any]:
+    """Join the states of a TE 1.x operation: the input's slots come before the weight's."""
     filled = [modes[name] for name in ("input", "param", "grad_output") if modes.get(name)]
     joined = {key: value for mode in filled for key, value in mode.items()}
     for name in TENSORS:
@@ -134,38 +133,35 @@ def _read(node: Any, interpreter: Interpreter) -> torch.Tensor:
 
 
 def _fp8_state(state: dict[str, Any], interpreter: Interpreter) -> Fp8State:
-    tensors: dict[str, Any] = {k: _read(state[k], interpreter) for k in TENSORS if k in state}
+    tensors: dict[str, Any] = {
+        key: _read(state[key], interpreter) for key in TENSORS if key in state
+    }
     variables = state.get("extra_fp8_variables", {})
-    largest = [variables.get(f"fp8_max_{direction}") for direction in ("fwd", "bwd")]
-    fnuz = {_FNUZ_MAX: True, _OCP_MAX: False}.get(largest[0])
+    maxima = [variables.get(f"fp8_max_{direction}") for direction in ("fwd", "bwd")]
+    fnuz = {_FNUZ_MAX: True, _OCP_MAX: False}.get(maxima[0])
     if isinstance(record := state.get("recipe"), Record):
         fields = record.fields
         recipe = {"name": record.name.rpartition(".")[2].removeprefix("TE")}  # Megatron's prefix
         for name, value in fields.items():
-            if not name.startswith("_"):
-                is_format = name.endswith("_format") and isinstance(value, Record | Named)
-                recipe[name] = _format(value) if is_format else interpreter.plain(value)
+            if name.startswith("_"):
+                continue
+            if not (name.endswith("_format") and isinstance(value, Record | Named)):
+                recipe[name] = interpreter.plain(value)
+            elif isinstance(value, Named):  # Pythons pickle an enum's member by name or by value
+                recipe[name] = value.name.rpartition(".")[2]
+            else:
+                recipe[name] = _recipe_format(value.args[0].args)
         if fnuz is None and isinstance(fp8_format := fields.get("fp8_format"), Record):
-            fnuz = _variant(fp8_format.args[0].args[0])
+            forward_max = fp8_format.args[0].args[0]
+            fnuz = None if isinstance(forward_max, tuple) else bool(forward_max == _FNUZ_MAX)
     else:  # TE 1.x had one recipe, and did not save it
-        name = _format_name(largest) if all(largest) else "HYBRID"
+        name = _recipe_format(maxima) if all(maxima) else "HYBRID"
         recipe = {"name": "DelayedScaling", "fp8_format": name}
     return Fp8State(recipe, **tensors, fnuz=fnuz)
 
 
-def _format(member: Record | Named) -> str:
-    """Pythons differ on whether an enum's member is pickled by name or by value."""
-    if isinstance(member, Named):
-        return member.name.rpartition(".")[2]
-    return _format_name(member.args[0].args)
-
-
-def _format_name(largest: Any) -> str:
-    """AMD's TE 2.x gives each as a pair, for OCP and for FNUZ."""
-    forward, backward = (each[0] if isinstance(each, tuple) else each for each in largest)
-    in_ocp = tuple(_OCP_MAX if each == _FNUZ_MAX else each for each in (forward, backward))
-    return _FORMATS.get(in_ocp, "unknown")  # type: ignore[arg-type]
-
-
-def _variant(largest: Any) -> bool | None:
-    return None if isinstance(largest, tuple) else bool(largest == _FNUZ_MAX)
+def _recipe_format(maxima: Any) -> str:
+    """Name a `recipe.Format` by its maxima. AMD's TE 2.x gives each as an (OCP, FNUZ) pair."""
+    forward, backward = (top[0] if isinstance(top, tuple) else top for top in maxima)
+    in_ocp = tuple(_OCP_MAX if top == _FNUZ_MAX else top for top in (forward, backward))
+    return _RECIPE_FORMATS.get(in_ocp, "unknown")  # type: ignore[arg-type]

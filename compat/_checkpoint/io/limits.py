@@ -1,4 +1,4 @@
-"""What a file may ask of the reader, and how one that asks for more, or is damaged, is refused."""
+"""Limits on what a file may cost the reader, and the errors for a file that is damaged."""
 
 import errno
 import math
@@ -15,7 +15,7 @@ from compat._utils.errors import Error, FileFailure, InvalidValue, OutOfMemory, 
 
 MAX_DEPTH = 64
 MAX_DIMENSIONS = 16
-MAX_EXPANDED = 2**24  # elements of a tensor that repeats the values that it stores
+MAX_EXPANDED = 2**24  # elements of a tensor that has more elements than its storage
 MAX_HEADER = 100_000_000  # bytes of JSON or of a zip's directory; safetensors has the same limit
 MAX_INNER_TUPLES = 10_000
 MAX_INTEGER_BITS = 256
@@ -42,7 +42,7 @@ _REMEDIES: dict[int | None, str] = {
 
 
 class Budget:
-    """Bounds the time and memory spent on all but the tensors' values, by the checkpoint's size."""
+    """Bounds the time and memory spent on all but tensor data. Grows with the file's size."""
 
     def __init__(self, size: int) -> None:
         self._steps = self.steps = 5_000_000 + size // 16
@@ -75,12 +75,12 @@ def check_key(key: str) -> None:
 
 
 def sizes(value: Any) -> tuple[int, ...]:
-    """A shape, strides or offsets."""
+    """Validate a shape, strides or offsets."""
     if not isinstance(value, list | tuple):
         raise TypeError("a tensor's sizes are no sequence")
     if len(value) > MAX_DIMENSIONS:
         raise over_limit(f"{MAX_DIMENSIONS} dimensions")
-    if not all(type(each) is int and 0 <= each < 2**62 for each in value):
+    if not all(type(size) is int and 0 <= size < 2**62 for size in value):
         raise ValueError("a tensor has an impossible size")
     return tuple(value)
 
@@ -99,7 +99,7 @@ def warn(text: str) -> None:
 
 @contextmanager
 def allocating(name: object) -> Iterator[None]:
-    """Reports a lack of memory as such. torch's CPU allocator raises a plain RuntimeError."""
+    """Turn any lack of memory into `OutOfMemory`. torch's CPU allocator raises RuntimeError."""
     try:
         yield
     except Error:
@@ -118,6 +118,7 @@ def allocating(name: object) -> Iterator[None]:
 
 @contextmanager
 def refusing(name: object) -> Iterator[None]:
+    """Turn whatever reading the file `name` raises into one of our errors, which names it."""
     try:
         with allocating(name):
             yield

@@ -1,4 +1,4 @@
-"""Finds the checkpoint at a path, and reads all of it but the tensors' values."""
+"""Finds the checkpoint at a path, and reads everything in it but the tensor data."""
 
 import os
 import re
@@ -26,15 +26,166 @@ from compat._te.fp8_state import Fp8State
 from compat._utils.errors import InvalidType, InvalidValue, MissingFile, Refusal, some
 from compat._utils.modules import one_or_many
 
+PathLike = str | os.PathLike[str]
 # torch.distributed.checkpoint writes one index, or with use_collectives=False one for each rank.
-DCP_INDEX = re.compile(r"(?:__(\d+))?\.metadata")
+_DCP_INDEX = re.compile(r"(?:__(\d+))?\.metadata")
 _DCP_SHARD = re.compile(r"__(\d+)_\d+\.distcp")
 _INDEX = re.compile(r".*\.(safetensors|bin)\.index(\.\w+)?\.json")
 _WEIGHTS = re.compile(r".*\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin")
 _NUMBERED = re.compile(r"(\d+)-of-(\d+)")
+_OCP_MINUS_ZERO = -0x80  # as a signed byte; in FNUZ it is NaN, which no weight holds
 
 
-def main_files(path: Path) -> list[Path]:
+class Opened(NamedTuple):
+    container: str  # such as "torch.save" or "sharded safetensors"
+    entries: Entries
+    files: list[Path]
+
+    @property
+    def assumes_ocp(self) -> bool:
+        """Whether it holds FP8 weights or scales whose variant, OCP or FNUZ, is unknown."""
+        return any(map(lacks_variant, self.entries.values()))
+
+
+def open_checkpoint(path: PathLike, fnuz: bool | None, allow: str | Iterable[str]) -> Opened:
+    if not isinstance(fnuz, bool | None):
+        raise InvalidType(f"`fnuz` is True, False or None; got {fnuz!r}.")
+    names = one_or_many(allow)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidType(f"`allow` takes dotted names, such as ['my.Config']; got {allow!r}.")
+    given = as_path(path)
+    with refusing(given):
+        with AllowList(frozenset(names)).enforced() as allow_list:
+            reader = _Reader(_main_files(given), allow_list)
+            container, entries = reader.read()
+        if given.is_dir():
+            _warn_of_unread(given, reader.files)
+        reader.fnuz = _checkpoint_is_fnuz(entries, fnuz)
+        entries = with_scales_applied(entries, str(given), reader.config)
+        entries = {key: reader.with_variant(entry, key) for key, entry in entries.items()}
+        return Opened(container, entries, reader.files)
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidType(f"Give the path as a string or a Path, not as a {type(path).__name__}.")
+    if "\0" in os.fspath(path):
+        raise InvalidValue(f"{path!r} has a NUL in it, which no path can.")
+    return Path(path)
+
+
+def lacks_variant(entry: Any) -> bool:
+    if isinstance(entry, Fp8State):
+        return entry.fnuz is None and bool(entry.tensors)
+    return isinstance(entry, Quantized) and not entry.is_variant_known
+
+
+class _Reader:
+    def __init__(self, files: list[Path], allow_list: AllowList) -> None:
+        self._path, self._allow_list = files[0], allow_list
+        self.files = files
+        self._is_ocp_in_doubt = True
+        self.fnuz: bool | None = None  # known once all the FP8 states have been read
+
+    def read(self) -> tuple[str, Entries]:
+        if _DCP_INDEX.fullmatch(self._path.name):
+            return "torch.distributed.checkpoint", self._distributed()
+        if self._path.name.endswith(".index.json") or _INDEX.fullmatch(self._path.name):
+            return self._shards()
+        return self._file(self._path)
+
+    def with_variant(self, entry: Any, key: str) -> Any:
+        """Give an entry the checkpoint's FP8 variant. If that is unknown, reading it may warn."""
+        if isinstance(entry, Fp8State) and entry.fnuz is None:
+            return replace(entry, fnuz=self.fnuz)
+        if not isinstance(entry, Quantized):
+            return entry
+        tensor = replace(settled(entry, self.fnuz, key), key=key)
+        if tensor.is_variant_known or not tensor.format.has_float_scales:
+            return tensor
+        usage = "rowwise" if tensor.rowwise else "columnwise"
+        watched: Any = tensor.layout._replace(qdata=tensor.layout.qdata.changed(self._as_ocp))
+        return replace(tensor, **{usage: watched})
+
+    def config(self) -> Any:
+        """The contents of the config.json that transformers writes beside a checkpoint."""
+        if not (path := self._path.with_name("config.json")).is_file():
+            return {}
+        self.files.append(path)
+        with refusing(path):
+            config = read_json(Region.of_file(path))
+        return config if isinstance(config, dict) else {}
+
+    def _as_ocp(self, qdata: Tensor) -> Tensor:
+        """Warn once that FP8 is assumed to be OCP, unless the first qdata read proves it is."""
+        if self._is_ocp_in_doubt and qdata.numel():
+            self._is_ocp_in_doubt = False
+            if qdata.view(torch.int8).min() != _OCP_MINUS_ZERO:
+                warn(
+                    f"{self._path} does not say which FP8 variant it holds, and is read as OCP. "
+                    "If an MI300 wrote it, that doubles the weights: pass fnuz=True (--from fnuz). "
+                    "Otherwise pass fnuz=False (--from ocp)."
+                )
+        return qdata
+
+    def _interpreter(self, path: Path, size: int) -> Interpreter:
+        return Interpreter(Reading(Budget(size), self._allow_list), str(path))
+
+    def _file(self, path: Path) -> tuple[str, Entries]:
+        with refusing(path):
+            region = Region.of_file(path)
+            interpreter = self._interpreter(path, region.size)
+            if is_safetensors(region):
+                if portable.is_portable(header := read_header(region)):
+                    return "portable", portable.read(header)
+                tensors = {name: header.tensor(name) for name in header.table}
+                return "safetensors", flatten(tensors, interpreter)
+            if not region.head(4).startswith((ZIP_START, *PICKLE_STARTS)):
+                raise ValueError("it starts neither as torch.save's files do nor as safetensors")
+            state = interpreter.plain(read_torch_file(region, interpreter.reading))
+            return "torch.save", flatten(state, interpreter)
+
+    def _shards(self) -> tuple[str, Entries]:
+        weight_map = read_json(Region.of_file(self._path))["weight_map"]
+        if not weight_map:
+            raise ValueError("its index names no tensors")
+        container = ""
+        entries: Entries = {}
+        for path in sorted({sibling(self._path.parent, name) for name in set(weight_map.values())}):
+            self.files.append(path)
+            container, shard_entries = self._file(path)
+            for key, entry in shard_entries.items():
+                add(entries, key, entry)
+        for key in weight_map:
+            if key not in entries and not is_extra_state(key):
+                raise ValueError(f"no shard holds {key!r}")
+        return f"sharded {container}", entries
+
+    def _distributed(self) -> Entries:
+        def read_values(chunk: Any) -> Tensor:
+            tensor: Tensor = self.with_variant(chunk, "A chunk").read()
+            return tensor
+
+        folder, indexes = self._path.parent, self.files[:]
+        self.files += folder.glob("*.distcp")
+        size = sum(file.stat().st_size for file in self.files)
+        interpreter = self._interpreter(folder, size)
+        state = dcp.read_distributed(indexes, interpreter.reading, read_values)
+        return flatten(state, interpreter)
+
+
+def _checkpoint_is_fnuz(entries: Entries, given: bool | None) -> bool | None:
+    stated = {entry.fnuz for entry in entries.values() if isinstance(entry, Fp8State)} - {None}
+    weights = (entry for entry in entries.values() if isinstance(entry, Quantized))
+    stated |= {
+        w.format.is_fnuz for w in weights if w.is_variant_known and w.format.has_float_scales
+    }
+    if given is not None and stated == {not given}:
+        raise Refusal(f"says that its FP8 is {'OCP' if given else 'FNUZ'}. Leave `fnuz` out.")
+    return stated.pop() if len(stated) == 1 else given
+
+
+def _main_files(path: Path) -> list[Path]:
     """The file to start from, or the indexes of all ranks."""
     if not path.exists():
         raise MissingFile(f"{path} does not exist. Pass a local checkpoint's file or folder.")
@@ -67,8 +218,8 @@ def main_files(path: Path) -> list[Path]:
     )
 
 
-def warn_of_unread(folder: Path, files: list[Path]) -> None:
-    """Warns of weights that are no part of what was read. The first file is the main one."""
+def _warn_of_unread(folder: Path, files: list[Path]) -> None:
+    """Warn of weight files in the folder that were not read. `files[0]` is the main file."""
     read = set(files)
     counts = [int(count) for file in files[1:] for _, count in _NUMBERED.findall(file.name)]
     if unread := [n for n in _names(folder) if _WEIGHTS.fullmatch(n) and folder / n not in read]:
@@ -83,12 +234,8 @@ def warn_of_unread(folder: Path, files: list[Path]) -> None:
         )
 
 
-def is_index(path: Path) -> bool:
-    return path.name.endswith(".index.json") or bool(_INDEX.fullmatch(path.name))
-
-
 def _names(folder: Path) -> list[str]:
-    """Without the `._` files in which macOS keeps attributes."""
+    """The folder's files, without the `._` ones in which macOS keeps attributes."""
     return sorted(path.name for path in folder.iterdir() if not path.name.startswith("._"))
 
 
@@ -97,7 +244,7 @@ def _is_shard(name: str) -> bool:
 
 
 def _rank_indexes(folder: Path, names: list[str]) -> list[str]:
-    ranks = {int(found[1]) for found in map(DCP_INDEX.fullmatch, names) if found and found[1]}
+    ranks = {int(found[1]) for found in map(_DCP_INDEX.fullmatch, names) if found and found[1]}
     if not ranks:
         return []
     writers = {int(found[1]) for found in map(_DCP_SHARD.fullmatch, names) if found}
@@ -107,155 +254,3 @@ def _rank_indexes(folder: Path, names: list[str]) -> list[str]:
             "rank, or use a checkpoint whose save finished."
         )
     return [f"__{rank}.metadata" for rank in sorted(ranks)]
-
-
-PathLike = str | os.PathLike[str]
-_OCP_MINUS_ZERO = -0x80  # as a signed byte; in FNUZ it is NaN, which no weight holds
-
-
-class Opened(NamedTuple):
-    format: str
-    entries: Entries
-    files: list[Path]
-
-    @property
-    def assumes_ocp(self) -> bool:
-        """Whether it holds FP8 weights or scales of a flavour that nothing has stated."""
-        return any(map(lacks_variant, self.entries.values()))
-
-
-def lacks_variant(entry: Any) -> bool:
-    if isinstance(entry, Fp8State):
-        return entry.fnuz is None and bool(entry.tensors)
-    return isinstance(entry, Quantized) and not entry.is_variant_known
-
-
-def as_path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidType(f"Give the path as a string or a Path, not as a {type(path).__name__}.")
-    if "\0" in os.fspath(path):
-        raise InvalidValue(f"{path!r} has a NUL in it, which no path can.")
-    return Path(path)
-
-
-def open_checkpoint(path: PathLike, fnuz: bool | None, allow: str | Iterable[str]) -> Opened:
-    if not isinstance(fnuz, bool | None):
-        raise InvalidType(f"`fnuz` is True, False or None; got {fnuz!r}.")
-    names = one_or_many(allow)
-    if not all(isinstance(name, str) for name in names):
-        raise InvalidType(f"`allow` takes dotted names, such as ['my.Config']; got {allow!r}.")
-    given = as_path(path)
-    with refusing(given):
-        with AllowList(frozenset(names)).enforced() as allow_list:
-            reader = _Reader(main_files(given), allow_list)
-            kind, entries = reader.read()
-        if given.is_dir():
-            warn_of_unread(given, reader.files)
-        reader.fnuz = _variant(entries, fnuz)
-        entries = with_scales_applied(entries, str(given), reader.config)
-        entries = {key: reader.settled(entry, key) for key, entry in entries.items()}
-        return Opened(kind, entries, reader.files)
-
-
-def _variant(entries: Entries, given: bool | None) -> bool | None:
-    stated = {each.fnuz for each in entries.values() if isinstance(each, Fp8State)} - {None}
-    weights = (each for each in entries.values() if isinstance(each, Quantized))
-    stated |= {
-        w.format.is_fnuz for w in weights if w.is_variant_known and w.format.has_float_scales
-    }
-    if given is not None and stated == {not given}:
-        raise Refusal(f"says that its FP8 is {'OCP' if given else 'FNUZ'}. Leave `fnuz` out.")
-    return stated.pop() if len(stated) == 1 else given
-
-
-class _Reader:
-    def __init__(self, main_files: list[Path], allow_list: AllowList) -> None:
-        self._path, self._allow_list = main_files[0], allow_list
-        self.files = main_files
-        self._is_ocp_in_doubt = True
-        self.fnuz: bool | None = None  # known once all the FP8 states have been read
-
-    def read(self) -> tuple[str, Entries]:
-        if DCP_INDEX.fullmatch(self._path.name):
-            return "torch.distributed.checkpoint", self._distributed()
-        if is_index(self._path):
-            return self._shards()
-        return self._file(self._path)
-
-    def settled(self, entry: Any, key: str) -> Any:
-        if isinstance(entry, Fp8State) and entry.fnuz is None:
-            return replace(entry, fnuz=self.fnuz)
-        if not isinstance(entry, Quantized):
-            return entry
-        tensor = replace(settled(entry, self.fnuz, key), key=key)
-        if tensor.is_variant_known or not tensor.format.has_float_scales:
-            return tensor
-        way = "rowwise" if tensor.rowwise else "columnwise"
-        watched: Any = tensor.layout._replace(qdata=tensor.layout.qdata.changed(self._as_ocp))
-        return replace(tensor, **{way: watched})
-
-    def config(self) -> Any:
-        """The contents of the config.json that transformers writes beside a checkpoint."""
-        if not (path := self._path.with_name("config.json")).is_file():
-            return {}
-        self.files.append(path)
-        with refusing(path):
-            config = read_json(Region.of_file(path))
-        return config if isinstance(config, dict) else {}
-
-    def _as_ocp(self, qdata: Tensor) -> Tensor:
-        """Warns once that FP8 is taken to be OCP, unless the first codes that are read prove it."""
-        if self._is_ocp_in_doubt and qdata.numel():
-            self._is_ocp_in_doubt = False
-            if qdata.view(torch.int8).min() != _OCP_MINUS_ZERO:
-                warn(
-                    f"{self._path} does not say which variant of FP8 it holds, and is read as OCP. "
-                    "If an MI300 wrote it, that doubles the weights: pass fnuz=True (--from fnuz). "
-                    "Otherwise pass fnuz=False (--from ocp)."
-                )
-        return qdata
-
-    def _interpreter(self, path: Path, size: int) -> Interpreter:
-        return Interpreter(Reading(Budget(size), self._allow_list), str(path))
-
-    def _file(self, path: Path) -> tuple[str, Entries]:
-        with refusing(path):
-            region = Region.of_file(path)
-            interpreter = self._interpreter(path, region.size)
-            if is_safetensors(region):
-                if portable.is_portable(header := read_header(region)):
-                    return "portable", portable.read(header)
-                tensors = {name: header.tensor(name) for name in header.table}
-                return "safetensors", flatten(tensors, interpreter)
-            if not region.head(4).startswith((ZIP_START, *PICKLE_STARTS)):
-                raise ValueError("it starts neither as torch.save's files do nor as safetensors")
-            state = interpreter.plain(read_torch_file(region, interpreter.reading))
-            return "torch.save", flatten(state, interpreter)
-
-    def _shards(self) -> tuple[str, Entries]:
-        places = read_json(Region.of_file(self._path))["weight_map"]
-        if not places:
-            raise ValueError("its index names no tensors")
-        kind = ""
-        entries: Entries = {}
-        for path in sorted({sibling(self._path.parent, name) for name in set(places.values())}):
-            self.files.append(path)
-            kind, of_shard = self._file(path)
-            for key, entry in of_shard.items():
-                add(entries, key, entry)
-        for key in places:
-            if key not in entries and not is_extra_state(key):
-                raise ValueError(f"no shard holds {key!r}")
-        return f"sharded {kind}", entries
-
-    def _distributed(self) -> Entries:
-        def values(chunk: Any) -> Tensor:
-            tensor: Tensor = self.settled(chunk, "A chunk").read()
-            return tensor
-
-        folder, indexes = self._path.parent, self.files[:]
-        self.files += folder.glob("*.distcp")
-        size = sum(each.stat().st_size for each in self.files)
-        interpreter = self._interpreter(folder, size)
-        state = dcp.read_distributed(indexes, interpreter.reading, values)
-        return flatten(state, interpreter)

@@ -72,24 +72,6 @@ _PATTERNS = (
     r"megatron\.core\.[\w.]*transformer_engine\.TEDelayedScaling",
 )
 _ALLOWED = re.compile("|".join(_PATTERNS), re.ASCII)
-
-
-def is_allowed(name: str) -> bool:
-    return name in _ALL_DTYPES or name in _STORAGE_DTYPES or bool(_ALLOWED.fullmatch(name))
-
-
-def dtype_of(name: str) -> torch.dtype:
-    """The dtype of a tensor, from the name that a pickle gives for it or for its storage."""
-    if dtype := TORCH_DTYPES.get(name) or _STORAGE_DTYPES.get(name):
-        return dtype
-    if not (name in _ALL_DTYPES or name.endswith("Storage")):
-        raise TypeError("a tensor has no dtype")
-    raise Refusal(
-        f"holds a tensor of {name}, a dtype that is not read. Load it with torch, and save that "
-        "tensor dequantized or as bytes."
-    )
-
-
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG1", "LONG4", "BINFLOAT"),
     *("SHORT_BINSTRING", "BINSTRING", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
@@ -110,7 +92,7 @@ class Named:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Record:
-    """The call that would have made an object, and what would have been put into it."""
+    """An object that was not built: the call that would make it, and what would fill it."""
 
     name: str
     args: tuple[Any, ...]
@@ -119,7 +101,7 @@ class Record:
 
     @property
     def fields(self) -> dict[Any, Any]:
-        """The attributes, which a class with slots pickles as a second dict."""
+        """The object's attributes. A class with slots pickles them as a second dict."""
         parts = self.state if isinstance(self.state, tuple) else [self.state]
         return next((part for part in parts[:2] if isinstance(part, dict)), {})
 
@@ -135,14 +117,15 @@ class AllowList:
     unlisted: dict[str, None] = field(default_factory=dict)
 
     def note(self, name: str) -> None:
-        if not (is_allowed(name) or any(f"{name}.".startswith(f"{n}.") for n in self.also_allowed)):
+        is_built_in = name in _ALL_DTYPES or name in _STORAGE_DTYPES or _ALLOWED.fullmatch(name)
+        if not (is_built_in or any(f"{name}.".startswith(f"{n}.") for n in self.also_allowed)):
             self.unlisted[name] = None
             if len(self.unlisted) > _MAX_UNLISTED:
                 raise over_limit(f"{_MAX_UNLISTED:,} classes that are not allowed")
 
     @contextmanager
     def enforced(self) -> Iterator["AllowList"]:
-        """The refusal replaces any other error, which an unknown class may have caused."""
+        """Refuse unlisted names on exit. This replaces any other error, which they may cause."""
         try:
             yield self
         except Exception:
@@ -180,10 +163,22 @@ class Reading:
 def unpickle(
     stream: io.BytesIO, reading: Reading, find_storage: Callable[[Any], Any] | None = None
 ) -> Any:
-    return _Machine(reading, find_storage).run(stream)
+    return _PickleMachine(reading, find_storage).run(stream)
 
 
-class _Machine:
+def dtype_of(name: str) -> torch.dtype:
+    """The dtype of a tensor, from the name that a pickle gives for it or for its storage."""
+    if dtype := TORCH_DTYPES.get(name) or _STORAGE_DTYPES.get(name):
+        return dtype
+    if not (name in _ALL_DTYPES or name.endswith("Storage")):
+        raise TypeError("a tensor has no dtype")
+    raise Refusal(
+        f"holds a tensor of {name}, a dtype that is not read. Load it with torch, and save that "
+        "tensor dequantized or as bytes."
+    )
+
+
+class _PickleMachine:
     def __init__(self, reading: Reading, find_storage: Callable[[Any], Any] | None) -> None:
         self._reading, self._find_storage = reading, find_storage
         self._stack: list[Any] = []
@@ -207,10 +202,10 @@ class _Machine:
             elif name in _CONSTANTS:
                 stack.append(_CONSTANTS[name])
             elif name not in ("PROTO", "FRAME", "STOP"):
-                self._follow(name, value)
+                self._execute(name, value)
         return stack.pop()
 
-    def _follow(self, instruction: str, argument: Any) -> None:
+    def _execute(self, instruction: str, argument: Any) -> None:
         push = self._stack.append
         match instruction:
             case "MARK":
@@ -254,7 +249,7 @@ class _Machine:
                 raise ValueError(f"torch.save does not write the pickle instruction {instruction}")
 
     def _take(self, count: int = 0) -> list[Any]:
-        """That many items, or else all since the last mark."""
+        """Pop `count` items, or by default all since the last mark."""
         start = len(self._stack) - count if count else self._marks.pop()
         if start < 0:
             raise ValueError("a pickle takes more than it gave")
@@ -263,9 +258,9 @@ class _Machine:
         return taken
 
     def _tuple(self, items: list[Any]) -> tuple[Any, ...]:
-        """Hashing a tuple recurses with no limit, so its nesting is bounded as it is built."""
+        """Build a tuple and bound its nesting, since hashing one recurses with no limit."""
         made, counts = tuple(items), self._inner_tuples
-        inner = sum(1 + counts.get(id(each), 0) for each in items if isinstance(each, tuple))
+        inner = sum(1 + counts.get(id(item), 0) for item in items if isinstance(item, tuple))
         if inner > MAX_INNER_TUPLES:
             raise over_limit(f"{MAX_INNER_TUPLES:,} tuples nested in one")
         if inner or id(made) in counts:
@@ -307,7 +302,7 @@ class _Machine:
 
 
 def _key(key: Any) -> Any:
-    """Long integers could be chosen to share one hash."""
+    """Check a dict key. Long integers are refused: they can be chosen to share one hash."""
     parts = key if isinstance(key, tuple) and len(key) <= 16 else (key,)
     for part in parts:
         if isinstance(part, tuple | list | dict) or (isinstance(part, int) and abs(part) >> 64):

@@ -1,100 +1,33 @@
-"""The portable checkpoint: safetensors whose metadata describes every entry.
-
-Pickles, the portable form and the hash all describe them in this way.
-"""
+"""The portable checkpoint: a safetensors file whose metadata describes every entry as JSON."""
 
 import base64
 import json
-import re
 import zlib
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, BinaryIO
 
-import numpy as np
 from torch import Tensor
 
 from compat._checkpoint.io import safetensors_files
 from compat._checkpoint.io.limits import MAX_DEPTH, MAX_KEY, check_depth, check_key, shape_of
 from compat._checkpoint.io.pickles import TORCH_DTYPES
 from compat._checkpoint.io.safetensors_files import Header, Progress
+from compat._checkpoint.io.values import from_parts, to_parts
 from compat._quant.formats import STORED_FIELDS, stored_format
 from compat._quant.tensor import Layout, Quantized
 from compat._te.fp8_state import Fp8State
 from compat._utils.errors import InvalidType, Unsupported
 from compat._utils.lazy import Lazy
 
-_NUMPY_CODE = re.compile(r"[<>|=]?([biufcSU]\d{1,8}|[Mm]8(\[\d{0,9}[a-zA-Z]{1,2}\])?)", re.ASCII)
-
-
-def taken_apart(value: Any) -> tuple[str, list[Any]] | None:
-    """None for any other value."""
-    match value:
-        case np.generic() if _NUMPY_CODE.fullmatch(value.dtype.str):
-            return "numpy", [value.dtype.str, value.tobytes()]
-        case complex():
-            return "complex", [value.real, value.imag]
-        case range() | slice():
-            return type(value).__name__, [value.start, value.stop, value.step]
-        case set() | frozenset() if all(map(is_key, value)):
-            return "set" if isinstance(value, set) else "frozenset", sorted(value, key=_order)
-        case bytearray():
-            return "bytearray", [bytes(value)]
-        case deque() if all(map(is_key, value)):
-            return "deque", [value.maxlen, *value]
-    return None
-
-
-def put_together(kind: str, parts: list[Any]) -> Any:
-    """None if the parts make no such value, as when they are tensors or other objects."""
-    match kind, parts:
-        case "numpy", [str(code), bytes(data)] if (dtype := numpy_dtype(code)) is not None:
-            return np.ndarray((), dtype, data)[()]
-        case "complex", [float(real), float(imaginary)]:
-            return complex(real, imaginary)
-        case "range", [int(start), int(stop), int(step)]:
-            return range(start, stop, step)
-        case "slice", [_, _, _] if all(map(is_key, parts)):
-            return slice(*parts)
-        case "set" | "frozenset", _ if all(map(is_key, parts)):
-            return set(parts) if kind == "set" else frozenset(parts)
-        case "bytearray", [bytes(data)]:
-            return bytearray(data)
-        case "deque", [int() | None as length, *items] if all(map(is_key, items)):
-            return deque(items, length)
-    return None
-
-
-def numpy_dtype(code: str) -> "np.dtype[Any] | None":
-    """The dtype of numbers, text or times that the code names. None for objects and records."""
-    return np.dtype(code) if _NUMPY_CODE.fullmatch(code) else None
-
-
-def is_key(value: Any) -> bool:
-    """Whether it is plain data that is safe to hash. Long integers could share one hash."""
-    if isinstance(value, tuple | frozenset):
-        return all(map(is_key, value))
-    if isinstance(value, int):
-        return not abs(value) >> 64
-    return isinstance(value, str | bytes | float | complex | range | np.generic | None)
-
-
-def _order(member: Any) -> tuple[int, Any]:
-    """An order that does not depend on Python's hash seed."""
-    if isinstance(member, frozenset | tuple):
-        inner = [*map(_order, member)]
-        return (2, inner) if isinstance(member, tuple) else (3, sorted(inner))
-    return (0, member) if isinstance(member, int) else (1, repr(member))
-
-
-VERSION = "1"
+_VERSION = "1"
 _VERSION_KEY = "te_compat_checkpoint_version"
 _CONTENTS_KEY = "te_compat_checkpoint"
 _CHECKSUM_KEY = "te_compat_checkpoint_crc32"
-_PARTS = {"codes": "qdata", "scales": "scales", "amax": "amax"}  # a `Layout`'s, by key in the file
-_WAYS = ("rowwise", "columnwise")
+_PARTS = {"codes": "qdata", "scales": "scales", "amax": "amax"}  # file key to `Layout` field
+_USAGES = ("rowwise", "columnwise")
 
 
 def is_portable(header: Header) -> bool:
@@ -116,14 +49,14 @@ def write(
     def metadata(table: dict[str, Any], checksums: dict[str, int]) -> dict[str, str]:
         crc32 = {name: f"{checksum:08x}" for name, checksum in checksums.items()}
         text = json.dumps({"entries": described, "crc32": crc32}, separators=(",", ":"))
-        return {_VERSION_KEY: VERSION, _CONTENTS_KEY: text, _CHECKSUM_KEY: _checksum(table, text)}
+        return {_VERSION_KEY: _VERSION, _CONTENTS_KEY: text, _CHECKSUM_KEY: _checksum(table, text)}
 
     safetensors_files.write(file, encoder.tensors, metadata, progress, executor)
 
 
 def read(header: Header) -> dict[str, Any]:
     version, text = header.metadata[_VERSION_KEY], header.metadata[_CONTENTS_KEY]
-    if version != VERSION:
+    if version != _VERSION:
         name = header.data.name
         raise Unsupported(f"{name} has format version {version!s:.20}. Upgrade te-compat.")
     if header.metadata[_CHECKSUM_KEY] != _checksum(header.table, text):
@@ -144,7 +77,7 @@ def checksums(header: Header) -> tuple[str, dict[str, str]]:
 def _is_deeper(value: Any, levels: int) -> bool:
     items = value.values() if isinstance(value, dict) else value
     is_nested = isinstance(value, dict | list | tuple)
-    return is_nested and (not levels or any(_is_deeper(each, levels - 1) for each in items))
+    return is_nested and (not levels or any(_is_deeper(item, levels - 1) for item in items))
 
 
 def _checksum(table: dict[str, Any], text: str) -> str:
@@ -153,7 +86,7 @@ def _checksum(table: dict[str, Any], text: str) -> str:
 
 
 class _Encoder:
-    """Scalars and lists are themselves. Anything else is an object with one key: its kind."""
+    """Entries to JSON. Scalars and lists stay; the rest become `{kind: contents}`."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
         self.tensors: dict[str, Lazy] = {}
@@ -177,7 +110,7 @@ class _Encoder:
             case bytes():
                 return {"bytes": base64.b64encode(value).decode()}
             case list() | tuple():
-                items = [self.encode(each, f"{name}:{i}") for i, each in enumerate(value)]
+                items = [self.encode(item, f"{name}:{i}") for i, item in enumerate(value)]
                 return items if isinstance(value, list) else {"tuple": items}
             case dict():
                 kind = "counter" if isinstance(value, Counter) else "dict"
@@ -189,12 +122,13 @@ class _Encoder:
             case Quantized():
                 return {"quantized": self._quantized(value, name)}
             case Fp8State(recipe=recipe, fnuz=fnuz):
-                tensors = {k: self._store(Lazy.of(v), name, k) for k, v in value.tensors.items()}
-                fields = {key: self.encode(each, f"{name}:{key}") for key, each in recipe.items()}
+                tensors = {k: self._store(Lazy.of(t), name, k) for k, t in value.tensors.items()}
+                fields = {key: self.encode(item, f"{name}:{key}") for key, item in recipe.items()}
                 scales = {"weight_scales": value.weight_scales} if value.weight_scales else {}
                 return {"fp8": {"recipe": fields, "fnuz": fnuz, "tensors": tensors, **scales}}
-        if described := taken_apart(value):
-            return {"value": self.encode([described[0], *described[1]], name)}
+        if described := to_parts(value):
+            kind, parts = described
+            return {"value": self.encode([kind, *parts], name)}
         raise InvalidType(
             f"{name.partition(':')[0]!r} holds a {type(value).__name__}, which only a pickle could "
             "store. Have get_extra_state return tensors, numbers, text, lists and dicts."
@@ -206,12 +140,13 @@ class _Encoder:
             described["assumes_ocp"] = True
         if tensor.is_swapped:
             described["swapped"] = True
-        for way in _WAYS:
-            if layout := getattr(tensor, way):
-                parts = {
-                    key: part for key, field in _PARTS.items() if (part := getattr(layout, field))
+        for usage in _USAGES:
+            if layout := getattr(tensor, usage):
+                described[usage] = {
+                    key: self._store(part, name, f"{usage}_{key}")
+                    for key, field in _PARTS.items()
+                    if (part := getattr(layout, field))
                 }
-                described[way] = {k: self._store(v, name, f"{way}_{k}") for k, v in parts.items()}
         return described
 
     def _store(self, tensor: Lazy, key: str, part: str = "") -> str:
@@ -231,7 +166,7 @@ class _Decoder:
         check_depth(depth)
         match node:
             case list():
-                return [self.decode(each, depth + 1) for each in node]
+                return [self.decode(item, depth + 1) for item in node]
             case {"float": str(text)}:
                 return float(text)
             case {"bytes": str(text)}:
@@ -243,7 +178,7 @@ class _Decoder:
             case {"counter": list(items)}:
                 return Counter(dict(self.decode(items, depth - 1)))
             case {"value": [str(kind), *parts]}:
-                if (value := put_together(kind, self.decode(parts, depth - 1))) is None:
+                if (value := from_parts(kind, self.decode(parts, depth - 1))) is None:
                     raise ValueError("a value's parts do not fit its kind")
                 return value
             case {"tensor": str(name)}:
@@ -251,7 +186,7 @@ class _Decoder:
             case {"quantized": dict(described)}:
                 return self._quantized(described)
             case {"fp8": {"recipe": dict(fields), "fnuz": None | bool() as fnuz, "tensors": names}}:
-                recipe = {key: self.decode(each, depth + 1) for key, each in fields.items()}
+                recipe = {key: self.decode(item, depth + 1) for key, item in fields.items()}
                 tensors = {k: self._read(v) for k, v in names.items()}
                 scales = {k: float(v) for k, v in node["fp8"].get("weight_scales", {}).items()}
                 return Fp8State(recipe, **tensors, fnuz=fnuz, weight_scales=scales)
@@ -260,17 +195,17 @@ class _Decoder:
         return node
 
     def _read(self, name: str) -> Tensor:
-        """Only once, so that what is held in memory is no larger than the file."""
+        """Read a tensor now. Each may be read once, so memory use stays within the file's size."""
         self._unread.remove(name)
         return self._tensors[name].read()
 
     def _quantized(self, described: dict[str, Any]) -> Quantized:
         format = stored_format(*(described[field] for field in STORED_FIELDS))
         rowwise, columnwise = (
-            Layout(**{_PARTS[key]: self._tensors[name] for key, name in described[way].items()})
-            if way in described
+            Layout(**{_PARTS[key]: self._tensors[name] for key, name in described[usage].items()})
+            if usage in described
             else None
-            for way in _WAYS
+            for usage in _USAGES
         )
         shape, dtype = shape_of(described["shape"]), TORCH_DTYPES[described["dtype"]]
         is_swapped = bool(described.get("swapped"))

@@ -1,31 +1,38 @@
-"""Turns what a pickle gave into plain data and tensors that are read on demand."""
+"""Turns a pickle's records into plain data and lazy tensors."""
 
 import math
 from collections import Counter
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from compat._checkpoint.io import portable
 from compat._checkpoint.io.limits import check_depth, shape_of, sizes
 from compat._checkpoint.io.pickles import OWN_WEIGHT, TORCH_DTYPES, Named, Reading, Record, dtype_of
 from compat._checkpoint.io.regions import Region, Storage
 from compat._checkpoint.io.te_records import Members, grouped_members, is_te_tensor, te_tensor
 from compat._checkpoint.io.torch_files import TypedStorage, read_torch_file
+from compat._checkpoint.io.values import from_parts, is_safe_key, numpy_dtype
 from compat._quant.formats import stored_format
 from compat._quant.tensor import PICKLE_VERSION, Layout, Quantized
 from compat._utils.errors import Refusal
 from compat._utils.lazy import Lazy
 
 _CYCLE = "<cycle>"  # stands for a reference to an object from inside itself
-_COST_OF_A_TENSOR = 10  # in a budget's steps
+_STEPS_PER_TENSOR = 10
+
+
+class _Visit(NamedTuple):
+    node: Any  # kept alive, so that its id is not reused
+    result: Any
+    steps: int
+    size: int
 
 
 class Interpreter:
     def __init__(self, reading: Reading, name: str) -> None:
         self.reading, self.name = reading, name
-        self._done: dict[tuple[int, int], tuple[Any, Any, int, int]] = {}
+        self._visits: dict[tuple[int, int], _Visit] = {}  # by the node's id and depth
         self._ancestors: set[int] = set()
 
     def plain(self, node: Any, depth: int = 0) -> Any:
@@ -37,15 +44,16 @@ class Interpreter:
             return node
         if id(node) in self._ancestors:
             return _CYCLE
-        # What a pickle refers to again costs as much again, since whoever walks the result pays.
-        if done := self._done.get((id(node), depth)):
-            budget.spend(*done[2:])
-            return done[1]
+        # A repeated node is charged again, since whoever walks the result visits it again.
+        if visit := self._visits.get((id(node), depth)):
+            budget.spend(visit.steps, visit.size)
+            return visit.result
         steps, size = budget.steps, budget.bytes
         self._ancestors.add(id(node))
         result = self._plain(node, depth)
         self._ancestors.remove(id(node))
-        self._done[id(node), depth] = (node, result, steps - budget.steps, size - budget.bytes)
+        visit = _Visit(node, result, steps - budget.steps, size - budget.bytes)
+        self._visits[id(node), depth] = visit
         return result
 
     def _plain(self, node: Any, depth: int) -> Any:
@@ -61,26 +69,27 @@ class Interpreter:
                     raise Refusal("has a dict with two keys that read alike. Use text as its keys.")
                 return items
             case list() | tuple():
-                return type(node)(self.plain(each, depth + 1) for each in node)
+                return type(node)(self.plain(item, depth + 1) for item in node)
             case Named(name):
                 return self.plain(name)
             case Record():
-                return _as_itself(node, self.plain(self._contents(node), depth + 1))
+                return _as_builtin(node, self.plain(self._contents(node), depth + 1))
         return node
 
     def tensor(self, node: Any) -> Any:
         """The tensor that a record stands for. Anything else is returned as it is."""
         if not isinstance(node, Record):
             return node
-        self.reading.budget.spend(_COST_OF_A_TENSOR)
+        self.reading.budget.spend(_STEPS_PER_TENSOR)
         if is_te_tensor(node):
             return te_tensor(node, self.tensor)
         if node.name == OWN_WEIGHT:
-            return self._own_weight(*node.args)
+            return self._quantized_weight(*node.args)
         match node.name.rpartition(".")[2] if node.name.startswith(("torch.", "numpy.")) else "":
+            # After the view come `requires_grad` and the backward hooks, which are not read.
             case "_rebuild_tensor" | "_rebuild_tensor_v2":
                 return self._strided(node.args[:4], None, *node.args[6:])
-            case "_rebuild_tensor_v3":
+            case "_rebuild_tensor_v3":  # has a dtype before the flags
                 return self._strided(node.args[:4], *node.args[6:])
             case "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return self.tensor(node.args[0])
@@ -98,23 +107,23 @@ class Interpreter:
                 return self._array(data, dtype, shape, order == "F")
             case "scalar":
                 return self._scalar(*node.args)
-            case "dtype" if (dtype := _numpy_dtype(node)) is not None:
+            case "dtype" if (dtype := _record_dtype(node)) is not None:
                 return str(dtype)
         return node
 
-    def _own_weight(self, version: Any, *fields: Any) -> Quantized:
+    def _quantized_weight(self, version: Any, *fields: Any) -> Quantized:
         if version != PICKLE_VERSION:
-            raise Refusal("holds a quantised weight from a newer te-compat. Upgrade it.")
-        shape, dtype, format, is_swapped, parts, _is_parameter = fields
-        layout = Layout(*map(self.tensor, parts))
-        described = (shape_of(shape), TORCH_DTYPES[dtype.name], stored_format(*format))
-        return Quantized(*described, layout, is_swapped=bool(is_swapped))
+            raise Refusal("holds a quantized weight from a newer te-compat. Upgrade it.")
+        shape, dtype, format_fields, is_swapped, parts, _is_parameter = fields
+        layout, format = Layout(*map(self.tensor, parts)), stored_format(*format_fields)
+        dtype = TORCH_DTYPES[dtype.name]
+        return Quantized(shape_of(shape), dtype, format, layout, is_swapped=bool(is_swapped))
 
     def _key(self, key: Any) -> Any:
         if isinstance(key, tuple):
             return tuple(map(self._key, key))
         plain = self.plain(key)
-        return plain if portable.is_key(plain) else str(plain)
+        return plain if is_safe_key(plain) else str(plain)
 
     def _contents(self, record: Record) -> Any:
         if record.name == "_io.BytesIO":
@@ -149,7 +158,8 @@ class Interpreter:
             return self.tensor(Record(rebuild.name, args))
         fields = Record(kind.name, (), state).fields
         if kind.name.endswith(".GroupedTensor"):
-            return grouped_members(fields, args[2], self.tensor)
+            _cls, _dtype, shape, *_ = args
+            return grouped_members(fields, shape, self.tensor)
         if kind.name.endswith(".FSDPAGTensor"):  # AMD's wrapper of a plain weight
             return self.tensor(fields["_data"])
         raise Refusal(
@@ -158,7 +168,7 @@ class Interpreter:
         )
 
     def _storage(self, record: Record) -> Any:
-        """A storage pickled outside `torch.save` is a whole file of the old kind."""
+        """Read a storage that was pickled outside `torch.save`: it is a whole legacy file."""
         if record not in self.reading.storages:
             (data,) = record.args
             region = Region.of_bytes(data, self.name)
@@ -166,16 +176,16 @@ class Interpreter:
         return self.reading.storages[record]
 
     def _scalar(self, dtype: Record, data: Any) -> Any:
-        """Python's own number or text, where that holds the same value."""
-        if (found := _numpy_dtype(dtype)) is None:
+        """A NumPy scalar as Python's own number or text, where that holds the same value."""
+        if (found := _record_dtype(dtype)) is None:
             return data
         self.reading.budget.spend(size=len(data))
         scalar = np.ndarray((), found, data)[()]
         return scalar if found.kind in "Mm" else scalar.item()
 
     def _array(self, data: Any, dtype: Record, shape: Any, is_fortran: bool) -> Any:
-        """A tensor if torch has the dtype, and else nested lists. Records stay bytes."""
-        shape, found = shape_of(shape), _numpy_dtype(dtype)
+        """A NumPy array as a tensor, or as lists if torch lacks the dtype. Structs stay bytes."""
+        shape, found = shape_of(shape), _record_dtype(dtype)
         data = data.args[0] if isinstance(data, Record) else data  # a bytearray
         if isinstance(data, list):  # of objects, which NumPy lists in C order
             return self._nested(data, shape)
@@ -206,16 +216,16 @@ class Interpreter:
         return items
 
 
-def _numpy_dtype(record: Record) -> "np.dtype[Any] | None":
+def _record_dtype(record: Record) -> "np.dtype[Any] | None":
     code, order = record.args[0], record.state[1]
     if code in ("M8", "m8"):
         unit, count, *_ = record.state[8][1]
         code += "" if unit == b"generic" else f"[{count}{unit.decode()}]"
-    return portable.numpy_dtype(order + code)
+    return numpy_dtype(order + code)
 
 
-def _as_itself(record: Record, contents: Any) -> Any:
-    """One of Python's own values, from its plain contents. Other objects stay their contents."""
+def _as_builtin(record: Record, contents: Any) -> Any:
+    """Rebuild a set, deque, Counter or the like. Any other object stays its `contents`."""
     module, _, kind = record.name.rpartition(".")
     match module, kind, contents:
         case "collections", "Counter", dict():
@@ -228,5 +238,5 @@ def _as_itself(record: Record, contents: Any) -> Any:
             parts = [*contents]
         case _:
             return contents
-    value = portable.put_together(kind, parts)
+    value = from_parts(kind, parts)
     return contents if value is None else value

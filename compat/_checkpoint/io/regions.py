@@ -1,14 +1,15 @@
-"""Stretches of a file, and the tensors in them.
+"""Byte ranges of a file, and the lazy tensors stored in them.
 
-Files are read and not mapped, since a mapped file that shrinks kills the process. None stays open.
+Files are read, never mapped: a mapped file that shrinks kills the process. No file stays open.
 """
 
 import io
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +42,13 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_PIECE = 2**24
+_PIECE_BYTES = 2**24
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
     name: str  # for messages
-    fill: Callable[[memoryview, int], None]  # from an offset in the whole
+    fill: Callable[[memoryview, int], None]  # fills a buffer from an offset in the whole file
     start: int
     size: int
 
@@ -68,7 +69,7 @@ class Region:
             with absolute.open("rb") as file:
                 file.seek(offset)
                 is_whole = file.readinto(buffer) == len(buffer)
-                if not is_whole or _version(os.fstat(file.fileno())) != _version(first):
+                if not is_whole or _stamp(os.fstat(file.fileno())) != _stamp(first):
                     raise Refusal("has changed since it was opened. Read it again.")
 
         return cls(str(path), fill, 0, first.st_size)
@@ -87,12 +88,12 @@ class Region:
         return bytes(data)
 
     def pieces(self) -> Iterator[bytes]:
-        for offset in range(0, self.size, _PIECE):
-            yield self.part(offset, min(_PIECE, self.size - offset)).read()
+        for offset in range(0, self.size, _PIECE_BYTES):
+            yield self.part(offset, min(_PIECE_BYTES, self.size - offset)).read()
 
 
 class RegionFile(io.RawIOBase):
-    """For `zipfile`, which would read a directory of any size that the file claims."""
+    """A region as a file for `zipfile`, with a limit on the size of the directory it reads."""
 
     def __init__(self, region: Region) -> None:
         self._region, self._position = region, 0
@@ -129,8 +130,8 @@ class Storage:
             region = self.locate()
             region.fill(bytes_of(data), region.part(offset, size).start)
             if self.crc32 is not None:
-                found = zlib.crc32(bytes_of(data)) if size == region.size else _crc32(region)
-                if found != self.crc32:
+                pieces = [bytes_of(data)] if size == region.size else region.pieces()
+                if crc32_of(pieces) != self.crc32:
                     raise ValueError("a checksum does not match")
                 self.crc32 = None
         return data
@@ -157,43 +158,37 @@ class Storage:
             return flat.view(shape) if strides is None else flat.as_strided(shape, strides)
 
         identity = (self, dtype, shape, offset, strides)
-        if strides is None or strides == _contiguous(shape):
-            return Stored(shape, dtype, read, identity, storage=self, offset=offset)
+        contiguous = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        if strides is None or strides == contiguous:
+            return StoredTensor(shape, dtype, read, identity, storage=self, offset=offset)
         return Lazy(shape, dtype, read, identity)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Stored(Lazy):
+class StoredTensor(Lazy):
     """A contiguous tensor in a storage, of which a part can be read alone."""
 
     storage: Storage
     offset: int
 
-    def share(self, index: int, count: int) -> Lazy:
-        """One of `count` equal parts of its elements."""
-        size, rest = divmod(math.prod(self.shape), count)
-        if rest:
+    def chunk(self, index: int, count: int) -> Lazy:
+        """The `index`-th of `count` equal parts, flattened."""
+        size, remainder = divmod(math.prod(self.shape), count)
+        if remainder:
             raise ValueError("a buffer does not divide among its tensors")
         return self.storage.tensor(self.dtype, (size,), self.offset + index * size, (1,))
 
 
 def sibling(folder: Path, name: Any) -> Path:
-    """A file that an index names."""
+    """The path of a file that an index names, which must lie in the index's folder."""
     if not isinstance(name, str) or name.startswith("/") or ".." in name.split("/"):
         raise Refusal("names a file outside its folder. Save it again.")
     return folder / name
 
 
-def _contiguous(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def _version(status: os.stat_result) -> tuple[int, int]:
+def _stamp(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _crc32(region: Region) -> int:
-    crc32 = 0
-    for piece in region.pieces():
-        crc32 = zlib.crc32(piece, crc32)
-    return crc32
+def crc32_of(pieces: Iterable[bytes | memoryview]) -> int:
+    return reduce(lambda crc32, piece: zlib.crc32(piece, crc32), pieces, 0)

@@ -1,6 +1,9 @@
-"""The safetensors container: eight bytes of length, a table in JSON, then the tensors' bytes.
+"""The safetensors container: an 8-byte length, a JSON table, then the tensors' bytes.
 
-The library maps its files, and writes only what is all in memory, so it serves neither need here.
+The safetensors library (as of 0.8) cannot serve here:
+- It writes only tensors that are all in memory, and orders the metadata anew in each call.
+- It gives the metadata only of a whole file, and an `_extra_state` lies inside another.
+- It maps the whole file to open it, even with `backend="pread"`, which fails under `ulimit -v`.
 """
 
 import json
@@ -16,8 +19,8 @@ from compat._checkpoint.io.regions import DTYPES, Region, Storage
 from compat._utils.errors import Refusal, Unsupported
 from compat._utils.lazy import Lazy, bytes_of
 
-Progress = Callable[[int, int], object]  # the bytes that are done, and all of them
-_WRITE_BACK = 2**24  # bytes
+Progress = Callable[[int, int], object]  # called with bytes done and bytes in all
+_WRITE_BACK_BYTES = 2**24
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -69,10 +72,11 @@ def write(
     progress: Progress | None = None,
     executor: Executor | None = None,
 ) -> None:
-    """`metadata` gets the table and the checksums, and gives text of one length whatever they are.
+    """Stream the tensors to the file, then rewrite the header with their checksums.
 
-    With an executor, one tensor is fetched while the one before it is written. Without, no thread
-    is started, which Python forbids while it exits.
+    `metadata(table, checksums)` must give text of the same length for any checksums. With an
+    executor, reading one tensor overlaps writing the last. Without one no thread is started, so
+    this works while Python exits.
     """
     table = _table(tensors)
     checksums = dict.fromkeys(table, 0)
@@ -90,8 +94,8 @@ def write(
 
     def append(name: str, data: memoryview) -> None:
         file.write(data)
-        if len(data) >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
-            # Has the disk start now, and not at the final sync.
+        if len(data) >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            # Start the write-back now, rather than at the final fsync.
             with suppress(OSError):
                 os.posix_fadvise(file.fileno(), file.tell() - len(data), 0, os.POSIX_FADV_DONTNEED)
         if metadata:

@@ -1,4 +1,4 @@
-"""Makes sense of the records of TE's pickled tensors."""
+"""Turns the records of TE's pickled tensors into `Quantized` tensors."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from compat._checkpoint.io.limits import shape_of, sizes, warn
 from compat._checkpoint.io.pickles import TORCH_DTYPES, Named, Record
-from compat._checkpoint.io.regions import Stored
+from compat._checkpoint.io.regions import StoredTensor
 from compat._quant.formats import FORMATS
 from compat._quant.scale_layouts import LAYOUTS, ScaleLayout
 from compat._quant.tensor import Quantized, matrix_shape
@@ -38,7 +38,7 @@ _GFX1250 = ScaleLayout(4, 4)  # the padding of its scales, whose swizzle is not 
 
 
 class Members(list[Lazy | Quantized]):
-    """Those of a GroupedTensor, which are keyed `weight0`, `weight1` and so on."""
+    """The members of a GroupedTensor, which are keyed `weight0`, `weight1` and so on."""
 
 
 def is_te_tensor(record: Record) -> bool:
@@ -51,7 +51,10 @@ def te_tensor(record: Record, interpret: Interpret) -> Lazy | Quantized:
     if len(fields) < len(record.args):
         raise Refusal(f"holds a {kind} tensor from a newer TE. Upgrade te-compat.")
     is_old = kind == "Float8" and "shape" not in fields  # TE 1.x
-    shape = shape_of(fields.get("shape") or _shape_of_data(fields, interpret))
+    # Early releases pickle no shape, so it is that of the data.
+    names = ("data", "hp_data", "rowwise_data", "columnwise_data")
+    data_shapes = (interpret(fields[name]).shape for name in names if fields.get(name))
+    shape = shape_of(fields.get("shape") or next(data_shapes, None))
     if kind == "Float8Blockwise" and not fields["rowwise_data"] and not _is_compact(fields):
         columns, *rows = interpret(fields["columnwise_data"]).shape
         shape = (*rows, columns)  # TE 2.14 pickles the transpose's shape for such a tensor
@@ -59,38 +62,42 @@ def te_tensor(record: Record, interpret: Interpret) -> Lazy | Quantized:
 
 
 def grouped_members(fields: dict[str, Any], shape: Any, interpret: Interpret) -> Members:
-    """A weight's members have one shape, so each has an equal share of every buffer."""
+    """Split a GroupedTensor. Its members have one shape, so they divide every buffer evenly."""
     (count,), (*_, columns) = sizes([fields["num_tensors"]]), shape_of(shape)
     data, quantizer = interpret(fields["rowwise_data"]), fields["quantizer"]
-    shapes = {shape_of(each) for each in fields["tensor_shapes"]}
+    shapes = {shape_of(saved) for saved in fields["tensor_shapes"]}
     if len(shapes) != 1 or count != len(fields["tensor_shapes"]):
         raise Refusal("holds a GroupedTensor of uneven members. Save it with save_checkpoint.")
     (member_shape,) = shapes
 
-    def share(buffer: Any, index: int) -> Any:
-        if isinstance(stored := interpret(buffer), Stored):  # or each member reads all of them
-            return stored.share(index, count)
+    def chunk(buffer: Any, index: int) -> Any:
+        if isinstance(stored := interpret(buffer), StoredTensor):  # read only this member's part
+            return stored.chunk(index, count)
         return stored and stored.viewed(lambda whole: whole.reshape(count, -1)[index])
 
     def member(index: int) -> Lazy | Quantized:
-        qdata: Lazy = share(data, index)
+        qdata: Lazy = chunk(data, index)
         if quantizer is None:
             return qdata.viewed(lambda flat: flat.reshape(-1, columns).view(member_shape))
-        scales = share(fields["scale_inv"], index)
-        own = {"data": qdata, "scale_inv": scales, "rowwise_data": qdata}
-        own |= {"rowwise_scale_inv": scales, "amax_rowwise": share(fields["amax"], index)}
-        own |= {"fp8_dtype": quantizer.fields["dtype"], SWIZZLED: fields.get(f"_{SWIZZLED}")}
-        own |= {"is_2D_scaled": quantizer.fields.get("block_scaling_dim") == 2}
-        own |= {"nvfp4_e4m3_max": fields.get("_nvfp4_e4m3_max", fields.get("nvfp4_e4m3_max"))}
-        own |= {"scale_dtype": quantizer.fields.get("scale_dtype")}
+        scales = chunk(fields["scale_inv"], index)
+        member_fields = {
+            **dict.fromkeys(("data", "rowwise_data"), qdata),
+            **dict.fromkeys(("scale_inv", "rowwise_scale_inv"), scales),
+            "amax_rowwise": chunk(fields["amax"], index),
+            "fp8_dtype": quantizer.fields["dtype"],
+            "scale_dtype": quantizer.fields.get("scale_dtype"),
+            "is_2D_scaled": quantizer.fields.get("block_scaling_dim") == 2,
+            "nvfp4_e4m3_max": fields.get("_nvfp4_e4m3_max", fields.get("nvfp4_e4m3_max")),
+            SWIZZLED: fields.get(f"_{SWIZZLED}"),
+        }
         dtype = TORCH_DTYPES[fields["fake_dtype"].name]
-        return _tensor(_kind(quantizer.name), own, member_shape, dtype, interpret)
+        return _tensor(_kind(quantizer.name), member_fields, member_shape, dtype, interpret)
 
     return Members(map(member, range(count)))
 
 
 def _kind(name: str) -> str:
-    """Of a class, its quantizer, its storage or the function that rebuilds it."""
+    """The key of `_ARGUMENTS` for a tensor class, its quantizer, storage or rebuild function."""
     spelling = re.sub("_|make", "", name.removesuffix("._make_in_reduce_ex").split(".")[-1]).lower()
     if spelling.startswith("float8block"):
         return "Float8Blockwise"
@@ -98,12 +105,6 @@ def _kind(name: str) -> str:
         if spelling.startswith(kind.lower()):
             return kind
     raise Refusal(f"holds a tensor made by {name!r}. Save the model with save_checkpoint.")
-
-
-def _shape_of_data(fields: dict[str, Any], interpret: Interpret) -> Any:
-    """Early releases pickle no shape."""
-    names = ("data", "hp_data", "rowwise_data", "columnwise_data")
-    return next((interpret(fields[name]).shape for name in names if fields.get(name)), None)
 
 
 def _tensor(
@@ -118,23 +119,23 @@ def _tensor(
             return te_tensor(storage, interpret)
         inner = {name.removeprefix("_"): value for name, value in storage.fields.items()}
         return _tensor(_kind(storage.name), inner, shape, dtype, interpret)
-    own = fields | {name: interpret(fields[name]) for name in _BUFFERS if name in fields}
+    parsed = fields | {name: interpret(fields[name]) for name in _BUFFERS if name in fields}
     if not kind.endswith("FP4"):
-        own["fp8_dtype"] = _element(fields["fp8_dtype"], _OLD_NUMBERS if is_old else _NUMBERS)
+        parsed["fp8_dtype"] = _element(fields["fp8_dtype"], _OLD_NUMBERS if is_old else _NUMBERS)
     if fields.get("scale_dtype"):
-        own["scale_dtype"] = _element(fields["scale_dtype"], _NUMBERS)
-    own["data_format"] = _is_compact(fields)
+        parsed["scale_dtype"] = _element(fields["scale_dtype"], _NUMBERS)
+    parsed["data_format"] = _is_compact(fields)
     if kind == "MXFP8" and fields.get(SWIZZLED):
-        _check_swizzle(own, *matrix_shape(shape))
-    tensor = from_fields(kind, own, shape, dtype).essential()
+        _check_swizzle(parsed, *matrix_shape(shape))
+    tensor = from_fields(kind, parsed, shape, dtype).essential()
     return replace(tensor, is_variant_known=not tensor.format.could_be_fnuz)
 
 
 def _check_swizzle(fields: dict[str, Any], rows: int, columns: int) -> None:
-    """A file does not say which GPU swizzled its scales. Only their padding can tell."""
+    """Refuse or warn of scales that gfx1250 may have swizzled. Only their padding can tell."""
     is_ambiguous = True
-    for way, lines, length in (("rowwise", rows, columns), ("columnwise", columns, rows)):
-        if scales := fields.get(f"{way}_scale_inv"):
+    for usage, lines, length in (("rowwise", rows, columns), ("columnwise", columns, rows)):
+        if scales := fields.get(f"{usage}_scale_inv"):
             grid = FORMATS["mxfp8"].grid(lines, length)
             if scales.nbytes != math.prod(LAYOUTS["cublaslt"].padded(*grid)):
                 raise Refusal(
@@ -152,10 +153,10 @@ def _check_swizzle(fields: dict[str, Any], rows: int, columns: int) -> None:
 
 def _is_compact(fields: dict[str, Any]) -> bool:
     data_format = fields.get("data_format")
-    return bool(data_format) and _member(data_format) not in (0, "GEMM_READY")
+    return bool(data_format) and _enum_value(data_format) not in (0, "GEMM_READY")
 
 
-def _member(member: Any) -> Any:
+def _enum_value(member: Any) -> Any:
     """An enum's name or number: pybind11 pickles it as state, and Python as an argument."""
     if isinstance(member, Named):
         return member.name.rpartition(".")[2]
@@ -163,8 +164,8 @@ def _member(member: Any) -> Any:
 
 
 def _element(member: Any, numbers: dict[int, str]) -> str:
-    found = _member(member)
+    found = _enum_value(member)
     element = _ELEMENTS.get(found) if isinstance(found, str) else numbers.get(found)
     if element is None:
-        raise ValueError("a quantised tensor has an unknown type of element")
+        raise ValueError("a quantized tensor has an unknown type of element")
     return element

@@ -1,4 +1,4 @@
-"""The two containers of `torch.save`: a zip archive, and before torch 1.6 a run of pickles."""
+"""Reads the two containers of `torch.save`: a zip, and before torch 1.6 a run of pickles."""
 
 import io
 import struct
@@ -16,8 +16,8 @@ from compat._utils.lazy import bytes_of
 
 ZIP_START = b"PK\x03\x04"
 PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
-_OLD_MAGIC = 0x1950A86A20F9469CFC6C
-_OLD_HEAD = 2**26  # in which the old container's pickles must end
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LEGACY_LIMIT = 2**26  # bytes within which the legacy container's pickles must end
 
 
 class TypedStorage(NamedTuple):
@@ -28,12 +28,12 @@ class TypedStorage(NamedTuple):
 def read_torch_file(region: Region, reading: Reading) -> Any:
     """What was saved, with records in place of its objects."""
     is_zip = region.head(len(ZIP_START)) == ZIP_START
-    return _read_zip(region, reading) if is_zip else _read_old(region, reading)
+    return _read_zip(region, reading) if is_zip else _read_legacy(region, reading)
 
 
 def _read_zip(region: Region, reading: Reading) -> Any:
     with zipfile.ZipFile(RegionFile(region)) as archive:
-        members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+        members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     reading.budget.spend(len(members))
     storages: dict[str, Storage] = {}
 
@@ -44,7 +44,7 @@ def _read_zip(region: Region, reading: Reading) -> Any:
                 raise Refusal("is a compressed archive. Pass the file as torch.save wrote it.")
             region.part(member.header_offset, member.file_size)
             crc32 = member.CRC or None  # torch can be told to write none
-            locate = partial(_contents, region, member)
+            locate = partial(_member_region, region, member)
             storages[name] = Storage(region.name, member.file_size, locate, crc32)
         return storages[name]
 
@@ -61,7 +61,7 @@ def _read_zip(region: Region, reading: Reading) -> Any:
     return unpickle(io.BytesIO(whole("data.pkl")), reading, find_storage)
 
 
-def _contents(archive: Region, member: zipfile.ZipInfo) -> Region:
+def _member_region(archive: Region, member: zipfile.ZipInfo) -> Region:
     header = archive.part(member.header_offset, 30).read()
     start, name_size, extra_size = struct.unpack("<4s22xHH", header)
     if start != ZIP_START:
@@ -69,9 +69,9 @@ def _contents(archive: Region, member: zipfile.ZipInfo) -> Region:
     return archive.part(member.header_offset + 30 + name_size + extra_size, member.file_size)
 
 
-def _read_old(region: Region, reading: Reading) -> Any:
-    reading.budget.spend(size=min(region.size, _OLD_HEAD))
-    stream = io.BytesIO(region.head(_OLD_HEAD))
+def _read_legacy(region: Region, reading: Reading) -> Any:
+    reading.budget.spend(size=min(region.size, _LEGACY_LIMIT))
+    stream = io.BytesIO(region.head(_LEGACY_LIMIT))
     storages: dict[str, TypedStorage] = {}
     regions: dict[str, Region] = {}
 
@@ -83,14 +83,14 @@ def _read_old(region: Region, reading: Reading) -> Any:
         storage = Storage(region.name, sizes([count])[0] * dtype.itemsize, lambda: regions[key])
         return storages.setdefault(key, TypedStorage(storage, dtype))
 
-    if unpickle(stream, reading) != _OLD_MAGIC:
+    if unpickle(stream, reading) != _LEGACY_MAGIC:
         raise ValueError("it is a pickle that torch.save did not write")
     _protocol, _machine = unpickle(stream, reading), unpickle(stream, reading)
     try:
         saved = unpickle(stream, reading, find_storage)
     except ValueError:
-        if stream.tell() == _OLD_HEAD < region.size:
-            raise over_limit(f"{_OLD_HEAD:,} bytes of pickle in torch's older form") from None
+        if stream.tell() == _LEGACY_LIMIT < region.size:
+            raise over_limit(f"{_LEGACY_LIMIT:,} bytes of pickle in torch's older form") from None
         raise
     keys, offset = unpickle(stream, reading), stream.tell()
     for key in keys:  # each storage follows its length, in eight bytes

@@ -73,9 +73,9 @@ def test_a_state_dict_loads_exactly_into_a_new_model(name, is_source_hooked):
     with compat.install_state_dict_hooks(saved), compat.install_state_dict_hooks(model):
         if is_source_hooked:
             state = saved.state_dict()
-            assert {type(each) for each in state.values()} == {torch.Tensor}
-            shapes = {key: each.shape for key, each in model.state_dict().items()}
-            assert {key: each.shape for key, each in state.items()} == shapes
+            assert {type(tensor) for tensor in state.values()} == {torch.Tensor}
+            shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+            assert {key: tensor.shape for key, tensor in state.items()} == shapes
         model.load_state_dict(state)
     assert_same(held_by(model), expected)
 
@@ -84,9 +84,9 @@ def test_a_state_dict_loads_exactly_into_a_new_model(name, is_source_hooked):
 def test_a_recorded_state_dict_has_today_s_sizes_and_loads(file):
     model, state = CASES["delayed-fp8weights"].build(seed=1), load_file(file)
     with compat.install_state_dict_hooks(model, amax_history_len=4):
-        sizes = {key: each.shape for key, each in model.state_dict().items()}
+        sizes = {key: tensor.shape for key, tensor in model.state_dict().items()}
         model.load_state_dict(state)
-    assert sizes == {key: each.shape for key, each in state.items()}
+    assert sizes == {key: tensor.shape for key, tensor in state.items()}
     assert_same(held_by(model), expected_for(file))
     compat.load_checkpoint(model := CASES["delayed-fp8weights"].build(seed=1), file)
     assert_same(held_by(model), expected_for(file))
@@ -118,7 +118,7 @@ def test_layers_that_change_after_the_hooks_are_noticed():
 def test_a_whole_state_dict_can_be_set_through_torch_s_own_call():
     saved, model = CASES["layer-unusual"].used(seed=0), CASES["layer-unusual"].build(seed=1)
     with compat.install_state_dict_hooks(saved), compat.install_state_dict_hooks(model):
-        state = {key: each.cpu() for key, each in saved.state_dict().items()}
+        state = {key: tensor.cpu() for key, tensor in saved.state_dict().items()}
         set_model_state_dict(model, state, options=StateDictOptions(full_state_dict=True))
     assert_same(held_by(model), held_by(saved))
 
@@ -188,7 +188,7 @@ class Run:
 @pytest.mark.parametrize("is_fused", [False, True], ids=["AdamW", "FusedAdam"])
 @pytest.mark.parametrize("name", ["delayed", "delayed-fp8weights", "layer-unusual", "ops-delayed"])
 def test_training_continues_bit_for_bit_through_two_checkpoints(name, is_fused, tmp_path):
-    first, second, end, other_end = (str(tmp_path / each) for each in "abcd")
+    first, second, end, other_end = (str(tmp_path / name) for name in "abcd")
     with (run := Run(CASES[name], is_fused, seed=0)).hooks:
         run.train(6)
         expected = run.train(6)

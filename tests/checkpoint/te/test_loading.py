@@ -26,8 +26,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.te]
 QUANTIZED = [name for name, case in CASES.items() if case.has_fp8_weights]
 
 
-def weights_of(held):
-    return {key: value for key, value in held.items() if not key.endswith(("_fwd", "_bwd"))}
+def weights_of(tensors):
+    return {key: value for key, value in tensors.items() if not key.endswith(("_fwd", "_bwd"))}
 
 
 @pytest.mark.parametrize("file", RECORDED, ids=lambda file: file.name)
@@ -36,7 +36,7 @@ def test_every_release_loads_what_every_release_wrote(file):
     model = case.build(seed=1)
     assert not compat.load_checkpoint(model, file).converted
     assert_same(held_by(model), expected)
-    assert all(each.isfinite().all() for each in case.passes(model))
+    assert all(tensor.isfinite().all() for tensor in case.passes(model))
     forget_other_models()
     unquantized = case._replace(has_fp8_weights=False).build(seed=1)
     compat.load_checkpoint(unquantized, file)
@@ -156,11 +156,11 @@ def test_older_and_amd_states_load_and_train(form, path):
     case = Case(lambda: te("Linear", 32, 16, **BF16), "delayed", True)
     model = case.build(seed=0)
     report = compat.load_checkpoint(model, path)
-    held = held_by(model)
-    assert_same(held["amax_history_fwd"], written.history)
-    assert_same(held["scale_fwd"], torch.tensor(448) / written.history.amax(0))
-    assert int((held["weight"] != written.weight).sum()) == report.rounded.get("weight", 0)
-    assert error(held["weight"], written.weight) < 1e-4
+    tensors = held_by(model)
+    assert_same(tensors["amax_history_fwd"], written.history)
+    assert_same(tensors["scale_fwd"], torch.tensor(448) / written.history.amax(0))
+    assert int((tensors["weight"] != written.weight).sum()) == report.rounded.get("weight", 0)
+    assert error(tensors["weight"], written.weight) < 1e-4
     x = torch.randn(ROWS, 32, device="cuda", dtype=torch.bfloat16).clamp(-1, 1)
     assert error(case.passes(model, x)[0], x @ written.weight.cuda().T) < 0.07
 
@@ -213,15 +213,15 @@ def test_published_block_scales_reach_te_only_where_its_gemm_reads_them(
     if not is_blackwell and weights.needs_power_of_two_scales(torch.device("cuda")):
         pytest.skip("this GPU keeps only exponents")
     monkeypatch.setattr(weights, "needs_power_of_two_scales", lambda device: is_blackwell)
-    codes = (100 * torch.randn(256, 256)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    qdata = (100 * torch.randn(256, 256)).clamp(-448, 448).to(torch.float8_e4m3fn)
     scales = torch.tensor([[3e-4, 7e-4], [11e-4, 13e-4]])
-    torch.save({"weight": codes, "weight_scale_inv": scales}, path)
+    torch.save({"weight": qdata, "weight_scale_inv": scales}, path)
     model = Case(lambda: linear(256, 256, bias=False), "block", True).build(seed=0)
     report = compat.load_checkpoint(model, path)
     mantissas = model.weight._rowwise_scale_inv[:2, :2].cpu().frexp().mantissa
     assert bool(mantissas.eq(0.5).all()) == is_blackwell
     assert ("powers of two" in report.converted.get("weight", "")) == is_blackwell
-    expected = codes.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    expected = qdata.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
     assert error(held_by(model)["weight"].float(), expected) < (0.04 if is_blackwell else 0.004)
 
 

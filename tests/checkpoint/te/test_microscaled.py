@@ -1,4 +1,4 @@
-"""MXFP8 and NVFP4 in TE's own classes. No product is computed, since Hopper has none for them."""
+"""MXFP8 and NVFP4 in TE's own classes. No GEMM runs, since Hopper has none for them."""
 
 import pytest
 import torch

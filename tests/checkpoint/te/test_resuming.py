@@ -44,9 +44,9 @@ def saved_run(case, path, **options):
 
 def state_of(optimizer):
     state = optimizer.state_dict()
-    moments = {i: {k: v.cpu() for k, v in each.items()} for i, each in state["state"].items()}
+    moments = {i: {k: v.cpu() for k, v in saved.items()} for i, saved in state["state"].items()}
     return moments, [
-        {k: v for k, v in each.items() if k != "params"} for each in state["param_groups"]
+        {k: v for k, v in group.items() if k != "params"} for group in state["param_groups"]
     ]
 
 

@@ -13,7 +13,7 @@ from compat._selftest.suite import assert_same
 from tests.checkpoint.cases import DATA
 from tests.checkpoint.older_forms import delayed_fields, in_bytes_io, save_with_float8
 
-CODES = torch.arange(256).byte().view(16, 16)
+ALL_BYTES = torch.arange(256).byte().view(16, 16)
 DTYPES = {
     "e4m3": (torch.float8_e4m3fn, torch.float8_e4m3fnuz),
     "e5m2": (torch.float8_e5m2, torch.float8_e5m2fnuz),
@@ -35,24 +35,24 @@ def convert(tmp_path, capsys):
 @pytest.mark.parametrize("kind", DTYPES)
 def test_to_fnuz_every_finite_code_keeps_its_byte_and_its_value(kind, path, convert):
     ocp, fnuz = DTYPES[kind]
-    save_with_float8(path, {}, "w", CODES, 0.375, kind=kind)
+    save_with_float8(path, {}, "w", ALL_BYTES, 0.375, kind=kind)
     converted, report = convert(path, "--from", "ocp", "--to", "fnuz")
     stored = load_file(converted)
-    codes, scale = stored["w:rowwise_codes"], stored["w:rowwise_scales"]
-    values = CODES.view(ocp).float()
+    qdata, scale = stored["w:rowwise_codes"], stored["w:rowwise_scales"]
+    values = ALL_BYTES.view(ocp).float()
     is_finite = values.isfinite()
     assert scale.item() == 0.75
-    assert_same((codes.view(fnuz).float() * scale)[is_finite], (values * 0.375)[is_finite])
-    assert_same(codes, torch.where(is_finite, torch.where(CODES == 0x80, 0, CODES), 0x80))
+    assert_same((qdata.view(fnuz).float() * scale)[is_finite], (values * 0.375)[is_finite])
+    assert_same(qdata, torch.where(is_finite, torch.where(ALL_BYTES == 0x80, 0, ALL_BYTES), 0x80))
     assert report["rounded"] == ({"w": 2} if kind == "e5m2" else {})  # FNUZ has no infinity
 
 
 @pytest.mark.parametrize("kind", DTYPES)
 def test_to_ocp_every_code_is_cast_by_value_and_the_rounded_ones_are_counted(kind, path, convert):
     ocp, fnuz = DTYPES[kind]
-    save_with_float8(path, {}, "w", CODES, 0.375, kind=kind)
+    save_with_float8(path, {}, "w", ALL_BYTES, 0.375, kind=kind)
     converted, report = convert(path, "--from", "fnuz", "--to", "ocp")
-    stored, values = load_file(converted), CODES.view(fnuz).float()
+    stored, values = load_file(converted), ALL_BYTES.view(fnuz).float()
     assert stored["w:rowwise_scales"].item() == 0.375
     assert_same(stored["w:rowwise_codes"].view(ocp).float(), values.to(ocp).float())
     # The odd codes of the two lowest binades, of each sign.
@@ -66,7 +66,7 @@ def test_a_real_checkpoint_has_the_same_hash_in_fnuz(name, convert):
     assert main(["checkpoint", "hash", str(DATA / f"{name}.pt"), str(converted)]) == 0
 
 
-def test_converting_does_not_turn_a_guess_of_the_flavour_into_a_fact(convert, path, capsys):
+def test_converting_does_not_turn_a_guess_of_the_variant_into_a_fact(convert, path, capsys):
     raw = DATA / "te2.21.0-current-fp8weights.pt"
     converted, _ = convert(raw)
     assert compat.read_checkpoint(converted).assumes_ocp
