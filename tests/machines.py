@@ -1,5 +1,6 @@
 """Small made-up installs, each looked at by a new interpreter that sees nothing else."""
 
+import compileall
 import json
 import subprocess
 import sys
@@ -70,6 +71,12 @@ class Machine:
             self.write("transformer_engine/wheel_lib/libtransformer_engine.so")
         for name in names:
             write_metadata(self.site, name, version)
+
+    def strip_source(self, package):
+        """Leaves only the package's .pyc files, as some container images do."""
+        assert compileall.compile_dir(self.site / package, quiet=1, legacy=True)
+        for file in list((self.site / package).rglob("*.py")):
+            file.unlink()
 
     def python(self, *arguments):
         defaults = {"PYTHONPATH": str(self.site), "PATH": str(self.site / "bin"), "COLUMNS": "200"}

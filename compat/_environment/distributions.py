@@ -189,11 +189,11 @@ def _parts_in_site(file: Path) -> tuple[str, ...]:
 
 
 def _is_package(folder: Path) -> bool:
-    return os.access(folder / "__init__.py", os.F_OK)
+    return any(os.access(folder / name, os.F_OK) for name in ("__init__.py", "__init__.pyc"))
 
 
 def _has_size(path: str, size: str) -> bool:
     try:
         return size in ("", str(Path(path).stat().st_size))
-    except OSError:
-        return False
+    except OSError:  # an install that was stripped to bytecode is not damaged
+        return path.endswith(".py") and os.access(f"{path}c", os.F_OK)

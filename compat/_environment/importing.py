@@ -1,8 +1,8 @@
 """Imports each native package once, first in a child process where it could abort this one."""
 
+import dis
 import importlib
 import importlib.util
-import linecache
 import re
 import signal
 import subprocess
@@ -12,9 +12,10 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+from compat._environment.bytecode import code_in
+
 # A module's top level, in a stack that faulthandler has dumped.
 _DUMPED_FRAME = re.compile(r'File "([^<].*)", line (\d+) in <module>')
-_IMPORT = re.compile(r"\s*(?:from|import) (\w+)")
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,24 @@ def _files_in_dump(dump: str) -> tuple[str, ...]:
     files = [file for file, _ in reversed(frames)]
     # An extension that dies while it loads shows only in the line that imports it.
     if frames and re.search(r" in (create|exec)_module", dump.partition(" in <module>")[0]):
-        statement = _IMPORT.match(linecache.getline(frames[0][0], int(frames[0][1])))
-        if statement and (file := module_file(statement[1])):
+        importer, line = frames[0]
+        if (module := _imported_at(Path(importer), int(line))) and (file := module_file(module)):
             files.append(str(file))
     return tuple(files)
+
+
+def _imported_at(file: Path, line: int) -> str | None:
+    """The top-level module that this line imports. From bytecode, since the source may be gone."""
+    if (code := code_in(str(file.parent), file.stem)) is None:
+        return None
+    spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
+    steps = [step for step in dis.get_instructions(code) if any(step.offset in s for s in spans)]
+    steps = [step for step in steps if step.opname not in ("EXTENDED_ARG", "RESUME")]
+    # An import loads its level, which is 0 unless it is relative, and then the names to take.
+    for level, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and level.argval == 0:
+            return str(step.argval).partition(".")[0]
+    return None
 
 
 # A second attempt would meet half-loaded libraries and hide the first cause.

@@ -124,7 +124,7 @@ def hidden(owner: Owner, file: Path | None) -> Diagnosis | None:
     """For a module that another file of its name shadows, which no reinstall would change."""
     if file is None or not owner.is_hidden_by(file):
         return None
-    path = file.parent if file.name == "__init__.py" else file
+    path = file.parent if file.stem == "__init__" else file
     rename = shlex.join(["mv", str(path), str(path.with_name(f"local_{path.name}"))])
     remedy = f"{rename}  # or take its folder off Python's path"
     return Diagnosis(f"gets {path} in place of the installed {owner}", remedy)

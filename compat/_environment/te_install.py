@@ -75,7 +75,8 @@ def _is_amd_source(directory: Path) -> bool:
     return (
         (directory / "pytorch/triton_kernels").is_dir()
         or (directory / "lib/ck_jit").is_dir()
-        or "te_rocm_build" in _text(directory / "common/__init__.py")
+        # Bytecode holds its names as plain text too.
+        or any("te_rocm_build" in _text(file) for file in directory.glob("common/__init__.py*"))
     )
 
 

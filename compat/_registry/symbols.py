@@ -5,6 +5,8 @@ import threading
 import warnings
 from typing import Any
 
+from compat._environment.te_install import TE_PACKAGE
+from compat._registry import sources
 from compat._registry.catalogue.queries import TITLES, load
 from compat._registry.catalogue.records import child_key, name_of, path_of
 from compat._registry.locating import Broken, Home, locate, read, require_package
@@ -17,7 +19,7 @@ def why_absent(name: str) -> str:
     """For a name that `locate` did not find."""
     path = path_for(name)
     if path is None:
-        return unknown_name(name)
+        return unknown_name(name) + _not_searched(TE_PACKAGE)
     package, installed = require_package(name, path.partition(".")[0])
     meaning = meaning_of(path, package.version)
     if meaning and meaning.is_rocm_only:
@@ -30,7 +32,18 @@ def why_absent(name: str) -> str:
         parent, _, last = name.rpartition(".")
         why = did_you_mean(last, dir(sys.modules[parent])) if parent in sys.modules else ""
         why = why or suggestions(name)
-    return f"{name!r} does not exist in {installed}.{why}".rstrip()
+    return f"{name!r} does not exist in {installed}.{why}".rstrip() + (
+        _not_searched(meaning.catalogue.package) if meaning else ""
+    )
+
+
+def _not_searched(package: str) -> str:
+    if package not in sys.modules or sources.is_searchable(package):
+        return ""
+    return (
+        f" The files of {package} cannot be searched, as in a frozen install, so a name that is "
+        "new or has moved in this build would be missed: give its full path."
+    )
 
 
 def unknown_name(name: str) -> str:

@@ -61,9 +61,12 @@ def test_flash_attn_built_for_another_torch(machine):
 
 
 @needs_compiler
-def test_an_extension_that_crashes_while_it_loads(machine):
+@pytest.mark.parametrize("has_source", [True, False])
+def test_an_extension_that_crashes_while_it_loads(machine, has_source):
     add_torch(machine)
     machine.add_te(pytorch="import fast_kernels")
+    if not has_source:
+        machine.strip_source("transformer_engine")
     source = "void abort(void); __attribute__((constructor)) void start(void) { abort(); }"
     compile_library(machine, "fast_kernels.so", source)
     machine.install("kernel_pack", "1.0", {"fast_kernels.so": None})
@@ -144,6 +147,19 @@ def test_only_a_damaged_package_is_reinstalled(machine):
     peft = package(machine, "peft")
     assert "missing or altered file, peft/model.py" in peft["problem"]
     assert "--force-reinstall --no-deps peft==0.22.0" in peft["remedy"]
+
+
+def test_a_package_that_was_stripped_to_bytecode_is_not_damaged(machine):
+    files = {"peft/__init__.py": "from . import model", "peft/model.py": "raise ValueError('no')"}
+    machine.install("peft", "0.22.0", files)
+    machine.strip_source("peft")
+    assert package(machine, "peft")["remedy"] == 'pip install --upgrade "peft>0.22.0"'
+
+
+def test_amds_fork_is_recognized_from_its_bytecode(machine):
+    machine.add_te(names=[META], common="raise OSError\nte_rocm_build = 1")
+    machine.strip_source("transformer_engine")
+    assert machine.probe()["te"]["vendor"] == "rocm"
 
 
 def test_a_missing_module_is_installed_by_its_distributions_name(machine):

@@ -1,20 +1,24 @@
-"""Reads from a decoder's source which masks it builds, since a config alone does not tell.
+"""Reads from a decoder's code which masks it builds, since a config alone does not tell.
 
-Llama ignores a `sliding_window` in its config and Mistral obeys it; Moshi has done both. The source
-file is read, not the live methods, because frameworks replace those with their own.
+Llama ignores a `sliding_window` in its config and Mistral obeys it; Moshi has done both. Bytecode
+is read, so an install needs no source files. It is the module's where possible, not that of the
+live methods, because frameworks replace those with their own.
 """
 
-import ast
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import find_spec
-from typing import NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple
 
+from compat._environment import bytecode
 from compat._hf.decoder import Decoder
 from compat._registry.symbols import resolve
+from compat._utils.errors import Unsupported
 
 _STOCK = "transformers.models."
 _CAUSAL = {
@@ -76,10 +80,10 @@ def evidence_for_config(config: object) -> Evidence:
 
 @functools.cache
 def _evidence_of(classes: tuple[type, ...]) -> Evidence:
-    bases = {base for each in classes for base in each.__mro__ if _is_model_code(base)}
-    names = (_names_by_class(base.__module__).get(base.__name__, ()) for base in bases)
+    bases = {base for cls in classes for base in cls.__mro__ if _is_model_code(base)}
+    methods = (method for base in bases for method in _mask_methods(base))
     is_stock = bool(bases) and all(base.__module__.startswith(_STOCK) for base in bases)
-    return Evidence(frozenset().union(*names), is_stock)
+    return Evidence(frozenset().union(*map(bytecode.names_used, methods)), is_stock)
 
 
 def _classes_built_from(config_class: type) -> tuple[type, ...]:
@@ -92,44 +96,60 @@ def _classes_built_from(config_class: type) -> tuple[type, ...]:
     models = [mapped] if isinstance(mapped, type) else []
     if find_spec(modeling := home.replace(".configuration_", ".modeling_")):
         beside = vars(importlib.import_module(modeling)).values()
-        models += [each for each in beside if getattr(each, "config_class", None) is config_class]
+        models += [
+            model for model in beside if getattr(model, "config_class", None) is config_class
+        ]
     return tuple(models)
 
 
 def _is_model_code(base: type) -> bool:
-    package = base.__module__.partition(".")[0]
-    return package not in ("builtins", "torch", "transformers") or base.__module__.startswith(
-        _STOCK
-    )
+    is_library = base.__module__.partition(".")[0] in ("torch", "transformers")
+    return base.__module__.startswith(_STOCK) or not (is_library or base is object)
+
+
+def _may_build_masks(method: str) -> bool:
+    return method == "forward" or "mask" in method
+
+
+def _mask_methods(cls: type) -> Iterator[CodeType]:
+    """The code of the class's own `forward`, and of its methods for masks."""
+    if body := _class_bodies(cls.__module__).get(cls.__name__):
+        yield from (code for code in bytecode.children(body) if _may_build_masks(code.co_name))
+        return
+    for name, method in vars(cls).items():  # typed in, made by `exec`, or its files are gone
+        if not _may_build_masks(name):
+            continue
+        if code := _live_code(cls, name, method):
+            yield code
+        elif name == "forward":
+            raise Unsupported(
+                f"Cannot tell which masks {cls.__name__} builds: its `forward` is compiled or has "
+                f"been replaced, and the module {cls.__module__!r} has no code to read. Install "
+                "it with its .py or .pyc files, or ask before `forward` is replaced."
+            )
 
 
 @functools.cache
-def _names_by_class(module: str) -> dict[str, set[str]]:
-    """The names that each class uses in `forward` and in its methods for masks."""
-    try:
-        tree = ast.parse(inspect.getsource(sys.modules[module]))
-    except (KeyError, OSError, SyntaxError, TypeError):  # typed in, or shipped without source
-        return {}
-    return {
-        each.name: {
-            name
-            for method in each.body
-            if isinstance(method, ast.FunctionDef)
-            and (method.name == "forward" or "mask" in method.name)
-            for name in _names(method)
-        }
-        for each in ast.walk(tree)
-        if isinstance(each, ast.ClassDef)
-    }
+def _class_bodies(name: str) -> dict[str, CodeType]:
+    """By name, the classes that a loaded module defines. Empty if its code cannot be had."""
+    module: Any = sys.modules.get(name)
+    code = bytecode.module_code(getattr(module, "__spec__", None))
+    with suppress(OSError, SyntaxError, TypeError):  # a script has source and no loader to ask
+        code = code or compile(inspect.getsource(module), name, "exec")
+    parts = bytecode.walk(code) if code else ()
+    return {part.co_name: part for part in parts if not bytecode.is_function(part)}
 
 
-def _names(method: ast.AST) -> Iterable[str]:
-    for node in ast.walk(method):
-        if isinstance(node, ast.Name):
-            yield node.id
-        elif isinstance(node, ast.Attribute):
-            yield node.attr
-        elif isinstance(node, ast.keyword) and node.arg:
-            yield node.arg
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):  # as for getattr
-            yield node.value
+def _live_code(cls: type, name: str, method: Any) -> CodeType | None:
+    """The method's code under any decorators. None for compiled code or a replacement."""
+    candidates = [inspect.unwrap(getattr(method, "fget", method))]
+    for function in filter(inspect.isfunction, candidates):  # the list grows
+        # For transformers' own classes, only their own code shows what they build.
+        is_foreign = cls.__module__.startswith(_STOCK) and function.__module__ != cls.__module__
+        if function.__code__.co_name == name and not is_foreign:
+            return function.__code__
+        with suppress(ValueError):  # an empty cell
+            # A decorator without `functools.wraps` keeps the method in its closure.
+            inner = (inspect.unwrap(cell.cell_contents) for cell in function.__closure__ or ())
+            candidates += [f for f in inner if inspect.isfunction(f) and f not in candidates]
+    return None
