@@ -31,7 +31,7 @@ class Software(NamedTuple):
 
 
 def _primus(te, torch, lacks=(), refuses=()):
-    checks = frozenset(f"check_{each}_support" for each in refuses)
+    checks = frozenset(f"check_{recipe}_support" for recipe in refuses)
     return Software(te, torch, frozenset(lacks), checks)
 
 

@@ -44,7 +44,7 @@ def _as_json(examination: Examination) -> str:
         **asdict(examination.report),
         "fingerprint": examination.report.fingerprint,
         "grouped_gemm": examination.backends,
-        "capabilities": {name: asdict(each) for name, each in examination.capabilities.items()},
+        "capabilities": {name: asdict(answer) for name, answer in examination.capabilities.items()},
         "faults": [
             {"capability": fault.capability, "summary": fault.summary, "source": fault.source}
             for fault in examination.faults

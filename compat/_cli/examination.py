@@ -26,6 +26,7 @@ _MODULES = {
     "transformers": "transformers",
     "peft": "peft",
 }
+# The result of a step that crashed.
 _UNKNOWN = {
     "te": TransformerEngine("broken"),
     "gpus": (),
@@ -47,12 +48,12 @@ class Examination:
     report: Report
     backends: dict[str, tuple[str, ...]]  # each grouped-GEMM backend's obstacles
     capabilities: dict[str, Answer]
-    faults: list[Fault]  # those that apply here; they are no findings
+    faults: list[Fault]  # those that apply here; they do not count as findings
     findings: list[Finding]
 
 
 def examine(timeout: float) -> Examination:
-    """After an accident, a new child goes on from that step, with the guilty import ruled out."""
+    """Run every step. After a crash, a new child resumes there and skips the fatal import."""
     steps: Steps = {
         **{name: load_te if name == "te" else partial(load_package, name) for name in _MODULES},
         "gpus": find_gpus,
@@ -81,11 +82,11 @@ def examine(timeout: float) -> Examination:
     return Examination(report, backends, capabilities, faults, _findings(report) + findings)
 
 
-def _unexamined(step: str, accident: Accident, torch: Package) -> Finding:
-    """Blames the package that the step was importing, and the driver only if there was none."""
-    problem, remedy = accident.description, CHECK_THE_DRIVER
-    if accident.files:
-        problem, remedy = diagnose("compat", Failure(problem, files=accident.files), torch)
+def _unexamined(step: str, crash: Accident, torch: Package) -> Finding:
+    """A finding for a crashed step. Blames the package being imported, or else the driver."""
+    problem, remedy = crash.description, CHECK_THE_DRIVER
+    if crash.files:
+        problem, remedy = diagnose("compat", Failure(problem, files=crash.files), torch)
     return Finding(step, f"It could not be examined: {problem}", remedy)
 
 
@@ -96,7 +97,7 @@ def _guarded(step: Callable[[], Any], fatal_imports: dict[str, Failure]) -> Any:
 
 
 def _backend_obstacles() -> dict[str, tuple[str, ...]]:
-    """For a typical BF16 product on the first GPU."""
+    """Why each backend cannot run a typical BF16 grouped GEMM on the first GPU."""
     if load_package("torch").state != "ready":
         return {}
     import torch
@@ -110,12 +111,12 @@ def _backend_obstacles() -> dict[str, tuple[str, ...]]:
 
 
 def _capabilities() -> dict[str, Answer]:
-    """None without a working TE, where one reason would repeat for all."""
+    """Empty without a working TE, where one reason would repeat for all."""
     return {name: supports(name) for name in CAPABILITIES if load_te().state == "ready"}
 
 
 def _faults() -> list[Fault]:
-    """With no working TE only cuBLAS's own, which torch meets too."""
+    """The faults that apply here. Without a working TE, only cuBLAS's, which affect torch too."""
     has_te = load_te().state == "ready"
     gpus = find_gpus() if has_te or load_package("torch").vendor else ()
     faults = dict.fromkeys(fault for gpu in gpus for fault in faults_on(gpu))

@@ -20,15 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     check_name(options.name)
     found = histories(options.name)
-    complaint = "" if found else _why_unlisted(options.name)
+    error = "" if found else _why_unlisted(options.name)
     if options.json:
-        objects = [_as_json(each) for each in found]
+        objects = [_as_json(history) for history in found]
         print(json.dumps({"format_version": _JSON_VERSION, "objects": objects}, indent=2))
     elif found:
-        print("\n\n".join("\n".join(_lines(each)) for each in found))
-    if complaint:
-        print(complaint, file=sys.stderr)
-    return 1 if complaint else 0
+        print("\n\n".join("\n".join(_lines(history)) for history in found))
+    if error:
+        print(error, file=sys.stderr)
+    return 1 if error else 0
 
 
 def _why_unlisted(name: str) -> str:
@@ -37,7 +37,7 @@ def _why_unlisted(name: str) -> str:
 
 
 def _path(history: History) -> str:
-    """The latest."""
+    """The path of its latest definition."""
     fallback = ".".join((path_of(history.meaning.key), *history.meaning.attributes))
     return max(history.definitions, key=history.definitions.__getitem__, default=fallback)
 
@@ -46,7 +46,7 @@ def _as_json(history: History) -> dict[str, object]:
     meaning = history.meaning
 
     def versions(releases: int) -> list[str]:
-        return [str(meaning.catalogue.releases.versions[each]) for each in indices(releases)]
+        return [str(meaning.catalogue.releases.versions[at]) for at in indices(releases)]
 
     return {
         "path": _path(history),
@@ -54,11 +54,11 @@ def _as_json(history: History) -> dict[str, object]:
         "kind": history.kind,
         "rocm_only": meaning.is_rocm_only,
         "releases": versions(meaning.releases),
-        "definitions": {path: versions(held) for path, held in history.definitions.items()},
-        "exports": {path: versions(held) for path, held in history.exports.items()},
+        "definitions": {path: versions(releases) for path, releases in history.definitions.items()},
+        "exports": {path: versions(releases) for path, releases in history.exports.items()},
         "signatures": [
-            {"parameters": tokens, "releases": versions(held)}
-            for tokens, held in history.signatures
+            {"parameters": tokens, "releases": versions(releases)}
+            for tokens, releases in history.signatures
         ],
         "advice": _advice(history),
     }
@@ -77,13 +77,15 @@ def _lines(history: History) -> Iterator[str]:
     sections = {
         "Defined at": list(history.definitions.items()),
         "Exported as": list(history.exports.items()),
-        "Parameters": list(zip(changes, (held for _, held in history.signatures), strict=True)),
+        "Parameters": list(
+            zip(changes, (releases for _, releases in history.signatures), strict=True)
+        ),
     }
-    width = max(len(spell(held)) for rows in sections.values() for _, held in rows)
+    width = max(len(spell(releases)) for rows in sections.values() for _, releases in rows)
     for title, rows in sections.items():
         if rows:
             yield title
-            yield from (f"  {spell(held):{width}}  {text}" for text, held in rows)
+            yield from (f"  {spell(releases):{width}}  {text}" for text, releases in rows)
     if advice := _advice(history):
         yield advice
 

@@ -15,14 +15,14 @@ from compat._environment.importing import (
     package_directory,
 )
 from compat._environment.report import Package, TransformerEngine
-from compat._environment.symptoms import NO_GPU, Culprit, Diagnosis, hidden, recognize
+from compat._environment.symptoms import NO_GPU, Culprit, Diagnosis, recognize, shadowed
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE, find_te, mixed_parts
 
 IMPORTS_BROKEN_TE = "It imports the broken Transformer Engine"
 
 
 def diagnose(package: str, failure: Failure, torch: Package) -> tuple[str, str]:
-    """The problem, with upstream's own words at its end, and a shell command that fixes it."""
+    """Return the problem, which ends with upstream's message, and a shell command that fixes it."""
     try:
         return _diagnose(package, failure, torch)
     except Exception:  # it reads an install that is known to be damaged, and `probe` never raises
@@ -57,10 +57,10 @@ def _diagnose(package: str, failure: Failure, torch: Package) -> tuple[str, str]
 
 
 def describe_mix(te: TransformerEngine, torch: Package) -> Diagnosis | None:
-    """Names parts of different releases, as a source build over another's wheels leaves."""
+    """Diagnose parts from different releases, as left by a source build over installed wheels."""
     if parts := mixed_parts(te):
         cause = f"is a mix of different Transformer Engine builds: {parts}"
-        return Diagnosis(cause, symptoms.for_te(te, torch).reinstall)
+        return Diagnosis(cause, symptoms.te_remedies(te, torch).reinstall)
     return None
 
 
@@ -87,11 +87,11 @@ def _failure_of_te(failure: Failure, imported: dict[str, Path]) -> Failure | Non
 
 
 def _te_mismatch(te: TransformerEngine, torch: Package) -> Diagnosis | None:
-    """Causes that the install shows directly; each release words their errors differently."""
+    """Causes found from the install itself, since their error messages vary by release."""
     if torch.state != "ready":
         remedy = torch.remedy or symptoms.INSTALL_GPU_TORCH
         return Diagnosis(f"needs torch, which is {torch.state}", remedy)
-    reinstall = symptoms.for_te(te, torch).reinstall
+    reinstall = symptoms.te_remedies(te, torch).reinstall
     if torch.vendor not in (None, te.vendor):
         return Diagnosis(f"is built for {te.vendor} and torch for {torch.vendor}", reinstall)
     if package_directory(TE_PACKAGE) is None:
@@ -101,14 +101,14 @@ def _te_mismatch(te: TransformerEngine, torch: Package) -> Diagnosis | None:
 
 def _culprit(module: str, file: Path | None, te: TransformerEngine, torch: Package) -> Culprit:
     owner, is_te = owner_of(module, file), module == TE_PACKAGE
-    commands = symptoms.for_te(te, torch) if is_te else symptoms.for_package(owner, torch)
-    return Culprit(owner, is_te, commands, torch, symptoms.cuda_major(te, torch))
+    remedies = symptoms.te_remedies(te, torch) if is_te else symptoms.package_remedies(owner, torch)
+    return Culprit(owner, is_te, remedies, torch, symptoms.cuda_major(te, torch))
 
 
 def _cause(culprit: Culprit, module: str, failure: Failure, te: TransformerEngine) -> Diagnosis:
-    """The cause is empty if nothing explains the failure."""
-    owner, commands = culprit.owner, culprit.remedies
-    visible = hidden(owner, module_file(module))
+    """Diagnose the culprit. The cause is empty if nothing explains the failure."""
+    owner, remedies = culprit.owner, culprit.remedies
+    visible = shadowed(owner, module_file(module))
     if culprit.is_te and not re.search(NO_GPU, failure.description):
         visible = describe_mix(te, culprit.torch) or _only_meta_package(te, culprit)
     if found := visible or recognize(culprit, failure.description):
@@ -117,11 +117,11 @@ def _cause(culprit: Culprit, module: str, failure: Failure, te: TransformerEngin
         return Diagnosis("", f"$EDITOR {shlex.quote(str(file))}  # pip did not install it")
     damaged = owner.damaged_files()
     if damaged:
-        return Diagnosis(f"has a missing or altered file, {damaged[0]}", commands.reinstall)
+        return Diagnosis(f"has a missing or altered file, {damaged[0]}", remedies.reinstall)
     if damaged is None:
-        return Diagnosis("", commands.reinstall)
+        return Diagnosis("", remedies.reinstall)
     # Its files are as pip left them, so the same files would fail again.
-    return Diagnosis("", commands.rebuild if culprit.is_te else commands.upgrade)
+    return Diagnosis("", remedies.rebuild if culprit.is_te else remedies.upgrade)
 
 
 def _only_meta_package(te: TransformerEngine, culprit: Culprit) -> Diagnosis | None:

@@ -36,7 +36,7 @@ def find_distribution(*names: str) -> Distribution | None:
     """The first of these distributions that is installed."""
     for name in names:
         for found in metadata.distributions(name=name):
-            return Distribution(name, metadata_field(found, "Version"))
+            return Distribution(name, _metadata_field(found, "Version"))
     return None
 
 
@@ -45,19 +45,11 @@ def te_distributions() -> tuple[Distribution, ...]:
     """Every distribution that is a part of Transformer Engine, from either vendor, by name."""
     versions: dict[str, str] = {}
     for found in metadata.distributions():
-        name = canonicalize_name(metadata_field(found, "Name"))
+        name = canonicalize_name(_metadata_field(found, "Name"))
         if _TE_NAME.fullmatch(name):
-            versions.setdefault(
-                name, metadata_field(found, "Version")
-            )  # the first on the path is in use
+            # The first on the path is the one in use.
+            versions.setdefault(name, _metadata_field(found, "Version"))
     return tuple(Distribution(*entry) for entry in sorted(versions.items()))
-
-
-def metadata_field(distribution: metadata.Distribution, key: str) -> str:
-    try:
-        return str(distribution.metadata.get_all(key, [""])[0])
-    except (OSError, ValueError, TypeError):  # what an interrupted install leaves behind
-        return ""
 
 
 @dataclass(frozen=True)
@@ -78,7 +70,7 @@ class Owner:
         return version.public if version else ""
 
     def requirements(self) -> list[Requirement]:
-        """Those that apply to this platform, without extras."""
+        """Its requirements on this platform, without extras."""
         found = []
         with contextlib.suppress(OSError, ValueError, TypeError):  # damaged metadata
             for line in (self.installed.requires or ()) if self.installed else ():
@@ -101,7 +93,7 @@ class Owner:
         return [file for file, size in code if not _has_size(f"{site}/{file}", size)]
 
     def recorded_file(self, name: str) -> Path | None:
-        """The first of its files whose name starts so, whether or not it is still there."""
+        """Its first recorded file whose name starts with `name`, even if that is gone."""
         files = (line.partition(",")[0] for line in self._text("RECORD").splitlines())
         file = next((file for file in files if file.rpartition("/")[2].startswith(name)), None)
         if not (file and self.installed):
@@ -173,9 +165,16 @@ def is_met(requirement: Requirement) -> bool:
     return version is not None and requirement.specifier.contains(version, prereleases=True)
 
 
+def _metadata_field(distribution: metadata.Distribution, key: str) -> str:
+    try:
+        return str(distribution.metadata.get_all(key, [""])[0])
+    except (OSError, ValueError, TypeError):  # what an interrupted install leaves behind
+        return ""
+
+
 def _owner(installed: metadata.Distribution) -> Owner:
-    name = canonicalize_name(metadata_field(installed, "Name"))
-    return Owner(name, metadata_field(installed, "Version"), installed)
+    name = canonicalize_name(_metadata_field(installed, "Name"))
+    return Owner(name, _metadata_field(installed, "Version"), installed)
 
 
 def _parts_in_site(file: Path) -> tuple[str, ...]:

@@ -16,11 +16,29 @@ from compat._environment.bytecode import code_in
 
 # A module's top level, in a stack that faulthandler has dumped.
 _DUMPED_FRAME = re.compile(r'File "([^<].*)", line (\d+) in <module>')
+WITHOUT_A_GPU = "with no GPU visible"
+_TIMEOUT = 300
+# Not multiprocessing, which would run the caller's main module again and refuses daemons.
+# The alarm ends a child that hangs, even after its parent has been killed.
+_CHILD = f"""
+import faulthandler, os, resource, signal, sys
+module, stack, *sys.path[:] = sys.argv[1:]
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+signal.alarm({_TIMEOUT})
+dump = open(stack, "w")
+faulthandler.enable(dump, all_threads=False)
+faulthandler.register(signal.SIGALRM, dump, all_threads=False, chain=True)
+try:
+    import torch
+    __import__(module)
+finally:
+    os._exit(0)
+"""
 
 
 @dataclass(frozen=True)
 class Failure:
-    """`files` are those of the modules that were being imported, outermost first."""
+    """Why an import failed. `files` are the modules that were being imported, outermost first."""
 
     description: str
     error: BaseException | None = None
@@ -61,32 +79,7 @@ class Failure:
         return cls(f"it hung for {seconds:g} s", files=files)
 
 
-def _files_in_dump(dump: str) -> tuple[str, ...]:
-    frames = _DUMPED_FRAME.findall(dump)
-    files = [file for file, _ in reversed(frames)]
-    # An extension that dies while it loads shows only in the line that imports it.
-    if frames and re.search(r" in (create|exec)_module", dump.partition(" in <module>")[0]):
-        importer, line = frames[0]
-        if (module := _imported_at(Path(importer), int(line))) and (file := module_file(module)):
-            files.append(str(file))
-    return tuple(files)
-
-
-def _imported_at(file: Path, line: int) -> str | None:
-    """The top-level module that this line imports. From bytecode, since the source may be gone."""
-    if (code := code_in(str(file.parent), file.stem)) is None:
-        return None
-    spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
-    steps = [step for step in dis.get_instructions(code) if any(step.offset in s for s in spans)]
-    steps = [step for step in steps if step.opname not in ("EXTENDED_ARG", "RESUME")]
-    # An import loads its level, which is 0 unless it is relative, and then the names to take.
-    for level, step in zip(steps, steps[2:], strict=False):
-        if step.opname == "IMPORT_NAME" and level.argval == 0:
-            return str(step.argval).partition(".")[0]
-    return None
-
-
-# A second attempt would meet half-loaded libraries and hide the first cause.
+# Each import is tried once: a retry would meet half-loaded libraries and hide the first cause.
 _outcomes: dict[str, Failure | None] = {}
 
 
@@ -129,28 +122,8 @@ def package_directory(package: str) -> Path | None:
     return file.parent if file else None
 
 
-WITHOUT_A_GPU = "with no GPU visible"
-_TIMEOUT = 300
-# Not multiprocessing, which would run the caller's main module again and refuses daemons.
-# The alarm ends a child that hangs, even after its parent has been killed.
-_CHILD = f"""
-import faulthandler, os, resource, signal, sys
-module, stack, *sys.path[:] = sys.argv[1:]
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-signal.alarm({_TIMEOUT})
-dump = open(stack, "w")
-faulthandler.enable(dump, all_threads=False)
-faulthandler.register(signal.SIGALRM, dump, all_threads=False, chain=True)
-try:
-    import torch
-    __import__(module)
-finally:
-    os._exit(0)
-"""
-
-
 def try_without_gpu(module: str) -> None:
-    """Rules the import out if it kills a child. An exception is left for the real import."""
+    """Import it in a child, and record a crash or hang. Exceptions are left to the real import."""
     if module in sys.modules or known_failure(module):
         return
     try:
@@ -169,3 +142,28 @@ def try_without_gpu(module: str) -> None:
     elif child.returncode:
         crash = Failure.of_crash(child.returncode, child.stdout, dump)
         assume_failure(module, Failure(f"{WITHOUT_A_GPU}, {crash.description}", files=crash.files))
+
+
+def _files_in_dump(dump: str) -> tuple[str, ...]:
+    frames = _DUMPED_FRAME.findall(dump)
+    files = [file for file, _ in reversed(frames)]
+    # An extension that dies while it loads shows only in the line that imports it.
+    if frames and re.search(r" in (create|exec)_module", dump.partition(" in <module>")[0]):
+        importer, line = frames[0]
+        if (module := _imported_at(Path(importer), int(line))) and (file := module_file(module)):
+            files.append(str(file))
+    return tuple(files)
+
+
+def _imported_at(file: Path, line: int) -> str | None:
+    """The top-level module that this line imports. From bytecode, since the source may be gone."""
+    if (code := code_in(str(file.parent), file.stem)) is None:
+        return None
+    spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
+    steps = [step for step in dis.get_instructions(code) if any(step.offset in s for s in spans)]
+    steps = [step for step in steps if step.opname not in ("EXTENDED_ARG", "RESUME")]
+    # An import loads its level, which is 0 unless it is relative, and then the names to take.
+    for level, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and level.argval == 0:
+            return str(step.argval).partition(".")[0]
+    return None

@@ -18,7 +18,7 @@ Steps = Mapping[str, Callable[[], Any]]
 
 @dataclass(frozen=True)
 class Accident:
-    """`files` are those of the modules that were being imported, outermost first."""
+    """A step that crashed, hung or raised. `files` are as in `Failure`."""
 
     description: str
     files: tuple[str, ...] = ()
@@ -63,7 +63,7 @@ def _serve(steps: Steps, sender: Connection, log: str, stack: str) -> None:
     faulthandler.enable(dump, all_threads=False)
     faulthandler.register(signal.SIGTERM, dump, all_threads=False, chain=True)
     for step in steps.values():
-        os.ftruncate(2, 0)  # so that the last words are this step's
+        os.ftruncate(2, 0)  # so that the log holds only this step's output
         try:
             sender.send(step())
         except Exception as error:

@@ -40,19 +40,19 @@ def installed_copies(name: str) -> list[Path]:
     return list(dict.fromkeys(filter(os.path.isfile, files)))
 
 
-def loader_path() -> list[Path]:
+def _loader_path() -> list[Path]:
     return [Path(folder) for folder in os.getenv("LD_LIBRARY_PATH", "").split(":") if folder]
 
 
 def put_on_path(library: Path) -> str:
     """A shell command after which the loader takes this copy of a library."""
-    if library.parent in loader_path()[:1]:  # an RPATH has beaten it
+    if library.parent in _loader_path()[:1]:  # already first, so an RPATH overrides it
         return f"export {_prepend('LD_PRELOAD', library)}"
     return f"export {_prepend('LD_LIBRARY_PATH', library.parent)}"
 
 
 def show_to_te(library: Path) -> str:
-    """The same for a library that TE searches for itself, under a toolkit's root."""
+    """Like `put_on_path`, for a library that TE searches for itself, under a toolkit's root."""
     in_wheels = [folder for folder in library.parents[:4] if folder.name == "nvidia"]
     root, variable = library.parent.parent, "CUDNN_HOME"
     if not library.name.startswith("libcudnn"):

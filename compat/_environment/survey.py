@@ -1,4 +1,4 @@
-"""`probe`: gathers the whole report."""
+"""`probe`: the whole report, and the version of the loaded BLAS."""
 
 import ctypes
 import functools
@@ -16,10 +16,36 @@ from compat._environment.packages import find_package, load_package
 from compat._environment.report import Blas, Report
 from compat._environment.te_build import load_te
 
+PYTHON = Version(".".join(map(str, sys.version_info[:3])))
+
+
+@functools.cache
+def probe() -> Report:
+    """Report what is installed, and whether Transformer Engine works. Never raises.
+
+    The first call imports torch and TE and queries the GPUs; later calls return the same report.
+    """
+    te, torch = load_te(), load_package("torch")
+    try:
+        gpus = find_gpus()
+    except Exception as error:
+        problem = f"It cannot query its GPUs ({Failure.of(error).description})"
+        gpus, torch = (), replace(torch, problem=problem, remedy=CHECK_THE_DRIVER)
+    return Report(
+        python=PYTHON,
+        te=te,
+        torch=torch,
+        triton=find_package("triton"),
+        transformers=find_package("transformers"),
+        peft=find_package("peft"),
+        blas=find_blas(),
+        gpus=gpus,
+    )
+
 
 @functools.cache
 def find_blas() -> Blas | None:
-    """Asks the loaded library, since pip's and the system's copies often differ."""
+    """The BLAS that torch has loaded. Asks the library, since installed copies often differ."""
     torch = load_package("torch")
     if torch.state != "ready":
         return None
@@ -48,30 +74,3 @@ def _cpu_blas() -> Blas | None:
 
     found = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
     return Blas(found[1]) if found else None
-
-
-PYTHON = Version(".".join(map(str, sys.version_info[:3])))
-
-
-@functools.cache
-def probe() -> Report:
-    """Report what is installed, and whether Transformer Engine works. Never raises.
-
-    The first call imports torch and TE and queries the GPUs; later calls return the same report.
-    """
-    te, torch = load_te(), load_package("torch")
-    try:
-        gpus = find_gpus()
-    except Exception as error:
-        problem = f"It cannot query its GPUs ({Failure.of(error).description})"
-        gpus, torch = (), replace(torch, problem=problem, remedy=CHECK_THE_DRIVER)
-    return Report(
-        python=PYTHON,
-        te=te,
-        torch=torch,
-        triton=find_package("triton"),
-        transformers=find_package("transformers"),
-        peft=find_package("peft"),
-        blas=find_blas(),
-        gpus=gpus,
-    )

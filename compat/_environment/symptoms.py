@@ -1,4 +1,7 @@
-"""The ways in which an import fails, each with its cause and a command that fixes it."""
+"""The ways in which an import fails, each with its cause and a command that fixes it.
+
+To recognize another error message, add a row to `_SYMPTOMS` at the end of this file.
+"""
 
 import os
 import re
@@ -21,6 +24,14 @@ _TE_SOURCES = {
     "cuda": "git+https://github.com/NVIDIA/TransformerEngine.git@stable",
     "rocm": "git+https://github.com/ROCm/TransformerEngine.git",
 }
+_NOT_FOUND = ": cannot open shared object"
+_TOOLKIT = "cudnn|nvrtc|curand|cublas|cudart"
+_TITLES = {"libcudnn": "cuDNN", "libnccl": "NCCL"}  # those that a CUDA toolkit does not bring
+_WHEEL_STEMS = {"cudart": "cuda-runtime", "nvrtc": "cuda-nvrtc"}
+NO_GPU = (
+    rf"{WITHOUT_A_GPU}|no (ROCm|CUDA)-capable device|No (HIP|CUDA) GPUs are available"
+    rf"|Found no NVIDIA driver|libcuda\.so[.\d]*{_NOT_FOUND}"
+)
 
 
 class Remedies(NamedTuple):
@@ -30,8 +41,34 @@ class Remedies(NamedTuple):
     upgrade: str  # fails, and changes nothing, if there is no later release
 
 
-def for_package(owner: Owner, torch: Package) -> Remedies:
-    """A forced install leaves dependencies out, since it would replace a vendor's torch."""
+class Diagnosis(NamedTuple):
+    cause: str  # follows "It" or "which"
+    remedy: str
+
+
+class Culprit(NamedTuple):
+    """The package whose code failed, which need not be the one that was asked for."""
+
+    owner: Owner
+    is_te: bool
+    remedies: Remedies
+    torch: Package
+    cuda: str  # the major version
+
+
+_Symptom = Callable[[Culprit, re.Match[str]], Diagnosis | None]
+
+
+def recognize(culprit: Culprit, description: str) -> Diagnosis | None:
+    """Applies the first row of `_SYMPTOMS` that matches the error and has an answer."""
+    for pattern, symptom in _SYMPTOMS:
+        if (match := re.search(pattern, description)) and (found := symptom(culprit, match)):
+            return found
+    return None
+
+
+def package_remedies(owner: Owner, torch: Package) -> Remedies:
+    """Commands for any package but TE. `--no-deps` keeps pip from replacing a vendor's torch."""
     name = owner.name
     pinned = f"{name}=={owner.release}" if owner.release else name
     later = f'"{name}>{owner.release}"' if owner.release else name
@@ -58,8 +95,8 @@ def for_package(owner: Owner, torch: Package) -> Remedies:
     return Remedies(reinstall, rebuild, from_source, upgrade)
 
 
-def for_te(te: TransformerEngine, torch: Package) -> Remedies:
-    """Its parts overwrite each other's files, so a reinstall removes all of them first."""
+def te_remedies(te: TransformerEngine, torch: Package) -> Remedies:
+    """Commands for TE. Its parts overwrite each other's files, so all are uninstalled first."""
     vendor = torch.vendor or te.vendor or "cuda"
     names = " ".join(part.name for part in te.distributions)
     uninstall = f"pip uninstall -y {names} && " if names else ""
@@ -90,38 +127,8 @@ def cuda_major(te: TransformerEngine, torch: Package) -> str:
     return found[1] if found else "12"
 
 
-class Diagnosis(NamedTuple):
-    cause: str  # follows "It" or "which"
-    remedy: str
-
-
-class Culprit(NamedTuple):
-    """The package whose code failed, which need not be the one that was asked for."""
-
-    owner: Owner
-    is_te: bool
-    remedies: Remedies
-    torch: Package
-    cuda: str  # the major version
-
-
-Symptom = Callable[[Culprit, re.Match[str]], Diagnosis | None]
-_NOT_FOUND = ": cannot open shared object"
-_TOOLKIT = "cudnn|nvrtc|curand|cublas|cudart"
-_TITLES = {"libcudnn": "cuDNN", "libnccl": "NCCL"}  # those that a CUDA toolkit does not bring
-_WHEEL_STEMS = {"cudart": "cuda-runtime", "nvrtc": "cuda-nvrtc"}
-
-
-def recognize(culprit: Culprit, description: str) -> Diagnosis | None:
-    """Applies the first row of `_SYMPTOMS` that matches the error and has an answer."""
-    for pattern, symptom in _SYMPTOMS:
-        if (match := re.search(pattern, description)) and (found := symptom(culprit, match)):
-            return found
-    return None
-
-
-def hidden(owner: Owner, file: Path | None) -> Diagnosis | None:
-    """For a module that another file of its name shadows, which no reinstall would change."""
+def shadowed(owner: Owner, file: Path | None) -> Diagnosis | None:
+    """Diagnose a module that another file of its name shadows. No reinstall would fix that."""
     if file is None or not owner.is_hidden_by(file):
         return None
     path = file.parent if file.stem == "__init__" else file
@@ -130,8 +137,8 @@ def hidden(owner: Owner, file: Path | None) -> Diagnosis | None:
     return Diagnosis(f"gets {path} in place of the installed {owner}", remedy)
 
 
-def _says(cause: str, remedy: str, only_te: bool = False) -> Symptom:
-    """Both texts can name a pattern's groups and the fields of `Remedies`."""
+def _says(cause: str, remedy: str, only_te: bool = False) -> _Symptom:
+    """A fixed diagnosis. Both texts can name the pattern's groups and the fields of `Remedies`."""
 
     def symptom(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
         words = culprit.remedies._asdict() | match.groupdict()
@@ -141,8 +148,8 @@ def _says(cause: str, remedy: str, only_te: bool = False) -> Symptom:
     return symptom
 
 
-def _too_old(cause: str, library: str, wheel: str, advised: str = "") -> Symptom:
-    """`wheel` is the least that would do. If pip has that already, another copy is being loaded."""
+def _too_old(cause: str, library: str, wheel: str, advised: str = "") -> _Symptom:
+    """A library older than `wheel` allows. If pip has a new enough one, another copy loads."""
 
     def symptom(culprit: Culprit, match: re.Match[str]) -> Diagnosis:
         words = {"cuda": culprit.cuda, **match.groupdict()}
@@ -221,7 +228,7 @@ def _missing_module(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
     if module.startswith("transformer_engine"):
         return None
     if owner.installed and owner.damaged_files() == []:  # a build that left its extension out
-        rebuild = for_package(owner, culprit.torch).rebuild
+        rebuild = package_remedies(owner, culprit.torch).rebuild
         return Diagnosis(f"{cause}, which this build of {owner} lacks", rebuild)
     if owner.installed:
         return Diagnosis(f"{cause}, which {owner} has lost", _restore(owner))
@@ -239,8 +246,8 @@ def _missing_name(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
     module = match["module"]
     top = module.partition(".")[0]
     provider = owner_of(top)
-    if shadowed := hidden(provider, module_file(top)):
-        return shadowed
+    if found := shadowed(provider, module_file(top)):
+        return found
     is_from_te = top.startswith("transformer_engine")
     if provider.name == culprit.owner.name or (culprit.is_te and is_from_te):
         return None
@@ -256,14 +263,14 @@ def _missing_name(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
         if wanted.name == provider.name:
             return Diagnosis(f"needs {wanted}, and {provider} is installed", _install(wanted))
     # The error does not say which of the two is too old. An upgrade with nothing newer fails.
-    remedy = for_package(provider, culprit.torch).upgrade
+    remedy = package_remedies(provider, culprit.torch).upgrade
     if not (culprit.is_te or culprit.owner.name in FROM_THE_VENDOR):
         remedy = f"{upgrade} || {remedy}"
     return Diagnosis(cause, f"{remedy}  # or install an older {provider.name}")
 
 
 def _unmet_requirement(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
-    """Only one that the error names: many are unmet on purpose, as torch's pin of cuBLAS is."""
+    """A requirement that the error names. Others, like torch's cuBLAS pin, do no harm."""
     words = re.split(r"[^\w-]+", match.string.lower().replace("_", "-"))
     for wanted in culprit.owner.unmet_requirements():
         if wanted.name in words:
@@ -293,12 +300,8 @@ def _restore(owner: Owner) -> str:
     return f"pip install --force-reinstall --no-deps {owner.name}=={owner.release}"
 
 
-NO_GPU = (
-    rf"{WITHOUT_A_GPU}|no (ROCm|CUDA)-capable device|No (HIP|CUDA) GPUs are available"
-    rf"|Found no NVIDIA driver|libcuda\.so[.\d]*{_NOT_FOUND}"
-)
-# The first row that answers wins.
-_SYMPTOMS: tuple[tuple[str, Symptom], ...] = (
+# Each row is a pattern for the error and its diagnosis. The first row that answers wins.
+_SYMPTOMS: tuple[tuple[str, _Symptom], ...] = (
     (NO_GPU, _no_gpu),
     (
         r"undefined symbol: cublas",

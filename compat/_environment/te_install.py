@@ -53,7 +53,7 @@ def _upstream_version(spelling: object) -> Version | None:
 def _vendor(
     directory: Path | None, distributions: tuple[Distribution, ...], torch_vendor: Vendor | None
 ) -> Vendor:
-    """From the best evidence to the weakest. A broken install offers only the files."""
+    """Who built it, trying the best evidence first. A broken install has only its files."""
     loaded = getattr(sys.modules.get("transformer_engine.common"), "te_rocm_build", None)
     if loaded is not None:  # a ctypes int
         return "rocm" if loaded else "cuda"

@@ -32,20 +32,6 @@ NEEDED_CASTS = {
 _innermost: "ContextVar[_DeclineCasts | None]" = ContextVar("innermost", default=None)
 
 
-def cast_input(layer: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The one place where our adapters cast their input."""
-    if x.dtype == dtype:
-        return x
-    if getattr(layer, _FLAG, True):
-        return x.to(dtype)
-    if not torch.is_autocast_enabled(x.device.type):
-        raise InvalidType(
-            f"Input casting is disabled, and a {dtype} adapter cannot take a {x.dtype} input. "
-            "Run it under torch.autocast, or give the adapter the input's dtype."
-        )
-    return x
-
-
 @contextmanager
 def disable_input_dtype_casting(model: nn.Module) -> Iterator[None]:
     """Inside, the model's adapters take their input in its own dtype, as autocast allows."""
@@ -58,6 +44,20 @@ def disable_input_dtype_casting(model: nn.Module) -> Iterator[None]:
                 if (base := module._modules.get("base_layer")) is not None:
                     restore.callback(wrap_forward(base, _following_output))
         yield
+
+
+def cast_input(layer: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The one place where our adapters cast their input."""
+    if x.dtype == dtype:
+        return x
+    if getattr(layer, _FLAG, True):
+        return x.to(dtype)
+    if not torch.is_autocast_enabled(x.device.type):
+        raise InvalidType(
+            f"Input casting is disabled, and a {dtype} adapter cannot take a {x.dtype} input. "
+            "Run it under torch.autocast, or give the adapter the input's dtype."
+        )
+    return x
 
 
 def _without_casts(
@@ -89,7 +89,7 @@ class _DeclineCasts(TorchFunctionMode):
 
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
-        self._dtypes = {each.dtype for each in inputs}
+        self._dtypes = {tensor.dtype for tensor in inputs}
         self._followed = WeakIdKeyDictionary(dict.fromkeys(inputs))
 
     def follow(self, tensors: list[Tensor]) -> None:
@@ -108,14 +108,14 @@ class _DeclineCasts(TorchFunctionMode):
             result = x.to(func(x.new_empty(0), *args[1:], **kwargs).device)
         else:
             result = func(*args, **kwargs)
-            if any(each not in self._followed for each in _floating((*args, *kwargs.values()))):
+            if any(arg not in self._followed for arg in _floating((*args, *kwargs.values()))):
                 return result
         self.follow(_floating([result]))
         return result
 
 
 def _may_be_declined(caller: FrameType) -> bool:
-    """A base layer's own casts, such as a quantised one's, are none of PEFT's."""
+    """Whether PEFT makes this cast. A base layer's own casts, as a quantized one makes, stay."""
     while caller.f_code.co_name == "__torch_function__" and caller.f_back:
         caller = caller.f_back
     module = str(caller.f_globals.get("__name__"))
@@ -130,4 +130,4 @@ def _carried_by(value: Any) -> list[Tensor]:
 
 
 def _floating(values: Iterable[Any]) -> list[Tensor]:
-    return [each for each in values if isinstance(each, Tensor) and each.is_floating_point()]
+    return [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]

@@ -25,7 +25,7 @@ def text_config(model_or_config: Any) -> Any:
     config = model_or_config
     if isinstance(config, nn.Module):
         configs = (vars(module).get("config") for module in unwrapped(config).modules())
-        config = next((each for each in configs if each is not None), None)
+        config = next((found for found in configs if found is not None), None)
     if not any(
         hasattr(config, name) for name in ("model_type", "num_hidden_layers", "layer_types")
     ):
@@ -74,8 +74,8 @@ def _decoder_at(path: tuple[nn.Module, ...], config_class: type) -> Iterator[Dec
     if not configs or type(configs[-1]) is not config_class:
         return
     for name in _LAYER_LISTS:
-        held = path[-1]._modules.get(name)
-        if isinstance(held, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+        stack = path[-1]._modules.get(name)
+        if isinstance(stack, nn.ModuleList | nn.ModuleDict | nn.Sequential):
             owners = tuple(m for m in path if type(vars(m).get("config")) is config_class)
-            layers = {k: None if m is None else unwrapped(m) for k, m in held._modules.items()}
+            layers = {k: None if m is None else unwrapped(m) for k, m in stack._modules.items()}
             yield Decoder(configs[-1], owners, layers)

@@ -60,7 +60,7 @@ def _fix_class(model_class: type[nn.Module], restore: ExitStack) -> None:
 
 
 class _FromInstance:
-    """A class attribute that needs the built model. It is worked out on first use, and kept."""
+    """A class attribute that needs the built model. It is computed on first use and cached."""
 
     def __init__(self, name: str, compute: Callable[[Any], Any], on_class: Any = None) -> None:
         self._name, self._compute, self._on_class = name, compute, on_class
@@ -80,7 +80,7 @@ def _all_keys(model: Any) -> Any:
 
 
 def _as_dict(patterns: Iterable[str], model: Any) -> dict[str, str]:
-    """Each listed name, to the name that it shares a tensor with, or would if it were tied."""
+    """Map each listed parameter to the one that it shares a tensor with, or would if tied."""
     names: defaultdict[nn.Parameter, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
@@ -95,8 +95,10 @@ def _as_dict(patterns: Iterable[str], model: Any) -> dict[str, str]:
 
 
 def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
-    """Whether any pattern is found in a name. Plain names, of which each layer may list its own,
-    are looked up instead of tried one by one."""
+    """A test for whether any pattern occurs in a name.
+
+    Plain names go in a set: each layer may list its own, so trying them in turn is quadratic.
+    """
     plain = {pattern for pattern in patterns if re.fullmatch(r"[\w.]+", pattern)}
     lengths = set(map(len, plain))
     regexes = [re.compile(pattern) for pattern in patterns if pattern not in plain]

@@ -1,4 +1,4 @@
-"""`install_aliases`: other people's imports of Transformer Engine's moved names work."""
+"""`install_aliases`: makes third-party imports of Transformer Engine's moved names work."""
 
 import inspect
 import sys
@@ -22,7 +22,7 @@ from compat._registry.locating import Home, find, find_in, locate, read, require
 from compat._utils.errors import Unavailable
 from compat._utils.handle import Handle
 
-_OURS = "Names that compat.install_aliases() serves from their homes in this release."
+_ALIAS_MODULE_DOC = "Names that compat.install_aliases() serves from their homes in this release."
 
 
 class Aliases(Handle):
@@ -36,7 +36,7 @@ class Aliases(Handle):
 
 
 # Several libraries may ask for the aliases, which stay until the last of them has undone its call.
-_holders: list[tuple[object, Aliases]] = []
+_holders: list[Aliases] = []  # the same object, once for each call
 _changing = threading.Lock()
 
 
@@ -49,13 +49,12 @@ def install_aliases() -> Aliases:
         return Aliases(lambda: None, (), {})
     require_package("install_aliases", PACKAGE)
     with _changing:
-        shared = _holders[0][1] if _holders else _install()
-        holder = (object(), shared)
-        _holders.append(holder)
+        shared = _holders[0] if _holders else _install()
+        _holders.append(shared)
 
     def undo() -> None:
         with _changing:
-            _holders.remove(holder)
+            _holders.pop()
             if not _holders:
                 shared.undo()
 
@@ -103,7 +102,7 @@ def _moved_keys(catalogue: Catalogue) -> Iterator[str]:
 
 
 def _is_called_differently(key: str, installed: Any) -> bool:
-    """From how it is called in the nearest release that has the key."""
+    """Whether its parameters conflict with those in the nearest release that has the key."""
     catalogue = load(PACKAGE)
     release = closest(catalogue.listed_in(key), catalogue.releases.most_like(load_te().version))
     expected = catalogue.parameters(str(catalogue.definition(key, release)), release)
@@ -118,13 +117,13 @@ def _is_called_differently(key: str, installed: Any) -> bool:
 
 
 def _module(name: str, changes: ExitStack) -> ModuleType:
-    """The real one, or a new one in its place."""
+    """Import the module, or create an empty one if this release lacks it."""
     if find_in(name, ()):
         return sys.modules[name]
     outer, _, own = name.rpartition(".")
     parent = _module(outer, changes)
     module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
-    module.__doc__ = _OURS
+    module.__doc__ = _ALIAS_MODULE_DOC
     changes.callback(sys.modules.pop, name, None)
     if not hasattr(parent, own):
         setattr(parent, own, module)
@@ -133,7 +132,7 @@ def _module(name: str, changes: ExitStack) -> ModuleType:
 
 
 def _serve(module: ModuleType, homes: dict[str, Home], changes: ExitStack) -> None:
-    """Through `__getattr__`, so that a value which TE rebinds is never stale."""
+    """Add the names through `__getattr__`, so that a value that TE rebinds is never stale."""
     own = vars(module).get("__getattr__")
 
     def get(name: str) -> Any:
@@ -147,7 +146,7 @@ def _serve(module: ModuleType, homes: dict[str, Home], changes: ExitStack) -> No
         vars(module).pop("__getattr__", None)
         vars(module).update({"__getattr__": own} if own else {})
 
-    if module.__doc__ == _OURS:
+    if module.__doc__ == _ALIAS_MODULE_DOC:
         vars(module)["__all__"] = [name for name in homes if not name.startswith("_")]
     vars(module)["__getattr__"] = get
     changes.callback(restore)

@@ -1,4 +1,4 @@
-"""`supports`, `require` and `override`."""
+"""`supports`, `require` and `override`: what Transformer Engine can do on this GPU."""
 
 import os
 import re
@@ -21,45 +21,14 @@ from compat._utils.errors import InvalidType, InvalidValue, Unavailable, Unsuppo
 from compat._utils.handle import Handle
 
 # Latest last. Each is a separate object, so that they can be undone in any order.
-_layers: list[dict[str, bool]] = []
-# What to call after a change: each forgets the choices that it made from earlier answers.
+_overrides: list[dict[str, bool]] = []
+# Called whenever the overrides change, to clear choices cached from earlier answers.
 listeners: list[Callable[[], object]] = []
-
-
-def override(**answers: bool) -> Handle:
-    """Force what `supports` and the backends take these capabilities to be."""
-    for capability, answer in answers.items():
-        check_capability(capability)
-        if not isinstance(answer, bool):
-            raise InvalidType(f"Override {capability} with True or False; got {answer!r}.")
-    _set_layers([*_layers, answers])
-    return Handle(lambda: _set_layers([layer for layer in _layers if layer is not answers]))
-
-
-def forced_answer(capability: str) -> bool | None:
-    for layer in reversed(_layers):
-        if capability in layer:
-            return layer[capability]
-    return None
-
-
-def check_capability(name: str) -> None:
-    if not isinstance(name, str) or name not in CAPABILITIES:
-        raise InvalidValue(
-            f"There is no capability {name!r}.{did_you_mean(str(name), CAPABILITIES)} "
-            f"They are {', '.join(CAPABILITIES)}."
-        )
-
-
-def _set_layers(layers: list[dict[str, bool]]) -> None:
-    _layers[:] = layers
-    for forget in listeners:
-        forget()
 
 
 @dataclass(frozen=True)
 class Answer:
-    """True or false, with the reason. `caveats` are known faults that spare most uses."""
+    """True or false, with the reason. `caveats` are known faults that hit only some uses."""
 
     supported: bool
     reason: str
@@ -72,7 +41,7 @@ class Answer:
 def supports(capability: str) -> Answer:
     """Whether Transformer Engine can do this on the current GPU, and why or why not."""
     check_capability(capability)
-    forced = forced_answer(capability)
+    forced = _forced_answer(capability)
     if forced is not None:
         return Answer(forced, _forced_reason(forced))
     return Answer(*_examine(capability))
@@ -86,6 +55,37 @@ def require(capability: str) -> None:
             f"{capability} is not supported here: {answer.reason}. Run `compat doctor` for what "
             f"is, or compat.override({capability}=True) if you know better."
         )
+
+
+def override(**answers: bool) -> Handle:
+    """Force the answer that `supports` and the backends get for these capabilities."""
+    for capability, answer in answers.items():
+        check_capability(capability)
+        if not isinstance(answer, bool):
+            raise InvalidType(f"Override {capability} with True or False; got {answer!r}.")
+    _set_overrides([*_overrides, answers])
+    return Handle(lambda: _set_overrides([other for other in _overrides if other is not answers]))
+
+
+def _forced_answer(capability: str) -> bool | None:
+    for answers in reversed(_overrides):
+        if capability in answers:
+            return answers[capability]
+    return None
+
+
+def check_capability(name: str) -> None:
+    if not isinstance(name, str) or name not in CAPABILITIES:
+        raise InvalidValue(
+            f"There is no capability {name!r}.{did_you_mean(str(name), CAPABILITIES)} "
+            f"They are {', '.join(CAPABILITIES)}."
+        )
+
+
+def _set_overrides(overrides: list[dict[str, bool]]) -> None:
+    _overrides[:] = overrides
+    for listener in listeners:
+        listener()
 
 
 @constant_when_compiled
@@ -108,8 +108,11 @@ def obstacles(
     weight: tuple[int, ...] = (),
     options: Collection[str] = (),
 ) -> list[str]:
-    """Why not, or nothing. A GEMM's dtype, weight sizes and options say which faults it meets."""
-    forced = forced_answer(capability)
+    """Why the capability cannot be used; empty if it can.
+
+    A GEMM's dtype, weight shape and recipe options decide which partial faults count.
+    """
+    forced = _forced_answer(capability)
     if forced is False:
         return [_forced_reason(forced)]
     if unusable := _te_obstacles(gpu):
@@ -122,14 +125,14 @@ def obstacles(
         for fault in faults_on(gpu)
         if fault.capability == capability and fault.hits(dtype, weight, options)
     )
-    of_machine = gpu_obstacles(row, gpu) or _setup_obstacles(row, gpu)  # no setup mends a GPU
+    of_machine = gpu_obstacles(row, gpu) or _setup_obstacles(row, gpu)  # no setup fixes a GPU
     found = [*_build_obstacles(row), *of_machine, *faults]
-    # TE remembers its verdict, so it is asked only once all else, such as a switch, is in place.
+    # TE caches its verdict, so ask it last, when any environment variable it needs is set.
     return found or _verdict_of_te(row)
 
 
 def faults_on(gpu: Gpu) -> list[Fault]:
-    """Those of the installed TE and the loaded cuBLAS."""
+    """The known faults of the installed TE and the loaded cuBLAS on this GPU."""
     te, cublas = load_te().version, _blas_version()
     return [fault for fault in FAULTS if fault.affects(te, gpu, cublas)]
 
@@ -137,11 +140,11 @@ def faults_on(gpu: Gpu) -> list[Fault]:
 def gpu_obstacles(row: Capability, gpu: Gpu) -> list[str]:
     if row.vendor not in (None, gpu.vendor):
         return [f"it needs an {'AMD' if row.vendor == 'rocm' else 'NVIDIA'} GPU"]
-    if gpu.vendor == "cuda" and int(re.sub(r"\D", "", gpu.arch)) < row.least_sm:
-        return [f"it needs sm_{row.least_sm} or later, and the GPU is {gpu.arch}"]
-    if gpu.arch.startswith(row.not_on):
+    if gpu.vendor == "cuda" and int(re.sub(r"\D", "", gpu.arch)) < row.min_sm:
+        return [f"it needs sm_{row.min_sm} or later, and the GPU is {gpu.arch}"]
+    if gpu.arch.startswith(row.excluded_archs):
         return [f"{gpu.arch} has no hardware for it"]
-    if row.least_cublas is not None and gpu.arch not in row.least_cublas:
+    if row.min_cublas is not None and gpu.arch not in row.min_cublas:
         return [f"cuBLASLt has no grouped kernel for {gpu.arch}"]
     return []
 
@@ -178,13 +181,13 @@ def _build_obstacles(row: Capability) -> list[str]:
 
 
 def _setup_obstacles(row: Capability, gpu: Gpu) -> list[str]:
-    if gpu.vendor == "rocm" and row.rocm_switch and os.getenv(row.rocm_switch, "0") == "0":
-        return [f"AMD's build needs {row.rocm_switch}=1 in the environment"]
-    if least := (row.least_cublas or {}).get(gpu.arch):
+    if gpu.vendor == "rocm" and row.rocm_env_var and os.getenv(row.rocm_env_var, "0") == "0":
+        return [f"AMD's build needs {row.rocm_env_var}=1 in the environment"]
+    if minimum := (row.min_cublas or {}).get(gpu.arch):
         loaded = _blas_version()
-        if loaded is None or loaded < Version(least):
+        if loaded is None or loaded < Version(minimum):
             return [
-                f"it needs cuBLAS {least} on {gpu.arch}, and {loaded} is loaded; install "
+                f"it needs cuBLAS {minimum} on {gpu.arch}, and {loaded} is loaded; install "
                 f"{SOUND_CUBLAS} or later, since those before it have known faults"
             ]
     return []

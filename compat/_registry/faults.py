@@ -9,31 +9,32 @@ from packaging.version import Version
 from compat._environment.report import Gpu
 
 SOUND_CUBLAS = "13.8.1"  # the first that no row below names
-# What can spare a use of a recipe from a fault: one of its options, or not calling BLAS on it.
+# What avoids a fault of a recipe: one of its options, or not calling BLAS at all.
 NO_RHT, NO_STOCHASTIC_ROUNDING, NO_BLAS = "disable_rht", "disable_stochastic_rounding", "no_blas"
+_NVIDIA, _AMD = "NVIDIA/TransformerEngine", "ROCm/TransformerEngine"
 
 
 class Fault(NamedTuple):
     capability: str
     summary: str
     source: str
-    archs: tuple[str, ...] = ()  # by the start of their names; empty for all
+    archs: tuple[str, ...] = ()  # by prefix; empty for all
     te: str = ""  # a version range; empty for all
-    is_total: bool = True  # if not, it spares most uses, and is only a caveat
+    is_total: bool = True  # if not, it hits only some uses and is reported as a caveat
     dtype: str | None = None
     weight: frozenset[int] | None = None  # both sizes, in either order
-    sizes_off: int | None = None  # it hits weights with a size that is no multiple of this
+    unless_multiple_of: int | None = None  # it misses weights whose sizes are all multiples
     cublas: str = ""  # a version range; empty for all
-    unless: str | None = None  # the option that spares a use
+    unless: str | None = None  # the option that avoids it
 
     def hits(self, dtype: str, weight: tuple[int, ...], options: Collection[str] = ()) -> bool:
-        """Whether it is certain to spoil a GEMM of this dtype and weight, with these options."""
+        """Whether it is certain to break a GEMM of this dtype and weight, with these options."""
         if self.unless in options:
             return False
         if self.is_total or self.dtype != dtype:
             return self.is_total
-        if self.sizes_off:
-            return any(size % self.sizes_off for size in weight)
+        if self.unless_multiple_of:
+            return any(size % self.unless_multiple_of for size in weight)
         return self.weight in (None, frozenset(weight))
 
     def affects(self, te: Version | None, gpu: Gpu, cublas: Version | None = None) -> bool:
@@ -44,7 +45,6 @@ class Fault(NamedTuple):
         return gpu.arch.startswith(self.archs or "") and has_te and has_cublas
 
 
-_NVIDIA, _AMD = "NVIDIA/TransformerEngine", "ROCm/TransformerEngine"
 SPLIT_K_TAIL = Fault(
     "grouped_gemm",
     "cuBLAS from 12.6.3 and before 13.8 can drop the last tokens of a long sum; te-compat avoids "
@@ -115,7 +115,7 @@ FAULTS = (
         te=">=2.14,<2.16",
         is_total=False,
         dtype="mxfp8",
-        sizes_off=128,
+        unless_multiple_of=128,
     ),
     Fault(
         "grouped_gemm",

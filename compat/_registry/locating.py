@@ -1,4 +1,4 @@
-"""Finds where the installed package keeps a name. The catalogue leads; the install decides."""
+"""Finds where the installed package keeps a name: the catalogue suggests, an import confirms."""
 
 import importlib
 import sys
@@ -18,66 +18,9 @@ from compat._registry.catalogue.records import closest, indices, name_of, path_o
 from compat._registry.names import TE_PACKAGES, Meaning, ambiguity, is_path, meaning_of, path_for
 from compat._utils.errors import Unavailable
 
-# A loaded module's name, and the attributes to read from it.
+# A loaded module's name, and the attributes to read from it. A plain tuple, which Dynamo can
+# treat as a constant.
 Home = tuple[str, tuple[str, ...]]
-
-
-def read(home: Home) -> Any:
-    module, attributes = home
-    value = sys.modules[module]
-    for attribute in attributes:
-        value = getattr(value, attribute)
-    return value
-
-
-def find(path: str) -> Home | None:
-    """None if the path does not exist.
-
-    A module that exists and fails to import is not a missing name: its error propagates.
-    """
-    parts = path.split(".")
-    # As Python does, trust a module that is loaded, even if a package around it failed to load.
-    loaded = (at for at in range(len(parts) - 1, 1, -1) if ".".join(parts[:at]) in sys.modules)
-    depth = next(loaded, 1)
-    module, attributes = ".".join(parts[:depth]), parts[depth:]
-    importlib.import_module(module)
-    while attributes:
-        # As in `from module import name`, an attribute hides a submodule of the same name.
-        if len(attributes) == 1 and _if_readable((module, (attributes[0],))):
-            break
-        if not _imports(f"{module}.{attributes[0]}"):
-            break
-        module = f"{module}.{attributes.pop(0)}"
-    return _if_readable((module, tuple(attributes)))
-
-
-def find_in(module: str, attributes: tuple[str, ...]) -> Home | None:
-    """The same, where it is known which part is the module."""
-    return _if_readable((module, attributes)) if _imports(module) else None
-
-
-def _if_readable(home: Home) -> Home | None:
-    try:
-        read(home)
-    except AttributeError as error:
-        if error.name not in (None, *home[1]):  # a lazy module's import has failed on another name
-            raise
-        return None
-    return home
-
-
-def _imports(module: str) -> bool:
-    outer, _, own = module.rpartition(".")
-    namespace = getattr(sys.modules.get(outer), "__dict__", {})
-    export = {own: namespace[own]} if own in namespace else {}
-    try:
-        importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if f"{module}.".startswith(f"{error.name}."):
-            return False
-        raise
-    namespace.update(export)  # Python has put the submodule in the place of its namesake
-    return True
 
 
 class Broken(Unavailable):
@@ -87,7 +30,7 @@ class Broken(Unavailable):
 
 
 def locate(name: str) -> Home | None:
-    """None if this release lacks the name. Raises if its package is absent or broken."""
+    """Find a name wherever it has moved. None if absent; raises if its package is unusable."""
     path = path_for(name)
     if path is None:
         return _locate_unlisted(name)
@@ -109,8 +52,9 @@ def locate(name: str) -> Home | None:
             failure = failure or error
             continue
         if home and meaning:
+            module, outer = home
             for attributes in meaning.spellings:
-                inner = partial(find, ".".join((home[0], *home[1], *attributes)))
+                inner = partial(find, ".".join((module, *outer, *attributes)))
                 if found := attempt(path, inner) if attributes else home:
                     return found
             break
@@ -140,13 +84,71 @@ def require_package(name: str, top: str) -> tuple[Package, str]:
     return package, installed
 
 
+def read(home: Home) -> Any:
+    module, attributes = home
+    value = sys.modules[module]
+    for attribute in attributes:
+        value = getattr(value, attribute)
+    return value
+
+
+def find(path: str) -> Home | None:
+    """Import a dotted path exactly as written. None if it does not exist.
+
+    A module that exists and fails to import is not a missing name: its error propagates.
+    """
+    parts = path.split(".")
+    # As Python does, trust a module that is loaded, even if a package around it failed to load.
+    loaded = (at for at in range(len(parts) - 1, 1, -1) if ".".join(parts[:at]) in sys.modules)
+    depth = next(loaded, 1)
+    module, attributes = ".".join(parts[:depth]), parts[depth:]
+    importlib.import_module(module)
+    while attributes:
+        # As in `from module import name`, an attribute hides a submodule of the same name.
+        if len(attributes) == 1 and _if_readable(module, (attributes[0],)):
+            break
+        if not _imports(f"{module}.{attributes[0]}"):
+            break
+        module = f"{module}.{attributes.pop(0)}"
+    return _if_readable(module, tuple(attributes))
+
+
+def find_in(module: str, attributes: tuple[str, ...]) -> Home | None:
+    """Like `find`, where it is known which part is the module."""
+    return _if_readable(module, attributes) if _imports(module) else None
+
+
+def _if_readable(module: str, attributes: tuple[str, ...]) -> Home | None:
+    try:
+        read((module, attributes))
+    except AttributeError as error:
+        if error.name not in (None, *attributes):  # a lazy module's import failed on another name
+            raise
+        return None
+    return module, attributes
+
+
+def _imports(module: str) -> bool:
+    outer, _, own = module.rpartition(".")
+    namespace = getattr(sys.modules.get(outer), "__dict__", {})
+    export = {own: namespace[own]} if own in namespace else {}
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if f"{module}.".startswith(f"{error.name}."):
+            return False
+        raise
+    namespace.update(export)  # Python has put the submodule in the place of its namesake
+    return True
+
+
 def _is_definition(path: str, meaning: Meaning) -> bool:
-    """If not, the path is an export or an alias, and then upstream's word on what it is counts."""
+    """False for an export or an alias, where whatever upstream puts at the path is right."""
     return any(path == ".".join((path_of(key), *meaning.attributes)) for key in meaning.lineage)
 
 
 def _keys_to_try(meaning: Meaning, package: Package) -> Iterator[str]:
-    """From the likeliest to the costliest, so that a deprecated shim is rarely imported."""
+    """Likely homes first and costly searches last, so a deprecated shim is rarely imported."""
     catalogue, lineage = meaning.catalogue, meaning.lineage
     release = catalogue.releases.most_like(package.version)
 
@@ -161,13 +163,15 @@ def _keys_to_try(meaning: Meaning, package: Package) -> Iterator[str]:
 
 
 def _loaded_importers(meaning: Meaning) -> Iterator[str]:
-    """Where upstream has only ever imported this object, it shows where the object is now."""
+    """Loaded modules that import this object in every release, and so follow its moves."""
     catalogue = meaning.catalogue
     for name in dict.fromkeys(map(name_of, meaning.lineage)):
         for key in catalogue.keys_by_name.get(name, ()):
             if key.partition(":")[0] in sys.modules and key not in meaning.lineage:
                 releases = indices(catalogue.listed_in(key))
-                if all(catalogue.definition(key, each) in meaning.lineage for each in releases):
+                if all(
+                    catalogue.definition(key, release) in meaning.lineage for release in releases
+                ):
                     yield key
 
 
@@ -181,15 +185,15 @@ def _look_alikes(meaning: Meaning, release: int) -> Iterator[str]:
         others = set(catalogue.namesakes(keys[0])) - set(keys)
         is_unique = len(installed) == 1 and not others
         known = [(key, catalogue.defined_in(key)) for key in keys]
-        shapes = [catalogue.shape(key, closest(held, release)) for key, held in known if held]
-        # With no parts to compare there is only the name, which is too little for one long gone.
-        if shapes and not any(held >> release & 1 for _, held in known):
-            shapes = [each for each in shapes if each.parts]
+        shapes = [catalogue.shape(key, closest(mask, release)) for key, mask in known if mask]
+        # For an object that this release should lack, a matching name alone is not enough.
+        if shapes and not any(mask >> release & 1 for _, mask in known):
+            shapes = [shape for shape in shapes if shape.parts]
             is_unique = is_unique and bool(shapes)
         matches = [
             key
             for key, shape in installed.items()
-            if any(is_same_object(shape, each, name_is_unique=is_unique) for each in shapes)
+            if any(is_same_object(shape, listed, name_is_unique=is_unique) for listed in shapes)
             or (is_unique and (shape == sources.UNREADABLE or not shapes))
         ]
         if len(matches) == 1 and matches[0] not in others:
@@ -197,7 +201,7 @@ def _look_alikes(meaning: Meaning, release: int) -> Iterator[str]:
 
 
 def _locate_unlisted(name: str) -> Home | None:
-    """A bare name that no listed release has may be new in TE, or a fork's."""
+    """Search TE's files for a bare name that no listed release has: it is new, or a fork's."""
     bare, *attributes = name.split(".")
     if load_te().state != "absent":
         attempt = partial(_attempt, name, require_package(name, TE_PACKAGES[0])[1])

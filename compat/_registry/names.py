@@ -1,4 +1,4 @@
-"""What a name means, by our data alone: which object, and its homes and signatures by release."""
+"""What a name means by the catalogue alone: the object, and its paths in each release."""
 
 import functools
 from collections import defaultdict
@@ -36,7 +36,7 @@ class Meaning(NamedTuple):
 
     @property
     def spellings(self) -> list[tuple[str, ...]]:
-        """The attributes as written, and under their other names."""
+        """The attributes as written, and under every name that they have had."""
         if not self.attributes:
             return [()]
         renames = [
@@ -55,26 +55,26 @@ class Meaning(NamedTuple):
     def definition(self, release: int) -> str | None:
         """Its key in that release, or UNKNOWN."""
         homes = (key for key in self.lineage if self.catalogue.defined_in(key) >> release & 1)
-        # A former home may live on as an import of something that took its place.
-        heirs = (self.catalogue.definition(key, release) for key in self.lineage)
-        home = next(homes, None) or next(filter(None, heirs), None)
-        found = [self.catalogue.attributes(home, each, release) for each in self.spellings]
+        # A former home may live on as an import of its replacement.
+        replacements = (self.catalogue.definition(key, release) for key in self.lineage)
+        home = next(homes, None) or next(filter(None, replacements), None)
+        found = [self.catalogue.attributes(home, names, release) for names in self.spellings]
         return next((key for key in found if key not in (None, UNKNOWN)), None) or (
             UNKNOWN if UNKNOWN in found else None
         )
 
     @property
     def releases(self) -> int:
-        """Those that have it. None do if the catalogue does not list it."""
+        """The mask of the releases that have it; 0 if the catalogue does not list it."""
         # A renamed attribute may lead into an object, of which the catalogue knows nothing.
         absent = (None, UNKNOWN) if len(self.spellings) == 1 else (None,)
         every = indices(self.catalogue.releases.all)
-        return sum(1 << each for each in every if self.definition(each) not in absent)
+        return sum(1 << release for release in every if self.definition(release) not in absent)
 
     @property
     def is_rocm_only(self) -> bool:
         keys = (".".join((key, *self.attributes)).replace(":.", ":") for key in self.lineage)
-        return any(each in by_hand.ROCM_ONLY for each in (*self.lineage, *keys))
+        return any(key in by_hand.ROCM_ONLY for key in (*self.lineage, *keys))
 
     @property
     def is_unheard_of(self) -> bool:
@@ -84,14 +84,24 @@ class Meaning(NamedTuple):
 
     @property
     def parameters(self) -> dict[int, Parameters]:
-        """By release, where they are known."""
-        keys = {each: str(self.definition(each)) for each in indices(self.releases)}
-        found = {each: self.catalogue.parameters(key, each) for each, key in keys.items()}
-        return {release: each for release, each in found.items() if each}
+        """Its parameters in each release where they are known."""
+        keys = {release: str(self.definition(release)) for release in indices(self.releases)}
+        found = {release: self.catalogue.parameters(key, release) for release, key in keys.items()}
+        return {release: parameters for release, parameters in found.items() if parameters}
 
     @property
     def advice(self) -> str:
         return next((by_hand.ADVICE[key] for key in self.lineage if key in by_hand.ADVICE), "")
+
+
+class History(NamedTuple):
+    """An object across releases, for `compat where`. Each int is a mask of releases."""
+
+    meaning: Meaning
+    kind: str
+    definitions: dict[str, int]  # each path's releases
+    exports: dict[str, int]
+    signatures: list[tuple[tuple[str, ...], int]]  # each with one unbroken stretch of releases
 
 
 def check_name(name: object) -> None:
@@ -134,12 +144,12 @@ def bare_paths(name: str, catalogues: Iterable[Catalogue]) -> list[str]:
         if (
             catalogue.package == "transformers"
             and not (keys or imports)
-            and _is_a_models(catalogue, name)
+            and _belongs_to_a_model(catalogue, name)
         ):
             return [f"{top}.{name}"]
         if not keys and f"{OFFERS_COMPILED}:{name}" in catalogue.entries and not imports:
             return [f"{OFFERS_COMPILED}.{name}"]
-        # A module's nickname for another module, such as `te`, is no name.
+        # An alias for a module, as in `import ... as te`, does not count.
         keys = keys or [
             key for key in imports if not _meaning_of_key(catalogue, key).key.endswith(":")
         ]
@@ -155,13 +165,13 @@ def bare_paths(name: str, catalogues: Iterable[Catalogue]) -> list[str]:
 
 def _imports_named(catalogue: Catalogue, name: str) -> list[str]:
     keys = catalogue.keys_by_name.get(name, [])
-    return [key for key in keys if any(each.kind == "from" for each in catalogue.entries[key])]
+    return [key for key in keys if any(entry.kind == "from" for entry in catalogue.entries[key])]
 
 
-def _is_a_models(catalogue: Catalogue, name: str) -> bool:
+def _belongs_to_a_model(catalogue: Catalogue, name: str) -> bool:
     is_exported = f"{catalogue.root}{name}" in catalogue.entries
     return is_exported or (
-        catalogue.may_be_a_models(name) and name not in load("peft").keys_by_name
+        catalogue.may_belong_to_a_model(name) and name not in load("peft").keys_by_name
     )
 
 
@@ -171,17 +181,20 @@ def _meaning_of_key(catalogue: Catalogue, key: str) -> Meaning:
 
 
 def meaning_of(path: str, version: Version | None = None) -> Meaning | None:
-    """What the path last gave, as of the version, or else first gave. None if it never did."""
+    """The object at this path in the latest release up to `version`, or else the earliest.
+
+    None if no release has the path.
+    """
     parts = path.split(".")
     if parts[0] not in TITLES:
         return None
     catalogue = load(parts[0])
     near = catalogue.releases.most_like(version)
-    # The longest known start decides, so that an attribute of a moved class moves with it.
+    # The longest known prefix decides, so that an attribute of a moved class moves with it.
     for length in range(len(parts), 0, -1):
         start, attributes = ".".join(parts[:length]), tuple(parts[length:])
-        keys = {each: catalogue.follow(start, each) for each in indices(catalogue.releases.all)}
-        known = sum(1 << each for each, key in keys.items() if _is_outermost(key))
+        keys = {at: catalogue.follow(start, at) for at in indices(catalogue.releases.all)}
+        known = sum(1 << at for at, key in keys.items() if _is_outermost(key))
         if known:
             release = closest(known & ((2 << near) - 1) or known, near)
             return Meaning(catalogue, str(keys[release]), attributes)
@@ -226,20 +239,12 @@ def read_pins(text: str) -> dict[str, str]:
     return dict(line.split() for line in text.splitlines() if not line.startswith("#"))
 
 
-class History(NamedTuple):
-    meaning: Meaning
-    kind: str
-    definitions: dict[str, int]  # each path's releases
-    exports: dict[str, int]
-    signatures: list[tuple[tuple[str, ...], int]]  # each with one unbroken stretch of releases
-
-
 def histories(name: str) -> list[History]:
-    """One for each object that the name may mean."""
+    """A history for each object that the name may mean."""
     bare, *attributes = name.split(".")
     starts = [bare] if is_path(name) else bare_paths(bare, map(load, TITLES))
     meanings = filter(None, (meaning_of(".".join((start, *attributes))) for start in starts))
-    return [history(each) for each in meanings if each.releases or each.is_rocm_only]
+    return [history(meaning) for meaning in meanings if meaning.releases or meaning.is_rocm_only]
 
 
 def history(meaning: Meaning) -> History:
@@ -255,7 +260,7 @@ def history(meaning: Meaning) -> History:
         kind = catalogue.kind(key, release) or kind
         if (tokens := catalogue.parameter_tokens(key, release)) is not None:
             signatures[tuple(token for token in tokens if token != "~")] |= 1 << release
-    stretches = sorted((run, tokens) for tokens, held in signatures.items() for run in runs(held))
+    stretches = sorted((run, tokens) for tokens, mask in signatures.items() for run in runs(mask))
     return History(
         meaning,
         "function" if kind == "def" else kind,
@@ -266,12 +271,12 @@ def history(meaning: Meaning) -> History:
 
 
 def _exports(meaning: Meaning) -> dict[str, int]:
-    """Where a package or a former home imports it. Other modules import it for their own use."""
+    """The packages and former homes that import it. Other modules' imports are no exports."""
     catalogue, found = meaning.catalogue, {}
     for name in dict.fromkeys(map(name_of, meaning.lineage)):
         for key in catalogue.keys_by_name.get(name, ()):
             imported = catalogue.listed_in(key) & ~catalogue.defined_in(key)
             offered = indices(imported if key in meaning.lineage else catalogue.exported_in(key))
-            held = (each for each in offered if catalogue.definition(key, each) in meaning.lineage)
-            found[path_of(key)] = sum(1 << each for each in held)
+            same = (at for at in offered if catalogue.definition(key, at) in meaning.lineage)
+            found[path_of(key)] = sum(1 << at for at in same)
     return {path: found[path] for path in sorted(found, key=len) if found[path]}

@@ -7,20 +7,18 @@ from compat._environment.packages import find_package
 
 # The first release that is right for both orientations.
 RIGHT_SINCE = "0.19.1"
-
-
 # PEFT takes these targets for transformers 4's per-expert layers, and converts them.
 EXPERT_LAYER_NAMES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 
 def converts_targets_by_name_alone() -> bool:
-    """Whether the installed PEFT converts them even where they are a shared expert's layers."""
+    """Whether the installed PEFT converts `EXPERT_LAYER_NAMES` even in a shared expert."""
     version = find_package("peft").version
     return version is not None and (0, 19) <= version.release < (0, 22)
 
 
 def misreads_experts() -> bool:
-    """Whether the installed PEFT exchanges the inputs and outputs of some experts' adapters."""
+    """Whether the installed PEFT swaps the inputs and outputs of some experts' adapters."""
     version = find_package("peft").version
     return version is not None and version < Version(RIGHT_SINCE)
 
@@ -32,10 +30,8 @@ def converts_single_experts() -> bool:
 
 
 def exchanges_expert_axes(peft_version: object, is_transposed: bool) -> bool | None:
-    """For the `peft_version` of an adapter's config. None where that cannot tell."""
-    if (
-        peft_version is None
-    ):  # PEFT 0.17, which is right only for transposed experts, or another tool
+    """Whether the PEFT that saved an adapter swapped its experts' axes. None if unknown."""
+    if peft_version is None:  # another tool, or PEFT 0.17: right only for transposed experts
         return False if is_transposed else None
     version = parse_version(str(peft_version).partition("@")[0])
     if version is None or (

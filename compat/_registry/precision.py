@@ -1,4 +1,4 @@
-"""The low-precision formats' types and size rules, which differ by GPU."""
+"""`fp8_format` and `alignment`: low-precision dtypes and size rules, which differ by GPU."""
 
 import re
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Fp8Format:
 class SizeRule(NamedTuple):
     recipe_class: str
     multiple: int
-    exceptions: tuple[tuple[str, int], ...] = ()  # by GPU
+    exceptions: tuple[tuple[str, int], ...] = ()  # (arch, multiple)
 
 
 SIZE_RULES = {
@@ -37,8 +37,8 @@ SIZE_RULES = {
 }
 # Sizes that are legal but not multiples of these miss AMD's own kernels, and hipBLASLt is
 # reported to take minutes to generate a kernel for each.
-FAST_MULTIPLES = {("mxfp8", "gfx950"): 256}
-# In the OCP flavour, and in the MI300's FNUZ one.
+_FAST_MULTIPLES = {("mxfp8", "gfx950"): 256}
+# Both FP8 variants: OCP, and the MI300's FNUZ.
 FP8_DTYPE_NAMES = {
     "e4m3": "float8_e4m3fn",
     "e5m2": "float8_e5m2",
@@ -74,8 +74,8 @@ def alignment(recipe: object, *, arch: str | None = None) -> int:
 
 def padding_multiple(recipe: object, arch: str | None) -> int:
     """What we pad sizes to under the recipe: its alignment, or more where that is much faster."""
-    least = alignment(recipe, arch=arch)
-    return FAST_MULTIPLES.get((recipe_name(recipe) or "", _arch(arch)), least)
+    required = alignment(recipe, arch=arch)
+    return _FAST_MULTIPLES.get((recipe_name(recipe) or "", _arch(arch)), required)
 
 
 def needs_power_of_two_scales(device: "torch.device") -> bool:
@@ -88,7 +88,7 @@ def needs_power_of_two_scales(device: "torch.device") -> bool:
 
 
 def gpu_at(device: "torch.device") -> Gpu | None:
-    """The GPU that a device names, or None if it names another kind."""
+    """The GPU that a device names, or None for any other device."""
     if device.type != "cuda":
         return None
     return current_gpu() if device.index is None else torch_gpu(device.index)

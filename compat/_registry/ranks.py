@@ -45,6 +45,7 @@ def compare_ranks(group: Any = None) -> list[Difference]:
 
 
 def differences(gathered: list[tuple[int, str, dict[str, str]]]) -> list[Difference]:
+    """Compare the `(rank, host, facts)` that each rank sent."""
     found = []
     for fact in dict.fromkeys(fact for _, _, facts in gathered for fact in facts):
         holders: dict[str, dict[int, str]] = defaultdict(dict)

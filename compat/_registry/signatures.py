@@ -1,4 +1,7 @@
-"""`adapt`: one frozen signature for a callable on every release."""
+"""`adapt`: one frozen signature for a callable on every release.
+
+To add one, write its signature and docstring at the end of this file, under `@_adapted`.
+"""
 
 import functools
 import inspect
@@ -10,15 +13,23 @@ from compat._registry.names import is_path, path_for
 from compat._registry.symbols import resolve
 from compat._utils.compiling import constant_when_compiled
 from compat._utils.errors import InvalidValue, Unsupported, did_you_mean
+from compat._utils.positions import cache_position
 
 Arguments = dict[str, Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_GEMM = "transformer_engine.pytorch.cpp_extensions.gemm"
+_WORKSPACES = {
+    "workspace": lambda _: resolve("get_workspace")(),
+    "workspaces": lambda _: resolve("get_multi_stream_cublas_workspace")(),
+}
 
 
 class Route(NamedTuple):
-    names: tuple[str, ...]  # the present one, then any former one
+    """How a frozen signature maps to the installed function."""
+
+    names: tuple[str, ...]  # the current one, then any former one
     former_keywords: Mapping[str, str] = {}
-    # Makes, from the arguments, each parameter that only old releases require.
+    # For each parameter that only old releases require, how to compute it from the arguments.
     suppliers: Mapping[str, Callable[[Arguments], Any]] = {}
 
 
@@ -31,12 +42,46 @@ class Adapted(NamedTuple):
 ADAPTED: dict[str, Adapted] = {}
 
 
-def adapted(route: Route) -> Callable[[_Function], _Function]:
-    """Gives its body to a function that has only a signature and a docstring."""
+def adapt(name: str) -> Callable[..., Any]:
+    """Return a callable with the same, documented signature on every release.
+
+    An argument that the installed release cannot honor is an error, unless it has its default.
+    """
+    name = adapted_name(name)
+    _installed(name)
+    return ADAPTED[name].function
+
+
+def adapted_name(name: str) -> str:
+    """The key in `ADAPTED` for a bare name or a path. Raises if there is none."""
+    if isinstance(name, str) and is_path(name):
+        name = name.rpartition(".")[2]
+    if not isinstance(name, str) or name not in ADAPTED:
+        raise InvalidValue(_why_not(name))
+    return name
+
+
+def _why_not(name: object) -> str:
+    for present, entry in ADAPTED.items():
+        route = entry.route
+        if name in route.names[1:]:
+            renamed = [f"{new!r} for {old!r}" for new, old in route.former_keywords.items()]
+            keywords = f", with {' and '.join(renamed)}" if renamed else ""
+            return (
+                f"{name!r} is adapted by its later name: use compat.adapt({present!r}){keywords}."
+            )
+    return (
+        f"There is no adapted form of {name!r}; there is one for {', '.join(sorted(ADAPTED))}."
+        f"{did_you_mean(str(name), ADAPTED)} For any other name, use compat.resolve."
+    )
+
+
+def _adapted(route: Route) -> Callable[[_Function], _Function]:
+    """Register a bare signature, and replace it with a function that calls upstream's."""
 
     def register(frozen: _Function) -> _Function:
         name, parameters = frozen.__name__, inspect.signature(frozen).parameters
-        defaults = {key: each.default for key, each in parameters.items()}
+        defaults = {key: parameter.default for key, parameter in parameters.items()}
         keys = tuple(parameters)
 
         @functools.wraps(frozen)
@@ -52,7 +97,7 @@ def adapted(route: Route) -> Callable[[_Function], _Function]:
     return register
 
 
-def installed(name: str) -> Callable[..., Any]:
+def _installed(name: str) -> Callable[..., Any]:
     upstream: Callable[..., Any] = resolve(_installed_name(name))
     return upstream
 
@@ -66,12 +111,12 @@ def _call(name: str, arguments: Arguments) -> Any:
             passed[key] = value
         elif route.former_keywords.get(key) in taken:
             passed[route.former_keywords[key]] = value
-        elif not _asks_for_nothing(key, value, defaults[key]):
-            raise refusal(name, f"has no argument {key!r}. Leave it at its default")
-    return installed(name)(**passed)
+        elif not _is_default(key, value, defaults[key]):
+            raise _refusal(name, f"has no argument {key!r}. Leave it at its default")
+    return _installed(name)(**passed)
 
 
-def refusal(name: str, what: str) -> Unsupported:
+def _refusal(name: str, what: str) -> Unsupported:
     package = str(path_for(ADAPTED[name].route.names[0])).partition(".")[0]
     return Unsupported(f"{name} in {require_package(name, package)[1]} {what}, or upgrade.")
 
@@ -88,31 +133,24 @@ def _first_present(names: tuple[str, ...]) -> str:
 
 @constant_when_compiled
 def _installed_parameters(name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    return _parameters(installed(name))
+    return _parameters(_installed(name))
 
 
 @functools.cache
 def _parameters(function: Callable[..., Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names of all, and of those with no default."""
+    """The names of all parameters, and of the required ones."""
     parameters = inspect.signature(function).parameters
-    required = (name for name, each in parameters.items() if each.default is each.empty)
+    required = (name for name, p in parameters.items() if p.default is p.empty)
     return tuple(parameters), tuple(required)
 
 
-def _asks_for_nothing(key: str, value: Any, default: Any) -> bool:
+def _is_default(key: str, value: Any, default: Any) -> bool:
     if key == "quantization_params":  # None, or a None for each group
-        return value is None or (isinstance(value, list | tuple) and all(e is None for e in value))
+        return value is None or (isinstance(value, list | tuple) and all(q is None for q in value))
     return value is default or (isinstance(value, int | float) and value == default)
 
 
-_GEMM = "transformer_engine.pytorch.cpp_extensions.gemm"
-_WORKSPACES = {
-    "workspace": lambda _: resolve("get_workspace")(),
-    "workspaces": lambda _: resolve("get_multi_stream_cublas_workspace")(),
-}
-
-
-@adapted(
+@_adapted(
     Route(
         ("autocast", "fp8_autocast"),
         former_keywords={"recipe": "fp8_recipe", "amax_reduction_group": "fp8_group"},
@@ -128,14 +166,14 @@ def autocast(
     """A context in which TE's modules compute in the recipe's low precision."""
 
 
-@adapted(Route(("quantized_model_init", "fp8_model_init")))
+@_adapted(Route(("quantized_model_init", "fp8_model_init")))
 def quantized_model_init(
     enabled: bool = True, recipe: Any = None, preserve_high_precision_init_val: bool = False
 ) -> Any:
-    """A context in which new TE modules hold their weights quantised."""
+    """A context in which new TE modules hold their weights quantized."""
 
 
-@adapted(Route((f"{_GEMM}.general_gemm",), suppliers=_WORKSPACES))
+@_adapted(Route((f"{_GEMM}.general_gemm",), suppliers=_WORKSPACES))
 def general_gemm(
     A: Any,
     B: Any,
@@ -156,10 +194,10 @@ def general_gemm(
     extra_output: Any = None,
     bulk_overlap: bool = False,
 ) -> Any:
-    """TE's matrix product, with the workspace supplied where a release asks for one."""
+    """TE's GEMM, with the workspace supplied where a release needs one."""
 
 
-@adapted(Route((f"{_GEMM}.general_grouped_gemm",), suppliers=_WORKSPACES))
+@_adapted(Route((f"{_GEMM}.general_grouped_gemm",), suppliers=_WORKSPACES))
 def general_grouped_gemm(
     A: Any,
     B: Any,
@@ -177,23 +215,17 @@ def general_grouped_gemm(
     D_dtype: Any = None,
     single_output: bool = False,
 ) -> Any:
-    """TE's product of lists of matrices, with the workspaces supplied where a release asks."""
+    """TE's grouped GEMM, with the workspaces supplied where a release needs them."""
 
 
 def _cache_position(name: str, arguments: Arguments) -> Any:
-    """Where the new tokens stand, which later releases work out themselves."""
-    import torch
-
     embeds, mask, cache = (arguments[key] for key in ("inputs_embeds", "attention_mask", "cache"))
-    is_padding = isinstance(mask, torch.Tensor) and mask.ndim == 2
-    if cache is None and is_padding and mask.shape[1] != embeds.shape[1]:
-        what = "needs a cache for a mask whose length is not the input's. Pass one"
-        raise refusal(name, what)
-    positions = torch.arange(embeds.shape[1], device=embeds.device)
-    return positions if cache is None else positions + cache.get_seq_length()
+    if (positions := cache_position(embeds, mask, cache)) is None:
+        raise _refusal(name, "needs a cache for a mask whose length is not the input's. Pass one")
+    return positions
 
 
-def _route(name: str) -> Route:
+def _mask_route(name: str) -> Route:
     return Route(
         (f"transformers.masking_utils.{name}",),
         former_keywords={"inputs_embeds": "input_embeds", "cache": "past_key_values"},
@@ -201,7 +233,7 @@ def _route(name: str) -> Route:
     )
 
 
-@adapted(_route("create_causal_mask"))
+@_adapted(_mask_route("create_causal_mask"))
 def create_causal_mask(
     config: Any,
     inputs_embeds: Any,
@@ -217,7 +249,7 @@ def create_causal_mask(
     """Each token sees itself and all before it."""
 
 
-@adapted(_route("create_sliding_window_causal_mask"))
+@_adapted(_mask_route("create_sliding_window_causal_mask"))
 def create_sliding_window_causal_mask(
     config: Any,
     inputs_embeds: Any,
@@ -233,7 +265,7 @@ def create_sliding_window_causal_mask(
     """Each token sees the last `config.sliding_window` tokens."""
 
 
-@adapted(_route("create_chunked_causal_mask"))
+@_adapted(_mask_route("create_chunked_causal_mask"))
 def create_chunked_causal_mask(
     config: Any,
     inputs_embeds: Any,
@@ -249,7 +281,7 @@ def create_chunked_causal_mask(
     """Each token sees those before it in its chunk of `config.attention_chunk_size`."""
 
 
-@adapted(_route("create_bidirectional_mask"))
+@_adapted(_mask_route("create_bidirectional_mask"))
 def create_bidirectional_mask(
     config: Any,
     inputs_embeds: Any,
@@ -264,7 +296,7 @@ def create_bidirectional_mask(
     """Each token sees all that is not padding."""
 
 
-@adapted(_route("create_bidirectional_sliding_window_mask"))
+@_adapted(_mask_route("create_bidirectional_sliding_window_mask"))
 def create_bidirectional_sliding_window_mask(
     config: Any,
     inputs_embeds: Any,
@@ -279,14 +311,14 @@ def create_bidirectional_sliding_window_mask(
     """Each token sees `config.sliding_window` tokens on either side."""
 
 
-@adapted(_route("create_recurrent_attention_mask"))
+@_adapted(_mask_route("create_recurrent_attention_mask"))
 def create_recurrent_attention_mask(
     config: Any, inputs_embeds: Any, attention_mask: Any, cache: Any = None
 ) -> Any:
     """The padding mask, for layers without attention."""
 
 
-@adapted(_route("create_masks_for_generate"))
+@_adapted(_mask_route("create_masks_for_generate"))
 def create_masks_for_generate(
     config: Any,
     inputs_embeds: Any,
@@ -298,36 +330,3 @@ def create_masks_for_generate(
     block_sequence_ids: Any = None,
 ) -> Any:
     """The mask, or one for each layer type, that the model's config calls for."""
-
-
-def adapt(name: str) -> Callable[..., Any]:
-    """Return a callable with the same, documented signature on every release.
-
-    An argument that the installed release cannot honour is an error, unless it has its default.
-    """
-    name = adapted_name(name)
-    installed(name)
-    return ADAPTED[name].function
-
-
-def adapted_name(name: str) -> str:
-    """Its key in `ADAPTED`."""
-    if isinstance(name, str) and is_path(name):
-        name = name.rpartition(".")[2]
-    if not isinstance(name, str) or name not in ADAPTED:
-        raise InvalidValue(_why_not(name))
-    return name
-
-
-def _why_not(name: object) -> str:
-    for present, (_, route, _) in ADAPTED.items():
-        if name in route.names[1:]:
-            renamed = [f"{new!r} for {old!r}" for new, old in route.former_keywords.items()]
-            keywords = f", with {' and '.join(renamed)}" if renamed else ""
-            return (
-                f"{name!r} is adapted by its later name: use compat.adapt({present!r}){keywords}."
-            )
-    return (
-        f"There is no adapted form of {name!r}; there is one for {', '.join(sorted(ADAPTED))}."
-        f"{did_you_mean(str(name), ADAPTED)} For any other name, use compat.resolve."
-    )

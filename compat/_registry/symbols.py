@@ -15,62 +15,6 @@ from compat._utils.compiling import constant_when_compiled
 from compat._utils.errors import Unavailable, did_you_mean
 
 
-def why_absent(name: str) -> str:
-    """For a name that `locate` did not find."""
-    path = path_for(name)
-    if path is None:
-        return unknown_name(name) + _not_searched(TE_PACKAGE)
-    package, installed = require_package(name, path.partition(".")[0])
-    meaning = meaning_of(path, package.version)
-    if meaning and meaning.is_rocm_only:
-        why = " Only some builds of AMD's fork have it."
-    elif meaning and (releases := meaning.releases):
-        why = f" It is in {meaning.catalogue.releases.spell(releases)}. {meaning.advice}"
-        if releases >> meaning.catalogue.releases.most_like(package.version) & 1:
-            why += "This build has removed it, or defines it only under some condition."
-    else:
-        parent, _, last = name.rpartition(".")
-        why = did_you_mean(last, dir(sys.modules[parent])) if parent in sys.modules else ""
-        why = why or suggestions(name)
-    return f"{name!r} does not exist in {installed}.{why}".rstrip() + (
-        _not_searched(meaning.catalogue.package) if meaning else ""
-    )
-
-
-def _not_searched(package: str) -> str:
-    if package not in sys.modules or sources.is_searchable(package):
-        return ""
-    return (
-        f" The files of {package} cannot be searched, as in a frozen install, so a name that is "
-        "new or has moved in this build would be missed: give its full path."
-    )
-
-
-def unknown_name(name: str) -> str:
-    return (
-        f"{name!r} is not a name that te-compat knows.{suggestions(name)} "
-        f"A full path that starts with one of {', '.join(PACKAGES)} works for any name."
-    )
-
-
-def suggestions(name: str) -> str:
-    """A sentence that offers near names, with a space before it, or nothing."""
-    path = path_for(name)
-    if path is None:
-        catalogues = list(map(load, TITLES))
-        known = (n for each in catalogues for n in each.keys_by_name if each.definitions_named(n))
-        return did_you_mean(name.partition(".")[0], known)
-    meaning = meaning_of(path)
-    if meaning is None or not meaning.attributes:
-        return ""
-    catalogue, missing = meaning.catalogue, meaning.attributes[0]
-    if meaning.key.endswith(":") and (keys := catalogue.definitions_named(name_of(name))):
-        return f" Did you mean {path_of(max(keys, key=catalogue.defined_in))!r}?"
-    members = (key for home in meaning.lineage for key in catalogue.members(home))
-    others = (name_of(key) for key in members if key != child_key(meaning.key, missing))
-    return did_you_mean(missing, others)
-
-
 class _Required:
     def __repr__(self) -> str:
         return "<required>"
@@ -81,7 +25,7 @@ _homes: dict[str, Home] = {}
 # For each name not found, how many modules were loaded then: a later import may bring it.
 _missed_at: dict[str, int] = {}
 _warned_of: set[str] = set()
-# Upstream's modules import each other in circles, which two threads must not enter at once.
+# Upstream's modules have import cycles, which two threads must not enter at once.
 _searching = threading.RLock()
 
 
@@ -120,7 +64,61 @@ def _home(name: str, is_required: bool) -> Home | None:
         if home:
             _homes[name] = home
         elif is_required:
-            raise Unavailable(why_absent(name), name=name)
+            raise Unavailable(_why_absent(name), name=name)
         else:
             _missed_at[name] = len(sys.modules)
     return home
+
+
+def _why_absent(name: str) -> str:
+    """The error message for a name that `locate` did not find."""
+    path = path_for(name)
+    if path is None:
+        return unknown_name(name) + _not_searched(TE_PACKAGE)
+    package, installed = require_package(name, path.partition(".")[0])
+    meaning = meaning_of(path, package.version)
+    if meaning and meaning.is_rocm_only:
+        why = " Only some builds of AMD's fork have it."
+    elif meaning and (releases := meaning.releases):
+        why = f" It is in {meaning.catalogue.releases.spell(releases)}. {meaning.advice}"
+        if releases >> meaning.catalogue.releases.most_like(package.version) & 1:
+            why += "This build has removed it, or defines it only under some condition."
+    else:
+        parent, _, last = name.rpartition(".")
+        why = did_you_mean(last, dir(sys.modules[parent])) if parent in sys.modules else ""
+        why = why or suggestions(name)
+    note = _not_searched(meaning.catalogue.package) if meaning else ""
+    return f"{name!r} does not exist in {installed}.{why}".rstrip() + note
+
+
+def _not_searched(package: str) -> str:
+    if package not in sys.modules or sources.is_searchable(package):
+        return ""
+    return (
+        f" The files of {package} cannot be searched, as in a frozen install, so a name that is "
+        "new or has moved in this build would be missed: give its full path."
+    )
+
+
+def unknown_name(name: str) -> str:
+    return (
+        f"{name!r} is not a name that te-compat knows.{suggestions(name)} "
+        f"A full path that starts with one of {', '.join(PACKAGES)} works for any name."
+    )
+
+
+def suggestions(name: str) -> str:
+    """A sentence that suggests similar names, with a leading space. Empty if there are none."""
+    path = path_for(name)
+    if path is None:
+        known = (n for c in map(load, TITLES) for n in c.keys_by_name if c.definitions_named(n))
+        return did_you_mean(name.partition(".")[0], known)
+    meaning = meaning_of(path)
+    if meaning is None or not meaning.attributes:
+        return ""
+    catalogue, missing = meaning.catalogue, meaning.attributes[0]
+    if meaning.key.endswith(":") and (keys := catalogue.definitions_named(name_of(name))):
+        return f" Did you mean {path_of(max(keys, key=catalogue.defined_in))!r}?"
+    members = (key for home in meaning.lineage for key in catalogue.members(home))
+    others = (name_of(key) for key in members if key != child_key(meaning.key, missing))
+    return did_you_mean(missing, others)

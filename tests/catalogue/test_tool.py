@@ -15,9 +15,8 @@ from compat._registry.catalogue.records import Fact, parse, render
 pytest.importorskip("griffe")
 from tools.catalogue import __main__ as command
 from tools.catalogue import index
-from tools.catalogue.building import assemble
 from tools.catalogue.pins import new_pins
-from tools.catalogue.weaving import unweave
+from tools.catalogue.weaving import assemble, unweave
 from tools.catalogue.wheels import read_wheel
 
 THING = "class Thing:\n  def a(self): ...\n  def b(self): ...\n  def c(self): ...\n"
@@ -34,7 +33,9 @@ def write_wheel(path, files):
 def catalogue_of(tmp_path):
     def build(*releases):
         wheels = (write_wheel(tmp_path / "a.whl", files) for files in releases)
-        snapshots = {Version(f"1.{at}"): read_wheel(each, "peft") for at, each in enumerate(wheels)}
+        snapshots = {
+            Version(f"1.{at}"): read_wheel(wheel, "peft") for at, wheel in enumerate(wheels)
+        }
         return Catalogue(parse(render(assemble("peft", snapshots))))
 
     return build

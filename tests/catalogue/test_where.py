@@ -30,7 +30,7 @@ def test_signature_changes(where):
 
 def test_a_name_that_vanished_and_came_back(where):
     (found,) = json.loads(where("check_model_inputs", "--json").stdout)["objects"]
-    assert [each in found["releases"] for each in ("5.1.0", "5.2.0", "5.3.0", "5.4.0")] == [
+    assert [version in found["releases"] for version in ("5.1.0", "5.2.0", "5.3.0", "5.4.0")] == [
         1,
         0,
         0,
@@ -40,16 +40,18 @@ def test_a_name_that_vanished_and_came_back(where):
 
 def test_each_object_of_an_ambiguous_name(where):
     objects = json.loads(where("Linear4bit", "--json").stdout)["objects"]
-    assert "peft.tuners.lora.bnb.Linear4bit" in [each["path"] for each in objects]
+    assert "peft.tuners.lora.bnb.Linear4bit" in [entry["path"] for entry in objects]
     assert len(objects) > 3
 
 
+@pytest.mark.slow
 def test_attributes_modules_and_the_forks_names(where):
     assert "quantization_state.fp8_enabled" in where("FP8GlobalStateManager.FP8_ENABLED").stdout
     assert f"{P}.quantized_tensor\n" in where(f"{P}.tensor.quantized_tensor").stdout
     assert "AMD's fork" in where("MXFP4BlockScaling").stdout
 
 
+@pytest.mark.slow
 def test_an_unknown_name_and_no_name(where):
     done = where("QuantisedTensor")
     assert (done.returncode, "Did you mean 'QuantizedTensor'" in done.stderr) == (1, True)

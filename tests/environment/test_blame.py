@@ -60,6 +60,7 @@ def test_flash_attn_built_for_another_torch(machine):
     )
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("has_source", [True, False])
 def test_an_extension_that_crashes_while_it_loads(machine, has_source):
@@ -75,6 +76,7 @@ def test_an_extension_that_crashes_while_it_loads(machine, has_source):
     assert "transformer-engine" not in finding["remedy"]
 
 
+@pytest.mark.slow
 def test_a_package_that_hangs_inside_tes_import(machine):
     add_torch(machine)
     machine.add_te(pytorch="import profiler")
@@ -113,6 +115,7 @@ def test_torchvision_for_another_torch_behind_a_lazy_import(machine):
     assert 'pip install torchvision "torch==2.11.0"' in peft["remedy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "requirement", "remedy"),
     [

@@ -42,6 +42,7 @@ def test_noise_from_an_import_does_not_spoil_the_json(machine):
     assert (status, report["te"]["state"]) == (0, "ready")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "problem"),
     [
@@ -63,6 +64,7 @@ def test_a_broken_te_is_a_finding_and_the_rest_is_still_examined(machine, source
     assert (report["transformers"]["state"], report["gpus"][0]["arch"]) == ("ready", "sm_90")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [SEGFAULT, "raise OSError('undefined symbol: cublasLtX')"])
 def test_peft_broken_by_te_gets_tes_remedy(machine, source):
     add_torch(machine)
@@ -81,17 +83,18 @@ def test_a_crash_while_listing_gpus_is_a_finding(machine):
     assert (status, report["findings"][0]["subject"], report["gpus"]) == (1, "gpus", [])
 
 
+@pytest.mark.slow
 def test_a_driver_that_is_too_old_is_a_finding_and_the_probe_does_not_raise(machine):
     add_torch(machine)
     with (machine.site / "torch/__init__.py").open("a") as source:
         source.write("def fail(): raise RuntimeError('driver too old')\ncuda.device_count = fail\n")
     status, report = doctor(machine)
-    assert (status, [each["subject"] for each in report["findings"]]) == (1, ["gpus"])
+    assert (status, [finding["subject"] for finding in report["findings"]]) == (1, ["gpus"])
     assert "driver too old" in report["findings"][0]["problem"]
     assert "driver too old" in machine.probe()["torch"]["problem"]
 
 
-def test_a_remedy_names_the_installed_distribution_and_mends_its_dependencies(machine):
+def test_a_remedy_names_the_installed_distribution_and_fixes_its_dependencies(machine):
     machine.write("triton/__init__.py", "import absent")
     write_metadata(machine.site, "pytorch_triton_rocm", "3.5.1")
     (finding,) = doctor(machine)[1]["findings"]
@@ -122,6 +125,7 @@ def test_wrong_usage_exits_with_2(machine, arguments):
     assert (done.returncode, done.stderr[:6]) == (2, "usage:")
 
 
+@pytest.mark.slow
 def test_on_this_machine_doctor_agrees_with_the_probe():
     command = [sys.executable, "-m", "compat", "doctor", "--json"]
     report = json.loads(subprocess.run(command, capture_output=True).stdout)

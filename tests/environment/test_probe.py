@@ -57,7 +57,7 @@ def test_a_working_cuda_install(machine):
 
 @pytest.mark.parametrize(("version", "names"), ROCM_INSTALLS)
 @pytest.mark.parametrize("state", ["ready", "broken"])
-def test_every_rocm_install_is_recognised(machine, version, names, state):
+def test_every_rocm_install_is_recognized(machine, version, names, state):
     machine.add_torch("rocm", [MI250])
     failure = "raise OSError('no')" if state == "broken" else ""
     machine.add_te(version, names, common=f"te_rocm_build = None\n{failure}\nte_rocm_build = 1")

@@ -13,7 +13,7 @@ def layer_list(model):
     lists = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.ModuleList) and not any(each in name for each in TOWERS)
+        if isinstance(module, torch.nn.ModuleList) and not any(tower in name for tower in TOWERS)
     }
     return lists[min(lists, key=lambda name: name.count("."))]
 
@@ -30,7 +30,7 @@ def observe(model, **inputs):
         return hook
 
     layers = enumerate(layer_list(model))
-    hooks = [each.register_forward_pre_hook(hook_for(i), with_kwargs=True) for i, each in layers]
+    hooks = [layer.register_forward_pre_hook(hook_for(i), with_kwargs=True) for i, layer in layers]
     with torch.no_grad():
         model(**inputs)
     for hook in hooks:
@@ -49,7 +49,7 @@ def kind_of(arguments):
     masks = [mask for mask in masks if mask is not None]
     if not masks:
         return "none"
-    mask = max(masks, key=lambda each: each.ndim)
+    mask = max(masks, key=lambda tensor: tensor.ndim)
     if mask.ndim == 2:
         return "padding_2d"
     if mask.ndim != 4 or mask.shape[-2] != mask.shape[-1]:
@@ -62,4 +62,6 @@ def kind_of(arguments):
         "chunked": (key <= query) & (query // WINDOW == key // WINDOW),
     }
     attends = (mask == 0)[0, 0]  # so too in MPT, where True hides
-    return next((kind for kind, each in patterns.items() if torch.equal(attends, each)), "other")
+    return next(
+        (kind for kind, pattern in patterns.items() if torch.equal(attends, pattern)), "other"
+    )

@@ -37,7 +37,7 @@ OPTIONS = {
     "VBLORA": {"vector_length": 16},
     "WAVEFT": {"n_frequency": 16},
 }
-TUNERS = sorted({each.value for each in peft.PeftType} - NO_TUNER_LAYER)
+TUNERS = sorted({kind.value for kind in peft.PeftType} - NO_TUNER_LAYER)
 # On some release or on all, these never cast their input, so there is nothing to switch off.
 NEVER_CAST = {
     "BEFT",
@@ -89,7 +89,7 @@ def tuned(name, folder=None, **options):
 
 def first_layer_and_its_call(model, name=None):
     """A tuner layer, and a call of it as in a real forward, on a 16-bit input under autocast."""
-    layer = next(each for each in model.modules() if isinstance(each, BaseTunerLayer))
+    layer = next(module for module in model.modules() if isinstance(module, BaseTunerLayer))
     calls, extra = [], {"task_ids": torch.zeros(2, dtype=torch.long)} if name == "POLY" else {}
     with layer.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):
         model(input_ids=zoo.tokens()["input_ids"], **extra)
@@ -130,7 +130,7 @@ def test_every_tuner(name, tmp_path):
 def test_a_whole_training_step_keeps_its_dtypes_and_gradients(dtype, options):
     config = peft.LoraConfig(**TARGET, init_lora_weights=False, **options)
     model, input_ids = peft.get_peft_model(base().to(dtype), config), zoo.tokens()["input_ids"]
-    trainable = [each for each in model.parameters() if each.requires_grad]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def step():
         with torch.autocast("cpu"):
@@ -202,4 +202,4 @@ def test_our_own_adapters():
         with pytest.raises(TypeError, match="autocast"):
             model(x)
     assert casts()[1] == 1
-    assert not any(isinstance(each, BaseTunerLayer) for each in model.modules())
+    assert not any(isinstance(module, BaseTunerLayer) for module in model.modules())

@@ -91,7 +91,7 @@ def generate(model, inputs):
 
     def keep_cache(_, args, kwargs):
         values = (*args, *kwargs.values())
-        caches.extend(copy.deepcopy(each) for each in values if "Cache" in type(each).__name__)
+        caches.extend(copy.deepcopy(value) for value in values if "Cache" in type(value).__name__)
 
     first = getattr(model, "model", model.base_model).layers[0]
     with first.register_forward_pre_hook(keep_cache, with_kwargs=True):
@@ -125,8 +125,8 @@ def test_a_later_pipeline_stage_with_a_cache_of_its_own(family):
         states = torch.zeros(2, 4, 9, 16)
         caches[1].update(states, states, layer.self_attn.layer_idx)
     whole, own = (
-        compat.layer_masks(each, torch.zeros(2, 3, 64), mask, cache=cache)
-        for each, cache in zip((model, stage), caches, strict=True)
+        compat.layer_masks(part, torch.zeros(2, 3, 64), mask, cache=cache)
+        for part, cache in zip((model, stage), caches, strict=True)
     )
     for expected, actual in zip(whole[3:], own, strict=True):
         assert torch.equal(actual["attention_mask"], expected["attention_mask"])

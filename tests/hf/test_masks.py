@@ -64,7 +64,7 @@ def test_a_multimodal_model_gives_its_text_model_s(model_type):
         layer.register_forward_pre_hook(lambda _, __, k: seen.append(kind_of(k)), with_kwargs=True)
     model(**zoo.tokens())
     assert compat.mask_kinds(model) == compat.mask_kinds(model.config) == seen
-    assert [kind_of(each) for each in compat.layer_masks(model, EMBEDS, PADDING)] == seen
+    assert [kind_of(keywords) for keywords in compat.layer_masks(model, EMBEDS, PADDING)] == seen
 
 
 @pytest.mark.parametrize("field", ["attention_type", "layer_type", "block_type"])
@@ -74,9 +74,9 @@ def test_custom_code_is_read_from_its_layers(field):
     assert compat.mask_kinds(model) == kinds
     cache = transformers.DynamicCache()
     built = compat.layer_masks(model, EMBEDS, PADDING, cache=cache)
-    assert [kind_of(each) for each in built] == kinds
-    assert all(each.keys() == {"attention_mask", "past_key_value"} for each in built)
-    assert all(each["past_key_value"] is cache for each in built)
+    assert [kind_of(keywords) for keywords in built] == kinds
+    assert all(keywords.keys() == {"attention_mask", "past_key_value"} for keywords in built)
+    assert all(keywords["past_key_value"] is cache for keywords in built)
 
 
 def test_an_unknown_type_is_an_error_until_it_is_registered():
@@ -111,7 +111,9 @@ def test_a_pipeline_stage_gives_the_layers_that_it_holds(prune, kinds):
     assert compat.mask_kinds(model) == kinds
     built = compat.layer_masks(model, EMBEDS, PADDING)
     assert len(built) == len(kinds)
-    assert all(kind_of(each) == kind for each, kind in zip(built, kinds, strict=True) if each)
+    assert all(
+        kind_of(keywords) == kind for keywords, kind in zip(built, kinds, strict=True) if keywords
+    )
 
 
 def test_wrappers_are_seen_through():
@@ -149,7 +151,7 @@ def test_a_replaced_forward_changes_no_answer(monkeypatch):
 def test_inside_compiled_code():
     model = zoo.small_model("qwen2")
     compiled = torch.compile(lambda x: compat.layer_masks(model, x, PADDING), backend="eager")
-    assert [kind_of(each) for each in compiled(EMBEDS)] == QWEN2
+    assert [kind_of(keywords) for keywords in compiled(EMBEDS)] == QWEN2
 
 
 def test_finished_masks_are_handed_on():

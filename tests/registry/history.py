@@ -42,7 +42,7 @@ def _names(node):
     if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
         return []
     targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-    return [each.id for each in targets if isinstance(each, ast.Name)]
+    return [target.id for target in targets if isinstance(target, ast.Name)]
 
 
 def similarity(first, second):
@@ -68,11 +68,11 @@ class History:
         for old in before.keys() - after.keys():
             name = old[1]
             new = [(m, name) for m in self.homes[name] if (m, name) in after.keys() - before.keys()]
-            scores = {each: similarity(before[old], after[each]) for each in new}
+            scores = {home: similarity(before[old], after[home]) for home in new}
             is_alone = sum((module, name) in before for module in self.homes[name]) == 1
-            for each, score in scores.items():
+            for home, score in scores.items():
                 if score >= 0.6 and len(new) == 1 and is_alone:
-                    _join(self._same, old, each)
+                    _join(self._same, old, home)
 
     def same(self, definition):
         """Where else it surely is."""
@@ -82,7 +82,7 @@ class History:
         # Where one comes to be imported in its own place, upstream has called them the same.
         if second in self.same(first) or not self._imported.isdisjoint({first, second}):
             return False
-        if any(first in each and second in each for each in self.releases.values()):
+        if any(first in defined and second in defined for defined in self.releases.values()):
             return True
         pairs = (
             (one[a], other[b])
@@ -96,7 +96,7 @@ class History:
         shares = (len(one & other) / min(len(one), len(other)) for one, other in pairs)
         return max(shares, default=1) < 0.3
 
-    def are_spelt_with_each_other(self, name, other):
+    def are_spelled_with_each_other(self, name, other):
         """As the two names of an alias are."""
         return any(
             word in definitions.get((module, defined), ())

@@ -55,16 +55,16 @@ def test_positional_only_names_and_the_name_of_kwargs_are_no_keywords(machine):
     assert machine.output_of(code) == "['b', 'c', 'd']"
 
 
-HEIRS = """
+SUBCLASSES = """
     class Made:
         def __new__(cls, a=0):
             return super().__new__(cls)
 
-    class MadeHeir(Made):
+    class MadeChild(Made):
         def __new__(cls, b=0, **kwargs):
             return super().__new__(cls, **kwargs)
 
-    class NamesItsBase(MadeHeir):
+    class NamesItsBase(MadeChild):
         def __new__(cls, c=0, **kwargs):
             return Made.__new__(cls, **kwargs)
 
@@ -89,7 +89,7 @@ HEIRS = """
         def run(self, b=0, **kwargs):
             super().run(**kwargs)
 
-    class Heir(Mixin, Base):
+    class Child(Mixin, Base):
         def __new__(cls, *args, **kwargs):
             return super().__new__(cls)
 
@@ -105,18 +105,18 @@ HEIRS = """
 @pytest.mark.parametrize(
     ("name", "taken"),
     [
-        ("MadeHeir", "ab"),
+        ("MadeChild", "ab"),
         ("NamesItsBase", "ac"),
         ("Mapping", "abcd"),
         ("Error", ""),
         ("Both", "b"),
-        ("Heir", "ab"),
-        ("Heir.run", "ab"),
-        ("Heir.build", "ac"),
+        ("Child", "ab"),
+        ("Child.run", "ab"),
+        ("Child.build", "ac"),
     ],
 )
 def test_kwargs_that_go_to_a_base_take_what_a_call_takes(machine, name, taken):
-    machine.add_package("peft", "0.22.0", HEIRS)
+    machine.add_package("peft", "0.22.0", SUBCLASSES)
     code = f"""
         import contextlib, peft
         for keyword in "abcd":
@@ -130,16 +130,16 @@ def test_kwargs_that_go_to_a_base_take_what_a_call_takes(machine, name, taken):
     assert machine.output_of(code) == f"{taken} {taken}".strip()
 
 
-def test_a_torch_layer_takes_its_keywords_from_an_heir(monkeypatch):
+def test_a_torch_layer_takes_its_keywords_from_a_subclass(monkeypatch):
     torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
 
-    class Heir(torch.nn.Linear):
+    class Child(torch.nn.Linear):
         def __init__(self, **kwargs):
             super().__init__(2, 2, **kwargs)
 
-    monkeypatch.setattr(peft, "Heir", Heir, raising=False)
-    assert compat.accepts("peft.Heir", "bias")
-    assert not compat.accepts("peft.Heir", "other")
+    monkeypatch.setattr(peft, "Child", Child, raising=False)
+    assert compat.accepts("peft.Child", "bias")
+    assert not compat.accepts("peft.Child", "other")
 
 
 def test_an_autograd_functions_apply_takes_what_a_call_takes(monkeypatch):

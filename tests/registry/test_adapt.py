@@ -58,7 +58,7 @@ def test_general_gemm_needs_no_workspace(operands, layout):
     a, b, _ = operands
     out, *_ = compat.adapt("general_gemm")(a, b, torch.bfloat16, layout=layout)
     left, right = (
-        each.T if flag == "T" else each for each, flag in zip((a, b), layout, strict=True)
+        matrix.T if flag == "T" else matrix for matrix, flag in zip((a, b), layout, strict=True)
     )
     assert_near(out, right.float() @ left.float())
 

@@ -23,7 +23,7 @@ def imported(path):
 
 
 def picture_of_te():
-    loaded = {name: each for name, each in sys.modules.items() if name.startswith(P)}
+    loaded = {name: module for name, module in sys.modules.items() if name.startswith(P)}
     return {name: set(vars(module)) - {"__warningregistry__"} for name, module in loaded.items()}
 
 
@@ -32,7 +32,7 @@ def test_both_homes_import_until_it_is_undone():
     missing = HOMES[since(10)]
     with compat.install_aliases():
         found = [imported(f"{home}.QuantizedTensor") for home in (*HOMES, P)]
-        assert all(each is compat.resolve("QuantizedTensor") for each in found)
+        assert all(value is compat.resolve("QuantizedTensor") for value in found)
         assert imported(missing) is importlib.import_module(missing)
         assert pickle.loads(f"c{missing}\nQuantizer\n.".encode()) is compat.resolve("Quantizer")
         scope = {}

@@ -134,12 +134,13 @@ def test_asking_before_amds_switch_is_set_does_not_spoil_tes_own_answer(rocm):
     assert ("NVTE_ROCM_ENABLE_MXFP8=1" in reason, later) == (True, "True")
 
 
+@pytest.mark.slow
 def test_doctor_shows_the_answers_and_the_faults_that_apply(rocm):
     machine = rocm()
     document = json.loads(machine.python("-m", "compat", "doctor", "--json").stdout)
     assert document["capabilities"]["mxfp4"]["supported"] is True
     assert "not yet supported for ROCm" in document["capabilities"]["fp8_block_scaling"]["reason"]
-    assert [each["capability"] for each in document["faults"]] == [
+    assert [fault["capability"] for fault in document["faults"]] == [
         "grouped_gemm",
         "grouped_linear",
         "fp8_block_scaling",
@@ -231,6 +232,7 @@ def test_the_odd_ranks_are_named():
     ]
 
 
+@pytest.mark.slow
 def test_real_ranks_find_the_one_with_an_override(tmp_path):
     pytest.importorskip("torch")
     assert compat.compare_ranks() == []
@@ -240,12 +242,12 @@ rank = int(sys.argv[1])
 dist.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=rank, world_size=2)
 same = compat.compare_ranks()
 compat.override(mxfp4=rank == 1)
-print(same, [(each.fact, each.value, each.ranks) for each in compat.compare_ranks()])
+print(same, [(found.fact, found.value, found.ranks) for found in compat.compare_ranks()])
 dist.destroy_process_group()
 """
     ranks = [
         subprocess.Popen([sys.executable, "-c", code, r], stdout=subprocess.PIPE, text=True)
         for r in "01"
     ]
-    outputs = {each.communicate()[0].splitlines()[-1] for each in ranks}
+    outputs = {process.communicate()[0].splitlines()[-1] for process in ranks}
     assert outputs == {"[] [('mxfp4', 'supported', (1,))]"}

@@ -63,7 +63,7 @@ def grouped_linear():
     assert_near(layer(x, [16, 32]), expected)
 
 
-def grouped_product(backend):
+def grouped_gemm(backend):
     from compat._backends.grouped_gemm.dispatch import BACKENDS
 
     x, weight = torch.randn(48, 64, **BF16), torch.randn(2, 64, 32, **BF16)
@@ -85,7 +85,7 @@ def delay_wgrad_hooks():
     layer, seen = linear(delay_wgrad_compute=True), []
     layer.register_wgrad_accumulation_and_reduce_hooks(lambda: seen.append(layer.weight.grad))
     delayed(layer)
-    assert [each is layer.weight.grad for each in seen] == [True]
+    assert [grad is layer.weight.grad for grad in seen] == [True]
 
 
 def delay_wgrad_cuda_graphs():
@@ -122,8 +122,8 @@ TRIALS = {
     **{name: lambda name=name: train_in(name) for name in SIZE_RULES},
     "quantized_weights": quantized_weights,
     "grouped_linear": grouped_linear,
-    "grouped_gemm": lambda: grouped_product("cublaslt"),
-    "native_grouped_gemm": lambda: grouped_product("cublaslt_grouped"),
+    "grouped_gemm": lambda: grouped_gemm("cublaslt"),
+    "native_grouped_gemm": lambda: grouped_gemm("cublaslt_grouped"),
     "delay_wgrad_compute": delayed,
     "delay_wgrad_hooks": delay_wgrad_hooks,
     "delay_wgrad_cuda_graphs": delay_wgrad_cuda_graphs,

@@ -109,13 +109,13 @@ def fault_of_path(history, release, module, name):
         return None if got is direct or got == direct else f"gives {got!r}, not {direct!r}"
     here = history.releases[release]
     # A row by hand may say that what looks like a move is none.
-    is_severed = any(":".join(each) in by_hand.ADVICE for each in history.same((module, name)))
+    is_severed = any(":".join(home) in by_hand.ADVICE for home in history.same((module, name)))
     for home in () if is_severed else filter(here.__contains__, history.same((module, name))):
         return None if got is plain(*home) else f"gives {got!r}, not the object at {home[0]}"
     if is_verdict(got, ABSENT):
         return None
     # It was followed where the wheels' text leaves doubt. It must at least be no stranger.
-    homes = [(each, name) for each in history.homes[name] if (each, name) in here]
+    homes = [(other, name) for other in history.homes[name] if (other, name) in here]
     found = [home for home in homes if plain(*home) is got]
     if found and all(history.are_unrelated((module, name), home) for home in found):
         return f"gives the unrelated {found[0]}"
@@ -124,7 +124,7 @@ def fault_of_path(history, release, module, name):
 
 def is_rightly_named(history, found, name):
     own = getattr(found, "__name__", name)
-    return own in (name, *other_names(name)) or history.are_spelt_with_each_other(name, own)
+    return own in (name, *other_names(name)) or history.are_spelled_with_each_other(name, own)
 
 
 def test_every_path(history, release):
@@ -163,7 +163,7 @@ def has_unseen_namesake(name):
 
 def test_every_bare_name(history, release):
     packages = list(queries.TITLES)
-    earlier = [queries.load(each) for each in packages[: packages.index(PACKAGE)]]
+    earlier = [queries.load(package) for package in packages[: packages.index(PACKAGE)]]
     own = [name for name in history.homes if not names.bare_paths(name, earlier)]
     assert_none({name: fault_of_bare_name(history, release, name) for name in own})
 
@@ -183,10 +183,10 @@ def test_the_catalogue_agrees_with_plain_imports(history, release):
         elif listed == key and (module, name) in here and is_verdict(direct, ABSENT):
             faults[key] = None if name.startswith("_") else "it is listed, and does not import"
     faults |= {
-        each: "it is defined, and is not listed"
-        for each in here
-        if not is_verdict(plain(*each), ABSENT, BROKEN)
-        and not catalogue.follow(".".join(each), index)
+        definition: "it is defined, and is not listed"
+        for definition in here
+        if not is_verdict(plain(*definition), ABSENT, BROKEN)
+        and not catalogue.follow(".".join(definition), index)
     }
     exports = filter(str.isidentifier, getattr(importlib.import_module(TOP), "__all__", ()))
     unlisted = (name for name in exports if not catalogue.follow(f"{TOP}.{name}", index))
@@ -222,8 +222,7 @@ def test_moved_names_resolve_in_a_release_newer_than_the_catalogue(history, rele
     index = full.releases.versions.index(release)
     if index == 0:
         pytest.skip("no release is older")
-    from tools.catalogue.building import assemble
-    from tools.catalogue.weaving import unweave
+    from tools.catalogue.weaving import assemble, unweave
 
     snapshots = unweave(Records(PACKAGE, full.releases, full.entries, full.moves))
     older = queries.Catalogue(
@@ -233,6 +232,11 @@ def test_moved_names_resolve_in_a_release_newer_than_the_catalogue(history, rele
         names, "load", lambda name: older if name == PACKAGE else queries.load(name)
     )
     monkeypatch.setattr(symbols, "_homes", {})
-    known = {each for v, held in history.releases.items() if v < release for each in held}
+    known = {
+        definition
+        for v, defined in history.releases.items()
+        if v < release
+        for definition in defined
+    }
     faults = {path: fault_of_path(history, release, *path) for path in sorted(known)}
     assert_none(faults)

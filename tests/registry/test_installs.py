@@ -21,19 +21,21 @@ pytestmark = [
 def test_the_probe_describes_the_install():
     install, te = INSTALLS[os.environ["TE_INSTALL"]], compat.probe().te
     assert (te.state, te.vendor, str(te.version)) == ("ready", install.vendor, install.version)
-    assert {each.name.replace("-", "_") for each in te.distributions} == set(install.distributions)
+    assert {part.name.replace("-", "_") for part in te.distributions} == set(install.distributions)
 
 
 def test_real_installs_of_this_release_are_described_with_its_names():
     release = compat.probe().te.version.release[:2]
-    described = [each for each in SOFTWARE.values() if Version(each.te).release[:2] == release]
+    described = [
+        software for software in SOFTWARE.values() if Version(software.te).release[:2] == release
+    ]
     if not described:
         pytest.skip("none has this release")
     needed = {name for row in CAPABILITIES.values() for name, _ in row.needs}
     # NVIDIA's source has no MXFP4, and AMD took its 2.8 before NVFP4 came.
     unshown = {MXFP4, NVFP4} if release == (2, 8) else {MXFP4}
     absent = {name for name in needed if compat.resolve(name, None) is None}
-    assert {each.lacks - unshown for each in described} == {frozenset(absent - unshown)}
+    assert {software.lacks - unshown for software in described} == {frozenset(absent - unshown)}
 
 
 def test_the_stock_wheel_alone_is_diagnosed_and_torch_still_multiplies():

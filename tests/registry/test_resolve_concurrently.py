@@ -8,7 +8,7 @@ import pytest
 import compat
 
 
-def test_threads_that_enter_a_circle_of_imports_from_both_sides(machine):
+def test_threads_that_enter_an_import_cycle_from_both_sides(machine):
     machine.add_package("peft", "0.22.0")
     for own, other in (("one", "two"), ("two", "one")):
         source = (
@@ -44,6 +44,7 @@ def compiled(body, before="", change=""):
     return done.stdout.splitlines()[-1].split()
 
 
+@pytest.mark.slow
 def test_a_first_call_inside_compiled_code_and_an_override_after_it():
     body = """
     x = x + (compat.resolve("MXFP4Tensor", None) is None)
@@ -54,6 +55,7 @@ def test_a_first_call_inside_compiled_code_and_an_override_after_it():
     assert results == ["2.0", "2.0", "4.0"]
 
 
+@pytest.mark.slow
 def test_an_answer_that_is_first_worked_out_inside_compiled_code():
     body = 'return x * 2 if compat.supports("mxfp4") or compat.supports("mxfp8") else x'
     expected = "2.0" if compat.supports("mxfp8") else "1.0"

@@ -78,7 +78,7 @@ def test_a_path_means_what_it_means_to_a_plain_import(machine):
     assert machine.output_of(code).split() == ["function", "function", "peft.tuners"]
 
 
-def test_a_misspelt_path_suggests_its_modules_names(machine):
+def test_a_misspelled_path_suggests_its_modules_names(machine):
     machine.add_package("peft", "0.22.0", "LoraConfig = 1")
     assert "Did you mean 'LoraConfig'?" in outcome(machine, "peft.LoRAConfg")[1]
 

@@ -64,6 +64,7 @@ def test_an_abandoned_home_that_fails_to_import_is_passed_over(fork):
     assert "ImportError: moved" in fork.output_of(OUTCOME.format(OLD_PATH))
 
 
+@pytest.mark.slow
 def test_a_name_that_only_the_install_has(fork):
     fork.write(f"{P}/one.py", "def brand_new(a, b): return a + b")
     assert fork.output_of(OUTCOME.format("brand_new")) == "3"

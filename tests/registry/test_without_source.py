@@ -7,7 +7,7 @@ from textwrap import dedent
 import pytest
 
 from compat._registry.kwargs_uses import in_bytecode, in_source
-from tests.registry.test_accepts import HEIRS
+from tests.registry.test_accepts import SUBCLASSES
 from tests.registry.test_resolve_unlisted import OLD_PATH, OUTCOME, ROPE, P
 
 READERS = """
@@ -26,12 +26,12 @@ TAKEN = {
     "hands_on": "abcd",
     "instance": "a",
     "partial": "a",
-    "MadeHeir": "ab",
+    "MadeChild": "ab",
     "NamesItsBase": "ac",
     "Mapping": "abcd",
-    "Heir": "ab",
-    "Heir.run": "ab",
-    "Heir.build": "ac",
+    "Child": "ab",
+    "Child.run": "ab",
+    "Child.build": "ac",
 }
 
 
@@ -53,7 +53,7 @@ FORMS = ["bytecode", "zipped", "zipped bytecode"]
 
 @pytest.mark.parametrize("form", ["source", *FORMS, "exec"])
 def test_accepts(machine, form):
-    source = dedent(HEIRS) + dedent(READERS)
+    source = dedent(SUBCLASSES) + dedent(READERS)
     machine.add_package("peft", "0.22.0", f"exec({source!r})" if form == "exec" else source)
     repackage(machine, "peft", form)
     code = f"""

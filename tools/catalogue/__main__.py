@@ -10,9 +10,8 @@ from compat._registry.catalogue.queries import FOLDER, Catalogue
 from compat._registry.catalogue.records import parse, render
 from compat._registry.names import PINNED, read_pins
 from tools.catalogue import index
-from tools.catalogue.building import assemble
 from tools.catalogue.pins import new_pins
-from tools.catalogue.weaving import unweave
+from tools.catalogue.weaving import assemble, unweave
 from tools.catalogue.wheels import read_wheel
 
 
@@ -46,9 +45,11 @@ def main(arguments=None):
 
 
 def _write(before, after):
-    """Only now that every wheel has been read, so that a failure leaves the old catalogue."""
+    """Write the files. Called last, so that a failure leaves the old catalogue in place."""
     pinned = PINNED.read_text("utf-8")
-    pins = new_pins(*([Catalogue(each) for each in side.values()] for side in (before, after)))
+    pins = new_pins(
+        *([Catalogue(records) for records in side.values()] for side in (before, after))
+    )
     lines = [f"{name} {path}\n" for name, path in pins.items() if name not in read_pins(pinned)]
     PINNED.write_text("".join((pinned, *lines)), "utf-8")
     for package, records in after.items():

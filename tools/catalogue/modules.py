@@ -35,11 +35,11 @@ class Module(NamedTuple):
 def read_module(name: str, is_package: bool, source: bytes) -> Module:
     *outer, own = name.split(".")
     parent = None
-    for each in outer:
-        parent = griffe.Module(each, filepath=Path(each, "__init__.py"), parent=parent)
+    for package in outer:
+        parent = griffe.Module(package, filepath=Path(package, "__init__.py"), parent=parent)
     file = Path(own, "__init__.py") if is_package else Path(f"{own}.py")
     read = griffe.visit(own, file, source.decode(), extensions=_EXTENSIONS, parent=parent)
-    exports = None if read.exports is None else [str(each) for each in read.exports]
+    exports = None if read.exports is None else [str(export) for export in read.exports]
     module = Module({}, [], exports, [], {}, None)
     for key, member in read.members.items():
         if key.endswith("/*"):
@@ -64,7 +64,7 @@ def _facts(name, member):
         yield name, Fact("class", tuple(map(_path, member.bases)))
         for key, inner in member.members.items():
             yield from _facts(f"{name}.{key}", inner)
-        made_by = {each.callable_path for each in member.decorators} & _DATACLASSES.keys()
+        made_by = {decorator.callable_path for decorator in member.decorators} & _DATACLASSES.keys()
         if made_by and "__init__" not in member.members:
             tokens = ("+", *_fields(member), *_DATACLASSES[made_by.pop()])
             yield f"{name}.__init__", Fact("method", tokens)
@@ -81,7 +81,7 @@ def _path(expression):
 def _function(function):
     is_bound = function.parent.is_class and "staticmethod" not in function.labels
     parameters = [
-        (each.name, _KINDS[each.kind], each.default is not None) for each in function.parameters
+        (param.name, _KINDS[param.kind], param.default is not None) for param in function.parameters
     ]
     takes_self = is_bound and parameters and not parameters[0][1].startswith("variadic")
     tokens = list(spell(parameters[1:] if takes_self else parameters))
@@ -90,7 +90,7 @@ def _function(function):
         if called == "deprecate_kwarg":
             call = ast.parse(str(decorator.value), mode="eval").body
             given = dict(zip(("old_name", "version", "new_name"), call.args, strict=False))
-            given |= {each.arg: each.value for each in call.keywords}
+            given |= {keyword.arg: keyword.value for keyword in call.keywords}
             if "new_name" in given:
                 tokens.append(f"{given['old_name'].value}>{given['new_name'].value}")
         elif called in ("filter_out_non_signature_kwargs", "as_validated_field"):
@@ -107,7 +107,9 @@ def _fields(dataclass):
             continue
         has_default = member.value is not None
         if isinstance(member.value, griffe.ExprCall) and _path(member.value).endswith(".field"):
-            options = {getattr(each, "name", ""): str(each) for each in member.value.arguments}
+            options = {
+                getattr(option, "name", ""): str(option) for option in member.value.arguments
+            }
             if options.get("init") == "init=False":
                 continue
             has_default = "default" in options or "default_factory" in options

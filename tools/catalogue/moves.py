@@ -8,7 +8,7 @@ from compat._registry.catalogue.records import DEFINITIONS, name_of
 
 
 def find_moves(catalogue: Catalogue, snapshots):
-    """Pairs of an old and a new key."""
+    """Return `(old key, new key)` for each definition that moved."""
     moves = []
     gone = defaultdict(dict)  # by name, the last release of each key that has no successor yet
     for release in range(1, len(snapshots)):
@@ -24,7 +24,7 @@ def find_moves(catalogue: Catalogue, snapshots):
 
 
 def _match(catalogue, release, gone, arrived, shared_keys):
-    """By four kinds of evidence, the strongest first. Takes what it matches out of `gone`."""
+    """Pair old and new keys by four kinds of evidence, strongest first. Updates `gone`."""
     moves = []
 
     def accept(old, new):
@@ -43,7 +43,7 @@ def _match(catalogue, release, gone, arrived, shared_keys):
         moves += [(old, new) for old in _shims_of(catalogue, new, release)]
     routes = {tuple(key.partition(":")[0] for key in move) for move in moves}
     for new in sorted(arrived):
-        if old := _fellow_traveller(catalogue, new, release, gone[name_of(new)], routes):
+        if old := _moved_with_neighbors(catalogue, new, release, gone[name_of(new)], routes):
             accept(old, new)
     return moves
 
@@ -59,8 +59,8 @@ def _shims_of(catalogue, new, release):
             yield old
 
 
-def _fellow_traveller(catalogue, new, release, gone, routes):
-    """A class or function that left one module for another together with its neighbours."""
+def _moved_with_neighbors(catalogue, new, release, gone, routes):
+    """A class or function that left one module for another together with its neighbors."""
     kind = catalogue.kind(new, release)
     olds = [
         old
@@ -73,7 +73,7 @@ def _fellow_traveller(catalogue, new, release, gone, routes):
 
 
 def _definitions(snapshot):
-    """Members move with their class, and so are left out."""
+    """The keys of top-level definitions. Members move with their class."""
     return {
         key
         for key, fact in snapshot.items()
@@ -82,7 +82,7 @@ def _definitions(snapshot):
 
 
 def _redirections(catalogue, keys, release):
-    """The definitions that one path gave before and after: upstream's own word for a move."""
+    """Pairs of definitions that one path led to before and after, as when upstream re-exports."""
     pairs = ([catalogue.definition(key, at) for at in (release - 1, release)] for key in keys)
     return {(old, new) for old, new in pairs if old != new}
 

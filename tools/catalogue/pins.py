@@ -16,7 +16,7 @@ def new_pins(before, after):
 def _is_one_object(paths, catalogues):
     lineages = set()
     for path in paths:
-        catalogue = next(each for each in catalogues if path.startswith(f"{each.package}."))
+        catalogue = next(known for known in catalogues if path.startswith(f"{known.package}."))
         keys = (catalogue.follow(path, at) for at in range(catalogue.releases.newest, -1, -1))
         lineages.add(catalogue.lineage(next(filter(None, keys), path)))
     return len(lineages) == 1

@@ -20,25 +20,27 @@ class RuntimeView(griffe.Extension):
     def on_module_node(self, *, node, agent, **_):
         lazy = list(_lazy_statements(node))
         # A name that an optional dependency may replace is still this module's own.
-        placeholders = [each for each in node.body if _is_placeholder(each)]
+        placeholders = [statement for statement in node.body if _is_placeholder(statement)]
         bindings = lazy if _is_replaced(node) else [*_bindings(node.body), *lazy]
         _blur_reassignments(bindings)
         foreign = _foreign_imports(bindings, agent.parent.package.name if agent.parent else "")
-        kept = [each for each in placeholders if ast.unparse(each.targets[0]) in foreign]
-        node.body = [ast.fix_missing_locations(each) for each in (*bindings, *kept)]
+        kept = [
+            statement for statement in placeholders if ast.unparse(statement.targets[0]) in foreign
+        ]
+        node.body = [ast.fix_missing_locations(statement) for statement in (*bindings, *kept)]
 
 
 def _is_replaced(module):
     """A lazy module takes its place in `sys.modules`, and has none of its own names."""
-    blocks = (each for each in module.body if isinstance(each, ast.If | ast.Assign))
-    calls = (each for block in blocks for each in ast.walk(block) if isinstance(each, ast.Call))
+    blocks = (node for node in module.body if isinstance(node, ast.If | ast.Assign))
+    calls = (node for block in blocks for node in ast.walk(block) if isinstance(node, ast.Call))
     return any(ast.unparse(call.func) == "_LazyModule" for call in calls)
 
 
 def _blur_reassignments(statements):
     """A name that is assigned twice is a variable, and no alias of what it got last."""
     seen = set()
-    for node in (each for each in statements if isinstance(each, ast.Assign)):
+    for node in (statement for statement in statements if isinstance(statement, ast.Assign)):
         name = ast.unparse(node.targets[0])
         if name in seen and isinstance(node.value, ast.Name | ast.Attribute):
             node.value = ast.Constant(...)
@@ -73,7 +75,7 @@ def _bindings(statements):
                 others = _bindings(node.orelse)
                 kept += taken + others if test.startswith("not ") else others + taken
             case ast.Try():
-                fallbacks = [each for handler in node.handlers for each in handler.body]
+                fallbacks = [statement for handler in node.handlers for statement in handler.body]
                 kept += _bindings(fallbacks + node.body + node.orelse + node.finalbody)
             case ast.With():
                 kept += _bindings(node.body)
@@ -83,7 +85,7 @@ def _bindings(statements):
                 kept += _assignments(target)
             case ast.Delete():
                 gone = {ast.unparse(target) for target in node.targets}
-                kept = [each for each in kept if not _binds_only(each, gone)]
+                kept = [earlier for earlier in kept if not _binds_only(earlier, gone)]
             case ast.ClassDef():
                 node.body = _bindings(node.body)
                 kept.append(node)
@@ -96,7 +98,7 @@ def _bindings(statements):
 
 
 def _assignments(target):
-    names = (each.id for each in ast.walk(target) if isinstance(each, ast.Name))
+    names = (node.id for node in ast.walk(target) if isinstance(node, ast.Name))
     return [_statement(f"{name} = ...") for name in names]
 
 
@@ -111,8 +113,8 @@ def _statement(source):
 
 
 def _strings(node):
-    constants = (each.value for each in ast.walk(node) if isinstance(each, ast.Constant))
-    return [each for each in constants if isinstance(each, str)]
+    constants = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
+    return [value for value in constants if isinstance(value, str)]
 
 
 def _lazy_statements(module):
@@ -124,12 +126,12 @@ def _lazy_statements(module):
     for node in module.body:
         if isinstance(node, ast.FunctionDef) and node.name == "__getattr__":
             used = [tables[n.id] for n in ast.walk(node) if getattr(n, "id", None) in tables]
-            served = {name for each in (node, *used) for name in _strings(each)}
+            served = {name for part in (node, *used) for name in _strings(part)}
             for name in filter(str.isidentifier, sorted(served)):
                 yield _statement(f"{SERVED}{name} = ...")
         elif isinstance(node, ast.If | ast.Try | ast.Assign | ast.AnnAssign | ast.Expr):
-            for each in ast.walk(node):
-                yield from map(_statement, _lazy_sources(each))
+            for part in ast.walk(node):
+                yield from map(_statement, _lazy_sources(part))
 
 
 def _lazy_sources(node):

@@ -3,19 +3,17 @@
 from collections import defaultdict
 from difflib import SequenceMatcher
 
-from compat._registry.catalogue.records import Entry, Records
+from compat._registry.catalogue.queries import Catalogue
+from compat._registry.catalogue.records import Entry, Records, Releases
+from tools.catalogue.moves import find_moves
 
 
-def weave(snapshots):
-    facts = defaultdict(lambda: defaultdict(dict))
-    for release, snapshot in enumerate(snapshots):
-        for key, fact in snapshot.items():
-            facts[key][fact.kind][release] = fact.tokens
-    # A class comes last of a key's entries, so that its members' lines follow it.
-    return {
-        key: [_entry(kind, kinds[kind]) for kind in sorted(kinds, key="class".__eq__)]
-        for key, kinds in facts.items()
-    }
+def assemble(package: str, snapshots) -> Records:
+    """A package's records, from a snapshot for each version."""
+    versions = sorted(snapshots)
+    ordered = [snapshots[version] for version in versions]
+    records = Records(package, Releases(map(str, versions)), _weave(ordered), [])
+    return records._replace(moves=find_moves(Catalogue(records), ordered))
 
 
 def unweave(records: Records):
@@ -28,6 +26,18 @@ def unweave(records: Records):
             if entry.releases >> release & 1
         }
         for release, version in enumerate(records.releases.versions)
+    }
+
+
+def _weave(snapshots):
+    facts = defaultdict(lambda: defaultdict(dict))
+    for release, snapshot in enumerate(snapshots):
+        for key, fact in snapshot.items():
+            facts[key][fact.kind][release] = fact.tokens
+    # A class comes last of a key's entries, so that its members' lines follow it.
+    return {
+        key: [_entry(kind, kinds[kind]) for kind in sorted(kinds, key="class".__eq__)]
+        for key, kinds in facts.items()
     }
 
 

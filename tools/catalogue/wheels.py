@@ -42,9 +42,8 @@ def read_wheel(path: Path, package: str) -> dict[str, Fact]:
             modules.setdefault(name, _UNREAD._replace(lazy_folder=None))
     models = model_names(modules)
     odd = (name for name in of_models if not is_named_after(name, models))
-    return {f"{package}:{name}": Fact("outside") for name in odd} | _Linker(
-        package, modules
-    ).snapshot()
+    outside = {f"{package}:{name}": Fact("outside") for name in odd}
+    return outside | _Linker(package, modules).snapshot()
 
 
 def _listed_exports(source):
@@ -103,23 +102,25 @@ class _Linker:
                 self.open.add(name)
                 continue
             public = (
-                each for each in self._scope(source) if each.isidentifier() and each[0] != "_"
+                member
+                for member in self._scope(source)
+                if member.isidentifier() and member[0] != "_"
             )
-            yield from ((source, each) for each in self.modules[source].exports or list(public))
+            yield from ((source, export) for export in self.modules[source].exports or list(public))
         if module.lazy_folder is not None:
             folder = f"{name}.{module.lazy_folder}".rstrip(".")
             for source in self._modules_under(folder):
-                yield from ((source, each) for each in self.modules[source].exports or ())
+                yield from ((source, export) for export in self.modules[source].exports or ())
         for served in module.served:
             for folder in (name, name.rpartition(".")[0]):
                 homes = [
-                    each for each in self._modules_under(folder) if self._defines(each, served)
+                    inner for inner in self._modules_under(folder) if self._defines(inner, served)
                 ]
                 if len(homes) == 1:
                     yield homes[0], served
 
     def _modules_under(self, folder):
-        return (each for each in self.modules if each.startswith(f"{folder}."))
+        return (module for module in self.modules if module.startswith(f"{folder}."))
 
     def _defines(self, module, name):
         return self.modules[module].facts.get(name, Fact("from")).kind != "from"
@@ -128,7 +129,7 @@ class _Linker:
         if fact.kind == "class":
             bases = (base for base in fact.tokens if base not in _NEUTRAL_BASES)
             found = (self._follow(base) or UNKNOWN for base in bases)
-            return Fact("class", tuple(each if each != key else UNKNOWN for each in found))
+            return Fact("class", tuple(base if base != key else UNKNOWN for base in found))
         if fact.kind not in ("from", "copy"):
             return fact
         target = self._follow(fact.tokens[0])

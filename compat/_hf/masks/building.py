@@ -24,9 +24,45 @@ _CREATORS = {
     "sliding": "create_sliding_window_causal_mask",
     "chunked": "create_chunked_causal_mask",
 }
+_CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past", "cache_params")
+_CAUSAL_MASKS = ("full", "sliding", "chunked")
+_PADDING_KEYWORDS = ("conv_mask", "mamba_attention_mask")
 
 
-class Masks:
+def layer_masks(
+    model: nn.Module,
+    inputs_embeds: Tensor,
+    attention_mask: Any,
+    *,
+    cache: Any = None,
+    position_ids: Tensor | None = None,
+) -> list[dict[str, Any]]:
+    """For each decoder layer that the model holds, the keywords that carry its masks.
+
+    They include `cache`, if given, and `cache_position`, where a layer still takes it. Call this
+    before the first layer runs: the masks depend on how much the cache holds.
+    """
+    if torch.compiler.is_compiling():  # reading bytecode and signatures cannot be traced
+        untraced: Callable[..., list[dict[str, Any]]] = torch.compiler.disable(layer_masks)
+        return untraced(
+            model, inputs_embeds, attention_mask, cache=cache, position_ids=position_ids
+        )
+    decoder = find_decoder(model)
+    layers = layers_of(decoder)
+    _require_usual_masks(decoder.config)
+    masks = _Masks(decoder, inputs_embeds, attention_mask, cache, position_ids)
+    pairs = list(zip(decoder.layers.values(), layers, strict=True))
+    masks.warn_if_mid_forward([module for module, layer in pairs if layer.mask in _CAUSAL_MASKS])
+    masks.mark_cache_as_used()
+    return [
+        {} if _is_placeholder(module) else _keywords(module, layer, decoder, masks)
+        for module, layer in pairs
+    ]
+
+
+class _Masks:
+    """The masks of one forward pass. Each kind is built on first use."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -37,10 +73,10 @@ class Masks:
     ) -> None:
         _check(inputs_embeds, attention_mask, position_ids)
         self.cache = cache
-        self._filled = _as_filled(cache, decoder)
+        self._stage_cache = _stage_view(cache, decoder)
         self._decoder = decoder
         self._embeds = inputs_embeds
-        self._given = attention_mask
+        self._attention_mask = attention_mask
         self._position_ids = position_ids
         self._built: dict[Mask, Any] = {"none": None}
         if _is_2d(attention_mask) and isinstance(seen := self._tokens_seen(), int):
@@ -52,7 +88,7 @@ class Masks:
                 )
 
     def get(self, mask: Mask, layer_type: str | None = None) -> Any:
-        if isinstance(self._given, Mapping) and mask != "none":
+        if isinstance(self._attention_mask, Mapping) and mask != "none":
             return self._prepared(mask, layer_type)
         if mask not in self._built:
             self._built[mask] = self._build(mask)
@@ -94,26 +130,26 @@ class Masks:
         if self.cache is None:
             return 0
         keys = getattr(self.cache, "key_cache", None)
-        if keys and not any(isinstance(each, Tensor) and each.numel() for each in keys):
+        if keys and not any(isinstance(key, Tensor) and key.numel() for key in keys):
             return 0  # older hybrid caches give the batch size when they are empty
         if hasattr(self.cache, "get_seq_length"):
             with suppress(ValueError):  # raised by a cache that has no attention layer
-                return self._filled.get_seq_length()
-        if _is_2d(self._given):
-            return self._given.shape[1] - self._embeds.shape[1]
+                return self._stage_cache.get_seq_length()
+        if _is_2d(self._attention_mask):
+            return self._attention_mask.shape[1] - self._embeds.shape[1]
         raise InvalidValue(
             f"A {type(self.cache).__name__} does not count its tokens. "
             "Pass a 2-D attention_mask over the cached tokens and the new ones."
         )
 
     def _build(self, mask: Mask) -> Any:
-        inputs = (self._decoder.config, self._embeds, self._given, self._filled)
+        inputs = (self._decoder.config, self._embeds, self._attention_mask, self._stage_cache)
         if mask == "counts":
             return resolve("transformers.masking_utils.create_compression_mask")(*inputs)
         if mask == "padding_2d":
             length = self._embeds.shape[1]  # a token that is being generated is never padding
-            is_needed = _is_2d(self._given) and length > 1
-            return self._given[:, -length:].contiguous() if is_needed else None
+            is_needed = _is_2d(self._attention_mask) and length > 1
+            return self._attention_mask[:, -length:].contiguous() if is_needed else None
         if own := getattr(self._decoder.owners[-1], "_update_causal_mask", None):
             return self._from_older_code(own)
         # Under SDPA a plain causal mask is left as None, which an indexer cannot work with.
@@ -123,7 +159,7 @@ class Masks:
         )
 
     def _from_older_code(self, update_causal_mask: Any) -> Any:
-        """Such a model's attention and cache expect its own mask, not the shared functions'."""
+        """Call the model's own mask method: its attention and cache expect that mask."""
         if self._is_packed() and "flash" not in str(self._decoder.config._attn_implementation):
             warnings.warn(
                 "position_ids mark packed sequences, but this model builds its mask without them, "
@@ -131,10 +167,10 @@ class Masks:
                 stacklevel=1,
             )
         known = {
-            "attention_mask": self._given,
+            "attention_mask": self._attention_mask,
             "input_tensor": self._embeds,
             "cache_position": self.cache_position,
-            "past_key_values": self._filled,
+            "past_key_values": self._stage_cache,
             "output_attentions": False,
             "head_mask": None,
             "alibi": None,
@@ -144,34 +180,34 @@ class Masks:
 
     def _is_packed(self) -> bool:
         positions = self._position_ids
-        if positions is None or self._given is not None or self.cache is not None:
+        if positions is None or self._attention_mask is not None or self.cache is not None:
             return False
         return bool((positions.diff() < 0).any())
 
     def _prepared(self, mask: Mask, layer_type: str | None) -> Any:
-        """`generate` and multimodal models hand their text model a dict of finished masks."""
-        keys = [layer_type, *(name for name, each in BUILT_IN.items() if each == mask)]
+        """Pick from a dict of finished masks, as `generate` and multimodal models pass."""
+        keys = [layer_type, *(name for name, kind in BUILT_IN.items() if kind == mask)]
         if mask == "counts":
             keys.append("compression")
         for key in keys:
-            if key in self._given:
-                return self._given[key]
+            if key in self._attention_mask:
+                return self._attention_mask[key]
         raise InvalidValue(
-            f"attention_mask is a dict of {sorted(self._given)}, and a layer needs "
+            f"attention_mask is a dict of {sorted(self._attention_mask)}, and a layer needs "
             f"{layer_type or keys[1]!r}. Add that mask, or pass the 2-D padding mask."
         )
 
 
-def _as_filled(cache: Any, decoder: Decoder) -> Any:
-    """transformers measures a cache by its first layers, which a later pipeline stage leaves empty.
+def _stage_view(cache: Any, decoder: Decoder) -> Any:
+    """A view of the cache in which a pipeline stage's own layers stand in for those it lacks.
 
-    So such a stage gets a view, with one of its own layers in the place of each that it lacks.
+    transformers measures a cache by its first layers, which a later stage leaves empty.
     """
     layers = getattr(cache, "layers", None)
     if not isinstance(layers, list) or index_of(next(iter(decoder.layers.values()), None)) == 0:
         return cache
-    held = set(map(index_of, decoder.layers.values()))
-    own = {type(layer): layer for index, layer in enumerate(layers) if index in held}
+    own_indices = set(map(index_of, decoder.layers.values()))
+    own = {type(layer): layer for index, layer in enumerate(layers) if index in own_indices}
     if not own:
         return cache
     view, any_own = copy.copy(cache), next(iter(own.values()))
@@ -212,43 +248,7 @@ def _check(embeds: object, mask: object, position_ids: object) -> None:
         )
 
 
-_CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past", "cache_params")
-_CAUSAL_MASKS = ("full", "sliding", "chunked")
-_PADDING_KEYWORDS = ("conv_mask", "mamba_attention_mask")
-
-
-def layer_masks(
-    model: nn.Module,
-    inputs_embeds: Tensor,
-    attention_mask: Any,
-    *,
-    cache: Any = None,
-    position_ids: Tensor | None = None,
-) -> list[dict[str, Any]]:
-    """For each decoder layer that the model holds, the keywords that carry its masks.
-
-    They include `cache`, if given, and `cache_position`, where a layer still takes it. Call this
-    before the first layer runs: the masks depend on how much the cache holds.
-    """
-    if torch.compiler.is_compiling():  # reading source and signatures cannot be traced
-        untraced: Callable[..., list[dict[str, Any]]] = torch.compiler.disable(layer_masks)
-        return untraced(
-            model, inputs_embeds, attention_mask, cache=cache, position_ids=position_ids
-        )
-    decoder = find_decoder(model)
-    layers = layers_of(decoder)
-    _require_usual_masks(decoder.config)
-    masks = Masks(decoder, inputs_embeds, attention_mask, cache, position_ids)
-    pairs = list(zip(decoder.layers.values(), layers, strict=True))
-    masks.warn_if_mid_forward([module for module, layer in pairs if layer.mask in _CAUSAL_MASKS])
-    masks.mark_cache_as_used()
-    return [
-        {} if _is_placeholder(module) else _keywords(module, layer, decoder, masks)
-        for module, layer in pairs
-    ]
-
-
-def _keywords(module: Any, layer: Layer, decoder: Decoder, masks: Masks) -> dict[str, Any]:
+def _keywords(module: Any, layer: Layer, decoder: Decoder, masks: _Masks) -> dict[str, Any]:
     declared = _declared(module)
     keywords = _mask_keywords(declared, layer, decoder, masks)
     if masks.cache is not None:
@@ -260,7 +260,7 @@ def _keywords(module: Any, layer: Layer, decoder: Decoder, masks: Masks) -> dict
 
 
 def _mask_keywords(
-    declared: frozenset[str], layer: Layer, decoder: Decoder, masks: Masks
+    declared: frozenset[str], layer: Layer, decoder: Decoder, masks: _Masks
 ) -> dict[str, Any]:
     if layer.mask == "none" and "attention_mask" not in declared:
         return {}
@@ -288,14 +288,14 @@ def _cache_keyword(module: nn.Module, decoder: Decoder) -> str:
 
 
 def _declared(module: Any) -> frozenset[str]:
-    """A framework's wrapper that hands everything on takes what the layer inside it does."""
+    """The layer's `forward` parameters, looking through wrappers that pass everything on."""
     classes: Iterator[type] = map(type, module.modules())
     return next(filter(None, map(_parameters, classes)), frozenset())
 
 
 @functools.cache
 def _parameters(module_class: type) -> frozenset[str]:
-    """Those of the nearest `forward` that names its arguments, past any that only hand them on."""
+    """The parameters of the nearest `forward` in the MRO that names a mask or a cache."""
     for base in module_class.__mro__:
         if "forward" in vars(base):
             names = frozenset(inspect.signature(vars(base)["forward"]).parameters)

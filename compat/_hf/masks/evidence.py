@@ -40,6 +40,8 @@ _SELECTORS = {
 
 
 class Evidence(NamedTuple):
+    """The names that a decoder's `forward` and mask methods use, and what they imply."""
+
     names: frozenset[str]
     is_stock: bool  # transformers' own code, whose every way to build a causal mask is known
 

@@ -1,4 +1,4 @@
-"""`mask_kinds`: from the declared layer types and the decoder's source to each layer's mask."""
+"""`mask_kinds`: each layer's mask, from its declared type and the decoder's code."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ def mask_kinds(model_or_config: Any) -> list[Kind]:
         evidence = evidence_for_config(config)
         _require_causal(config, evidence)
         types = _types_in(config) or [None] * _layer_count(config)
-        layers = [Layer(each, _mask(each, config, evidence)) for each in types]
+        layers = [Layer(declared, _mask(declared, config, evidence)) for declared in types]
         is_guessed = not evidence.builds_any and not family_of(config).every_layer
         if is_guessed and any(layer.declared is None and layer.mask != "full" for layer in layers):
             warnings.warn(
@@ -46,7 +46,7 @@ def mask_kinds(model_or_config: Any) -> list[Kind]:
 def layers_of(decoder: Decoder) -> list[Layer]:
     evidence = evidence_for(decoder)
     _require_causal(decoder.config, evidence)
-    return [Layer(each, _mask(each, decoder.config, evidence)) for each in _types_of(decoder)]
+    return [Layer(name, _mask(name, decoder.config, evidence)) for name in _types_of(decoder)]
 
 
 def _mask(layer_type: str | None, config: Any, evidence: Evidence) -> Mask:
@@ -142,7 +142,7 @@ def _type_on(layer: nn.Module | None) -> str | None:
 
 
 def _index(key: str, layer: nn.Module | None) -> int:
-    """A slice of a ModuleList is numbered anew, so the layer's own record comes first."""
+    """The layer's index in the whole model. Prefers `layer_idx`, since slices are renumbered."""
     if (index := index_of(layer)) is not None:
         return index
     return int(key) if layer is None and key.isdigit() else -1

@@ -33,7 +33,7 @@ _registered: list[tuple[str, Kind]] = []
 
 
 class Family(NamedTuple):
-    """Where a model type departs from what its config and the names in its source suggest."""
+    """Where a model type departs from what its config and the names in its code suggest."""
 
     every_layer: Kind | None = None
     same_mask_for_all: bool = False
@@ -82,7 +82,7 @@ def register_layer_type(name: str, kind: Kind) -> Handle:
     _registered.append(entry)
 
     def undo() -> None:
-        _registered[:] = [each for each in _registered if each is not entry]
+        _registered[:] = [other for other in _registered if other is not entry]
 
     return Handle(undo)
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 PACKAGE = "transformer_engine"
 
 
-class Row(NamedTuple):
+class _Row(NamedTuple):
     """The keys are "renamed" if callers use all in the same way, and "replaced" if they do not.
 
     A "replaced" key is never followed, even where it looks as if it had moved.
@@ -20,25 +20,25 @@ class Row(NamedTuple):
     advice: str = ""
 
 
-def _row(relation: Literal["renamed", "replaced", "rocm"], *keys: str, advice: str = "") -> Row:
-    return Row(relation, tuple(f"{PACKAGE}.{key}" for key in keys), advice)
+def _row(relation: Literal["renamed", "replaced", "rocm"], *keys: str, advice: str = "") -> _Row:
+    return _Row(relation, tuple(f"{PACKAGE}.{key}" for key in keys), advice)
 
 
-def _storage(name: str, module: str) -> Row:
+def _storage(name: str, module: str) -> _Row:
     old = f"pytorch.tensor._internal.{module}_base:{name}Base"
     return _row("renamed", old, f"pytorch.tensor.storage.{module}_storage:{name}Storage")
 
 
-def _manager(old: str, new: str) -> Row:
+def _manager(old: str, new: str) -> _Row:
     manager = "pytorch.quantization:FP8GlobalStateManager"
     return _row("renamed", f"{manager}.{old}", f"{manager}.{new}")
 
 
-def _state(old: str) -> Row:
+def _state(old: str) -> _Row:
     return _manager(old, f"quantization_state.{old.lower()}")
 
 
-ROWS = (
+_ROWS = (
     _row(
         "renamed",
         "pytorch.tensor.quantized_tensor:QuantizedTensorBase",
@@ -97,6 +97,6 @@ ROWS = (
            for keyword in ("keep_fp8_weight_transpose_cache", "use_fsdp2"))),
 )  # fmt: skip
 
-RENAMES = tuple(row.keys for row in ROWS if row.relation == "renamed")
-ADVICE = {key: row.advice for row in ROWS if row.relation == "replaced" for key in row.keys}
-ROCM_ONLY = tuple(key for row in ROWS if row.relation == "rocm" for key in row.keys)
+RENAMES = tuple(row.keys for row in _ROWS if row.relation == "renamed")
+ADVICE = {key: row.advice for row in _ROWS if row.relation == "replaced" for key in row.keys}
+ROCM_ONLY = tuple(key for row in _ROWS if row.relation == "rocm" for key in row.keys)

@@ -23,11 +23,11 @@ def lists_member(package: str, name: str) -> bool:
 
 
 def model_names(modules: Iterable[str]) -> frozenset[str]:
-    folders = (each for each in modules if each.startswith("transformers.models."))
-    return frozenset(each.split(".")[2].replace("_", "") for each in folders if is_left_out(each))
+    folders = (module for module in modules if module.startswith("transformers.models."))
+    return frozenset(name.split(".")[2].replace("_", "") for name in folders if is_left_out(name))
 
 
 def is_named_after(name: str, models: frozenset[str]) -> bool:
-    """As `Qwen3MoeConfig` is after `qwen3_moe`. Of the models' exports, only others are listed."""
+    """Whether it starts with a model's name, as `Qwen3MoeConfig` does. Those are not listed."""
     syllables = _SYLLABLE.findall(re.sub("^(TF|Flax)", "", name))
     return name[:1].isupper() and any(start.lower() in models for start in accumulate(syllables))

@@ -44,8 +44,11 @@ class Parameters(NamedTuple):
         )
 
 
-def _names(tokens: Iterable[str]) -> list[str]:
-    return [name for token in tokens if (name := token.rstrip("=")).isidentifier()]
+class Shape(NamedTuple):
+    """Enough of a definition to recognize it after a move."""
+
+    kind: str
+    parts: frozenset[str]  # a function's parameters, or what a class or module defines
 
 
 def spell(parameters: Iterable[tuple[str, str, bool]]) -> tuple[str, ...]:
@@ -65,15 +68,10 @@ def spell(parameters: Iterable[tuple[str, str, bool]]) -> tuple[str, ...]:
 
 def of_signature(signature: inspect.Signature) -> Parameters:
     described = (
-        (each.name, each.kind.description, each.default is not each.empty)
-        for each in signature.parameters.values()
+        (parameter.name, parameter.kind.description, parameter.default is not parameter.empty)
+        for parameter in signature.parameters.values()
     )
     return Parameters.read(spell(described))
-
-
-class Shape(NamedTuple):
-    kind: str
-    parts: frozenset[str]  # a function's parameters, or what a class or module defines
 
 
 def shape_of(kind: str, parts: Iterable[str]) -> Shape:
@@ -90,7 +88,11 @@ def likeness(first: Shape, second: Shape) -> float:
 
 
 def is_same_object(first: Shape, second: Shape, *, name_is_unique: bool) -> bool:
-    """A name that the package gives to one thing only is evidence itself; a common one is none."""
+    """Whether two namesakes are one object. A unique name needs less likeness."""
     if name_is_unique:
         return likeness(first, second) >= 0.4
     return likeness(first, second) >= 0.8 and len(first.parts & second.parts) >= 3
+
+
+def _names(tokens: Iterable[str]) -> list[str]:
+    return [name for token in tokens if (name := token.rstrip("=")).isidentifier()]

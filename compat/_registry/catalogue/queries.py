@@ -54,14 +54,18 @@ class Catalogue:
 
     def defined_in(self, key: str) -> int:
         """The releases in which the key is a definition, and not an import."""
-        return sum(each.releases for each in self.entries.get(key, ()) if each.kind in DEFINITIONS)
+        return sum(
+            entry.releases for entry in self.entries.get(key, ()) if entry.kind in DEFINITIONS
+        )
 
     def listed_in(self, key: str) -> int:
-        return sum(each.releases for each in self.entries.get(key, ()))
+        return sum(entry.releases for entry in self.entries.get(key, ()))
 
     def exported_in(self, key: str) -> int:
         """The releases in which the key is an import that a package's `__init__` makes."""
-        imported = sum(each.releases for each in self.entries.get(key, ()) if each.kind == "from")
+        imported = sum(
+            entry.releases for entry in self.entries.get(key, ()) if entry.kind == "from"
+        )
         return imported & self._packages.get(key.partition(":")[0], 0)
 
     def members(self, key: str) -> list[str]:
@@ -97,7 +101,9 @@ class Catalogue:
             member = child_key(key, name)
             found = self.definition(member, release) or self.submodule(key, name, release)
             is_ever_listed = member in self.entries or f"{path_of(member)}:" in self.entries
-            is_open = "open" in fact.tokens and (key != self.root or self.may_be_a_models(name))
+            is_open = "open" in fact.tokens and (
+                key != self.root or self.may_belong_to_a_model(name)
+            )
             is_unlisted = is_open or name.startswith("__")
             # transformers' lazy modules answer to these with the class that lacks the "Fast".
             is_made_up = (
@@ -108,7 +114,7 @@ class Catalogue:
                 UNKNOWN if is_made_up or (is_unlisted and not is_ever_listed) else None
             )
         ancestors = self.ancestors(key, release)
-        members = (self.definition(child_key(each, name), release) for each in ancestors)
+        members = (self.definition(child_key(base, name), release) for base in ancestors)
         is_unlisted = UNKNOWN in ancestors or not lists_member(self.package, name)
         return next(filter(None, members), UNKNOWN if is_unlisted else None)
 
@@ -119,22 +125,22 @@ class Catalogue:
             return None
         if fact.kind == "from":
             namesakes = fact.tokens or self.definitions_named(name_of(key))
-            return next(each for each in namesakes if self.defined_in(each) >> release & 1)
+            return next(other for other in namesakes if self.defined_in(other) >> release & 1)
         return UNKNOWN if fact.kind == "outside" else key
 
-    def may_be_a_models(self, name: str) -> bool:
-        """Whether transformers may export it from a model's folder."""
+    def may_belong_to_a_model(self, name: str) -> bool:
+        """Whether transformers may export it from a model's folder, which is not listed."""
         return is_named_after(name, self._models)
 
     def ancestors(self, key: str, release: int) -> list[str]:
         """The class and its bases, in an order close to Python's."""
         fact = self.fact(key, release)
         bases = fact.tokens if fact and fact.kind == "class" else ()
-        listed = [key, *(each for base in bases for each in self.ancestors(base, release))]
+        listed = [key, *(ancestor for base in bases for ancestor in self.ancestors(base, release))]
         return list(dict.fromkeys(reversed(listed)))[::-1]
 
     def parameter_tokens(self, key: str, release: int) -> tuple[str, ...] | None:
-        """Those of a function, or of a class's constructor. None if they are not known."""
+        """The parameter tokens of a function or of a class's constructor. None if unknown."""
         fact = self.fact(key, release)
         if fact and fact.tokens[:1] == ("+",):
             return self.parameter_tokens(str(parent_key(key)), release)
@@ -160,7 +166,7 @@ class Catalogue:
             if found and found.tokens[:1] == ("+",):
                 fields |= {token.rstrip("="): token for token in found.tokens[1:]}
         # A hook can replace the constructor, as that of transformers' configs does.
-        hooked = any(self.fact(child_key(each, "__init_subclass__"), release) for each in ancestors)
+        hooked = any(self.fact(child_key(base, "__init_subclass__"), release) for base in ancestors)
         return ("*args", *fields.values(), "**kwargs") if hooked else tuple(fields.values())
 
     def parameters(self, key: str, release: int) -> Parameters | None:
@@ -170,7 +176,9 @@ class Catalogue:
     def shape(self, key: str, release: int) -> Shape:
         kind = self.kind(key, release) or ""
         if kind in ("module", "class"):
-            defined = (each for each in self.members(key) if self.defined_in(each) >> release & 1)
+            defined = (
+                member for member in self.members(key) if self.defined_in(member) >> release & 1
+            )
             return shape_of(kind, map(name_of, defined))
         parameters = self.parameters(key, release)
         return shape_of(kind, parameters.keywords if parameters else ())
@@ -190,7 +198,7 @@ class Catalogue:
         """All definitions, of modules if this is one, that have the same name."""
         name = name_of(key)
         if key.endswith(":"):
-            return [each for each in self._children[None] if each.endswith(f".{name}:")]
+            return [module for module in self._children[None] if module.endswith(f".{name}:")]
         return self.definitions_named(name)
 
     @functools.cached_property
@@ -224,7 +232,7 @@ class Catalogue:
     def _lineages(self) -> dict[str, tuple[str, ...]]:
         found: dict[str, tuple[str, ...]] = {}
         for pair in (*(move for move in self.moves if move[0] not in ADVICE), *RENAMES):
-            keys = sorted({each for key in pair for each in found.get(key, (key,))})
+            keys = sorted({home for key in pair for home in found.get(key, (key,))})
             joined = tuple(sorted(keys, key=self._first_release, reverse=True))
             found |= dict.fromkeys(joined, joined)
         return found

@@ -28,38 +28,29 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-
-def indices(releases: int) -> Iterator[int]:
-    return (index for index in range(releases.bit_length()) if releases >> index & 1)
-
-
-def runs(releases: int) -> Iterator[tuple[int, int]]:
-    """The first and last index of each unbroken stretch."""
-    for _, stretch in groupby(enumerate(indices(releases)), lambda pair: pair[1] - pair[0]):
-        members = [index for _, index in stretch]
-        yield members[0], members[-1]
-
-
-def closest(releases: int, index: int) -> int:
-    """The member nearest to the index; of two, the later."""
-    return min(indices(releases), key=lambda each: (abs(each - index), -each))
+_FORMAT = "te-compat catalogue 1"
+DEFINITIONS = ("module", "class", "def", "method", "value")
+_KINDS = dict(zip("Mcdmvfo", (*DEFINITIONS, "from", "outside"), strict=True))
+_LETTERS = {kind: letter for letter, kind in _KINDS.items()}
 
 
 class Releases:
+    """A package's versions, oldest first. Bit `i` of a mask stands for `versions[i]`."""
+
     def __init__(self, versions: Iterable[str]) -> None:
         self.versions = tuple(map(Version, versions))
         self.newest = len(self.versions) - 1
         self.all = (1 << len(self.versions)) - 1
 
     def matching(self, wanted: SpecifierSet) -> int:
-        return sum(1 << index for index, each in enumerate(self.versions) if each in wanted)
+        return sum(1 << at for at, version in enumerate(self.versions) if version in wanted)
 
     def most_like(self, version: Version | None) -> int:
         """The release that an install most likely resembles. A dev build counts as its release."""
         if version is None:
             return self.newest
         base = Version(version.base_version)
-        not_later = sum(Version(each.base_version) <= base for each in self.versions)
+        not_later = sum(Version(listed.base_version) <= base for listed in self.versions)
         return max(not_later - 1, 0)
 
     def spell(self, releases: int) -> str:
@@ -68,12 +59,6 @@ class Releases:
             " to ".join(str(self.versions[index]) for index in dict.fromkeys(run))
             for run in runs(releases)
         )
-
-
-FORMAT = "te-compat catalogue 1"
-DEFINITIONS = ("module", "class", "def", "method", "value")
-_KINDS = dict(zip("Mcdmvfo", (*DEFINITIONS, "from", "outside"), strict=True))
-_LETTERS = {kind: letter for letter, kind in _KINDS.items()}
 
 
 class Fact(NamedTuple):
@@ -102,6 +87,22 @@ class Records(NamedTuple):
     moves: list[tuple[str, str]]  # the old key and the new key of one object
 
 
+def indices(releases: int) -> Iterator[int]:
+    return (index for index in range(releases.bit_length()) if releases >> index & 1)
+
+
+def runs(releases: int) -> Iterator[tuple[int, int]]:
+    """The first and last index of each unbroken stretch."""
+    for _, stretch in groupby(enumerate(indices(releases)), lambda pair: pair[1] - pair[0]):
+        members = [index for _, index in stretch]
+        yield members[0], members[-1]
+
+
+def closest(releases: int, index: int) -> int:
+    """The member nearest to the index; of two, the later."""
+    return min(indices(releases), key=lambda member: (abs(member - index), -member))
+
+
 def parent_key(key: str) -> str | None:
     module, _, name = key.partition(":")
     return f"{module}:{name.rpartition('.')[0]}" if name else None
@@ -121,16 +122,16 @@ def name_of(key: str) -> str:
 
 def parse(text: str) -> Records:
     form, package, listing, *lines = text.splitlines()
-    if form != FORMAT:
-        raise ValueError(f"The catalogue starts with {form!r}, not {FORMAT!r}.")
+    if form != _FORMAT:
+        raise ValueError(f"The catalogue starts with {form!r}, not {_FORMAT!r}.")
     releases = Releases(listing.split())
     index = {_brief(version): at for at, version in enumerate(releases.versions)}
 
     @functools.cache
     def read_ranges(ranges: str) -> int:
         found = 0
-        for each in ranges.split(","):
-            first, dash, last = each.partition("-")
+        for span in ranges.split(","):
+            first, dash, last = span.partition("-")
             end = index[last] if last else releases.newest if dash else index[first]
             found |= (2 << end) - (1 << index[first])
         return found
@@ -173,14 +174,14 @@ def _lines(records: Records) -> Iterator[str]:
         module, _, name = key.partition(":")
         return [module, *name.split(".")]
 
-    yield from (FORMAT, package, " ".join(map(str, releases.versions)))
+    yield from (_FORMAT, package, " ".join(map(str, releases.versions)))
     for key in sorted(records.entries, key=order):
         outer = parent_key(key)
         outer_releases = records.entries[outer][-1].releases if outer else releases.all
         indent, name = (" " * (len(order(key)) - 1), name_of(key)) if outer else ("", key)
         for kind, present, tokens in records.entries[key]:
             words = ((name, None if present == outer_releases else present), *tokens)
-            yield " ".join((indent + _LETTERS[kind], *(word(*each) for each in words)))
+            yield " ".join((indent + _LETTERS[kind], *(word(text, only) for text, only in words)))
     for old, new in sorted(records.moves):
         yield f"> {word(old, None)} {word(new, None)}"
 
