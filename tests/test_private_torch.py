@@ -12,7 +12,7 @@ import pytest
 torch = pytest.importorskip("torch")
 from compat._utils import torch as ours  # noqa: E402
 
-ROOT = Path(__file__).parents[1]
+PACKAGE = Path(ours.__file__).parents[1]
 Pair = namedtuple("Pair", "first second")
 TREE = ([1, "a", (2, None)], {"key": Pair(3, [4.0])})
 
@@ -31,8 +31,9 @@ def test_no_other_file_reaches_into_torch():
     private = re.compile(
         r"(?<![\w\"`.])torch(\.\w+)*\._[A-Za-z]|from torch\S* import .*\b_[A-Za-z]"
     )
-    files = [*ROOT.glob("compat/_[!b]*/**/*.py"), *ROOT.glob("backends/**/*.py")]
-    assert [file.name for file in files if private.search(file.read_text())] in ([], ["torch.py"])
+    # `rglob` does not follow the link to `backends/`.
+    files = {*PACKAGE.rglob("*.py"), *(PACKAGE / "_backends").rglob("*.py")} - {Path(ours.__file__)}
+    assert [file for file in files if private.search(file.read_text())] == []
 
 
 @pytest.mark.parametrize("is_enabled", [False, True])
@@ -111,6 +112,7 @@ torch.save([grads, model.state_dict()], sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_training_on_the_fallbacks_alone_gives_the_same(tmp_path):
     for way in ("private", "fallbacks"):
         subprocess.run([sys.executable, "-c", STEP, tmp_path / way, way], check=True)

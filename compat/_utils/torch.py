@@ -21,7 +21,7 @@ FALLBACKS: dict[str, Any] = {}  # by the private path
 
 
 def _private(path: str, fallback: _Value) -> _Value:
-    """Torch's own object, so that a call costs nothing extra."""
+    """Return torch's object at `path`, or the fallback. Unwrapped, so calls cost nothing extra."""
     FALLBACKS[path] = fallback
     try:
         return cast(_Value, pkgutil.resolve_name(path))
@@ -89,7 +89,8 @@ NORMS_WITH_STATISTICS: Any = _private(
     tuple(cls for name, cls in vars(nn).items() if "BatchNorm" in name or "InstanceNorm" in name),
 )
 
-# Without one. These fall back to the registered operators and to allocating, which are slower.
+# Without one. The fallbacks are safe but slower: calls go through the registered operators, and
+# backward passes allocate instead of reusing saved tensors.
 dispatch_mode_count: Callable[[], int] = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
 in_functorch_transform: Callable[[], bool] = _private(
     "torch._C:_are_functorch_transforms_active", lambda: True
@@ -105,7 +106,7 @@ correct_aliasing: Callable[..., Any] = _private(
 )
 make_wrapper_subclass = _private("torch:Tensor._make_wrapper_subclass", _no_wrapper_subclasses)
 
-# These only find cause for a warning, and without them that warning is late or not given.
+# These only serve warnings. Without them, a warning comes late or not at all.
 next_sequence_nr: Callable[[], int] = _private("torch._C:_autograd._get_sequence_nr", lambda: 0)
 active_ddp: Callable[[], Any] = _private(
     "torch.nn.parallel:DistributedDataParallel._get_active_ddp_module", lambda: None
@@ -118,12 +119,12 @@ _queue_callback: Callable[[Any], None] = _private(
 
 
 def backward_sequence_nr() -> int | None:
-    """The number that the running autograd node got in the forward pass."""
+    """The sequence number that the running autograd node got in the forward pass."""
     return getattr(_current_node(), "_sequence_nr", lambda: None)()
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
-    """Outside a backward pass it does nothing."""
+    """Queue the callback for the end of the running backward pass, if there is one."""
     if _graph_task_id() != -1:
         _queue_callback(callback)
 
@@ -140,5 +141,5 @@ def reduced_parameters(ddp: Any) -> list[Tensor]:
 
 
 def local_tensor(dtensor: Any) -> Any:
-    """`to_local` would make a view, with an autograd node."""
+    """A DTensor's local shard, without the view and autograd node that `to_local` makes."""
     return dtensor._local_tensor if hasattr(dtensor, "_local_tensor") else dtensor.to_local()

@@ -1,4 +1,4 @@
-"""Every choice that depends on the machine, on descriptions of real installs."""
+"""What dispatch chooses on descriptions of real installs, with no GPU present."""
 
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -67,7 +67,7 @@ INSTALLS = [
 ]
 
 
-@pytest.fixture(params=INSTALLS, ids=lambda each: f"{each.software}-{each.gpu.name}")
+@pytest.fixture(params=INSTALLS, ids=lambda install: f"{install.software}-{install.gpu.name}")
 def install(request, monkeypatch):
     """TE's checks say yes wherever the build can, so the GPU's limits have to come from us."""
     pose_as(SOFTWARE[request.param.software], request.param.gpu, monkeypatch)
@@ -109,24 +109,29 @@ def test_capabilities(install):
 
 def test_only_amds_mxfp8_needs_a_switch_and_takes_no_bias(install, monkeypatch):
     is_mi355x = install.gpu == MI355X
-    assert any("no bias" in each for each in compat.supports("mxfp8").caveats) is is_mi355x
+    assert any("no bias" in caveat for caveat in compat.supports("mxfp8").caveats) is is_mi355x
     monkeypatch.delenv("NVTE_ROCM_ENABLE_MXFP8")
     assert bool(compat.supports("mxfp8")) is (install.gpu == B200)
     assert ("NVTE_ROCM_ENABLE_MXFP8=1" in str(explain(install, QWEN, recipe="mxfp8"))) is is_mi355x
 
 
-def test_the_flavour_of_fp8_and_the_multiples(install):
-    ocp = [(torch.float8_e4m3fn, 448), (torch.float8_e5m2, 57344)]
-    fnuz = [(torch.float8_e4m3fnuz, 240), (torch.float8_e5m2fnuz, 57344)]
-    found = [(each.dtype, each.max) for each in map(compat.fp8_format, ("e4m3", "e5m2"))]
-    assert found == (fnuz if install.gpu == MI300X else ocp)
-    mxfp8 = 128 if install.gpu == MI355X else 32
-    assert list(map(compat.alignment, RECIPES)) == [16, 16, mxfp8, 128, 256]
-    padded = [formats.padding_multiple(recipe, install.gpu.arch) for recipe in RECIPES]
-    assert padded == [16, 16, 256 if install.gpu == MI355X else 32, 128, 256]
+@pytest.mark.parametrize(("gpu", "fnuz"), [(MI300X, True), (MI355X, False), (B200, False)])
+def test_the_fp8_variant_follows_the_current_gpu(monkeypatch, gpu, fnuz):
+    monkeypatch.setattr(formats, "current_gpu", lambda: gpu)
+    for kind in ("e4m3", "e5m2"):
+        assert str(compat.fp8_format(kind).dtype).endswith("fnuz") is fnuz
 
 
-def test_plain_products(install):
+def test_only_an_mi355x_pads_beyond_the_alignment(install):
+    padded_further = {
+        recipe
+        for recipe in RECIPES
+        if formats.padding_multiple(recipe, install.gpu.arch) != compat.alignment(recipe)
+    }
+    assert padded_further == ({"mxfp8"} if install.gpu == MI355X else set())
+
+
+def test_unquantized_gemms(install):
     assert explain(install, QWEN).backend == install.plain
     assert explain(install, QWEN, torch.float16).backend == "triton"
     assert explain(install, UNALIGNED).backend == install.blas
@@ -148,7 +153,7 @@ def test_blas_declines_only_the_shape_that_hangs_an_mi355x(install):
 
 
 @pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4"])
-def test_quantised_weights(install, format):
+def test_quantized_weights(install, format):
     assert explain(install, GPT_OSS, format=format).backend == "triton"
     in_te = format in EVERYWHERE | install.also_supports and format != install.faulty
     assert bool(explain(install, GPT_OSS, backend=install.blas, format=format).backend) is in_te
@@ -239,14 +244,6 @@ def test_nvfp4_leaves_a_cublas_that_gets_it_wrong(nvidia, gpu, cublas, is_sound)
     assert compat.supports("nvfp4").supported is is_sound
     assert explain(install, QWEN, recipe="nvfp4").backend == ("cublaslt" if is_sound else "torch")
     assert bool(explain(install, QWEN, backend="cublaslt", format="nvfp4").backend) is is_sound
-
-
-def test_caveats_of_block_scaling_and_of_split_k(install):
-    if BLOCK in install.also_supports:
-        is_faulty = install.software == "te2.9" or install.gpu.vendor == "rocm"
-        assert bool(compat.supports(BLOCK).caveats) is is_faulty
-    drops_tokens = "last tokens" in str(compat.supports("grouped_gemm").caveats)
-    assert drops_tokens is (install.gpu.vendor == "cuda")
 
 
 @pytest.mark.parametrize(

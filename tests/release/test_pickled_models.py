@@ -43,6 +43,7 @@ def test_it_saves_loads_and_merges(path, tmp_path):
     torch.testing.assert_close(output, kept["step"]["output"], atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [path for path in PICKLES if "merged" in path.stem])
 def test_it_opens_where_nothing_has_imported_compat(path):
     code = f"import torch; print(type(torch.load({str(path)!r}, weights_only=False)['model']))"
