@@ -1,371 +1,298 @@
-"""Evaluates expressions, as far as releases decide them."""
+"""The expression visitor: evaluates an expression to an abstract value."""
 
 import ast
 import operator
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from compat._check import computing, upstream
-from compat._check.references import References
-from compat._check.space import PACKAGES, VENDOR, VENDORS
-from compat._check.state import UNREADABLE, Failure, add_gates, join
+from compat._check.calls import as_integers, evaluate_call, keyword_of_key
+from compat._check.idioms import Call
+from compat._check.references import get_attribute, get_member, has_keyword
+from compat._check.scope import Condition, Scope, join
+from compat._check.sources import parameters_of
 from compat._check.values import (
-    ANYTHING,
-    Class,
+    ANY,
     Constant,
     Function,
-    Imported,
-    Instance,
+    Gates,
     Keyword,
-    Murky,
     SignatureOf,
-    Skip,
-    Upstream,
+    SkipMarker,
+    UnknownVersion,
     Value,
+    atoms_of_type,
+    fold,
+    opaque,
     restrict,
+    truthiness,
     union,
     version_of,
 )
 
-# What these are under CUDA and under ROCm.
-_BY_VENDOR = {
-    "torch.version.hip": (None, "7"),
-    "torch.utils.cpp_extension.IS_HIP_EXTENSION": (False, True),
-    "compat.probe().te.vendor": ("cuda", "rocm"),
+_COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.eq,  # equal constants are one atom here
+    ast.IsNot: operator.ne,
+    ast.In: lambda item, collection: item in collection,
+    ast.NotIn: lambda item, collection: item not in collection,
 }
-_PROBED = {f"compat.probe().{name}.version": package for name, package in PACKAGES.items()}
+_MAX_FOLDED_ITEMS = 4  # of a tuple: enough for a version
 
 
-class Truth(NamedTuple):
-    """The installs on which a condition can hold, and those on which it can fail."""
-
-    true: int
-    false: int
-    gates: dict[str, int]
+def evaluate(scope: Scope, node: ast.AST) -> Value:
+    if not scope.env.reachable:
+        return {}
+    return _VISITORS.get(type(node), visit_children)(scope, node)
 
 
-class Expressions(References, ABC):
-    @abstractmethod
-    def lookup(self, name: str) -> Value | None:
-        """None for a built-in, or a name that is not bound."""
-
-    @abstractmethod
-    def follow(self, value: Value) -> Value:
-        """With what other files of the project define, in place of the names imported from them."""
-
-    @abstractmethod
-    def read_member(self, value: Value) -> Value:
-        """A property's result, or else the value as far as it can be trusted."""
-
-    @abstractmethod
-    def bind(self, target: ast.expr, value: Value) -> None: ...
-
-    @abstractmethod
-    def note_mistake(self, node: ast.Call, message: str, remedy: str) -> None: ...
-
-    def evaluate(self, node: ast.AST) -> Value:
-        if not self.state.live:
-            return {}
-        method: Callable[[ast.AST], Value] = getattr(self, f"_{type(node).__name__}", self._other)
-        return method(node)
-
-    def truth(self, node: ast.expr) -> Truth:
-        return self.truth_of(self.evaluate(node), node.lineno)
-
-    def truth_of(self, value: Value, line: int) -> Truth:
-        true, false, gates = 0, 0, {}
-        for each, installs in self.follow(value).items():
-            if isinstance(each, Murky):
-                gates[each.version_of] = UNREADABLE
-            elif isinstance(each, Constant) and each.version_of:
-                gates.setdefault(each.version_of, line)
-            verdict = _verdict(each)
-            true |= 0 if verdict is False else installs
-            false |= 0 if verdict else installs
-        live = self.state.live
-        return Truth(self.space.meet(true, live), self.space.meet(false, live), gates)
-
-    def assume(self, value: Value, line: int) -> Value:
-        """Go on only where the value is true, as after an `assert`."""
-        truth = self.truth_of(value, line)
-        self.go_on_with(truth.true)
-        self.state.gates = add_gates(self.state.gates, truth.gates)
-        return value
-
-    def compute(self, function: Callable[..., Any], *operands: Value) -> Value:
-        return computing.compute(self.space, self.state.live, function, *map(self.follow, operands))
-
-    def get_attribute(self, value: Value, name: str, node: ast.AST | None) -> Value:
-        """With no node to blame, the installs that lack the attribute are only left out."""
-        live = self.state.live
-        failure = (
-            Failure("attribute", "AttributeError", "", "", "", 0, live, node) if node else None
-        )
-        results = []
-        for owner, installs in self.follow(value).items():
-            own = {owner: installs}
-            match owner:
-                case Upstream() if name == "__version__" and owner.key == f"{owner.package}:":
-                    results.append(computing.versions(self.space, installs, owner.package, str))
-                case Upstream():
-                    results.append(self.attribute(own, name, failure))
-                case Imported():
-                    results.append(self.imported(f"{owner.path}.{name}", owner.seen_from, installs))
-                case Instance() | Class():
-                    cls = owner.owner if isinstance(owner, Instance) else owner
-                    results.append(self.member([{cls: installs}], name, installs))
-                case SignatureOf() if name in ("parameters", "args"):
-                    results.append(own)
-                case Constant() if name in computing.ATTRIBUTES:
-                    results.append(self.compute(operator.attrgetter(name), own))
-                case _:
-                    results.append(computing.opaque(installs, own))
-        return union(results)
-
-    def member(self, classes: list[Value], name: str, installs: int) -> Value:
-        """What the first of the classes that has the name gives for it, bound to an instance."""
-        found: Value = {}
-        for each, held in (
-            restrict(self.space, self.follow(classes[0]), installs).items() if classes else ()
-        ):
-            own: Value = {ANYTHING: held}
-            if isinstance(each, Upstream):
-                own = self.attribute({each.instance: held}, name, None)
-            elif isinstance(each, Class) and name in each.members:
-                own = self.read_member(restrict(self.space, each.members[name], held))
-            elif isinstance(each, Class) and not (each.is_decorated and name == "__init__"):
-                own = self.member([*each.bases, *classes[1:]], name, held)
-            found = union((found, own))
-        return found or {ANYTHING: installs}
-
-    def imported(self, path: str, seen_from: str, installs: int) -> Value:
-        if path in _BY_VENDOR:
-            held = (self.space.only(installs, VENDOR, VENDORS[each]) for each in ("cuda", "rocm"))
-            pairs = zip(map(Constant, _BY_VENDOR[path]), held, strict=True)
-            return {each: where for each, where in pairs if where}
-        if path in _PROBED:
-            return computing.versions(self.space, installs, _PROBED[path], lambda version: version)
-        return {Imported(path, seen_from): installs}
-
-    def has_keyword(self, callee: Upstream, installs: int, keyword: str) -> Value:
-        results = []
-        for parameters, releases in upstream.signatures(callee):
-            held = self.space.only(installs, callee.package, releases)
-            answer = parameters and Constant(keyword in parameters.keywords)
-            if upstream.is_rocm_keyword(callee, keyword):
-                results.append(
-                    self.imported("torch.utils.cpp_extension.IS_HIP_EXTENSION", "", held)
-                )
-            elif held:
-                results.append({answer or ANYTHING: held})
-        return union(results)
-
-    def keyword(self, name: str, node: ast.AST) -> Value:
-        return self.here(
-            Keyword(name, node, tuple(self.state.gates.items()), self.state.is_optional)
-        )
-
-    def _other(self, node: ast.AST) -> Value:
-        operands = [self.evaluate(child) for child in ast.iter_child_nodes(node) if child._fields]
-        return computing.opaque(self.state.live, *operands)
-
-    def _JoinedStr(self, node: ast.JoinedStr) -> Value:
-        """A text that only mentions a version is no gate."""
-        self._other(node)
-        return self.here()
-
-    def _Constant(self, node: ast.Constant) -> Value:
-        return {Constant(node.value): self.state.live}
-
-    def _Name(self, node: ast.Name) -> Value:
-        value = self.lookup(node.id)
-        return self.here() if value is None else _handed_on(value)
-
-    def _Attribute(self, node: ast.Attribute) -> Value:
-        return _handed_on(self.attribute_of(node, self.evaluate(node.value)))
-
-    def attribute_of(self, node: ast.Attribute, owner: Value) -> Value:
-        is_own = isinstance(node.value, ast.Name) and node.value.id == "self"
-        stored = self.lookup(f"self.{node.attr}") if is_own else None
-        return self.get_attribute(owner, node.attr, node) if stored is None else stored
-
-    def _NamedExpr(self, node: ast.NamedExpr) -> Value:
-        self.bind(node.target, value := self.evaluate(node.value))
-        return value
-
-    def _UnaryOp(self, node: ast.UnaryOp) -> Value:
-        value = self.evaluate(node.operand)
-        if not isinstance(node.op, ast.Not):
-            return (
-                self.compute(operator.neg, value) if isinstance(node.op, ast.USub) else self.here()
-            )
-        return self.compute(operator.not_, _as_constants(self.follow(value)))
-
-    def _BoolOp(self, node: ast.BoolOp) -> Value:
-        """Each operand runs only where those before it did not settle the result."""
-        before, settled, results = self.state, [], []
-        settles = isinstance(node.op, ast.Or)
-        self.state = before.branch(before.live)
-        for operand in node.values[:-1]:
-            value = self.follow(self.evaluate(operand))
-            truth = self.truth_of(value, operand.lineno)
-            stops, goes_on = truth[:2] if settles else truth[1::-1]
-            results += [
-                {
-                    each
-                    if _verdict(each) is settles or isinstance(each, Murky)
-                    else Constant(settles): met
-                }
-                for each, met in restrict(self.space, value, stops).items()
-                if _verdict(each) in (settles, None)
-            ]
-            settled.append(self.state.branch(stops))
-            self.state = self.state.branch(goes_on, truth.gates)
-        results.append(self._decided_by_gates(self.evaluate(node.values[-1]), before.gates))
-        self.state = join(self.space, before, self.state, *settled)
-        self.state.gates = before.gates
-        return union(results)
-
-    def _decided_by_gates(self, value: Value, earlier: dict[str, int]) -> Value:
-        """Marks a result as decided by a version, so that a test of it counts as a gate."""
-        package = next((p for p, line in self.state.gates.items() if earlier.get(p) != line), None)
-        if package is None or ANYTHING not in value:
-            return value
-        either = {Constant(each, package): value[ANYTHING] for each in (True, False)}
-        return union(({k: v for k, v in value.items() if k != ANYTHING}, either))
-
-    def _IfExp(self, node: ast.IfExp) -> Value:
-        truth, results, ends = self.truth(node.test), [], []
-        before = self.state
-        for live, side in ((truth.true, node.body), (truth.false, node.orelse)):
-            self.state = before.branch(live, truth.gates, bool(self.space.meet(*truth[:2])))
-            results.append(self.evaluate(side))
-            ends.append(self.state)
-        self.state = join(self.space, before, *ends)
-        self.state.gates = before.gates
-        return union(results)
-
-    def _Compare(self, node: ast.Compare) -> Value:
-        operands = [self.follow(self.evaluate(each)) for each in (node.left, *node.comparators)]
-        match node.ops, node.left, node.comparators:
-            case [ast.Is() | ast.IsNot()], _, [ast.Constant(None)]:
-                operands[0] = _as_constants(operands[0])
-            case [ast.In() | ast.NotIn() as test], ast.Constant(str(name)), _:
-                answers = [
-                    self.has_keyword(each.callable, installs, name)
-                    for each, installs in operands[1].items()
-                    if isinstance(each, SignatureOf)
-                ]
-                if answers:
-                    negate = isinstance(test, ast.NotIn)
-                    return self.compute(operator.not_ if negate else bool, union(answers))
-        tests = [computing.COMPARISONS[type(each)] for each in node.ops]
-
-        def compare(*values: Any) -> bool:
-            return all(test(*values[at : at + 2]) for at, test in enumerate(tests))
-
-        return self.compute(compare, *operands)
-
-    def _Tuple(self, node: ast.Tuple | ast.List) -> Value:
-        items = [self.evaluate(each) for each in node.elts]
-        skips = [{k: v for k, v in item.items() if isinstance(k, Skip)} for item in items]
-        if any(skips):
-            return union(skips)
-        # A list can change, so only one that holds a version is worth following.
-        if len(items) > 4 or (isinstance(node, ast.List) and not version_of(*items)):
-            return computing.opaque(self.state.live, *items)
-        return computing.compute(self.space, self.state.live, lambda *each: each, *items)
-
-    _List = _Tuple
-
-    def _Subscript(self, node: ast.Subscript) -> Value:
-        value = self.evaluate(node.value)
-        if not isinstance(node.slice, ast.Slice):
-            index = self.evaluate(node.slice)
-            return (
-                self.compute(operator.getitem, value, index) if version_of(value) else self.here()
-            )
-        parts = (node.slice.lower, node.slice.upper, node.slice.step)
-        bounds = [self.evaluate(each) if each else self.here(Constant(None)) for each in parts]
-        if not version_of(value):
-            return self.here()
-        return self.compute(lambda whole, *each: whole[slice(*each)], value, *bounds)
-
-    def _Dict(self, node: ast.Dict) -> Value:
-        found = [self.here()]
-        for key, item in zip(node.keys, node.values, strict=True):
-            value = self.evaluate(item)
-            if key is None:
-                found.append(keywords_in(value))
-            elif isinstance(key, ast.Constant) and isinstance(key.value, str):
-                found.append(self.keyword(key.value, key))
-            else:
-                self.evaluate(key)
-        return union(found)
-
-    def _Lambda(self, node: ast.Lambda) -> Value:
-        return self._in_own_scope([each.arg for each in parameters_of(node.args)], [node.body])
-
-    def _ListComp(
-        self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
-    ) -> Value:
-        source = self.evaluate(node.generators[0].iter)
-        if version_of(source) and re.fullmatch(
-            r"int\(\w+\)", ast.unparse(getattr(node, "elt", node))
-        ):
-            return self.compute(computing.as_numbers, source)
-        targets = (each for loop in node.generators for each in ast.walk(loop.target))
-        names = [each.id for each in targets if isinstance(each, ast.Name)]
-        tests = [test for loop in node.generators for test in loop.ifs]
-        parts = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
-        self._in_own_scope(names, [*(loop.iter for loop in node.generators[1:]), *parts], tests)
-        return computing.opaque(self.state.live, source)
-
-    _SetComp = _GeneratorExp = _DictComp = _ListComp
-
-    def _in_own_scope(
-        self, names: list[str], parts: list[ast.expr], tests: list[ast.expr] | None = None
-    ) -> Value:
-        before = self.state
-        self.state = before.branch(before.live)
-        self.state.names |= dict.fromkeys(names, self.here())
-        for test in tests or ():
-            truth = self.truth(test)
-            self.state = self.state.branch(truth.true, truth.gates)
-        for part in parts:
-            self.evaluate(part)
-        self.state = before
-        return self.here()
+def evaluate_condition(scope: Scope, node: ast.expr) -> Condition:
+    return scope.condition(evaluate(scope, node), node.lineno)
 
 
-def parameters_of(arguments: ast.arguments) -> list[ast.arg]:
-    named = (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)
-    return [*named, *filter(None, (arguments.vararg, arguments.kwarg))]
+def visit_children(scope: Scope, node: ast.AST) -> Value:
+    """Check the operands of a node that we do not model."""
+    operands = [evaluate(scope, child) for child in ast.iter_child_nodes(node) if child._fields]
+    return opaque(scope.env.reachable, *operands)
 
 
-def keywords_in(value: Value) -> Value:
-    return {each: installs for each, installs in value.items() if isinstance(each, Keyword)}
+def _visit_constant(scope: Scope, node: ast.Constant) -> Value:
+    return {Constant(node.value): scope.env.reachable}
 
 
-def _verdict(possibility: Hashable) -> bool | None:
-    if isinstance(possibility, Constant):
-        return bool(possibility.value)
-    is_object = isinstance(possibility, Upstream) and upstream.is_object(possibility)
-    return True if is_object or isinstance(possibility, Function | Class) else None
+def _visit_f_string(scope: Scope, node: ast.JoinedStr) -> Value:
+    visit_children(scope, node)
+    return scope.unknown()  # a text that only mentions a version is no gate
 
 
-def _as_constants(value: Value) -> Value:
-    """For tests of truth and of None, in which a class or function stands for True."""
+def _visit_name(scope: Scope, node: ast.Name) -> Value:
+    value = scope.lookup(node.id)
+    return scope.unknown() if value is None else _escape(value)
+
+
+def _visit_attribute(scope: Scope, node: ast.Attribute) -> Value:
+    return _escape(_attribute_of(scope, node, evaluate(scope, node.value)))
+
+
+def _attribute_of(scope: Scope, node: ast.Attribute, owner: Value) -> Value:
+    is_on_self = isinstance(node.value, ast.Name) and node.value.id == "self"
+    stored = scope.lookup(f"self.{node.attr}") if is_on_self else None
+    return get_attribute(scope, owner, node.attr, node) if stored is None else stored
+
+
+def _escape(value: Value) -> Value:
+    """Mark the functions in a value that is read other than to call it."""
+    for atom, installs in value.items():
+        if isinstance(atom, Function):
+            atom.escapes_on |= installs
+    return value
+
+
+def _visit_call(scope: Scope, node: ast.Call) -> Value:
+    receiver = None
+    match node.func:
+        case ast.Attribute(ast.Call(ast.Name("super")), name):
+            bases = scope.cls.bases if scope.cls else []
+            callee = get_member(scope, bases, name, scope.env.reachable)
+        case ast.Attribute(owner) as method:
+            receiver = evaluate(scope, owner)
+            callee = _attribute_of(scope, method, receiver)
+        case ast.Name(name):
+            callee = scope.lookup(name) or scope.unknown()
+        case other:
+            callee = evaluate(scope, other)
+    arguments = [evaluate(scope, argument) for argument in node.args]
+    keywords = {item.arg: evaluate(scope, item.value) for item in node.keywords if item.arg}
+    dicts = (evaluate(scope, item.value) for item in node.keywords if not item.arg)
+    unpacked = [atoms_of_type(value, Keyword) for value in dicts]
+    if not scope.env.reachable:
+        return {}
+    return evaluate_call(Call(scope, node, arguments, keywords, unpacked, receiver), callee)
+
+
+def _visit_walrus(scope: Scope, node: ast.NamedExpr) -> Value:
+    value = evaluate(scope, node.value)
+    scope.assign(node.target.id, value)
+    return value
+
+
+def _visit_unary_op(scope: Scope, node: ast.UnaryOp) -> Value:
+    operand = evaluate(scope, node.operand)
+    if isinstance(node.op, ast.Not):
+        return scope.fold(operator.not_, _definitions_as_true(scope.follow_imports(operand)))
+    return scope.fold(operator.neg, operand) if isinstance(node.op, ast.USub) else scope.unknown()
+
+
+def _definitions_as_true(value: Value) -> Value:
+    """Replace modules, classes and functions with True, so that `not` and `is None` fold."""
     return union(
-        {Constant(True) if _verdict(k) and not isinstance(k, Constant) else k: v}
-        for k, v in value.items()
+        {Constant(True) if truthiness(atom) and not isinstance(atom, Constant) else atom: installs}
+        for atom, installs in value.items()
     )
 
 
-def _handed_on(value: Value) -> Value:
-    for each, installs in value.items():
-        if isinstance(each, Function):
-            each.escapes_on |= installs
-    return value
+def _visit_bool_op(scope: Scope, node: ast.BoolOp) -> Value:
+    """Evaluate each operand only on the installs where no earlier one short-circuits."""
+    stops_if = isinstance(node.op, ast.Or)
+    before, exits, results = scope.env, [], []
+    scope.env = before.copy()
+    for operand in node.values[:-1]:
+        value = scope.follow_imports(evaluate(scope, operand))
+        true, false, gates = scope.condition(value, operand.lineno)
+        stops_on, continues_on = (true, false) if stops_if else (false, true)
+        for atom, installs in restrict(scope.space, value, stops_on).items():
+            if truthiness(atom) is stops_if or isinstance(atom, UnknownVersion):
+                results.append({atom: installs})
+            elif truthiness(atom) is None:
+                results.append({Constant(stops_if): installs})
+        exits.append(scope.env.branch(stops_on))
+        scope.env = scope.env.branch(continues_on, gates)
+    results.append(_mark_as_gated(scope, evaluate(scope, node.values[-1]), before.gates))
+    scope.env = join(scope.space, before, scope.env, *exits)
+    scope.env.gates = before.gates
+    return union(results)
+
+
+def _mark_as_gated(scope: Scope, value: Value, earlier: Gates) -> Value:
+    """Tie the last operand of `gate and flag` to the version, so that testing it is a gate too."""
+    passed = (package for package, line in scope.env.gates.items() if earlier.get(package) != line)
+    package = next(passed, None)
+    if package is None or ANY not in value:
+        return value
+    known = {atom: installs for atom, installs in value.items() if atom != ANY}
+    return union((known, {Constant(truth, package): value[ANY] for truth in (True, False)}))
+
+
+def _visit_if_exp(scope: Scope, node: ast.IfExp) -> Value:
+    true, false, gates = evaluate_condition(scope, node.test)
+    before, is_optional = scope.env, bool(scope.space.meet(true, false))
+    results, ends = [], []
+    for reachable, side in ((true, node.body), (false, node.orelse)):
+        scope.env = before.branch(reachable, gates, is_optional)
+        results.append(evaluate(scope, side))
+        ends.append(scope.env)
+    scope.env = join(scope.space, before, *ends)
+    scope.env.gates = before.gates
+    return union(results)
+
+
+def _visit_compare(scope: Scope, node: ast.Compare) -> Value:
+    left, *others = [
+        scope.follow_imports(evaluate(scope, operand)) for operand in (node.left, *node.comparators)
+    ]
+    match node.ops, node.left, node.comparators:
+        case [ast.Is() | ast.IsNot()], _, [ast.Constant(None)]:
+            left = _definitions_as_true(left)
+        case [ast.In() | ast.NotIn() as op], ast.Constant(str(name)), _:
+            answers = [
+                has_keyword(scope, signature.callable, installs, name)
+                for signature, installs in atoms_of_type(others[0], SignatureOf).items()
+            ]
+            if answers:
+                return scope.fold(bool if isinstance(op, ast.In) else operator.not_, union(answers))
+    tests = [_COMPARISONS[type(op)] for op in node.ops]
+
+    def compare(*operands: Any) -> bool:
+        return all(test(operands[i], operands[i + 1]) for i, test in enumerate(tests))
+
+    return scope.fold(compare, left, *others)
+
+
+def _visit_sequence(scope: Scope, node: ast.Tuple | ast.List) -> Value:
+    items = [evaluate(scope, item) for item in node.elts]
+    if markers := union(atoms_of_type(item, SkipMarker) for item in items):
+        return markers
+    # A list can change, so only one that holds a version is worth following.
+    if len(items) > _MAX_FOLDED_ITEMS or (isinstance(node, ast.List) and not version_of(*items)):
+        return opaque(scope.env.reachable, *items)
+    return fold(scope.space, scope.env.reachable, lambda *constants: constants, *items)
+
+
+def _visit_subscript(scope: Scope, node: ast.Subscript) -> Value:
+    value = evaluate(scope, node.value)
+    if not isinstance(node.slice, ast.Slice):
+        index = evaluate(scope, node.slice)
+        return scope.fold(operator.getitem, value, index) if version_of(value) else scope.unknown()
+    parts = (node.slice.lower, node.slice.upper, node.slice.step)
+    bounds = [evaluate(scope, part) if part else scope.value(Constant(None)) for part in parts]
+    if not version_of(value):
+        return scope.unknown()
+    return scope.fold(lambda whole, start, stop, step: whole[start:stop:step], value, *bounds)
+
+
+def _visit_dict(scope: Scope, node: ast.Dict) -> Value:
+    results = [scope.unknown()]
+    for key, item in zip(node.keys, node.values, strict=True):
+        value = evaluate(scope, item)
+        if key is None:  # `**item`
+            results.append(atoms_of_type(value, Keyword))
+        else:
+            evaluate(scope, key)
+            results.append(keyword_of_key(scope, key))
+    return union(results)
+
+
+def _visit_lambda(scope: Scope, node: ast.Lambda) -> Value:
+    _visit_nested(scope, [parameter.arg for parameter in parameters_of(node.args)], [node.body])
+    return scope.unknown()
+
+
+def _visit_comprehension(
+    scope: Scope, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+) -> Value:
+    loops = node.generators
+    source = evaluate(scope, loops[0].iter)
+    if version_of(source) and re.fullmatch(r"int\(\w+\)", ast.unparse(getattr(node, "elt", node))):
+        return scope.fold(as_integers, source)
+    targets = (target for loop in loops for target in ast.walk(loop.target))
+    elements = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+    _visit_nested(
+        scope,
+        names=[target.id for target in targets if isinstance(target, ast.Name)],
+        parts=[*(loop.iter for loop in loops[1:]), *elements],
+        tests=[test for loop in loops for test in loop.ifs],
+    )
+    return opaque(scope.env.reachable, source)
+
+
+def _visit_nested(
+    scope: Scope, names: list[str], parts: list[ast.expr], tests: Sequence[ast.expr] = ()
+) -> None:
+    """Check the parts of a lambda or comprehension, where its tests hold and its names shadow."""
+    before = scope.env
+    scope.env = before.copy()
+    scope.env.names |= dict.fromkeys(names, scope.unknown())
+    for test in tests:
+        condition = evaluate_condition(scope, test)
+        scope.env = scope.env.branch(condition.true, condition.gates)
+    for part in parts:
+        evaluate(scope, part)
+    scope.env = before
+
+
+_VISITORS: dict[type[ast.AST], Callable[[Scope, Any], Value]] = {
+    ast.Constant: _visit_constant,
+    ast.JoinedStr: _visit_f_string,
+    ast.Name: _visit_name,
+    ast.Attribute: _visit_attribute,
+    ast.Call: _visit_call,
+    ast.NamedExpr: _visit_walrus,
+    ast.UnaryOp: _visit_unary_op,
+    ast.BoolOp: _visit_bool_op,
+    ast.IfExp: _visit_if_exp,
+    ast.Compare: _visit_compare,
+    ast.Tuple: _visit_sequence,
+    ast.List: _visit_sequence,
+    ast.Subscript: _visit_subscript,
+    ast.Dict: _visit_dict,
+    ast.Lambda: _visit_lambda,
+    ast.ListComp: _visit_comprehension,
+    ast.SetComp: _visit_comprehension,
+    ast.DictComp: _visit_comprehension,
+    ast.GeneratorExp: _visit_comprehension,
+}

@@ -1,203 +1,391 @@
-"""Calls that code uses to ask what is installed, known by their names."""
+"""Models of the calls that code uses to ask what is installed, recognized by their names.
+
+To teach the checker another, write a function from a `Call` to its value, and add it to `_IDIOMS`.
+It returns None to have the call treated as any other.
+"""
 
 import ast
 import functools
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 from packaging.version import Version
 
-from compat._check import computing, our_calls
-from compat._check.asking import Call, Idiom, exists, tried
-from compat._check.space import PACKAGES
+from compat._check import upstream
+from compat._check.references import get_attribute, has_keyword, import_upstream, is_rocm_only
+from compat._check.scope import Failure, Handler, Note, Scope
 from compat._check.values import (
-    ANYTHING,
+    ANY,
+    PACKAGES,
     Constant,
-    Murky,
     SignatureOf,
-    Skip,
+    SkipMarker,
+    UnknownVersion,
     Upstream,
     Value,
-    anywhere,
+    atoms_of_type,
+    installed_version,
+    installs_of,
     union,
 )
+from compat._registry.capabilities import check_capability
+from compat._registry.capability_table import CAPABILITIES
+from compat._registry.catalogue.queries import UNKNOWN
+from compat._registry.catalogue.records import indices
+from compat._registry.names import Meaning, check_name, meaning_of, path_for
+from compat._registry.signatures import adapted_name
+from compat._registry.symbols import suggestions
+from compat._utils.errors import InvalidValue, did_you_mean
 
 _PACKAGE = "(te|transformer_engine|transformers|peft)"
+_TRUE, _FALSE = Constant(True), Constant(False)
+
+
+class Call(NamedTuple):
+    """A call, with its arguments evaluated."""
+
+    scope: Scope
+    node: ast.Call
+    arguments: list[Value]
+    keywords: dict[str, Value]
+    unpacked: list[Value]  # for each `**`, the keywords that it may bring
+    receiver: Value | None = None  # of a method
+    package: str = ""  # that an idiom's name mentions, as `get_te_version` does
+
+    def text(self, position: int) -> str | None:
+        """The argument, if it is one known string."""
+        match list(self.arguments[position]) if position < len(self.arguments) else []:
+            case [Constant(str(text))]:
+                return text
+        return None
+
+    def argument(self, position: int, keyword: str) -> Value | None:
+        if position < len(self.arguments):
+            return self.arguments[position]
+        return self.keywords.get(keyword) or None
+
+
+Idiom = Callable[[Call], Value | None]
+
+
+def evaluate(call: Call, path: str) -> Value | None:
+    """The call's value, or None if it is no idiom.
+
+    `path` is the function's dotted path, its bare name if it was not imported, or `.name` for a
+    method.
+    """
+    idiom, package = _recognize(path)
+    return idiom(call._replace(package=package)) if idiom else None
 
 
 @functools.cache
-def recognise(path: str) -> tuple[Idiom, str] | None:
-    """`path` is the function's, its bare name if it is the file's own, or `.name` for a method."""
-    found = _PATTERN.fullmatch(path)
-    if found is None:
-        return None
-    mentioned = re.search(rf"(?:^|[._]){_PACKAGE}_(?:min_)?version$", path)
-    package = PACKAGES.get(mentioned[1], mentioned[1]) if mentioned else ""
-    return list(_IDIOMS.values())[int(str(found.lastgroup)[1:])], package
+def _recognize(path: str) -> tuple[Idiom | None, str]:
+    match = _PATTERN.fullmatch(path)
+    if match is None:
+        return None, ""
+    mention = re.search(rf"(?:^|[._]){_PACKAGE}_(?:min_)?version$", path)
+    package = PACKAGES.get(mention[1], mention[1]) if mention else ""
+    return list(_IDIOMS.values())[int(str(match.lastgroup).removeprefix("_"))], package
 
 
-def _version(call: Call, package: str, make: Callable[[Version], object]) -> Value:
-    return computing.versions(call.scope.space, call.scope.state.live, package, make)
+def _attempt(scope: Scope, step: Callable[[], Value], default: Value) -> Value:
+    """The step's result on the installs where it works, and the default where it raises."""
+    handler, reachable, count = Handler({"Exception"}), scope.env.reachable, len(scope.failures)
+    scope.handlers.append(handler)
+    value = step()
+    scope.handlers.pop()
+    scope.env.reachable = reachable
+    del scope.failures[count:]  # asking is no fault, even where the answer is always no
+    return union((value, *(dict.fromkeys(default, env.reachable) for env in handler.entries)))
+
+
+# Versions
 
 
 def _get_version(call: Call) -> Value:
-    return _version(call, call.package, lambda version: version)
-
-
-def _is_min_version(call: Call) -> Value | None:
-    given = [*call.arguments, *call.keywords.values()]
-    if not 1 <= len(given) <= 2:
-        return None
-
-    def compare(installed: Version, least: str, check_equality: bool = True) -> bool:
-        return installed >= Version(least) if check_equality else installed > Version(least)
-
-    return call.scope.compute(compare, _get_version(call), *given)
+    return installed_version(call.scope.space, call.scope.env.reachable, call.package)
 
 
 def _metadata_version(call: Call) -> Value:
-    return _version(call, _package_named(call), str)
+    scope = call.scope
+    return installed_version(scope.space, scope.env.reachable, _named_package(call), as_text=True)
 
 
-def _package_named(call: Call) -> str:
-    """By the first argument, a distribution's name or a requirement."""
+def _is_min_version(call: Call) -> Value | None:
+    def compare(installed: Version, minimum: str, check_equality: bool = True) -> bool:
+        return installed >= Version(minimum) if check_equality else installed > Version(minimum)
+
+    given = [*call.arguments, *call.keywords.values()]
+    return call.scope.fold(compare, _get_version(call), *given) if len(given) in (1, 2) else None
+
+
+def _check_min_version(call: Call) -> Value | None:
+    """transformers' gate, which raises on older releases."""
+    is_new_enough = _is_min_version(call._replace(package=call.package or "transformers"))
+    return is_new_enough and call.scope.assume(is_new_enough, call.node.lineno)
+
+
+def _unknown_version_helper(call: Call) -> Value | None:
+    """Such as `require_version("peft>=0.18")`. We can only tell which package it is about."""
+    scope, package = call.scope, _named_package(call)
+    if package not in scope.space.ranges:
+        return None
+    value = scope.value(UnknownVersion(package))
+    return scope.assume(value, call.node.lineno) if isinstance(scope.statement, ast.Expr) else value
+
+
+def _named_package(call: Call) -> str:
+    """The package in the first argument, which is a distribution's name or a requirement."""
     name = re.split(r"[^\w-]", (call.text(0) or "").lower())[0].replace("-", "_")
     return "transformer_engine" if name.startswith("transformer_engine") else name
 
 
+# Introspection
+
+
 def _import_module(call: Call) -> Value | None:
-    path = call.upstream_path()
-    return call.scope.import_module(path, call.node) if path else None
+    path = _upstream_module(call)
+    return import_upstream(call.scope, path, call.node) if path else None
 
 
 def _find_spec(call: Call) -> Value | None:
-    if not call.upstream_path():
-        return None
-    return exists(
-        tried(call, lambda: _import_module(call) or {}, call.scope.here(Constant(None))), True
-    )
-
-
-def _importorskip(call: Call) -> Value | None:
-    path = call.upstream_path()
+    scope, path = call.scope, _upstream_module(call)
     if path is None:
         return None
-    value = tried(call, lambda: _import_module(call) or {}, {})
-    call.scope.go_on_with(anywhere(value))
-    if least := [*call.arguments[1:2], *filter(None, [call.keywords.get("minversion")])]:
-        _check_min_version(
-            call._replace(arguments=least, keywords={}, package=path.partition(".")[0])
-        )
-    return value
+    missing = scope.value(Constant(None))
+    module = _attempt(scope, lambda: import_upstream(scope, path, call.node), missing)
+    return union({atom if atom in missing else _TRUE: own} for atom, own in module.items())
 
 
-def _check_min_version(call: Call) -> Value | None:
-    """It raises on older releases."""
-    answer = _is_min_version(call._replace(package=call.package or "transformers"))
-    return answer and call.scope.assume(answer, call.node.lineno)
-
-
-def _unknown_version_helper(call: Call) -> Value | None:
-    """Such as `require_version("peft>=0.18")`. That it names a package is all that we can tell."""
-    name = _package_named(call)
-    if name not in call.scope.space.ranges:
-        return None
-    value = call.scope.here(Murky(name))
-    return (
-        call.scope.assume(value, call.node.lineno)
-        if isinstance(call.scope.statement, ast.Expr)
-        else value
-    )
-
-
-def _callable(call: Call) -> Value | None:
-    return call.arguments[0] if call.arguments else None
+def _upstream_module(call: Call) -> str | None:
+    """The first argument, if it is a dotted path in a package that is checked."""
+    path = call.text(0) or ""
+    is_dotted = all(part.isidentifier() for part in path.split("."))
+    return path if is_dotted and path.partition(".")[0] in call.scope.space.ranges else None
 
 
 def _getattr(call: Call) -> Value | None:
     name = call.text(1)
     if name is None or not name.isidentifier():
         return None
-
-    def step() -> Value:
-        return call.scope.get_attribute(call.arguments[0], name, call.node)
-
-    return tried(call, step, call.arguments[2]) if len(call.arguments) > 2 else step()
+    step = functools.partial(get_attribute, call.scope, call.arguments[0], name, call.node)
+    return _attempt(call.scope, step, call.arguments[2]) if len(call.arguments) > 2 else step()
 
 
 def _hasattr(call: Call) -> Value | None:
-    name, no = call.text(1), Constant(False)
+    scope, name = call.scope, call.text(1)
     if name is None or not name.isidentifier():
         return None
-    owners = call.scope.follow(call.arguments[0])
-    constants = {each: held for each, held in owners.items() if isinstance(each, Constant)}
-    others = {each: held for each, held in owners.items() if each not in constants}
-    found = (
-        _getattr(call._replace(arguments=[others, call.arguments[1], call.scope.here(no)])) or {}
-    )
-    answers = {no: no} | {
-        k: Constant(True) for k in found if k != no and isinstance(k, Upstream | Constant)
-    }
-    return union(
-        (
-            *({answers.get(each, ANYTHING): held} for each, held in found.items()),
-            *({Constant(hasattr(each.value, name)): held} for each, held in constants.items()),
-        )
-    )
+    owners = scope.follow_imports(call.arguments[0])
+    constants = atoms_of_type(owners, Constant)
+    others = {atom: installs for atom, installs in owners.items() if atom not in constants}
+    step = functools.partial(get_attribute, scope, others, name, call.node)
+    answers: list[Value] = []
+    for atom, installs in _attempt(scope, step, scope.value(_FALSE)).items():
+        is_known = isinstance(atom, Upstream | Constant)
+        answers.append({Constant(atom != _FALSE) if is_known else ANY: installs})
+    answers += ({Constant(hasattr(atom.value, name)): own} for atom, own in constants.items())
+    return union(answers)
 
 
 def _setattr(call: Call) -> None:
-    for owner in call.arguments[0] if call.arguments else ():
-        if isinstance(owner, Upstream):
-            call.scope.patched.add((owner.key, call.text(1) or ""))
+    for owner in atoms_of_type(call.arguments[0], Upstream) if call.arguments else ():
+        call.scope.module.patched.add((owner.key, call.text(1) or ""))
+
+
+def _callable(call: Call) -> Value | None:
+    return call.arguments[0] if call.arguments else None
 
 
 def _signature(call: Call) -> Value | None:
-    value = call.scope.follow(call.arguments[0]) if call.arguments else {}
-    found = ({SignatureOf(k) if isinstance(k, Upstream) else ANYTHING: v} for k, v in value.items())
-    return union(found) or None
+    callee = call.scope.follow_imports(call.arguments[0]) if call.arguments else {}
+    signatures = (
+        {SignatureOf(atom) if isinstance(atom, Upstream) else ANY: installs}
+        for atom, installs in callee.items()
+    )
+    return union(signatures) or None
 
 
-def _same_signature(call: Call) -> Value | None:
-    is_signature = call.arguments and any(isinstance(k, SignatureOf) for k in call.arguments[0])
+def _collect_parameters(call: Call) -> Value | None:
+    """`set(signature.parameters)` answers `in` as the signature does."""
+    is_signature = call.arguments and atoms_of_type(call.arguments[0], SignatureOf)
     return call.arguments[0] if is_signature else None
 
 
-def _skip_marker(runs_if: bool) -> Idiom:
-    def mark(call: Call) -> Value | None:
-        conditions = [*call.arguments[:1], *filter(None, [call.keywords.get("condition")])]
-        if not conditions:
-            return None
-        truth = call.scope.truth_of(conditions[0], call.node.lineno)
-        runs_on = truth.true if runs_if else truth.false
-        return call.scope.here(Skip(runs_on, tuple(truth.gates.items())))
-
-    return mark
+# Skipped tests
 
 
-def _leave(call: Call) -> Value:
-    call.scope.refuse()
+def _importorskip(call: Call) -> Value | None:
+    scope, path = call.scope, _upstream_module(call)
+    if path is None:
+        return None
+    module = _attempt(scope, lambda: import_upstream(scope, path, call.node), {})
+    scope.narrow(installs_of(module))
+    if (minimum := call.argument(1, "minversion")) is not None:
+        package = path.partition(".")[0]
+        _check_min_version(call._replace(arguments=[minimum], keywords={}, package=package))
+    return module
+
+
+def _skip_marker(call: Call, runs_if: bool) -> Value | None:
+    if (test := call.argument(0, "condition")) is None:
+        return None
+    true, false, gates = call.scope.condition(test, call.node.lineno)
+    return call.scope.value(SkipMarker(true if runs_if else false, tuple(gates.items())))
+
+
+def _exit(call: Call) -> Value:
+    call.scope.bail_out()
     return {}
 
 
+# te-compat's own calls. They take names as strings, so a typo in one is reported too.
+
+
+def _resolve(call: Call) -> Value | None:
+    name, defaults = call.text(0), [*call.arguments[1:], *call.keywords.values()]
+    if name is None:
+        return None
+    step = functools.partial(_resolve_name, call, name)
+    return _attempt(call.scope, step, defaults[0]) if defaults else step()
+
+
+def _accepts(call: Call) -> Value | None:
+    name, keyword = call.text(0), call.text(1)
+    if not (name and keyword):
+        return None
+    if (listed := _look_up(call, name)) is None:
+        return call.scope.unknown()
+    path, meaning = listed
+    _check_keyword_exists(call, path, meaning, keyword)
+    return _is_available(call, name, keyword)
+
+
+def _supports(call: Call) -> Value | None:
+    """False where the build lacks the capability. Elsewhere the GPU decides."""
+    capability = call.text(0)
+    if capability is None or _is_invalid(call, capability, check_capability):
+        return None
+    answers = [_is_available(call, *need) for need in CAPABILITIES[capability].needs]
+    is_built = call.scope.fold(lambda *present: all(present), *answers)
+    return union({atom if atom == _FALSE else ANY: own} for atom, own in is_built.items())
+
+
+def _require(call: Call) -> Value | None:
+    is_supported = _supports(call)
+    return is_supported and call.scope.assume(is_supported, call.node.lineno)
+
+
+def _adapt(call: Call) -> None:
+    if name := call.text(0):
+        _is_invalid(call, name, adapted_name)
+
+
+def _resolve_name(call: Call, name: str) -> Value:
+    """Evaluate `compat.resolve(name)`."""
+    scope, listed = call.scope, _look_up(call, name)
+    if listed is None:
+        return scope.unknown()
+    path, meaning = listed
+    package, reachable, results = meaning.catalogue.package, scope.env.reachable, []
+    failure = Failure("import", "ImportError", path, call.node, reached_on=reachable)
+    for release in indices(scope.space.choices(reachable, package)):
+        installs = scope.space.only(reachable, package, 1 << release)
+        if (key := meaning.definition(release)) is None:
+            scope.fail(failure._replace(installs=installs))
+        else:
+            results.append({ANY if key == UNKNOWN else Upstream(key, path): installs})
+    return union(results)
+
+
+def _is_available(call: Call, name: str, keyword: str) -> Value:
+    """Whether the name resolves, and takes the keyword if one is given."""
+    scope, answers = call.scope, []
+    resolved = _attempt(scope, lambda: _resolve_name(call, name), scope.value(_FALSE))
+    for atom, installs in resolved.items():
+        if keyword and isinstance(atom, Upstream):
+            answers.append(has_keyword(scope, atom, installs, keyword))
+        else:
+            answers.append({_TRUE if isinstance(atom, Upstream) else atom: installs})
+    return union(answers)
+
+
+def _look_up(call: Call, name: str) -> tuple[str, Meaning] | None:
+    """The name's path and meaning, if the catalog describes it and its package is checked."""
+    if _is_invalid(call, name, check_name, path_for):
+        return None
+    path = path_for(name)
+    if path and path.partition(".")[0] not in call.scope.space.ranges:
+        return None
+    meaning = meaning_of(path) if path else None
+    if path and meaning and meaning.releases:
+        return path, meaning
+    if meaning is None or meaning.is_unheard_of:
+        _report_nonexistent(call, repr(name), suggestions(name))
+    return None
+
+
+def _check_keyword_exists(call: Call, path: str, meaning: Meaning, keyword: str) -> None:
+    signatures = meaning.parameters.values()
+    is_complete = len(signatures) >= meaning.releases.bit_count()
+    if not is_complete or any(signature.more_keywords for signature in signatures):
+        return
+    keywords = {name for signature in signatures for name in signature.keywords}
+    latest = Upstream(str(meaning.definition(meaning.releases.bit_length() - 1)), path)
+    if keyword not in keywords and not upstream.is_rocm_keyword(latest, keyword):
+        what = f"a keyword {keyword!r} for {call.text(0)}"
+        _report_nonexistent(call, what, did_you_mean(keyword, keywords))
+
+
+def _is_invalid(call: Call, text: str, *validators: Callable[[str], object]) -> bool:
+    """Run the call's own run-time validation, and report an argument that no install accepts."""
+    try:
+        for validate in validators:
+            validate(text)
+    except InvalidValue as error:
+        _report(call, f"te-compat refuses {text!r} on every install.", " ".join(str(error).split()))
+        return True
+    return False
+
+
+def _report_nonexistent(call: Call, what: str, suggestion: str) -> None:
+    if not is_rocm_only(call.scope, call.scope.env.reachable):
+        advice = f"{suggestion} If only a later release or a fork has it, add `# compat: ignore`."
+        _report(call, f"No release that te-compat knows has {what}.", advice.lstrip())
+
+
+def _report(call: Call, message: str, advice: str) -> None:
+    scope, names = call.scope, call.node.args[: 2 if call.text(1) else 1]
+    # Where a helper only passes its argument on, the mistake is on its caller's line.
+    is_written_here = all(isinstance(name, ast.Constant) for name in names)
+    if is_written_here and not any(handler.expects_errors for handler in scope.handlers):
+        scope.module.notes.add(Note("unsatisfied", call.node, scope.statement, message, advice))
+
+
+# By a pattern for the function's path. The first match wins.
 _IDIOMS: dict[str, Idiom] = {
     rf"(.*\.)?_?is_{_PACKAGE}_min_version": _is_min_version,
     rf"(.*\.)?_?get_{_PACKAGE}_version": _get_version,
     r"importlib[._]metadata\.version": _metadata_version,
+    r"(.*\.)?check_min_version": _check_min_version,
     r"importlib\.import_module": _import_module,
     r"importlib\.util\.find_spec": _find_spec,
-    r"pytest\.importorskip": _importorskip,
     r"getattr": _getattr,
     r"hasattr": _hasattr,
     r"(.*\.)?setattr": _setattr,
-    r"inspect\.(signature|getfullargspec)": _signature,
-    r"set|list|frozenset": _same_signature,
-    r"pytest\.mark\.skipif|unittest\.skipIf": _skip_marker(runs_if=False),
-    r"unittest\.skipUnless": _skip_marker(runs_if=True),
-    r"pytest\.(skip|xfail|fail)|(sys\.)?exit|\.skipTest": _leave,
     r"callable": _callable,
-    r"(.*\.)?check_min_version": _check_min_version,
-    **{rf"compat\.{name}": idiom for name, idiom in our_calls.IDIOMS.items()},
+    r"inspect\.(signature|getfullargspec)": _signature,
+    r"set|list|frozenset": _collect_parameters,
+    r"pytest\.importorskip": _importorskip,
+    r"pytest\.mark\.skipif|unittest\.skipIf": functools.partial(_skip_marker, runs_if=False),
+    r"unittest\.skipUnless": functools.partial(_skip_marker, runs_if=True),
+    r"pytest\.(skip|xfail|fail)|(sys\.)?exit|\.skipTest": _exit,
+    r"compat\.resolve": _resolve,
+    r"compat\.accepts": _accepts,
+    r"compat\.supports": _supports,
+    r"compat\.require": _require,
+    r"compat\.adapt": _adapt,
     r".*(version|distribution)\w*": _unknown_version_helper,
 }
-_PATTERN = re.compile("|".join(f"(?P<_{at}>{pattern})" for at, pattern in enumerate(_IDIOMS)))
+_PATTERN = re.compile("|".join(f"(?P<_{i}>{pattern})" for i, pattern in enumerate(_IDIOMS)))

@@ -1,179 +1,181 @@
-"""Checks files, and looks into the others of their project for the names that they import."""
+"""The driver: checks each file, and resolves its imports from the other files of its project."""
 
-import ast
 import functools
+import gc
 import os
 import re
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from itertools import groupby, repeat
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from compat._check.findings import (
-    Finding,
-    describe,
-    in_cell,
-    mistaken,
-    unreadable,
-    unreadable_cell,
-    warning,
+from compat._check.calls import is_private_helper
+from compat._check.diagnostics import Diagnostic, diagnose, diagnose_notebook, unreadable
+from compat._check.scope import Environment, Failure, Module, Scope
+from compat._check.sources import (
+    NOTEBOOK_SUFFIX,
+    Unreadable,
+    check_syntax,
+    parse,
+    read_notebook,
+    read_source,
 )
-from compat._check.notebooks import read_notebook
-from compat._check.reading import NOTEBOOK, Unreadable, check_syntax, parse, read
-from compat._check.scope import File
-from compat._check.space import Space
-from compat._check.state import Failure, Mistake, State, Unchecked
-from compat._check.values import Class, Imported, Upstream, Value
-from compat._check.walker import Walker
+from compat._check.statements import visit_block
+from compat._check.summaries import summarize
+from compat._check.values import Class, Imported, InstallSpace, Upstream, Value
 
-_SUPPRESSION = re.compile(r"#\s*compat:\s*ignore\b")
-_REBOUND = re.compile(r" (?:global|nonlocal) ([\w, ]+)")
+_FILES_PER_PROCESS = 200  # fewer are not worth starting one
+_MAX_PROCESSES = 8
+# Most files never reach upstream. These patterns tell so far more cheaply than a parse.
 _IMPORT = re.compile(r"^(?:from ([\w.]+) )?import (\([^)]*|[^#\n]*)", re.MULTILINE)
+_REBOUND = re.compile(r" (?:global|nonlocal) ([\w, ]+)")
 _GATE = re.compile(r"\b\w+_(?:te|transformer_engine|transformers|peft)_(?:min_)?version")
 # A flag is followed even through a file that does not name upstream.
 _FLAG = re.compile(r"_?(HAVE|HAS)_\w+|\w+_(AVAILABLE|SUPPORTED)")
-_Fault = TypeVar("_Fault", Failure, Mistake, Unchecked)
 
 
-class Outcome(NamedTuple):
+class FileResult(NamedTuple):
     path: Path
-    findings: list[Finding]
-    warnings: list[Finding]
+    diagnostics: set[Diagnostic]
     is_python: bool = True  # a notebook may have another kernel
 
 
-class Project:
-    def __init__(self, space: Space) -> None:
-        self.space = space
+def check_files(files: list[Path], space: InstallSpace) -> list[FileResult]:
+    """Check the files, in several processes if there are many."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = min(len(files) // _FILES_PER_PROCESS, cores or 1, _MAX_PROCESSES)
+    if count < 2:
+        return _check_shard(files, space)
+    with ProcessPoolExecutor(count) as pool:
+        shards = pool.map(_check_shard, (files[i::count] for i in range(count)), repeat(space))
+        return [result for shard in shards for result in shard]
+
+
+def _check_shard(files: list[Path], space: InstallSpace) -> list[FileResult]:
+    project, thresholds = _Project(space), gc.get_threshold()
+    gc.set_threshold(200_000)  # collecting among syntax trees would take half of the time
+    try:
+        return list(map(project.check, files))
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+class _Project:
+    """Interprets each module at most once, whether it is checked or imported first."""
+
+    def __init__(self, space: InstallSpace) -> None:
+        self._space = space
         self._packages = frozenset((*space.ranges, "compat"))
         self._mention = re.compile(
             rf"""(?:(?:import|from|,)\s*|["'])(?:{"|".join(self._packages)})\b"""
         )
-        self._modules: dict[Path, Walker | None] = {}
+        self._scopes: dict[Path, Scope | None] = {}  # each module's top level
         self._values: dict[Imported, Value | None] = {}
-        self._locate = functools.cache(self._locate_file)
+        # Cached here and not by decorators, since files may change between runs in one process.
+        self._locate = functools.cache(self._find_module)
         self._roots = functools.cache(self._find_roots)
-        self._reexports = functools.cache(lambda path: _imports_in(read(path)))
-        self._names_upstream = functools.cache(self._file_names_upstream)
+        self._imports_of = functools.cache(lambda path: _scan_imports(read_source(path)))
+        self._mentions_upstream = functools.cache(self._scan_for_upstream)
 
-    def check(self, path: Path) -> Outcome:
+    def check(self, path: Path) -> FileResult:
         absolute = Path(os.path.abspath(path))  # noqa: PTH100
+        check = self._check_notebook if path.suffix == NOTEBOOK_SUFFIX else self._check_module
         try:
-            if path.suffix == NOTEBOOK:
-                return self._check_notebook(path, absolute)
-            module = self._module_to_check(absolute, read(path))
-            return self._outcome(path, module) if module else Outcome(path, [], [])
+            return check(path, absolute)
         except RecursionError:
-            return Outcome(path, [unreadable(path, Unreadable("it is nested too deeply"))], [])
+            return FileResult(path, {unreadable(path, Unreadable("it is nested too deeply"))})
         except Unreadable as error:
-            return Outcome(path, [unreadable(path, error)], [])
+            return FileResult(path, {unreadable(path, error)})
 
-    def _check_notebook(self, path: Path, absolute: Path) -> Outcome:
+    def _check_module(self, path: Path, absolute: Path) -> FileResult:
+        text = read_source(path)
+        if not (self._mentions_upstream(absolute) or self._indirect_names(absolute, text)):
+            check_syntax(text)
+            return FileResult(path, set())
+        scope = self._scopes.get(absolute) or self._interpret(absolute, text)
+        return FileResult(path, diagnose(path, scope.module, _all_failures(scope)))
+
+    def _check_notebook(self, path: Path, absolute: Path) -> FileResult:
         notebook = read_notebook(path)
         if notebook is None:
-            return Outcome(path, [], [], is_python=False)
-        module = self._walker(absolute, notebook.text)
+            return FileResult(path, set(), is_python=False)
+        scope = self._new_scope(absolute, notebook.text)
         statements = parse(notebook.text).body
-        for _, cell in groupby(statements, lambda node: notebook.place(node.lineno)[0]):
-            live, gates = module.state.live, module.state.gates
-            module.run(cell)
-            if not module.state.live:  # a cell that always raises does not end the session
-                module.state.live, module.state.gates = live, gates
-        _, findings, warnings, _ = self._outcome(path, module)
-        for error in notebook.errors:
-            if not _SUPPRESSION.search(module.file.lines[error.line - 1]):
-                findings.append(unreadable_cell(path, error))
-        return Outcome(
-            path,
-            [in_cell(finding, notebook) for finding in findings],
-            [in_cell(finding, notebook) for finding in warnings],
-        )
+        for _, cell in groupby(statements, lambda node: notebook.cell_of(node.lineno)):
+            reachable, gates = scope.env.reachable, scope.env.gates
+            visit_block(scope, cell)
+            if not scope.env.reachable:  # a cell that always raises does not stop the kernel
+                scope.env.reachable, scope.env.gates = reachable, gates
+        failures = _all_failures(scope)
+        return FileResult(path, diagnose_notebook(path, notebook, scope.module, failures))
 
-    def _outcome(self, path: Path, module: Walker) -> Outcome:
-        file = module.file
-        failures = _unsuppressed(list(self._failures(module)), file.lines)
-        findings = describe(path, failures, self.space)
-        findings += [mistaken(path, fault) for fault in _unsuppressed(file.mistakes, file.lines)]
-        warnings = {warning(path, use) for use in _unsuppressed(file.unchecked, file.lines)}
-        return Outcome(path, findings, list(warnings))
+    def _interpret(self, path: Path, text: str) -> Scope:
+        self._scopes[path] = None  # while it runs, since imports may be circular
+        scope = self._new_scope(path, text)
+        visit_block(scope, parse(text).body)
+        self._scopes[path] = scope
+        return scope
 
-    def _module_to_check(self, path: Path, text: str) -> Walker | None:
-        """None if it cannot reach upstream."""
-        if self._names_upstream(path) or self._borrowed(path, text):
-            return self._modules.get(path) or self._run(path, text)
-        check_syntax(text)
-        return None
-
-    def _failures(self, module: Walker) -> Iterator[Failure]:
-        summaries = [(each, module.summary(each)) for each in module.file.functions]
-        yield from module.failures
-        for function, summary in summaries:
-            is_in_sight = function.is_called or (function.escapes_on and module.is_helper(function))
-            reached_on = function.escapes_on if is_in_sight else self.space.all
-            for failure in summary.failures if summary else ():
-                if installs := self.space.meet(failure.installs, reached_on):
-                    yield failure._replace(installs=installs)
-            if not function.is_telling:
-                function.node.body.clear()  # the trees of a large project would fill the memory
-
-    def _run(self, path: Path, text: str) -> Walker:
-        self._modules[path] = None  # while it runs, since imports may go in a circle
-        module = self._walker(path, text)
-        module.run(parse(text).body)
-        self._modules[path] = module
-        return module
-
-    def _walker(self, path: Path, text: str) -> Walker:
+    def _new_scope(self, path: Path, text: str) -> Scope:
         lines = text.split("\n")
         gates = _GATE.findall(" ".join(line for line in lines if "_version" in line))
-        rebound = set(re.findall(r"\w+", " ".join(_REBOUND.findall(text))))
-        imports = _imports_in(text)
+        imports = _scan_imports(text)
         ours = (name for name in imports if imports[name].partition(".")[0] == "compat")
-        words = self._packages.union(gates, ours, self._borrowed(path, text))
-        file = File(path, lines, self.space, self._value_of, words, rebound)
-        return Walker(file, State(self.space.all, {}))
+        module = Module(
+            path=path,
+            lines=lines,
+            space=self._space,
+            import_value=self._import_value,
+            summarize=summarize,
+            relevant_words=self._packages.union(gates, ours, self._indirect_names(path, text)),
+            rebound=set(re.findall(r"\w+", " ".join(_REBOUND.findall(text)))),
+        )
+        return Scope(module, Environment(self._space.all, {}))
 
-    def _file_names_upstream(self, path: Path) -> bool:
+    def _scan_for_upstream(self, path: Path) -> bool:
         try:
-            text = read(path)
+            text = read_source(path)
         except Unreadable:
             return False
         return "_min_version" in text or self._mention.search(text) is not None
 
-    def _borrowed(self, path: Path, text: str) -> set[str]:
-        """The names by which it reaches upstream's objects and gates through other files."""
-        imports = _imports_in(text)
-        dotted = {
-            name: imports[name] for name in imports if self._locate(imports[name], str(path.parent))
+    def _indirect_names(self, path: Path, text: str) -> set[str]:
+        """The names by which a file reaches upstream through the project's other files."""
+        imports, folder = _scan_imports(text), str(path.parent)
+        modules = {name: dotted for name, dotted in imports.items() if self._locate(dotted, folder)}
+        for name, module in modules.items():
+            imports |= {used: f"{module}.{used}" for used in re.findall(rf"{name}\.(\w+)", text)}
+        return {
+            name
+            for name, dotted in imports.items()
+            if any(map(_reaches_upstream, self._import_value(Imported(dotted, folder)) or ()))
         }
-        for name, module in dotted.items():
-            imports |= {own: f"{module}.{own}" for own in re.findall(rf"{name}\.(\w+)", text)}
-        values = (
-            (name, self._value_of(Imported(imports[name], str(path.parent)))) for name in imports
-        )
-        return {name for name, value in values if any(map(_reaches_upstream, value or ()))}
 
-    def _value_of(self, imported: Imported) -> Value | None:
+    def _import_value(self, imported: Imported) -> Value | None:
+        """The name's value in the project's file that defines it, if we can tell."""
         if imported not in self._values:
-            self._values[imported] = None
-            self._values[imported] = self._look_up(*imported)
+            self._values[imported] = None  # for a circular import
+            self._values[imported] = self._find_value(imported)
         return self._values[imported]
 
-    def _look_up(self, dotted: str, seen_from: str) -> Value | None:
-        module_name, dot, name = dotted.rpartition(".")
-        path = self._locate(module_name if module_name.strip(".") else module_name + dot, seen_from)
+    def _find_value(self, imported: Imported) -> Value | None:
+        module, dot, name = imported.path.rpartition(".")
+        path = self._locate(module if module.strip(".") else module + dot, imported.folder)
         if path is None:
             return None
         try:
-            if not (self._names_upstream(path) or _FLAG.fullmatch(name)):
-                source = self._reexports(path).get(name)
-                return self._value_of(Imported(source, str(path.parent))) if source else None
-            module = self._modules[path] if path in self._modules else self._run(path, read(path))
+            if not (self._mentions_upstream(path) or _FLAG.fullmatch(name)):
+                origin = self._imports_of(path).get(name)  # it can only re-export the name
+                return self._import_value(Imported(origin, str(path.parent))) if origin else None
+            if path not in self._scopes:
+                self._interpret(path, read_source(path))
         except (Unreadable, RecursionError):  # it is reported if it is among the files to check
             return None
-        if module is None or name in module.file.rebound or name not in module.state.names:
+        scope = self._scopes[path]
+        if scope is None or name in scope.module.rebound or name not in scope.env.names:
             return None
-        return module.follow(module.state.names[name])
+        return scope.follow_imports(scope.env.names[name])
 
     def _find_roots(self, top: str, folder: str) -> list[str]:
         """The folders, from this one up, that hold the top-level name themselves or in `src`."""
@@ -185,8 +187,8 @@ class Project:
         ]
         return here if above == folder else here + self._roots(top, above)
 
-    def _locate_file(self, module: str, folder: str) -> Path | None:
-        """That of a module which is imported from the folder."""
+    def _find_module(self, module: str, folder: str) -> Path | None:
+        """The file of a module that is imported from the folder."""
         name = module.lstrip(".")
         if name != module:
             roots = [os.path.normpath(folder + "/.." * (len(module) - len(name) - 1))]
@@ -197,27 +199,35 @@ class Project:
         return next(map(Path, filter(os.path.isfile, files)), None)
 
 
-def _unsuppressed(faults: Iterable[_Fault], lines: list[str]) -> list[_Fault]:
-    return [fault for fault in faults if not _is_suppressed(fault, lines)]
+def _all_failures(scope: Scope) -> Iterator[Failure]:
+    """The failures of a module's top level and of all its functions."""
+    # Summarizing a function appends its nested ones to the list, so they are reached too.
+    summaries = [(function, summarize(scope, function)) for function in scope.module.functions]
+    yield from scope.failures
+    for function, summary in summaries:
+        # A private helper has failed at its call sites already. That leaves where it escapes.
+        is_tracked = function.is_called or (
+            function.escapes_on and is_private_helper(scope, function)
+        )
+        reached_on = function.escapes_on if is_tracked else scope.space.all
+        for failure in summary.failures if summary else ():
+            if installs := scope.space.meet(failure.installs, reached_on):
+                yield failure._replace(installs=installs)
+        if not function.is_relevant:
+            function.node.body.clear()  # the trees of a large project would fill the memory
 
 
-def _is_suppressed(fault: Failure | Mistake | Unchecked, lines: list[str]) -> bool:
-    numbers = [getattr(node, "lineno", 1) for node in (fault.node, fault.statement)]
-    numbers += [fault.node.end_lineno or 1] if isinstance(fault.node, ast.Attribute) else []
-    return any(_SUPPRESSION.search(lines[number - 1]) for number in numbers)
-
-
-def _imports_in(text: str) -> dict[str, str]:
-    """The path of each name that it imports at its top level. Far cheaper than a parse."""
-    found = {}
+def _scan_imports(text: str) -> dict[str, str]:
+    """The dotted path of each name that a file imports at its top level."""
+    imports = {}
     for module, names in _IMPORT.findall(text):
         prefix = module if module.endswith(".") or not module else f"{module}."
         for name, alias in re.findall(r"([\w.]+)(?: as (\w+))?", names):
-            found[alias or name] = prefix + name
-    return found
+            imports[alias or name] = prefix + name
+    return imports
 
 
-def _reaches_upstream(possibility: object) -> bool:
-    if isinstance(possibility, Class):
-        return possibility.shows_upstream
-    return isinstance(possibility, Upstream)
+def _reaches_upstream(atom: object) -> bool:
+    if isinstance(atom, Class):
+        return atom.has_upstream_init
+    return isinstance(atom, Upstream)

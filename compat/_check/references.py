@@ -1,197 +1,279 @@
-"""Imports, attributes and calls that reach into upstream, and the failures that they meet."""
+"""Resolves imports, attributes and call signatures, and fails where a release lacks one."""
 
 import ast
-from collections.abc import Hashable
+import operator
+from collections.abc import Iterator
 
 from compat._check import upstream
-from compat._check.space import VENDOR, VENDORS, Space
-from compat._check.state import UNREADABLE, Catcher, Failure, State
-from compat._check.values import ANYTHING, Constant, Keyword, Murky, Upstream, Value, union
+from compat._check.scope import UNKNOWN_GATE, Failure, Scope
+from compat._check.sources import callee_name
+from compat._check.values import (
+    ANY,
+    PACKAGES,
+    VENDOR,
+    VENDORS,
+    Class,
+    Constant,
+    Function,
+    Imported,
+    Installs,
+    Instance,
+    Keyword,
+    SignatureOf,
+    Upstream,
+    Value,
+    depends_on_install,
+    installed_version,
+    installs_of,
+    opaque,
+    restrict,
+    union,
+)
+from compat._registry.catalogue.parameters import Parameters
 from compat._registry.catalogue.queries import UNKNOWN
 
-_BEHIND_A_GATE = "{} fails on some releases, and is behind a version gate that cannot be evaluated"
+_IS_HIP = "torch.utils.cpp_extension.IS_HIP_EXTENSION"
+_VENDOR_CONSTANTS: dict[str, dict[str, object]] = {
+    "torch.version.hip": {"cuda": None, "rocm": "7"},
+    _IS_HIP: {"cuda": False, "rocm": True},
+    "compat.probe().te.vendor": {"cuda": "cuda", "rocm": "rocm"},
+}
+_PROBED_VERSIONS = {f"compat.probe().{key}.version": package for key, package in PACKAGES.items()}
+_VERSION_FIELDS = ("major", "minor", "micro", "release", "base_version", "public", "local")
 
 
-class References:
-    """Holds the state of one scope. Failures go to the nearest catcher, or else are kept."""
-
-    def __init__(self, space: Space, state: State, patched: set[tuple[str, str]]) -> None:
-        self.space, self.state = space, state
-        self.patched = patched  # the keys and attributes that this file assigns
-        self.catchers: list[Catcher] = []
-        self.failures: list[Failure] = []
-        self.statement: ast.stmt | None = None
-        self._entered_on = state.live
-        # By package, the releases that the code turns away under some option. We cannot match
-        # one test of an option with another, so optional code is trusted not to run on them.
-        self.refused: dict[str, int] = {}
-
-    def here(self, possibility: Hashable = ANYTHING) -> Value:
-        return {possibility: self.state.live}
-
-    def note_unchecked(self, node: ast.AST, why: str) -> None:
-        raise NotImplementedError
-
-    def behind_gates(self, value: Value) -> Value:
-        """A constant that is chosen behind an unreadable gate tells as little as the gate."""
-        for package, line in self.state.gates.items():
-            if line == UNREADABLE and all(isinstance(each, Constant) for each in value):
-                return self.here(Murky(package))
-        return value
-
-    def refuse(self) -> None:
-        """The code leaves here, by raising, skipping or saying no."""
-        for package in self.space.ranges if self.state.is_optional else ():
-            here = self.space.choices(self.state.live, package)
-            if here != self.space.choices(self._entered_on, package):
-                self.add_refused({package: here})
-        self.state.live = 0
-
-    def go_on_with(self, installs: int) -> None:
-        """The code leaves here on all others."""
-        live, self.state.live = self.state.live, self.space.meet(self.state.live, installs)
-        for package in self.space.ranges if self.state.is_optional and self.state.live else ():
-            self.add_refused({package: self.space.choices(live & ~self.state.live, package)})
-
-    def add_refused(self, refused: dict[str, int]) -> None:
-        for package, releases in refused.items():
-            self.refused[package] = self.refused.get(package, 0) | releases
-
-    def catcher_of(self, error: str) -> Catcher | None:
-        return next((each for each in reversed(self.catchers) if each.catches(error)), None)
-
-    def fail(self, failure: Failure) -> None:
-        installs = self.space.meet(failure.installs, self.state.live)
-        package = failure.path.partition(".")[0]
-        gate = self.state.gates.get(package)
-        if not installs:
-            return
-        failure = failure._replace(
-            installs=installs,
-            statement=failure.statement or self.statement,
-            gate=failure.gate or gate,
-            is_optional=failure.is_optional or self.state.is_optional,
-        )
-        is_refused = not self.space.choices(installs, package) & ~self.refused.get(package, 0)
-        is_raised = failure.kind not in ("unsatisfied", "ignored")
-        if is_raised and (catcher := self.catcher_of(failure.error)):
-            catcher.states.append(self.state.branch(installs))
-            catcher.failures.append(failure)
-            self.state.live = self.space.without(self.state.live, failure.dimension, installs)
-        elif gate == UNREADABLE:
-            self.note_unchecked(failure.node, _BEHIND_A_GATE.format(failure.path))
-        elif not (is_refused and failure.is_optional):
-            self.failures.append(failure)
-
-    def import_module(self, path: str, node: ast.AST, name: str = "") -> Value:
-        """`import path`, or `from path import name`."""
-        package, whole = path.partition(".")[0], f"{path}.{name}".removesuffix(".")
-        for catcher in self.catchers:
-            catcher.is_probe = True
-        outcomes = upstream.module(path)
-        is_rocm = upstream.is_rocm_only(path)
-        works_on = sum(held for key, held in outcomes.items() if key)
-        reached_on = self.state.live
-        failure = Failure("import", "ModuleNotFoundError", whole, "", package, 0, reached_on, node)
-        if model := upstream.unlisted_part(path):  # only its presence is known, so it is one fault
-            failure = failure._replace(path=model, node=self.statement or node)
-        value = self._split(outcomes, reached_on, failure, path, is_rocm)
-        if name:
-            owners = [Upstream(key, path) for key in outcomes if key and key != UNKNOWN]
-            is_rocm |= any(upstream.is_rocm_only(owner, name) for owner in owners)
-            for owner in owners:
-                works_on &= ~(outcomes[owner.key] & upstream.attribute(owner, name).get(None, 0))
-            value = self.attribute(value, name, failure._replace(error="ImportError"))
-        guard = self.catcher_of("ModuleNotFoundError")
-        is_caught = guard and not guard.expects_errors
-        if is_caught and not is_rocm and not works_on & self.space.ranges[package]:
-            self._unsatisfied(failure._replace(kind="unsatisfied", installs=reached_on))
-        return value
-
-    def _unsatisfied(self, failure: Failure) -> None:
-        is_readable = self.state.gates.get(failure.dimension) != UNREADABLE
-        if is_readable and not self.is_for_the_fork(failure.installs):
-            self.failures.append(failure._replace(statement=self.statement))
-
-    def attribute(self, value: Value, name: str, failure: Failure | None) -> Value:
-        """With no failure to raise, the installs that lack it are only left out."""
-        results = []
-        for owner, installs in value.items():
-            if not isinstance(owner, Upstream) or (owner.key, name) in self.patched:
-                results.append({ANYTHING: installs})
-                continue
-            path = f"{owner.path}.{name}"
-            own = failure and failure._replace(path=path, dimension=owner.package)
-            outcomes, is_rocm = upstream.attribute(owner, name), upstream.is_rocm_only(owner, name)
-            results.append(self._split(outcomes, installs, own, path, is_rocm, owner.is_instance))
-        return union(results)
-
-    def _split(
-        self,
-        outcomes: upstream.Outcomes,
-        installs: int,
-        failure: Failure | None,
-        path: str,
-        is_rocm: bool,
-        is_bound: bool = False,
-    ) -> Value:
-        found: Value = {}
-        for key, releases in outcomes.items():
-            held = self.space.only(installs, path.partition(".")[0], releases)
-            if held and key is None:
-                is_new = len(outcomes) == 1 and self.is_for_the_fork(held)
-                held = self._miss(failure, held, is_rocm or is_new)
-            if held:
-                is_listed = key and key != UNKNOWN
-                each = Upstream(str(key), path, is_bound=is_bound) if is_listed else ANYTHING
-                found[each] = found.get(each, 0) | held
-        return found
-
-    def _miss(self, failure: Failure | None, installs: int, is_rocm: bool) -> int:
-        """Fail on the installs, and return those among them on which AMD's fork has it."""
-        lacking = self.space.only(installs, VENDOR, VENDORS["cuda"]) if is_rocm else installs
-        if failure and lacking:
-            dimension = VENDOR if is_rocm else failure.dimension
-            self.fail(failure._replace(installs=lacking, dimension=dimension))
-        return self.space.only(installs, VENDOR, VENDORS["rocm"]) if is_rocm else 0
-
-    def is_for_the_fork(self, installs: int) -> bool:
-        """We know only some of the fork's own names, so there an unheard-of one may exist."""
-        return self.space.choices(installs, VENDOR) == VENDORS["rocm"]
-
-    def call(
-        self, callee: Upstream, installs: int, call: upstream.Call, keywords: Value, node: ast.AST
-    ) -> None:
-        """`keywords` has those that are written out, and those that `**` may bring."""
-        package, known = callee.package, upstream.signatures(callee)
-        for parameters, releases in known:
-            held = self.space.only(installs, package, releases)
-            if not held or parameters is None:
-                continue
-            failure = Failure(
-                "arguments", "TypeError", callee.path, "", package, held, installs, node
+def import_upstream(scope: Scope, path: str, node: ast.AST, name: str = "") -> Value:
+    """Evaluate `import path`, or `from path import name`, for a package that is checked."""
+    for handler in scope.handlers:
+        handler.guards_import = True
+    package, reached_on = path.partition(".")[0], scope.env.reachable
+    full_path = f"{path}.{name}".removesuffix(".")
+    failure = Failure("import", "ModuleNotFoundError", full_path, node, reached_on)
+    if folder := upstream.unlisted_prefix(path):  # only its presence is known, so it fails once
+        failure = failure._replace(path=folder, node=scope.statement or node)
+    outcomes, is_rocm = upstream.module(path), upstream.is_rocm_module(path)
+    works_on = sum(releases for key, releases in outcomes.items() if key)
+    value = _value_of_outcomes(scope, outcomes, reached_on, failure, path, is_rocm)
+    if name:
+        for owner in (Upstream(key, path) for key in outcomes if key and key != UNKNOWN):
+            is_rocm |= upstream.is_rocm_attribute(owner, name)
+            works_on &= ~(outcomes[owner.key] & upstream.attribute(owner, name).get(None, 0))
+        value = _upstream_attribute(scope, value, name, failure._replace(error="ImportError"))
+    # A guarded import that works on no release hides a mistake behind its fallback.
+    guard = scope.handler_for("ModuleNotFoundError")
+    if guard and not guard.expects_errors and not works_on & scope.space.ranges[package]:
+        may_be_rocm = is_rocm or is_rocm_only(scope, reached_on)
+        if not may_be_rocm and scope.env.gates.get(package) != UNKNOWN_GATE:
+            scope.failures.append(
+                failure._replace(kind="unsatisfied", installs=reached_on, statement=scope.statement)
             )
-            for problem in upstream.wrong_arguments(parameters, call):
-                self.fail(failure._replace(argument=problem))
-            for keyword, passed_on in () if parameters.more_keywords else keywords.items():
-                if not isinstance(keyword, Keyword) or keyword.name in parameters.keywords:
-                    continue
-                gate, passed_on = dict(keyword.gates).get(package), self.space.meet(held, passed_on)
-                is_new = not any(each and keyword.name in each.keywords for each, _ in known)
-                is_rocm = upstream.is_rocm_keyword(callee, keyword.name)
-                if not passed_on or (is_new and parameters.drops_keywords):
-                    continue
-                if gate == UNREADABLE:
-                    use = f"{callee.path}({keyword.name})"
-                    self.note_unchecked(keyword.node, _BEHIND_A_GATE.format(use))
-                else:
-                    wrong = failure._replace(
-                        kind="ignored" if parameters.drops_keywords else "keyword",
-                        argument=keyword.name,
-                        node=keyword.node,
-                        gate=gate,
-                        is_optional=keyword.is_optional,
-                    )
-                    self._miss(
-                        wrong, passed_on, is_rocm or (is_new and self.is_for_the_fork(passed_on))
-                    )
+    return value
+
+
+def import_other(scope: Scope, path: str, folder: str, installs: Installs) -> Value:
+    """The value of a name from outside upstream. A few such names tell the vendor or a version."""
+    if path in _VENDOR_CONSTANTS:
+        return {
+            Constant(constant): subset
+            for vendor, constant in _VENDOR_CONSTANTS[path].items()
+            if (subset := scope.space.only(installs, VENDOR, VENDORS[vendor]))
+        }
+    if path in _PROBED_VERSIONS:
+        return installed_version(scope.space, installs, _PROBED_VERSIONS[path])
+    return {Imported(path, folder): installs}
+
+
+def get_attribute(scope: Scope, value: Value, name: str, node: ast.AST) -> Value:
+    """Evaluate `value.name`."""
+    reached_on, results = scope.env.reachable, []
+    for owner, installs in scope.follow_imports(value).items():
+        match owner:
+            case Upstream() if name == "__version__" and owner.key == f"{owner.package}:":
+                result = installed_version(scope.space, installs, owner.package, as_text=True)
+            case Upstream():
+                failure = Failure("attribute", "AttributeError", owner.path, node, reached_on)
+                result = _upstream_attribute(scope, {owner: installs}, name, failure)
+            case Imported():
+                result = import_other(scope, f"{owner.path}.{name}", owner.folder, installs)
+            case Instance(cls) | (Class() as cls):
+                result = get_member(scope, [{cls: installs}], name, installs)
+            case SignatureOf() if name in ("parameters", "args"):
+                result = {owner: installs}
+            case Constant() if name in _VERSION_FIELDS:
+                result = scope.fold(operator.attrgetter(name), {owner: installs})
+            case _:
+                result = opaque(installs, {owner: installs})
+        results.append(result)
+    return union(results)
+
+
+def get_member(scope: Scope, classes: list[Value], name: str, installs: Installs) -> Value:
+    """Look a name up along the classes and their bases, as an instance would."""
+    if not classes:
+        return {ANY: installs}
+    results = []
+    for cls, subset in restrict(scope.space, scope.follow_imports(classes[0]), installs).items():
+        if isinstance(cls, Upstream):
+            results.append(_upstream_attribute(scope, {cls.instance: subset}, name, None))
+        elif isinstance(cls, Class) and name in cls.members:
+            results.append(_read_member(scope, restrict(scope.space, cls.members[name], subset)))
+        elif isinstance(cls, Class) and not (cls.is_decorated and name == "__init__"):
+            results.append(get_member(scope, [*cls.bases, *classes[1:]], name, subset))
+        else:
+            results.append({ANY: subset})
+    return union(results) or {ANY: installs}
+
+
+def _read_member(scope: Scope, member: Value) -> Value:
+    """A property's result, a method, or a class attribute if it depends on the install."""
+    results = []
+    for atom, installs in member.items():
+        decorators = atom.node.decorator_list if isinstance(atom, Function) else ()
+        if any("property" in callee_name(decorator) for decorator in decorators):
+            summary = scope.summary(atom)
+            results.append(restrict(scope.space, summary.result if summary else {}, installs))
+        elif isinstance(atom, Function) or depends_on_install(member):
+            results.append({atom: installs})
+    return union(results) or {ANY: installs_of(member)}
+
+
+def _upstream_attribute(scope: Scope, value: Value, name: str, failure: Failure | None) -> Value:
+    """Evaluate `value.name` by the catalog. With no failure to raise, a miss is only left out."""
+    results = []
+    for owner, installs in value.items():
+        if not isinstance(owner, Upstream) or (owner.key, name) in scope.module.patched:
+            results.append({ANY: installs})
+            continue
+        path = f"{owner.path}.{name}"
+        failure = failure and failure._replace(path=path)
+        outcomes, is_rocm = upstream.attribute(owner, name), upstream.is_rocm_attribute(owner, name)
+        results.append(
+            _value_of_outcomes(scope, outcomes, installs, failure, path, is_rocm, owner.is_instance)
+        )
+    return union(results)
+
+
+def _value_of_outcomes(
+    scope: Scope,
+    outcomes: upstream.Outcomes,
+    installs: Installs,
+    failure: Failure | None,
+    path: str,
+    is_rocm: bool,
+    is_bound: bool = False,
+) -> Value:
+    """The catalog's outcomes as an abstract value. Fails on the installs that lack the name."""
+    value: Value = {}
+    for key, releases in outcomes.items():
+        subset = scope.space.only(installs, path.partition(".")[0], releases)
+        if subset and key is None:
+            may_be_rocm = is_rocm or (len(outcomes) == 1 and is_rocm_only(scope, subset))
+            subset = _fail_missing(scope, failure, subset, may_be_rocm)
+        if subset:
+            atom = Upstream(key, path, is_bound=is_bound) if key and key != UNKNOWN else ANY
+            value[atom] = value.get(atom, 0) | subset
+    return value
+
+
+def _fail_missing(
+    scope: Scope, failure: Failure | None, installs: Installs, is_rocm: bool
+) -> Installs:
+    """Fail on the installs, except the ROCm ones if AMD's fork has the name. Returns those."""
+    lacking = scope.space.only(installs, VENDOR, VENDORS["cuda"]) if is_rocm else installs
+    if failure and lacking:
+        scope.fail(failure._replace(installs=lacking, needs_rocm=is_rocm))
+    return scope.space.only(installs, VENDOR, VENDORS["rocm"]) if is_rocm else 0
+
+
+def is_rocm_only(scope: Scope, installs: Installs) -> bool:
+    """Whether all are AMD's fork. We know only some of its names, so an unknown one may exist."""
+    return scope.space.choices(installs, VENDOR) == VENDORS["rocm"]
+
+
+def has_keyword(scope: Scope, callee: Upstream, installs: Installs, keyword: str) -> Value:
+    """Evaluate `keyword in inspect.signature(callee).parameters`."""
+    results = []
+    for parameters, releases in upstream.signatures(callee):
+        subset = scope.space.only(installs, callee.package, releases)
+        if upstream.is_rocm_keyword(callee, keyword):
+            results.append(import_other(scope, _IS_HIP, "", subset))
+        elif subset:
+            answer = Constant(keyword in parameters.keywords) if parameters else ANY
+            results.append({answer: subset})
+    return union(results)
+
+
+def check_call(
+    scope: Scope,
+    callee: Upstream,
+    installs: Installs,
+    node: ast.Call,
+    keywords: Value,
+    is_open: bool,
+) -> None:
+    """Check a call against each of the callee's signatures.
+
+    `keywords` has those that are written out, and those that `**` may bring. `is_open` says that
+    the call may pass more arguments than we can see.
+    """
+    failure = Failure("arguments", "TypeError", callee.path, node, reached_on=installs)
+    for parameters, releases in upstream.signatures(callee):
+        subset = scope.space.only(installs, callee.package, releases)
+        if not subset or parameters is None:
+            continue
+        for problem in _argument_errors(parameters, node, is_open):
+            scope.fail(failure._replace(installs=subset, argument=problem))
+        if parameters.more_keywords:
+            continue
+        for keyword, passed_on in restrict(scope.space, keywords, subset).items():
+            if keyword.name not in parameters.keywords:
+                _fail_keyword(scope, callee, parameters, keyword, passed_on, failure)
+
+
+def _argument_errors(parameters: Parameters, node: ast.Call, is_open: bool) -> Iterator[str]:
+    """What is wrong with a call, apart from keywords that do not exist."""
+    given = sum(not isinstance(argument, ast.Starred) for argument in node.args)
+    most = len(parameters.positional)
+    if given > most and not parameters.more_positional:
+        yield f"takes at most {most} positional arguments, and gets {given}"
+        return
+    keywords = [keyword.arg for keyword in node.keywords if keyword.arg]
+    by_position = parameters.positional[:given]
+    by_keyword = [parameters.former.get(name, name) for name in keywords]
+    for name in by_position:
+        if name in by_keyword and name in parameters.keywords:
+            yield f"gets {name!r} both by position and by keyword"
+    # An unknown keyword is often the missing one under another name, and is reported already.
+    knows_keywords = parameters.more_keywords or parameters.keywords.issuperset(keywords)
+    missing = [name for name in parameters.required if name not in (*by_position, *by_keyword)]
+    if missing and knows_keywords and not is_open:
+        yield f"also needs {', '.join(map(repr, missing))}"
+
+
+def _fail_keyword(
+    scope: Scope,
+    callee: Upstream,
+    parameters: Parameters,
+    keyword: Keyword,
+    installs: Installs,
+    failure: Failure,
+) -> None:
+    """Fail for a keyword that this one of the callee's signatures lacks."""
+    signatures = upstream.signatures(callee)
+    in_no_release = not any(other and keyword.name in other.keywords for other, _ in signatures)
+    if in_no_release and parameters.drops_keywords:
+        return
+    gate = dict(keyword.gates).get(callee.package)
+    if gate == UNKNOWN_GATE:
+        scope.warn_of_unknown_gate(keyword.node, f"{callee.path}({keyword.name})")
+        return
+    failure = failure._replace(
+        kind="ignored" if parameters.drops_keywords else "keyword",
+        argument=keyword.name,
+        node=keyword.node,
+        gate=gate,
+        is_optional=keyword.is_optional,
+    )
+    may_be_rocm = in_no_release and is_rocm_only(scope, installs)
+    is_rocm = may_be_rocm or upstream.is_rocm_keyword(callee, keyword.name)
+    _fail_missing(scope, failure, installs, is_rocm)

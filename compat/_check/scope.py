@@ -1,179 +1,315 @@
-"""One scope of a file: what its assignments and imports bind."""
+"""The interpreter's state: the environment at one line, inside a scope, inside a module."""
 
 import ast
-import operator
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from packaging.version import Version
-
-from compat._check.flow import Flow
-from compat._check.space import Space
-from compat._check.state import Mistake, State, Unchecked, add_gates
 from compat._check.values import (
+    ANY,
+    VENDOR,
     Class,
     Constant,
     Function,
+    Gates,
     Imported,
-    Skip,
-    Upstream,
+    Installs,
+    InstallSpace,
+    UnknownVersion,
     Value,
-    depends_on_install,
+    fold,
+    is_mutable_flag,
     restrict,
+    truthiness,
     union,
 )
 
+# Stands for the line of a gate that we cannot evaluate. A failure behind it is only a warning.
+UNKNOWN_GATE = 0
+_BASE_ERRORS = {"ModuleNotFoundError": ("ImportError",)}
+
+
+class Failure(NamedTuple):
+    """A use of upstream that fails on some installs."""
+
+    kind: str  # a diagnostic's kind, or "ignored" for a keyword that is silently dropped
+    error: str  # the exception's name
+    path: str
+    node: ast.AST
+    reached_on: Installs
+    installs: Installs = 0  # on which it fails
+    argument: str = ""  # the keyword, or what is wrong with the arguments
+    statement: ast.stmt | None = None
+    gate: int | None = None
+    is_optional: bool = False
+    needs_rocm: bool = False  # the vendor decides it, and not the release
+
+    @property
+    def package(self) -> str:
+        return self.path.partition(".")[0]
+
+
+class Note(NamedTuple):
+    """A diagnostic that is about no release in particular, and so is already worded."""
+
+    kind: str
+    node: ast.AST
+    statement: ast.stmt | None
+    message: str
+    replacement: str
+
+
+class Summary(NamedTuple):
+    """The effect of calling one of the project's functions."""
+
+    result: Value
+    returns_on: Installs
+    gates: Gates  # those that every return has passed
+    failures: list[Failure]
+    rejected: dict[str, int]  # as in Scope
+    attributes: dict[str, Value]  # what it stores on `self`
+
+
+class Condition(NamedTuple):
+    """The installs on which a test can be true, and those on which it can be false."""
+
+    true: Installs
+    false: Installs
+    gates: Gates
+
+
+@dataclass
+class Environment:
+    """What is known at one point of the code."""
+
+    reachable: Installs
+    names: dict[str, Value]
+    gates: Gates = field(default_factory=dict)
+    is_optional: bool = False  # it is behind a condition that the install does not decide
+
+    def branch(
+        self, reachable: Installs, gates: Gates | None = None, is_optional: bool = False
+    ) -> "Environment":
+        gates = add_gates(self.gates, gates) if gates else self.gates
+        return Environment(reachable, dict(self.names), gates, self.is_optional or is_optional)
+
+    def copy(self) -> "Environment":
+        return self.branch(self.reachable)
+
+
+def add_gates(gates: Gates, later: Gates) -> Gates:
+    """A later gate replaces an earlier one on the same package, unless that one is unknown."""
+    return gates | later | {name: line for name, line in gates.items() if line == UNKNOWN_GATE}
+
+
+def join(space: InstallSpace, before: Environment, *branches: Environment) -> Environment:
+    """The environment where branches that split at `before` meet. It consumes the branches."""
+    alive = [branch for branch in branches if branch.reachable]
+    if len(alive) < 2:
+        only = alive[0] if alive else before.branch(0, branches[0].gates if branches else None)
+        return replace(only, is_optional=before.is_optional)
+    first, *others = alive
+    names, reachable = first.names, first.reachable
+    for other in others:
+        changed = [name for name, value in other.names.items() if names.get(name) is not value]
+        for name in (*changed, *(names.keys() - other.names.keys())):
+            ours = restrict(space, names.get(name, {}), reachable)
+            names[name] = union((ours, restrict(space, other.names.get(name, {}), other.reachable)))
+        reachable |= other.reachable
+    return Environment(reachable, names, before.gates, before.is_optional)
+
+
+@dataclass
+class Handler:
+    """An `except` clause, or a context manager that swallows errors."""
+
+    errors: set[str]
+    entries: list[Environment] = field(default_factory=list)  # one for each error that lands here
+    failures: list[Failure] = field(default_factory=list)
+    expects_errors: bool = False  # as `pytest.raises` does
+    guards_import: bool = False  # of a package that is checked
+
+    def catches(self, error: str) -> bool:
+        family = {error, *_BASE_ERRORS.get(error, ()), "Exception", "BaseException"}
+        return not self.errors.isdisjoint(family)
+
 
 @dataclass(eq=False)
-class File:
+class Module:
     """What all scopes of one file share."""
 
     path: Path
     lines: list[str]
-    space: Space
-    elsewhere: Callable[[Imported], Value | None]  # a name's value in another file
-    telling_words: frozenset[str]  # a function with one of these may reach upstream
+    space: InstallSpace
+    # The two ways in which evaluating an expression starts the interpreter on other code.
+    import_value: Callable[[Imported], Value | None]
+    summarize: Callable[["Scope", Function, tuple[Hashable, ...]], Summary | None]
+    relevant_words: frozenset[str]  # a function with one of these may reach upstream
     rebound: set[str]  # named by `global` or `nonlocal`
-    bindings: Counter[str] = field(default_factory=Counter)  # how often each name is assigned
+    assignments: Counter[str] = field(default_factory=Counter)  # by name
     functions: list[Function] = field(default_factory=list)
-    patched: set[tuple[str, str]] = field(default_factory=set)
-    mistakes: set[Mistake] = field(default_factory=set)
-    unchecked: set[Unchecked] = field(default_factory=set)
+    patched: set[tuple[str, str]] = field(default_factory=set)  # upstream's (key, attribute)
+    notes: set[Note] = field(default_factory=set)
     evaluates_annotations: bool = True
 
 
-class Scope(Flow):
-    file: File
-    outer: "Scope | None"
+class Scope:
+    """The state of interpreting one module body or function body."""
 
     def __init__(
-        self, file: File, state: State, outer: "Scope | None" = None, owner: Class | None = None
+        self,
+        module: Module,
+        env: Environment,
+        parent: "Scope | None" = None,
+        cls: Class | None = None,
+        call_depth: int = 0,
     ) -> None:
-        super().__init__(file.space, state, file.patched)
-        self.file, self.outer, self.owner = file, outer, owner
-        self.returns, self.loop_exits = [], []
+        self.module, self.space, self.env = module, module.space, env
+        self.parent = parent  # the enclosing scope
+        self.cls = cls  # whose method this is, or is nested in
+        self.call_depth = call_depth
+        self.statement: ast.stmt | None = None  # the one being visited
+        self.open_class: Class | None = None  # whose body is being visited
+        self.handlers: list[Handler] = []  # the innermost is last
+        self.returns: list[tuple[Value, Environment]] = []
+        self.loop_exits: list[Environment] = []
+        self.failures: list[Failure] = []  # that no handler caught
+        # By package, the releases that the code turns away under some option. We cannot match
+        # one test of an option with another, so optional code is trusted not to run on them.
+        self.rejected: dict[str, int] = {}
+        self._entered_on = env.reachable
 
-    def lookup(self, name: str) -> Value | None:
-        scope: Scope | None = self
-        while scope and name not in scope.state.names:
-            scope = scope.outer
-        if scope is None:
-            return None
-        value = restrict(self.space, scope.state.names[name], self.state.live)
-        is_setting = scope is not self and self.file.bindings[name] == 1 and _is_switch(value)
-        if is_setting or name in self.file.rebound:
-            value |= self.here()
-        return value or self.here()
+    # Values
 
-    def follow(self, value: Value) -> Value:
-        for each in [each for each in value if isinstance(each, Imported)]:
-            if there := restrict(self.space, self.file.elsewhere(each) or {}, value[each]):
-                value = union(({k: v for k, v in value.items() if k != each}, there))
+    def value(self, atom: Hashable) -> Value:
+        """The atom, on every install that gets here."""
+        return {atom: self.env.reachable}
+
+    def unknown(self) -> Value:
+        return {ANY: self.env.reachable}
+
+    def fold(self, function: Callable[..., Any], *operands: Value) -> Value:
+        return fold(self.space, self.env.reachable, function, *map(self.follow_imports, operands))
+
+    def follow_imports(self, value: Value) -> Value:
+        """Replace the names imported from the project's other files with their values there."""
+        for imported in [atom for atom in value if isinstance(atom, Imported)]:
+            defined = self.module.import_value(imported) or {}
+            if defined := restrict(self.space, defined, value[imported]):
+                others = {atom: installs for atom, installs in value.items() if atom != imported}
+                value = union((others, defined))
         return value
 
-    def note_mistake(self, node: ast.Call, message: str, remedy: str) -> None:
-        if not any(each.expects_errors for each in self.catchers):
-            self.file.mistakes.add(Mistake(node, self.statement, message, remedy))
+    def taint(self, value: Value) -> Value:
+        """Make a constant that is chosen behind an unknown gate as unknown as the gate."""
+        for package, line in self.env.gates.items():
+            if line == UNKNOWN_GATE and all(isinstance(atom, Constant) for atom in value):
+                return self.value(UnknownVersion(package))
+        return value
 
-    def note_unchecked(self, node: ast.AST, why: str) -> None:
-        self.file.unchecked.add(Unchecked(node, self.statement, why))
+    def summary(self, function: Function, arguments: tuple[Hashable, ...] = ()) -> Summary | None:
+        return self.module.summarize(self, function, arguments)
 
-    def bind(self, target: ast.expr, value: Value) -> None:
-        value = self.behind_gates(value)
-        match target:
-            case ast.Name(name):
-                self.state.names[name] = value
-                self.file.bindings[name] += 1
-            case ast.Attribute(ast.Name("self"), name):
-                self.state.names[f"self.{name}"] = value | (
-                    self.here() if _is_switch(value) else {}
-                )
-            case ast.Attribute(owner, name):
-                owners = (each for each in self.evaluate(owner) if isinstance(each, Upstream))
-                self.patched.update((each.key, name) for each in owners)
-            case ast.Subscript(ast.Name(name), ast.Constant() as key):
-                self.set_key(name, key)
-            case ast.Starred(inner):
-                self.bind(inner, self.here())
-            case ast.Tuple(parts) | ast.List(parts):
-                for at, part in enumerate(parts):
-                    self.bind(part, self.compute(operator.itemgetter(at), value))
-            case _:
-                self._other(target)
+    # Names
 
-    def _run_Assign(self, node: ast.Assign) -> None:
-        value = self.evaluate(node.value)
-        for target in node.targets:
-            self.bind(target, value)
-            if isinstance(target, ast.Name) and target.id == "pytestmark":
-                self.state.live, self.state.gates = self._marked([value])
+    def lookup(self, name: str) -> Value | None:
+        """The name's value, or None for a built-in or a name that is not bound."""
+        scope: Scope | None = self
+        while scope and name not in scope.env.names:
+            scope = scope.parent
+        if scope is None:
+            return None
+        value = restrict(self.space, scope.env.names[name], self.env.reachable)
+        is_outer_default = scope is not self and self.module.assignments[name] == 1
+        if (is_outer_default and is_mutable_flag(value)) or name in self.module.rebound:
+            value |= self.unknown()
+        return value or self.unknown()
 
-    def _run_AnnAssign(self, node: ast.AnnAssign) -> None:
-        if self.outer is None:
-            self._annotations([node.annotation])
-        if node.value:
-            self.bind(node.target, self.evaluate(node.value))
+    def assign(self, name: str, value: Value) -> None:
+        self.env.names[name] = self.taint(value)
+        self.module.assignments[name] += 1
 
-    def _run_AugAssign(self, node: ast.AugAssign) -> None:
-        value = self.evaluate(node.value)
-        if isinstance(node.target, ast.Name) and isinstance(node.op, ast.BitOr):
-            self.add_keywords(node.target.id, value)
-        elif not isinstance(node.target, ast.Subscript):
-            self.bind(node.target, self.here())
+    # Reachability
 
-    def _run_Delete(self, node: ast.Delete) -> None:
-        for target in node.targets:
-            if isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
-                self.remove_key(target.value.id, target.slice)
+    def condition(self, value: Value, line: int) -> Condition:
+        """Split the reachable installs by the truth of a value that is tested on that line."""
+        true, false, gates = 0, 0, {}
+        for atom, installs in self.follow_imports(value).items():
+            if isinstance(atom, UnknownVersion):
+                gates[atom.version_of] = UNKNOWN_GATE
+            elif isinstance(atom, Constant) and atom.version_of:
+                gates.setdefault(atom.version_of, line)
+            truth = truthiness(atom)
+            true |= 0 if truth is False else installs
+            false |= 0 if truth else installs
+        reachable = self.env.reachable
+        return Condition(self.space.meet(true, reachable), self.space.meet(false, reachable), gates)
 
-    def _run_Import(self, node: ast.Import) -> None:
-        for alias in node.names:
-            top, value = alias.name.partition(".")[0], self._import(alias.name, alias)
-            if not alias.asname and top != alias.name:
-                value = self._import(top, alias)
-            self.state.names[alias.asname or top] = value
+    def assume(self, value: Value, line: int) -> Value:
+        """Continue only where the value is true, as after an `assert`. Returns the value."""
+        condition = self.condition(value, line)
+        self.narrow(condition.true)
+        self.env.gates = add_gates(self.env.gates, condition.gates)
+        return value
 
-    def _run_ImportFrom(self, node: ast.ImportFrom) -> None:
-        module = "." * node.level + (node.module or "")
-        for alias in node.names:
-            if module == "__future__" and alias.name == "annotations":
-                self.file.evaluates_annotations = False
-            name = "" if alias.name == "*" else alias.name
-            if not name and module.partition(".")[0] in self.space.ranges:
-                self.note_unchecked(
-                    alias, f"the names that `from {module} import *` brings are not checked"
-                )
-            self.state.names[alias.asname or alias.name] = self._import(module, alias, name)
+    def narrow(self, installs: Installs) -> None:
+        """Continue only on these installs: the code bails out on all others."""
+        before, after = self.env.reachable, self.space.meet(self.env.reachable, installs)
+        self.env.reachable = after
+        if self.env.is_optional and after:
+            for package in self.space.ranges:
+                self.reject({package: self.space.choices(before & ~after, package)})
 
-    def _import(self, module: str, node: ast.alias, name: str = "") -> Value:
-        if not self.state.live:
-            return {}
-        if module.partition(".")[0] not in self.space.ranges:
-            path = f"{module}{'' if module.endswith('.') or not name else '.'}{name}"
-            return self.imported(path, str(self.file.path.parent), self.state.live)
-        if name == "__version__":
-            return self.get_attribute(self.import_module(module, node), name, node)
-        return self.import_module(module, node, name)
+    def bail_out(self) -> None:
+        """End this path, as the code does by raising, skipping a test or returning False."""
+        if self.env.is_optional:
+            for package in self.space.ranges:
+                releases = self.space.choices(self.env.reachable, package)
+                if releases != self.space.choices(self._entered_on, package):
+                    self.reject({package: releases})
+        self.env.reachable = 0
 
-    def _marked(self, markers: list[Value]) -> tuple[int, dict[str, int]]:
-        """Where a test with these markers runs, and the gates among them."""
-        live, gates = self.state.live, self.state.gates
-        for each in (each for value in markers for each in self.follow(value)):
-            if isinstance(each, Skip):
-                live = self.space.meet(live, each.runs_on)
-                gates = add_gates(gates, dict(each.gates))
-        return live, gates
+    def reject(self, rejected: dict[str, int]) -> None:
+        for package, releases in rejected.items():
+            self.rejected[package] = self.rejected.get(package, 0) | releases
 
-    def _annotations(self, nodes: Iterable[ast.expr | None]) -> None:
-        for node in filter(None, nodes) if self.file.evaluates_annotations else ():
-            self.evaluate(node)
+    # Failures
 
+    def handler_for(self, error: str) -> Handler | None:
+        innermost_first = reversed(self.handlers)
+        return next((handler for handler in innermost_first if handler.catches(error)), None)
 
-def _is_switch(value: Value) -> bool:
-    """A plain constant, which other code may well set."""
-    return any(
-        isinstance(each, Constant) and not isinstance(each.value, str | tuple | Version)
-        for each in value
-    ) and not depends_on_install(value)
+    def fail(self, failure: Failure) -> None:
+        """Send the failure to the innermost handler that catches it, or else record it."""
+        installs = self.space.meet(failure.installs, self.env.reachable)
+        if not installs:
+            return
+        package, gate = failure.package, self.env.gates.get(failure.package)
+        failure = failure._replace(
+            installs=installs,
+            statement=failure.statement or self.statement,
+            gate=failure.gate or gate,
+            is_optional=failure.is_optional or self.env.is_optional,
+        )
+        is_rejected = not self.space.choices(installs, package) & ~self.rejected.get(package, 0)
+        is_raised = failure.kind not in ("unsatisfied", "ignored")
+        if is_raised and (handler := self.handler_for(failure.error)):
+            handler.entries.append(self.env.branch(installs))
+            handler.failures.append(failure)
+            dimension = VENDOR if failure.needs_rocm else package
+            self.env.reachable = self.space.without(self.env.reachable, dimension, installs)
+        elif gate == UNKNOWN_GATE:
+            self.warn_of_unknown_gate(failure.node, failure.path)
+        elif not (is_rejected and failure.is_optional):
+            self.failures.append(failure)
+
+    def warn(self, node: ast.AST, message: str) -> None:
+        """Note code that may fail, where we cannot tell."""
+        advice = "Check it yourself, and add `# compat: ignore`."
+        self.module.notes.add(Note("unchecked", node, self.statement, message, advice))
+
+    def warn_of_unknown_gate(self, node: ast.AST, use: str) -> None:
+        gate = "a version gate that cannot be evaluated"
+        self.warn(node, f"{use} fails on some releases, and is behind {gate}.")

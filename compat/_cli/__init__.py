@@ -12,6 +12,7 @@ from compat._cli import check, checkpoint, doctor, selftest, where
 from compat._utils.errors import InvalidValue, MissingFile
 from compat._utils.printable import printable
 
+# Each module has `add_arguments` and `run`, and its docstring is the command's help.
 _COMMANDS = {
     "doctor": doctor,
     "where": where,
@@ -24,6 +25,7 @@ _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ends
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        """Escape control characters, since the message may quote a file's name."""
         super().error(printable(message))
 
 

@@ -8,16 +8,15 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from compat._check.findings import Finding
-from compat._check.processes import check_files
-from compat._check.project import Outcome
-from compat._check.reading import Listing
-from compat._check.settings import group_by_settings
-from compat._check.space import PACKAGES, VENDORS
+from compat._check.diagnostics import Diagnostic
+from compat._check.project import FileResult, check_files
+from compat._check.settings import Listing, Settings, group_by_settings
+from compat._check.values import PACKAGES, VENDORS
 from compat._registry.catalogue.queries import TITLES, load
 from compat._utils.printable import printable
 
 _JSON_VERSION = 1
+_NOT_IN_JSON = ("end_line", "end_column")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,35 +48,32 @@ def run(options: argparse.Namespace) -> int:
     paths = options.paths or [Path()]
     groups = group_by_settings(paths, vars(options))
     listings = [group.listing for group in groups]
-    outcomes = [
-        outcome for listing, space in groups for outcome in check_files(listing.files, space)
+    results = [
+        result for group in groups for result in check_files(group.listing.files, group.space)
     ]
-    files = sum(outcome.is_python for outcome in outcomes)
-    findings = sorted(finding for outcome in outcomes for finding in outcome.findings)
-    warnings = sorted(warning for outcome in outcomes for warning in outcome.warnings)
-    ranges: dict[str, int] = defaultdict(int)
-    for package, releases in (pair for group in groups for pair in group.space.ranges.items()):
-        ranges[package] |= releases
-    checked = {package: load(package).releases.spell(held) for package, held in ranges.items()}
+    files, checked = sum(result.is_python for result in results), _checked_releases(groups)
+    diagnostics = sorted(diagnostic for result in results for diagnostic in result.diagnostics)
+    findings = [diagnostic for diagnostic in diagnostics if not diagnostic.is_warning]
+    warnings = [diagnostic for diagnostic in diagnostics if diagnostic.is_warning]
     if options.json or options.format == "json":
-        document = {"format_version": _JSON_VERSION, "files": files, "checked": checked}
-        reported = {
-            "findings": list(map(asdict, findings)),
-            "warnings": list(map(asdict, warnings)),
+        document = {
+            "format_version": _JSON_VERSION,
+            "files": files,
+            "checked": checked,
+            "findings": list(map(_as_json, findings)),
+            "warnings": list(map(_as_json, warnings)),
         }
-        print(json.dumps(document | reported, indent=2))
+        print(json.dumps(document, indent=2))
     else:
-        show = _as_annotation if options.format == "github" else _as_text
+        render = _as_annotation if options.format == "github" else _as_text
         for warning in warnings:
-            print(show(warning), file=sys.stdout if options.format == "github" else sys.stderr)
+            print(render(warning), file=sys.stdout if options.format == "github" else sys.stderr)
         for finding in findings:
-            print(show(finding))
+            print(render(finding))
         against = "; ".join(f"{TITLES[package]} {text}" for package, text in checked.items())
-        summary = (
-            f"{_count(len(findings), 'finding')} in {_count(files, 'file')}, against {against}."
-        )
-        print(summary if files else "No file was checked.")
-    for note in _unread(listings, outcomes):
+        counts = f"{_count(len(findings), 'finding')} in {_count(files, 'file')}"
+        print(f"{counts}, against {against}." if files else "No file was checked.")
+    for note in _unread_notes(listings, results):
         print(printable(f"compat check: {note}"), file=sys.stderr)
     if files:
         return 1 if findings else 0
@@ -86,8 +82,17 @@ def run(options: argparse.Namespace) -> int:
     return 0 if is_intended and not any(listing.empty for listing in listings) else 2
 
 
-def _unread(listings: list[Listing], outcomes: list[Outcome]) -> Iterator[str]:
-    """Says what was asked for and not read."""
+def _checked_releases(groups: list[Settings]) -> dict[str, str]:
+    """By package, the releases that any of the paths is checked against, as text."""
+    ranges: dict[str, int] = defaultdict(int)
+    for group in groups:
+        for package, releases in group.space.ranges.items():
+            ranges[package] |= releases
+    return {package: load(package).releases.spell(releases) for package, releases in ranges.items()}
+
+
+def _unread_notes(listings: list[Listing], results: list[FileResult]) -> Iterator[str]:
+    """Say what was asked for and not read."""
     for listing in listings:
         for folder in listing.empty:
             yield (
@@ -96,34 +101,38 @@ def _unread(listings: list[Listing], outcomes: list[Outcome]) -> Iterator[str]:
             )
         for link in listing.links:
             yield f"{link} is a link to a package, and was not read. Name it too, or exclude it."
-    if not any(outcome.is_python for outcome in outcomes):
+    if not any(result.is_python for result in results):
         if excluded := sum(listing.excluded for listing in listings):
             yield f"no file was read: `exclude` leaves out {_count(excluded, 'file')}."
-        for outcome in outcomes:
-            yield f"no file was read: the kernel of {outcome.path} is not Python."
+        for result in results:
+            yield f"no file was read: the kernel of {result.path} is not Python."
 
 
-def _as_text(finding: Finding) -> str:
+def _as_json(diagnostic: Diagnostic) -> dict[str, object]:
+    return {key: value for key, value in asdict(diagnostic).items() if key not in _NOT_IN_JSON}
+
+
+def _as_text(diagnostic: Diagnostic) -> str:
     # GitHub Actions runs a line of output that starts with `::` as a command.
-    file = f"./{finding.file}" if finding.file.lstrip().startswith("::") else finding.file
-    cell = f"cell {finding.cell}:" if finding.cell else ""
-    where = f"{file}:{cell}{finding.line}:{finding.column}"
-    lines = (f"{where}: {finding.kind}: {finding.message}", f"    {finding.replacement}")
+    prefix = "./" if diagnostic.file.lstrip().startswith("::") else ""
+    cell = f"cell {diagnostic.cell}:" if diagnostic.cell else ""
+    where = f"{prefix}{diagnostic.file}:{cell}{diagnostic.line}:{diagnostic.column}"
+    lines = (f"{where}: {diagnostic.kind}: {diagnostic.message}", f"    {diagnostic.replacement}")
     return "\n".join(map(printable, lines))
 
 
-def _as_annotation(finding: Finding) -> str:
+def _as_annotation(diagnostic: Diagnostic) -> str:
     def escape(text: str, special: str) -> str:
         return printable("".join(f"%{ord(char):02X}" if char in special else char for char in text))
 
-    place = "file=" + escape(finding.file, "%\r\n:,")
-    text = escape(f"{finding.message} {finding.replacement}", "%\r\n")
-    if finding.cell:  # GitHub would count the lines of the notebook's JSON
-        text = f"Cell {finding.cell}, line {finding.line}: {text}"
+    place = "file=" + escape(diagnostic.file, "%\r\n:,")
+    text = escape(f"{diagnostic.message} {diagnostic.replacement}", "%\r\n")
+    if diagnostic.cell:  # GitHub would count the lines of the notebook's JSON
+        text = f"Cell {diagnostic.cell}, line {diagnostic.line}: {text}"
     else:
-        place += f",line={finding.line},col={finding.column}"
-    level = "warning" if finding.kind == "unchecked" else "error"
-    return f"::{level} {place},title=compat {finding.kind}::{text}"
+        place += f",line={diagnostic.line},col={diagnostic.column}"
+    level = "warning" if diagnostic.is_warning else "error"
+    return f"::{level} {place},title=compat {diagnostic.kind}::{text}"
 
 
 def _count(number: int, noun: str) -> str:

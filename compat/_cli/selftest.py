@@ -15,14 +15,13 @@ from compat._environment.report import Vendor
 from compat._quant.formats import WEIGHT_FORMATS
 from compat._selftest import reporting, running
 from compat._selftest.records import Run, Shape
-from compat._selftest.running import race
 from compat._utils.atomic import replace_files
 from compat._utils.errors import FileFailure, InvalidValue, Unavailable
 from compat._utils.printable import printable
 
 _PRECISIONS = ("bfloat16", "float16", "float32", *WEIGHT_FORMATS)
 # The up projections of Qwen3-30B at 8192 and 512 tokens, of gpt-oss-20b and of Mixtral.
-_USUAL_SHAPES = (
+_DEFAULT_SHAPES = (
     Shape(128, 2048, 1536, 65536),
     Shape(128, 2048, 1536, 4096),
     Shape(32, 2880, 5760, 32768),
@@ -47,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long one case may take before it counts as a hang (default: 180)",
     )
-    add("--jobs", type=_count, metavar="N", help="groups to run at once (default: up to 8)")
+    add("--jobs", type=_positive_int, metavar="N", help="groups to run at once (default: up to 8)")
     add(
         "--bench",
         type=_shape,
@@ -65,52 +64,53 @@ def run(options: argparse.Namespace) -> int:
         _check_writable(options.report)
     # With JSON on stdout, the table still shows how far a long run has got.
     console = PlainConsole(stderr=options.json)
-    start, found = time.perf_counter(), Run(is_bench)
+    start, record = time.perf_counter(), Run(is_bench)
     try:
-        _fill(found, options, console)
+        _run_into(record, options, console)
     except Unavailable as error:
-        found.problems.append(str(error))
-    found.seconds = time.perf_counter() - start
+        record.problems.append(str(error))
+    record.seconds = time.perf_counter() - start
     # The files come first, so that a pipe that has closed does not lose them.
-    is_written = options.report is None or _write_report(found, options.report)
-    reporting.show_ending(found, console)
+    is_written = options.report is None or _write_report(record, options.report)
+    reporting.show_ending(record, console)
     if options.json:
-        print(reporting.as_json(found))
-    return 0 if found.passed and is_written else 1
+        print(reporting.as_json(record))
+    return 0 if record.passed and is_written else 1
 
 
-def _write_report(found: Run, folder: Path) -> bool:
+def _write_report(record: Run, folder: Path) -> bool:
     try:
-        replace_files(folder, reporting.files_of(found))
+        replace_files(folder, reporting.files_of(record))
     except FileFailure as error:
         print(printable(f"compat selftest: {error}"), file=sys.stderr)
         return False
     return True
 
 
-def _fill(found: Run, options: argparse.Namespace, console: Console) -> None:
+def _run_into(record: Run, options: argparse.Namespace, console: Console) -> None:
+    """Run the groups or the benchmarks, and record and show each result as it comes."""
     report, plans = running.survey(options.timeout)
     plans = running.chosen(plans, options.groups)
-    found.report, found.problems = report, running.machine_problems(report, options.require)
+    record.report, record.problems = report, running.machine_problems(report, options.require)
     reporting.show_machine(report, console)
-    if options.require and found.problems:
+    if options.require and record.problems:
         return
-    if found.is_bench:
-        for shape in options.bench or _USUAL_SHAPES:
-            found.races.append(race(shape, options.timeout))
-            reporting.show_race(found.races[-1], console)
+    if record.is_bench:
+        for shape in options.bench or _DEFAULT_SHAPES:
+            record.races.append(running.race(shape, options.timeout))
+            reporting.show_race(record.races[-1], console)
         return
     jobs = options.jobs or min(8, os.cpu_count() or 1)
     reporting.show_header(console)
     for result in running.run_groups(plans, options.timeout, jobs):
-        found.groups.append(result)
+        record.groups.append(result)
         reporting.show_group(result, console)
-    found.groups.sort(key=lambda result: plans.index(result.plan))
-    found.problems += running.coverage_problems(found.groups, report, options.require)
+    record.groups.sort(key=lambda result: plans.index(result.plan))
+    record.problems += running.coverage_problems(record.groups, report, options.require)
 
 
 def _check_writable(folder: Path) -> None:
-    """Before the run, whose results would be lost."""
+    """Fail before the run, whose results would otherwise be lost."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -118,7 +118,7 @@ def _check_writable(folder: Path) -> None:
         raise InvalidValue(f"--report takes a folder that can be written: {error}") from error
 
 
-def _count(text: str) -> int:
+def _positive_int(text: str) -> int:
     if not (text.isdecimal() and int(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
     return int(text)
@@ -131,5 +131,5 @@ def _shape(text: str) -> Shape:
             f"{text!r} is no shape. Give experts, K, N and the rows of all experts together, as in "
             f"128,2048,1536,65536, and if you like one of {', '.join(_PRECISIONS)}"
         )
-    experts, k, n, rows = map(_count, parts[:4])
+    experts, k, n, rows = map(_positive_int, parts[:4])
     return Shape(experts, k, n, rows, *parts[4:])

@@ -8,6 +8,8 @@ from compat._cli import main
 
 
 class Checkout:
+    """A project's folder, and `compat check` run inside it."""
+
     def __init__(self, root, capsys):
         self.root, self._capsys = root, capsys
 
@@ -38,14 +40,10 @@ class Checkout:
             for mark in re.findall(r"# (\w+) ([\d.]+)-([\d.]+)", line)
         )
         ranges = arguments or ("--te", ">=2.8,<=2.21", "--transformers", ">=5.0,<5.28")
-        found = [
-            (
-                each["line"],
-                each["kind"],
-                *(each["releases"][at].removesuffix(".0") for at in (0, -1)),
-            )
-            for each in self.findings("code.py", *ranges)
-        ]
+        found = []
+        for finding in self.findings("code.py", *ranges):
+            releases = [release.removesuffix(".0") for release in finding["releases"]]
+            found.append((finding["line"], finding["kind"], releases[0], releases[-1]))
         assert sorted(found) == sorted(marks)
 
 

@@ -8,7 +8,7 @@ RANGE = ("--te", ">=2.8")
 
 
 def places(findings):
-    return [(each["file"], each["line"], each["kind"]) for each in findings]
+    return [(finding["file"], finding["line"], finding["kind"]) for finding in findings]
 
 
 def test_text_json_and_annotations(checkout):
@@ -73,7 +73,7 @@ def test_a_file_that_cannot_be_read_is_named_and_the_rest_go_on(checkout, start,
     assert why in first["message"]
 
 
-def test_what_is_no_regular_file(checkout):
+def test_a_pipe_or_a_broken_link_is_unreadable(checkout):
     os.mkfifo(checkout.root / "pipe.py")
     (checkout.root / "dangling.py").symlink_to("nowhere")
     (checkout.root / "loop").symlink_to(".")
@@ -81,17 +81,18 @@ def test_what_is_no_regular_file(checkout):
     assert places(checkout.findings(*RANGE)) == expected
 
 
-def test_environments_and_hidden_folders_are_passed_over_and_no_file_counts_twice(checkout):
+def test_environments_and_hidden_folders_are_skipped_and_no_file_counts_twice(checkout):
     for path in (".git/a.py", "env/lib/a.py", "x/site-packages/a.py", "src/a.py", "notes.txt"):
         checkout.write(path, BAD)
     checkout.write("env/pyvenv.cfg", "")
     assert places(checkout.findings(".", "src", "src/a.py", *RANGE)) == [("src/a.py", 1, "import")]
 
 
+@pytest.mark.slow
 def test_a_project_large_enough_for_several_processes(checkout):
     for number in range(450):
         checkout.write(f"{number:03}.py", BAD * (number % 3 == 0))
-    assert [each["file"] for each in checkout.findings(*RANGE)] == [
+    assert [finding["file"] for finding in checkout.findings(*RANGE)] == [
         f"{number:03}.py" for number in range(0, 450, 3)
     ]
 
@@ -109,7 +110,7 @@ def test_defaults_come_from_pyproject_and_options_win(checkout):
     assert checkout.findings("sub", "--exclude", "a.py") == []
 
 
-def test_each_path_goes_by_its_own_pyproject(checkout):
+def test_each_path_uses_its_own_pyproject(checkout):
     checkout.write("new/pyproject.toml", '[tool.compat.check]\nte = ">=2.9"')
     for path in ("new/a.py", "other/a.py", "other/b.py"):
         checkout.write(path, BAD)
@@ -119,7 +120,7 @@ def test_each_path_goes_by_its_own_pyproject(checkout):
 
 def test_with_no_range_all_releases_of_all_packages_count(checkout):
     checkout.write("a.py", BAD + "from transformers import HybridCache")
-    assert [each["releases"][0] for each in checkout.findings()] == ["2.1.0", "5.0.0"]
+    assert [finding["releases"][0] for finding in checkout.findings()] == ["2.1.0", "5.0.0"]
 
 
 @pytest.mark.parametrize(

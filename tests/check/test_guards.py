@@ -190,7 +190,7 @@ CASES = {
             is_te_min_version("2.9") and te.autocast
             not is_te_min_version("2.9") or te.autocast
     """,
-    "a gate that cannot be read is trusted": """
+    "a gate that cannot be evaluated is trusted": """
         if our_own_parser(transformer_engine.__version__) > 208:
             te.autocast
             IS_NEW = True

@@ -1,4 +1,5 @@
 import json
+from operator import itemgetter
 
 import pytest
 
@@ -8,15 +9,16 @@ RANGE = ("--te", ">=2.8")
 
 def notebook(*cells, language="python"):
     """A cell is the source of a code cell, or a whole cell."""
-    cells = [c if isinstance(c, dict) else {"cell_type": "code", "source": c} for c in cells]
+    cells = [
+        cell if isinstance(cell, dict) else {"cell_type": "code", "source": cell} for cell in cells
+    ]
     metadata = {"kernelspec": {"language": language}}
     return json.dumps({"cells": cells, "metadata": metadata, "nbformat": 4}).encode()
 
 
 def places(checkout, *cells):
     checkout.write("n.ipynb", notebook(*cells))
-    found = checkout.findings(*RANGE)
-    return [(one["cell"], one["line"], one["column"], one["kind"]) for one in found]
+    return list(map(itemgetter("cell", "line", "column", "kind"), checkout.findings(*RANGE)))
 
 
 def test_names_flow_across_cells_and_findings_name_cell_and_line(checkout):

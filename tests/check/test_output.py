@@ -80,7 +80,13 @@ def test_a_name_in_a_usage_error_stays_text(checkout):
 
 @pytest.mark.parametrize("buffering", [[], ["-u"]])
 @pytest.mark.parametrize(
-    "command", ["where QuantizedTensor", "check a.py --json", "doctor", "selftest --report out"]
+    "command",
+    [
+        "where QuantizedTensor",
+        "check a.py --json",
+        pytest.param("doctor", marks=pytest.mark.slow),
+        pytest.param("selftest --report out", marks=pytest.mark.slow),
+    ],
 )
 def test_a_closed_pipe_ends_a_command_quietly(machine, command, buffering):
     machine.write("a.py", BAD)

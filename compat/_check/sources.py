@@ -1,16 +1,27 @@
-"""Turns a notebook's code cells into one Python text, in which each line keeps its place."""
+"""Reads a Python file or a notebook as the interpreter would, and parses it.
 
+A notebook's code cells become one Python text, in which each line and column keeps its place.
+"""
+
+import ast
 import bisect
 import json
 import keyword
 import re
-from collections.abc import Iterator
+import symtable
+import warnings
+from collections.abc import Callable, Iterator
+from importlib.util import decode_source
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from compat._check.reading import LARGEST_FILE, Unreadable, parse, read_bytes
+NOTEBOOK_SUFFIX = ".ipynb"
+_MAX_SOURCE_BYTES = 4 * 2**20
+_MAX_NOTEBOOK_BYTES = 256 * 2**20  # most of a notebook is outputs
+# Decorators that change neither what a function returns nor who calls it.
+_TRANSPARENT = ("cache", "lru_cache", "cached_property", "property", "staticmethod", "classmethod")
+_Result = TypeVar("_Result")
 
-_LARGEST_NOTEBOOK = 256 * 2**20  # most of it is outputs
 _CELL_MAGIC = re.compile(r"(?:[ \t]*(?:#.*)?\n)*[ \t]*%%(?P<name>\w+)(?P<arguments>.*)")
 _PYTHON_MAGICS = ("time", "timeit", "capture", "prun", "debug", "python", "python3")
 _OTHER_MAGICS = ("bash", "sh", "script", "sx", "system", "markdown", "html", "latex", "sql")
@@ -33,28 +44,105 @@ _TOKEN = re.compile(
 )
 
 
+class Unreadable(Exception):
+    """A file or cell cannot be checked. The message completes "It was not checked, since"."""
+
+    def __init__(self, reason: str, line: int | None = None) -> None:
+        super().__init__(reason)
+        self.line = line or 1
+
+
 class Notebook(NamedTuple):
     text: str
     starts: list[int]  # each cell's first line in the text; Markdown cells count too
     errors: list[Unreadable]  # of the cells that are left blank since they do not parse
 
-    def place(self, line: int) -> tuple[int, int]:
-        """The cell and the line in it, both from 1, of a line of the text."""
-        cell = bisect.bisect_right(self.starts, line)
+    def cell_of(self, line: int) -> int:
+        return bisect.bisect_right(self.starts, line)
+
+    def locate(self, line: int) -> tuple[int, int]:
+        """The cell that holds a line of the text, and the line within it. Both count from 1."""
+        cell = self.cell_of(line)
         return cell, line - self.starts[cell - 1] + 1
 
 
-def read_notebook(path: Path) -> Notebook | None:
-    """None if its kernel is not Python."""
+def read_source(path: Path) -> str:
+    """The file's text, decoded by its BOM or coding line, with line ends normalized."""
     try:
-        document = json.loads(read_bytes(path, _LARGEST_NOTEBOOK))
+        return decode_source(_read_bytes(path, _MAX_SOURCE_BYTES))
+    except (SyntaxError, ValueError, LookupError) as error:
+        raise Unreadable(f"it cannot be read ({error})") from error
+
+
+def _read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        if path.stat().st_size > limit:
+            raise Unreadable(f"it is larger than {limit >> 20} MiB")
+        if not path.is_file():
+            raise Unreadable("it is neither a regular file nor a folder that can be listed")
+        return path.read_bytes()
+    except OSError as error:
+        raise Unreadable(f"it cannot be read ({error.strerror or error})") from error
+
+
+def parse(text: str) -> ast.Module:
+    return _compile(lambda: ast.parse(text))
+
+
+def check_syntax(text: str) -> None:
+    """Raise as `parse` would. It is twice as fast, since it builds no tree."""
+    _compile(lambda: symtable.symtable(text, "<file>", "exec"))
+
+
+def _compile(step: Callable[[], _Result]) -> _Result:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about invalid escapes in its strings
+            return step()
+    except (SyntaxError, ValueError) as error:
+        reason = f"this Python cannot parse it ({getattr(error, 'msg', error)})"
+        raise Unreadable(reason, getattr(error, "lineno", None)) from error
+    except (RecursionError, MemoryError) as error:
+        raise Unreadable("it is nested too deeply") from error
+
+
+# Syntax trees
+
+
+def last_name(node: ast.expr | None) -> str:
+    """`c` for `a.b.c` or `c`, and empty for any other expression."""
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
+def callee_name(node: ast.expr | None) -> str:
+    """`c` for `a.c(...)` or `a.c`: a decorator or an exception may be written either way."""
+    return last_name(getattr(node, "func", node))
+
+
+def parameters_of(arguments: ast.arguments) -> list[ast.arg]:
+    named = (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)
+    return [*named, *filter(None, (arguments.vararg, arguments.kwarg))]
+
+
+def is_wrapped(node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """Whether a decorator may change what the function returns, or call it unseen."""
+    return any(callee_name(decorator) not in _TRANSPARENT for decorator in node.decorator_list)
+
+
+# Notebooks
+
+
+def read_notebook(path: Path) -> Notebook | None:
+    """The notebook's code, or None if its kernel is not Python."""
+    try:
+        document = json.loads(_read_bytes(path, _MAX_NOTEBOOK_BYTES))
         if not _is_python(document.get("metadata") or {}):
             return None
         sources = list(map(_code_of, document["cells"]))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Unreadable(f"it is not a notebook in Jupyter's format 4 ({error!r})") from error
-    if sum(map(len, sources)) > LARGEST_FILE:
-        raise Unreadable(f"its code is larger than {LARGEST_FILE >> 20} MiB")
+    if sum(map(len, sources)) > _MAX_SOURCE_BYTES:
+        raise Unreadable(f"its code is larger than {_MAX_SOURCE_BYTES >> 20} MiB")
     texts, starts, errors, line = [], [], [], 1
     for source in sources:
         starts.append(line)
@@ -80,7 +168,7 @@ def _code_of(cell: dict[str, Any]) -> str:
 
 
 def _comments_of(source: str) -> str:
-    """Keeps the lines, and any suppression comment on them."""
+    """Blank the code, but keep its lines and any suppression comment on them."""
     return "\n".join(re.sub(r"^[^#]*|[^ -~]", "", line) for line in source.split("\n"))
 
 
@@ -110,21 +198,21 @@ def _as_python(source: str) -> str:
 
 
 def _without_magics(source: str) -> Iterator[str]:
-    """A `%` or `!` is IPython's only at the start of a statement, or right after its `=`."""
-    at = 0
-    while at < len(source):
-        if timed := _TIMED.match(source, at):  # what it times is checked, in the same columns
-            at, width = timed.end("magic"), len(timed["magic"])
+    """Replace `%` and `!` where they are IPython's: at a statement's start, or after its `=`."""
+    position = 0
+    while position < len(source):
+        if timed := _TIMED.match(source, position):  # what it times is checked, in the same columns
+            position, width = timed.end("magic"), len(timed["magic"])
             filler = " " * width if timed["target"] else "0;".ljust(width)
             is_compound = keyword.iskeyword(timed["word"]) and not timed["target"]
             yield timed["indent"] + (timed["target"] or "") + ("" if is_compound else filler)
-        elif escaped := _ESCAPED.match(source, at):
-            at = escaped.end()
+        elif escaped := _ESCAPED.match(source, position):
+            position = escaped.end()
             yield f"{escaped['indent']}{escaped['target'] or ''}get_ipython()"
             yield "\n" * escaped[0].count("\n")
-        end = _statement_end(source, at)
-        yield source[at:end]
-        at = end
+        end = _statement_end(source, position)
+        yield source[position:end]
+        position = end
 
 
 def _statement_end(source: str, start: int) -> int:

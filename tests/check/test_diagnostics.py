@@ -1,0 +1,50 @@
+"""A diagnostic holds the source range of what fails, which the JSON leaves out."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from compat._check.project import check_files
+from compat._check.settings import group_by_settings
+
+IMPORT = "import transformer_engine.pytorch as te\n"
+
+
+def only_diagnostic(name):
+    (settings,) = group_by_settings([Path(name)], {"te": ">=2.8"})
+    (result,) = check_files(settings.listing.files, settings.space)
+    (diagnostic,) = result.diagnostics
+    return diagnostic
+
+
+@pytest.mark.parametrize(
+    ("line", "marked"),
+    [
+        ("from transformer_engine.pytorch import Linear, autocast as cast", "autocast as cast"),
+        ("print('é', te.autocast())", "te.autocast"),
+        ("te.Linear(1, 2, bais=True)", "bais=True"),
+        ("import compat; compat.supports('fp4')", "compat.supports('fp4')"),
+        ("def (:", ""),
+    ],
+)
+def test_the_range_covers_what_fails(checkout, line, marked):
+    checkout.write("code.py", IMPORT + line)
+    diagnostic = only_diagnostic("code.py")
+    assert (diagnostic.line, diagnostic.end_line) == (2, 2)
+    assert line.encode()[diagnostic.column - 1 : diagnostic.end_column - 1] == marked.encode()
+
+
+def test_a_range_in_a_notebook_counts_from_its_cell(checkout):
+    cells = [{"cell_type": "code", "source": code} for code in (IMPORT, "(te\n.autocast)")]
+    checkout.write("n.ipynb", json.dumps({"cells": cells}).encode())
+    diagnostic = only_diagnostic("n.ipynb")
+    assert (diagnostic.cell, diagnostic.line, diagnostic.end_line) == (2, 1, 2)
+
+
+def test_the_json_has_the_fields_of_format_1(checkout):
+    checkout.write("code.py", IMPORT + "te.autocast")
+    (finding,) = checkout.findings("--te", ">=2.8")
+    assert (
+        " ".join(finding) == "file cell line column kind message replacement package name releases"
+    )
