@@ -96,10 +96,10 @@ def slow(session):
 
 @in_torch_env
 def coverage(session):
-    """Report the lines that the last `tests` and `slow` ran, also as HTML in reports/coverage."""
+    """Report what `tests` and `slow` recorded under COVERAGE=1, also in reports/coverage."""
     measured = sorted(coverage_folder(session).glob("*.coverage"))
     if not measured:
-        session.error("Nothing was measured. Run `nox -s tests slow coverage`.")
+        session.skip("Nothing was measured. Run `COVERAGE=1 nox -s tests slow coverage`.")
     combined = {"COVERAGE_FILE": str(coverage_folder(session) / "combined")}
     for command in (("combine", "-q", "--keep", *measured), ("html", "-q"), ("report",)):
         run_in("torch_env", session, "coverage", *command, **combined)
@@ -110,11 +110,12 @@ def wheel(session):
     """Build the sdist and its wheel, and test that in a new environment, outside the checkout."""
     dist = Path(session.create_tmp(), "dist")
     shutil.rmtree(dist, ignore_errors=True)
-    session.run(bins["torch_env"] / "python", "-m", "build", "--outdir", dist, silent=True)
+    build = (bins["torch_env"] / "python", "-m", "build", "--outdir", dist)
+    session.run(*build, external=True, silent=True)
     (built,) = dist.glob("*.whl")
     session.run("python", "ci/check_wheel.py", built)
 
-    pip_install(session, f"{built}[test]")
+    pip_install(session, str(built), "hypothesis", "pytest", "pytest-timeout", "pytest-xdist")
     run_installed = ("python", "ci/run_installed.py", "-q")
     session.run(*run_installed, "tests/test_package.py", env=CPU_VARIABLES)
     # Now with torch. Plain paths do not activate the editable install that those folders hold.
@@ -228,12 +229,14 @@ def run_in(environment, session, program, *arguments, **variables):
 
 
 def run_tier(session, marks):
-    """Run the CPU tests that have these marks, and record their coverage."""
+    """Run the CPU tests with these marks. COVERAGE=1 records coverage, for a quarter more time."""
+    measure = ("--cov", "--cov-report=") if os.environ.get("COVERAGE") == "1" else ()
     run_in(
         "hf_env",
         session,
         *("python", *PYTEST, "-m", f"({marks}) and not install and {ON_CPU}"),
-        *("--cov", "--cov-report=", *session.posargs),
+        *measure,
+        *session.posargs,
         COVERAGE_FILE=str(coverage_folder(session) / f"{session.name}.coverage"),
         **CPU_VARIABLES,
     )
