@@ -53,7 +53,7 @@ def test_tracing_and_storage():
 
     look(torch.ones(2))
     torch.vmap(look)(torch.ones(2, 2))
-    torch.jit.trace(look, torch.ones(2), check_trace=False)
+    torch.jit._trace.trace(look, torch.ones(2), check_trace=False)  # not public in torch 2.16
     assert seen == [[False, False, True, True], [False] * 4, [True] * 4]
 
 

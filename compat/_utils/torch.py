@@ -75,7 +75,10 @@ def _no_wrapper_subclasses(*_: Any, **__: Any) -> Any:
 # With a public equivalent.
 current_device = _private("torch._C:_cuda_getDevice", torch.cuda.current_device)
 is_any_autocast_enabled = _private("torch._C:_is_any_autocast_enabled", _any_autocast)
-is_jit_tracing: Callable[[], bool] = _private("torch._C:_is_tracing", vars(torch.jit)["is_tracing"])
+# TorchScript is being removed, and with no tracer nothing is traced.
+is_jit_tracing: Callable[[], bool] = _private(
+    "torch._C:_is_tracing", getattr(torch.jit, "is_tracing", lambda: False)
+)
 has_storage = _private("torch._C:_has_storage", _has_data_pointer)
 grouped_mm = _private("torch:_grouped_mm", _public_grouped_mm)
 default_store = _private("torch.distributed.distributed_c10d:_get_default_store", _world_store)
