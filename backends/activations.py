@@ -1,4 +1,7 @@
-"""The activations that the kernels fuse, and recognising one by what a module's own computes."""
+"""The activations that the kernels fuse, and recognizing one by what a function computes.
+
+To add one, add a row to `FUNCTIONS` and a branch to `activate` in `kernels/epilogues.py`.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -18,33 +21,33 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: F.relu(x).square(),
 }
 # Small values tell GELU from its tanh form, which differ by 5e-4, and large ones show a clamp.
-_REACHES = (4.0, 1e2, 1e4)
+_MAGNITUDES = (4.0, 1e2, 1e4)
 
 
-class Gate(NamedTuple):
+class Activation(NamedTuple):
     """`function(min(gate, limit)) * (clamp(up, limit) + offset)`, or `function(x)` if ungated."""
 
     function: str
-    # Where `up` stands: "halves" after all of `gate`, "interleaved" with it, or "none".
-    pairing: str
+    pairing: str  # how x holds gate and up: as "halves", gate first, "interleaved", or "none"
     limit: float = math.inf
-    sharpness: float = 1.0  # SiLU is x * sigmoid(sharpness * x)
+    alpha: float = 1.0  # SiLU is x * sigmoid(alpha * x)
     offset: float = 0.0
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.pairing == "none":
-            return _FUNCTIONS[self.function](x)
+            return FUNCTIONS[self.function](x)
         gate, up = x.chunk(2, -1) if self.pairing == "halves" else (x[..., ::2], x[..., 1::2])
         gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
-        return (
-            _FUNCTIONS[self.function](gate * self.sharpness) / self.sharpness * (up + self.offset)
-        )
+        return FUNCTIONS[self.function](gate * self.alpha) / self.alpha * (up + self.offset)
 
 
-def recognise(
-    own: Callable[[Tensor], Tensor], limits: Iterable[float], sharpnesses: Iterable[float]
-) -> Gate | None:
-    """The gate that gives what `own` gives, on values small and large, or None.
+Gate = Activation
+
+
+def recognize(
+    function: Callable[[Tensor], Tensor], limits: Iterable[float], alphas: Iterable[float]
+) -> Activation | None:
+    """The activation that agrees with `function` on values small and large, or None.
 
     A name would not do: families clamp before the activation or after it, under the same names.
     """
@@ -53,24 +56,23 @@ def recognise(
     sample = torch.cat([sizes, -sizes])[shuffled].view(16, 128)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
-            expected = {reach: own(sample * reach).float() for reach in _REACHES}
+            expected = {scale: function(sample * scale).float() for scale in _MAGNITUDES}
         except (RuntimeError, ValueError):  # it needs a GPU, or its model's width
             return None
-        for gate in _candidates(limits, sharpnesses):
-            if all(_is_close(gate(sample * r), each, r) for r, each in expected.items()):
-                return gate
+        for candidate in _candidates(limits, alphas):
+            if all(_is_close(candidate(sample * s), out, s) for s, out in expected.items()):
+                return candidate
     return None
 
 
-def _candidates(limits: Iterable[float], sharpnesses: Iterable[float]) -> Iterator[Gate]:
-    yield from (Gate(function, "none") for function in _FUNCTIONS)
-    shapes = [*((function, 1.0) for function in _FUNCTIONS), *(("silu", s) for s in sharpnesses)]
-    options = product(shapes, ("halves", "interleaved"), (math.inf, *limits), (0.0, 1.0))
-    for (function, sharpness), pairing, limit, offset in options:
-        yield Gate(function, pairing, float(limit), float(sharpness), offset)
+def _candidates(limits: Iterable[float], alphas: Iterable[float]) -> Iterator[Activation]:
+    yield from (Activation(function, "none") for function in FUNCTIONS)
+    functions = [*((name, 1.0) for name in FUNCTIONS), *(("silu", alpha) for alpha in alphas)]
+    options = product(functions, ("halves", "interleaved"), (math.inf, *limits), (0.0, 1.0))
+    for (function, alpha), pairing, limit, offset in options:
+        yield Activation(function, pairing, float(limit), float(alpha), offset)
 
 
-def _is_close(actual: Tensor, expected: Tensor, reach: float) -> bool:
-    return actual.shape == expected.shape and torch.allclose(
-        actual, expected, 1e-5, 1e-6 * reach**2
-    )
+def _is_close(actual: Tensor, expected: Tensor, scale: float) -> bool:
+    atol = 1e-6 * scale**2
+    return actual.shape == expected.shape and torch.allclose(actual, expected, 1e-5, atol)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compat._backends.activations import Gate, recognise
+from compat._backends.activations import Activation, recognize
 from compat._backends.moe.block import run_block
 from compat._backends.moe.operands import Experts, Projection
 from compat._utils.distributed import is_sharded
@@ -15,10 +15,10 @@ from compat._utils.modules import ADAPTER_CHILDREN
 from compat._utils.torch import without_dispatch_modes
 
 BACKEND = "_compat_backend"
-_RECOGNISED = "_compat_gate"
-# Where families keep their gate's numbers. One counts only if the gate is seen to use it.
+_ACTIVATION = "_compat_gate"  # cached, since a whole-graph compile cannot recognize it
+# Where families keep their activation's numbers. One counts only if it is seen to be used.
 _LIMITS = ("limit", "swiglu_limit")
-_SHARPNESSES = ("alpha", "swiglu_alpha")
+_ALPHAS = ("alpha", "swiglu_alpha")
 
 Updates = Mapping[str, tuple[Tensor, Tensor, float]]  # A, B and their scale, by weight
 
@@ -50,27 +50,28 @@ def experts_of(module: Any, updates: Updates | None = None) -> Experts:
 
 
 def gate_of(module: Any) -> Any:
-    """A `Gate`, or else the module's own function."""
-    known = getattr(module, _RECOGNISED, None)
+    """The module's activation: an `Activation` if one matches it, or else its own function."""
+    cached_key, activation = getattr(module, _ACTIVATION, (None, None))
     if not torch.compiler.is_compiling():
         state = vars(module)
-        numbers = [state.get(name) for name in (*_LIMITS, *_SHARPNESSES)]
+        numbers = [state.get(name) for name in (*_LIMITS, *_ALPHAS)]
         functions = (type(module)._apply_gate, state.get("_apply_gate"))
-        seen = (*functions, getattr(module, "act_fn", None), numbers)
-        if known is None or known[0] != seen:
-            known = state[_RECOGNISED] = (seen, _recognise(module, numbers))
-    elif known is None:  # trying the gate out cannot be traced
+        key = (*functions, getattr(module, "act_fn", None), numbers)
+        if key != cached_key:
+            activation = _recognize(module, numbers)
+            state[_ACTIVATION] = (key, activation)
+    elif cached_key is None:  # recognizing runs the function, which cannot be traced
         return torch.compiler.disable(gate_of)(module)
-    return _own_gate(module) if known[1] is None else known[1]
+    return _own_activation(module) if activation is None else activation
 
 
 def forget_unused_gate(module: nn.Module) -> None:
-    """While `use_experts` or an adapter runs the module, a whole-graph compile needs it known."""
+    """Drop the cached activation, unless `use_experts` or an adapter still runs the module."""
     if BACKEND not in vars(module) and module._modules.keys().isdisjoint(ADAPTER_CHILDREN):
-        vars(module).pop(_RECOGNISED, None)
+        vars(module).pop(_ACTIVATION, None)
 
 
-def _own_gate(module: Any) -> Any:
+def _own_activation(module: Any) -> Any:
     return module._apply_gate if getattr(module, "has_gate", True) else module.act_fn
 
 
@@ -90,16 +91,16 @@ def _post_norm(module: Any) -> Any:
     return by_expert or (lambda rows, _: module.post_expert_norm(rows))
 
 
-def _recognise(module: Any, numbers: list[Any]) -> Gate | None:
+def _recognize(module: Any, numbers: list[Any]) -> Activation | None:
     known = {
         *ADAPTER_CHILDREN,
         *(n + end for n in expert_weight_names(module) for end in ("", "_bias")),
     }
     if any(name.partition(".")[0] not in known for name, _ in module.named_parameters()):
-        return None  # it may be the gate's, and would get no gradient
-    limits, sharpnesses = (
-        [each for each in part if isinstance(each, int | float) and each > 0]
+        return None  # it may be the activation's, and would get no gradient
+    limits, alphas = (
+        [number for number in part if isinstance(number, int | float) and number > 0]
         for part in (numbers[: len(_LIMITS)], numbers[len(_LIMITS) :])
     )
     with without_dispatch_modes():
-        return recognise(_own_gate(module), limits, sharpnesses)
+        return recognize(_own_activation(module), limits, alphas)

@@ -23,8 +23,7 @@ def aligned(tensor: Tensor, alignment: int) -> Tensor:
 
 def dense(tensor: Tensor, alignment: int) -> Tensor:
     """Contiguous, with every dimension after the first zero-padded to `alignment` bytes."""
-    first, *rest = tensor.shape
-    shape = (first, *(padded_size(size, tensor, alignment) for size in rest))
+    shape = (tensor.shape[0], *(padded_size(size, tensor, alignment) for size in tensor.shape[1:]))
     if tensor.shape == shape and tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:
         return tensor
     copy = tensor.new_empty(shape) if tensor.shape == shape else tensor.new_zeros(shape)

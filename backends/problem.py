@@ -23,7 +23,7 @@ class Problem(NamedTuple):
     groups: int
     k: int
     n: int
-    format: str | None = None  # of a quantised weight
+    format: str | None = None  # of a quantized weight
     recipe: str | None = None  # the capability that TE's recipe needs
     options: tuple[str, ...] = ()  # of the recipe, where they spare it a known fault
 

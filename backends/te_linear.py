@@ -27,6 +27,38 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _UNPADDED_SHAPE = "_compat_unpadded_shape"
 
 
+def use_te(model: nn.Module, *, exclude: str | Iterable[str] = ()) -> "Conversion":
+    """Turn the model's `nn.Linear` layers into `te.Linear`, except those named in `exclude`.
+
+    Each layer stays the same object, with the same parameters, hooks and adapters, so ties and
+    optimizers remain valid. A layer that cannot be converted is left as it is, with a warning.
+    """
+    modules = base_modules(model)
+    resolve("Linear")
+    roots = _named_by_any(name_list(exclude, "exclude"), modules)
+    excluded = {module for root in roots for module in modules[root].modules()}
+    linears = {
+        name: module
+        for name, module in modules.items()
+        if isinstance(module, nn.Linear) and module not in excluded
+    }
+    if not linears:
+        raise InvalidValue(
+            "use_te finds no nn.Linear to convert: each is excluded or converted, or there is none."
+        )
+    skipped = {name: why for name, layer in linears.items() if (why := _obstacle(layer))}
+    if skipped:
+        listing = "; ".join(f"{name!r} {why}" for name, why in list(skipped.items())[:3])
+        if len(skipped) == len(linears):
+            raise Unsupported(f"use_te can convert none of {len(linears)} layers: {listing}.")
+        warnings.warn(
+            f"use_te leaves {len(skipped)} of {len(linears)} layers on torch: {listing}. "
+            "The result's `skipped` lists all; name them in `exclude` to silence this.",
+            stacklevel=2,
+        )
+    return Conversion({n: layer for n, layer in linears.items() if n not in skipped}, skipped)
+
+
 class Conversion(Handle):
     """`converted` names the layers that now run on TE; `skipped` says why each other does not."""
 
@@ -58,42 +90,10 @@ class Conversion(Handle):
                 vars(layer).pop(name, None)
 
 
-def use_te(model: nn.Module, *, exclude: str | Iterable[str] = ()) -> Conversion:
-    """Turn the model's `nn.Linear` layers into `te.Linear`, except those named in `exclude`.
-
-    Each layer stays the same object, with the same parameters, hooks and adapters, so ties and
-    optimisers remain valid. A layer that cannot be converted is left as it is, with a warning.
-    """
-    modules = base_modules(model)
-    resolve("Linear")
-    roots = _named_by_any(name_list(exclude, "exclude"), modules)
-    excluded = {module for root in roots for module in modules[root].modules()}
-    linears = {
-        name: module
-        for name, module in modules.items()
-        if isinstance(module, nn.Linear) and module not in excluded
-    }
-    if not linears:
-        raise InvalidValue(
-            "use_te finds no nn.Linear to convert: each is excluded or converted, or there is none."
-        )
-    skipped = {name: why for name, layer in linears.items() if (why := _obstacle(layer))}
-    if skipped:
-        listing = "; ".join(f"{name!r} {why}" for name, why in list(skipped.items())[:3])
-        if len(skipped) == len(linears):
-            raise Unsupported(f"use_te can convert none of {len(linears)} layers: {listing}.")
-        warnings.warn(
-            f"use_te leaves {len(skipped)} of {len(linears)} layers on torch: {listing}. "
-            "The result's `skipped` lists all; name them in `exclude` to silence this.",
-            stacklevel=2,
-        )
-    return Conversion({n: layer for n, layer in linears.items() if n not in skipped}, skipped)
-
-
 def new_te_linear(
     in_features: int, out_features: int, *, bias: bool, dtype: torch.dtype, device: torch.device
 ) -> nn.Module:
-    """With high-precision weights, even inside `quantized_model_init`."""
+    """A `te.Linear` with high-precision weights, even inside `quantized_model_init`."""
     with adapt("quantized_model_init")(enabled=False):
         layer: nn.Module = resolve("Linear")(
             in_features,
@@ -167,7 +167,7 @@ def _warn_of_tf32(layer: Any, _args: Any) -> None:
 
 def _obstacle(layer: nn.Linear) -> str | None:
     if type(layer) is not nn.Linear or has_foreign_forward(layer):
-        return f"is a {type(layer).__name__} with behaviour of its own, which would be lost"
+        return f"is a {type(layer).__name__} with behavior of its own, which would be lost"
     if is_sharded(layer.weight):
         return "is sharded already: call use_te first"
     multiple = SIZE_RULES["fp8"].multiple

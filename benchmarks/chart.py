@@ -10,7 +10,7 @@ PANELS = {
     "LoRA at rank 16": ("PEFT", "Six calls", "Our LoRA"),
 }
 LABELS = {"Six calls": "torch._grouped_mm by hand", "Ours": "te-compat", "Our LoRA": "te-compat"}
-COLOURS = ("#b8bec6", "#6e7781", "#0969da")
+COLORS = ("#b8bec6", "#6e7781", "#0969da")
 
 
 def read_times(lines):
@@ -33,10 +33,10 @@ def draw(times):
     figure, panels = plt.subplots(1, 2, figsize=(9, 3.6), sharey=True, layout="constrained")
     for panel, (title, names) in zip(panels, PANELS.items(), strict=True):
         height = 0.8 / len(names)
-        for at, (name, colour) in enumerate(zip(names, COLOURS[-len(names) :], strict=True)):
+        for at, (name, color) in enumerate(zip(names, COLORS[-len(names) :], strict=True)):
             places = [row - 0.4 + (at + 0.5) * height for row in range(len(times))]
-            lengths = [each[name] for each in times.values()]
-            bars = panel.barh(places, lengths, height, color=colour, label=LABELS.get(name, name))
+            lengths = [by_name[name] for by_name in times.values()]
+            bars = panel.barh(places, lengths, height, color=color, label=LABELS.get(name, name))
             panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
         panel.set_title(title)
         panel.margins(x=0.1)

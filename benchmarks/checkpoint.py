@@ -20,7 +20,7 @@ layer = {"qkv": (6144, 4096), "proj": (4096, 4096), "fc1": (28672, 4096), "fc2":
 shapes = {"embedding": (128256, 4096), "head": (128256, 4096)}
 shapes |= {f"layers.{i}.{name}": shape for i in range(18) for name, shape in layer.items()}
 bits = {key: torch.empty(shape, dtype=torch.int16).random_() for key, shape in shapes.items()}
-state = {key: each.view(torch.bfloat16) for key, each in bits.items()}
+state = {key: tensor.view(torch.bfloat16) for key, tensor in bits.items()}
 form, path = sys.argv[1:]
 torch.save(state, path) if form == "torch.save" else dcp.save(state, checkpoint_id=path)
 """
@@ -33,8 +33,8 @@ def files(path):
 def measure(command, source, result):
     """Seconds, and the peak of resident memory in GB, shared libraries included."""
     os.sync()
-    for each in files(source):
-        with each.open("rb") as file:
+    for path in files(source):
+        with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     start = time.perf_counter()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -49,14 +49,14 @@ def measure(command, source, result):
 def row(form, folder):
     source, result = folder / "source", folder / "result"
     subprocess.run([sys.executable, "-W", "ignore", "-c", SAVE, form, source], check=True)
-    size = sum(each.stat().st_size for each in files(source))
+    size = sum(path.stat().st_size for path in files(source))
     commands = (
         ["cp", "-r", "--reflink=never"],
         [sys.executable, "-m", "compat", "checkpoint", "convert"],
     )
-    rounds = [[measure(each, source, result) for each in commands] for _ in range(ROUNDS)]
-    copy, convert = (statistics.median(each[i][0] for each in rounds) for i in range(2))
-    peak = max(each[1][1] for each in rounds)
+    rounds = [[measure(command, source, result) for command in commands] for _ in range(ROUNDS)]
+    copy, convert = (statistics.median(turn[i][0] for turn in rounds) for i in range(2))
+    peak = max(turn[1][1] for turn in rounds)
     times = f"{copy:.1f} s | {convert:.1f} s | {convert / copy:.2f}x"
     return f"| `{form}`, {size / 1e9:.1f} GB | {times} | {peak:.2f} GB |"
 

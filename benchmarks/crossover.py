@@ -3,12 +3,12 @@
 import torch
 from workloads import (
     Shape,
+    bench,
     compat_step,
     make_operands,
     print_header,
     print_machine,
     print_row,
-    race,
 )
 
 import compat
@@ -33,7 +33,7 @@ def main():
         operands = x, weight, _, offs, _ = make_operands(shape, dtype)
         choice = compat.explain_grouped_mm(x, weight.mT, offs)
         able = [name for name in BACKENDS if not choice.obstacles[name]]
-        times = race({name: compat_step(operands, name) for name in able}, rounds=3)
+        times = bench({name: compat_step(operands, name) for name in able}, rounds=3)
         print_row(
             str(dtype).removeprefix("torch."),
             f"{shape.experts}, {shape.k}, {shape.n}, {len(x)}",

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
-from workloads import HEADLINE, print_header, print_machine, print_row, race, random, training_step
+from workloads import HEADLINE, bench, print_header, print_machine, print_row, random, training_step
 
 import compat
 
@@ -33,37 +33,39 @@ def experts_over(weights, trains):
     config._experts_implementation = "grouped_mm"
     with torch.device("meta"):
         module = Qwen3MoeExperts(config)
-    module.gate_up_proj, module.down_proj = (torch.nn.Parameter(each, trains) for each in weights)
+    module.gate_up_proj, module.down_proj = (
+        torch.nn.Parameter(weight, trains) for weight in weights
+    )
     return module
 
 
 def six_calls(weights):
     """LoRA as people write it by hand, with torch's grouped GEMM."""
     count = len(weights[0])
-    low = [
+    lora = [
         random(count, *size, scale=0.02).requires_grad_()
         for weight in weights
         for size in ((RANK, weight.shape[2]), (weight.shape[1], RANK))
     ]
 
-    def forward(x, index, shares):
-        order = index.flatten().argsort()
-        offs = torch.histc(index.float(), count, 0, count - 1).cumsum(0).int()
+    def forward(x, topk_ids, topk_weights):
+        order = topk_ids.flatten().argsort()
+        offs = torch.histc(topk_ids.float(), count, 0, count - 1).cumsum(0).int()
 
-        def times(rows, weight):
+        def gemm(rows, weight):
             return torch._grouped_mm(rows, weight.mT, offs)
 
-        rows = x[order // index.shape[1]]
-        gate, up = (times(rows, weights[0]) + times(times(rows, low[0]), low[1])).chunk(2, -1)
-        hidden = F.silu(gate) * up * shares.flatten()[order, None]
-        out = times(hidden, weights[1]) + times(times(hidden, low[2]), low[3])
-        return out[order.argsort()].view(*index.shape, -1).sum(1)
+        rows = x[order // topk_ids.shape[1]]
+        gate, up = (gemm(rows, weights[0]) + gemm(gemm(rows, lora[0]), lora[1])).chunk(2, -1)
+        hidden = F.silu(gate) * up * topk_weights.flatten()[order, None]
+        out = gemm(hidden, weights[1]) + gemm(gemm(hidden, lora[2]), lora[3])
+        return out[order.argsort()].view(*topk_ids.shape, -1).sum(1)
 
-    return forward, low
+    return forward, lora
 
 
 def with_parameters(module):
-    return module, [each for each in module.parameters() if each.requires_grad]
+    return module, [param for param in module.parameters() if param.requires_grad]
 
 
 def weights_of(shape):
@@ -105,12 +107,14 @@ def steps_of(entrants, shape, has_one_busy_expert=False):
     torch.manual_seed(0)
     logits = torch.randn(shape.tokens, shape.experts, device="cuda")
     logits += 0.35 * torch.randn(shape.experts, device="cuda")
-    shares, index = logits.softmax(-1).topk(shape.top_k)
-    index = torch.zeros_like(index) if has_one_busy_expert else index
+    topk_weights, topk_ids = logits.softmax(-1).topk(shape.top_k)
+    topk_ids = torch.zeros_like(topk_ids) if has_one_busy_expert else topk_ids
     x, grad = random(shape.tokens, shape.k).requires_grad_(), random(shape.tokens, shape.k)
-    shares = shares.bfloat16().requires_grad_()
+    topk_weights = topk_weights.bfloat16().requires_grad_()
     return {
-        name: training_step(lambda f=forward: f(x, index, shares), [x, shares, *trained], grad)
+        name: training_step(
+            lambda f=forward: f(x, topk_ids, topk_weights), [x, topk_weights, *trained], grad
+        )
         for name, (forward, trained) in entrants.items()
     }
 
@@ -123,7 +127,7 @@ def peak_mib(step):
 
 
 def measure(label, steps, rounds):
-    times = race(steps, rounds)
+    times = bench(steps, rounds)
     print_row(*label, *(f"{times[name]:.2f} ({peak_mib(steps[name]):.0f})" for name in steps))
     return times
 
@@ -139,9 +143,11 @@ def headline():
 def quantized():
     """LoRA, with the frozen weights in each format."""
     formats = (None, "fp8", "mxfp8", "nvfp4")
-    print_header("Shape", *(each or "BF16" for each in formats))
+    print_header("Shape", *(format or "BF16" for format in formats))
     for name, shape in HEADLINE.items():
-        entrants = {each: with_parameters(adapted(weights_of(shape), each)) for each in formats}
+        entrants = {
+            format: with_parameters(adapted(weights_of(shape), format)) for format in formats
+        }
         measure([name], steps_of(entrants, shape), rounds=4)
 
 
@@ -164,11 +170,11 @@ def scaling():
             steps_of(entrants, shape._replace(tokens=shape.tokens * n)) for n in (1, 10)
         )
         for own in ("Ours", "Our LoRA"):
-            one = race({own: small[own]}, rounds=3)[own]
-            times = race({"ten": partial(repeat, small[own], 10), "large": large[own]}, rounds=2)
+            one = bench({own: small[own]}, rounds=3)[own]
+            times = bench({"ten": partial(repeat, small[own], 10), "large": large[own]}, rounds=2)
             memory = peak_mib(large[own]) / peak_mib(small[own])
             ratios = (times["large"] / one, 10 * times["large"] / times["ten"], memory)
-            print_row(name, own, *(f"{each:.1f}x" for each in ratios))
+            print_row(name, own, *(f"{ratio:.1f}x" for ratio in ratios))
 
 
 def repeat(step, times):
@@ -198,10 +204,12 @@ def liger():
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
     shape = HEADLINE["qwen3-30b"]
-    entrants = {name: each for name, each in contenders(shape).items() if name in NAMES[:2]}
+    entrants = {name: entrant for name, entrant in contenders(shape).items() if name in NAMES[:2]}
     weights = entrants["transformers"][1]
     entrants["Liger"] = (
-        lambda x, index, shares: LigerFusedMoEFunction.apply(x, *weights, index.int(), shares),
+        lambda x, topk_ids, topk_weights: LigerFusedMoEFunction.apply(
+            x, *weights, topk_ids.int(), topk_weights
+        ),
         weights,
     )
     print_header("Shape", *entrants)
@@ -213,4 +221,4 @@ if __name__ == "__main__":
     if not arguments:
         print_machine()
     commands = (headline, quantized, extremes, scaling, cold, first_step, liger)
-    {each.__name__: each for each in commands}[command](*arguments)
+    {function.__name__: function for function in commands}[command](*arguments)

@@ -9,7 +9,7 @@ from functools import partial
 import peft
 import torch
 from torch.profiler import ProfilerActivity, profile
-from workloads import print_header, print_machine, print_row, race, random, training_step
+from workloads import bench, print_header, print_machine, print_row, random, training_step
 
 import compat
 
@@ -29,7 +29,7 @@ def module(kind, *sizes, **options):
 
 def with_trained(forward, *modules):
     """Zeros would draw less power than a trained B, and so run faster."""
-    trained = [p for each in modules or [forward] for p in each.parameters() if p.requires_grad]
+    trained = [p for layer in modules or [forward] for p in layer.parameters() if p.requires_grad]
     for parameter in trained:
         torch.nn.init.normal_(parameter, std=0.02)
     return forward, trained
@@ -79,17 +79,17 @@ def gpu_ms(step, repeats=20):
         for _ in range(repeats):
             step()
         torch.cuda.synchronize()
-    kernels = (each for each in profiled.events() if each.device_type.name == "CUDA")
-    return sum(each.device_time for each in kernels) / repeats / 1000
+    kernels = (event for event in profiled.events() if event.device_type.name == "CUDA")
+    return sum(kernel.device_time for kernel in kernels) / repeats / 1000
 
 
 def print_tables(rows, titles):
     """Wall time comes first, since the profiler slows the host for good."""
-    walls = {label: race(steps, rounds=5) for label, steps in rows.items()}
+    walls = {label: bench(steps, rounds=5) for label, steps in rows.items()}
     print_header("", *titles, "Ours against the base")
     for label, steps in rows.items():
         wall, gpu = walls[label], {name: gpu_ms(step) for name, step in steps.items()}
-        own = (each["Ours"] / each["Frozen base"] for each in (wall, gpu))
+        own = (times["Ours"] / times["Frozen base"] for times in (wall, gpu))
         cells = (f"{wall[name]:.2f} ({gpu[name]:.2f})" for name in steps)
         print_row(label, *cells, "{:.2f}x ({:.2f}x)".format(*own))
 

@@ -6,7 +6,7 @@ import peft
 import torch
 import transformers
 from experts import RANK, peak_mib
-from workloads import print_header, print_machine, print_row, race
+from workloads import bench, print_header, print_machine, print_row
 
 import compat
 
@@ -26,13 +26,13 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
 def step_of(model, input_ids):
-    trained = [each for each in model.parameters() if each.requires_grad]
-    optimiser = torch.optim.AdamW(trained, lr=1e-4, fused=True)
+    trained = [param for param in model.parameters() if param.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
 
     def step():
         model(input_ids=input_ids, labels=input_ids, use_cache=False).loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
 
     return step
 
@@ -44,7 +44,7 @@ def main():
         options = {"dtype": torch.bfloat16, "experts_implementation": "grouped_mm"}
         ours = transformers.AutoModelForCausalLM.from_config(CONFIG, **options).train()
         input_ids = torch.randint(CONFIG.vocab_size, BATCH)
-    weights = sum(each.nbytes for each in ours.parameters()) / 2**20
+    weights = sum(param.nbytes for param in ours.parameters()) / 2**20
     experts = ["experts.gate_up_proj", "experts.down_proj"]
     config = peft.LoraConfig(r=RANK, target_modules=ATTENTION, target_parameters=experts)
     theirs = peft.get_peft_model(copy.deepcopy(ours), config, autocast_adapter_dtype=False)
@@ -52,7 +52,7 @@ def main():
 
     steps = {"transformers with PEFT": step_of(theirs, input_ids), "ours": step_of(ours, input_ids)}
     print_header("", "ms", "Tokens a second", f"Peak MiB above the {weights:.0f} of weights")
-    for name, ms in race(steps, rounds=4).items():
+    for name, ms in bench(steps, rounds=4).items():
         rate = input_ids.numel() / ms * 1000
         print_row(name, f"{ms:.1f}", f"{rate:,.0f}", f"{peak_mib(steps[name]):.0f}")
 

@@ -1,4 +1,4 @@
-"""Quantised experts beside BF16 and the FP8 peers. Needs TE; DeepGEMM is timed if it imports."""
+"""Quantized experts beside BF16 and the FP8 peers. Needs TE; DeepGEMM is timed if it imports."""
 
 import sys
 from contextlib import suppress
@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from workloads import (
     HEADLINE,
+    bench,
     make_operands,
     print_header,
     print_machine,
     print_row,
-    race,
     training_step,
 )
 
@@ -37,19 +37,19 @@ def padded(x, counts, multiple):
 
 
 def torch_peers(x, weight, offs):
-    """With x quantised by a compiled function, and with x quantised beforehand."""
-    codes, scales = stacked(by_rows, weight)
+    """With x quantized by a compiled function, and with x quantized beforehand."""
+    qdata, scales = stacked(by_rows, weight)
     options = {"out_dtype": x.dtype, "use_fast_accum": True}
 
     def multiply(rows, row_scales):
-        return torch._scaled_grouped_mm(rows, codes.mT, row_scales, scales, offs, **options)
+        return torch._scaled_grouped_mm(rows, qdata.mT, row_scales, scales, offs, **options)
 
     compiled = torch.compile(by_rows, dynamic=False)
     return {"torch": lambda: multiply(*compiled(x)), "torch, bare": partial(multiply, *by_rows(x))}
 
 
 def te_peer(x, weight, counts, recipe):
-    """With FP8 weights, so that it quantises only x, as we do."""
+    """With FP8 weights, so that it quantizes only x, as we do."""
     count, n, k = weight.shape
     with compat.adapt("quantized_model_init")(recipe=recipe):
         layer = compat.resolve("GroupedLinear")(count, k, n, bias=False, params_dtype=x.dtype)
@@ -63,7 +63,7 @@ def te_peer(x, weight, counts, recipe):
 
 
 def deep_gemm_peer(x, weight, counts):
-    """With x quantised beforehand, and K padded to its blocks of 128."""
+    """With x quantized beforehand, and K padded to its blocks of 128."""
     import deep_gemm
 
     spare = (0, -x.shape[1] % 128)
@@ -78,7 +78,7 @@ def deep_gemm_peer(x, weight, counts):
 
 @torch.no_grad()
 def fp8_forward(shape):
-    x, weight, counts, offs, _ = (each.detach() for each in make_operands(shape))
+    x, weight, counts, offs, _ = (tensor.detach() for tensor in make_operands(shape))
     steps = {
         "BF16": partial(compat.grouped_mm, x, weight.mT, offs),
         "FP8": partial(compat.grouped_mm, x, compat.quantize(weight.mT, "fp8"), offs),
@@ -91,7 +91,7 @@ def fp8_forward(shape):
     exact = steps["BF16"]()
     for name in ("FP8", "torch"):
         assert (steps[name]() - exact).norm() < 0.05 * exact.norm(), f"{name} is wrong"
-    return race(steps, rounds=len(steps))
+    return bench(steps, rounds=len(steps))
 
 
 def peers():
@@ -99,8 +99,8 @@ def peers():
     print_header("Shape", *rows["mixtral"], "Against BF16", "Against torch", "Against TE")
     for name, times in rows.items():
         others = times["BF16"], times["torch"], min(times["TE, delayed"], times["TE, current"])
-        ratios = (f"{each / times['FP8']:.2f}x" for each in others)
-        print_row(name, *(f"{each:.3f}" for each in times.values()), *ratios)
+        ratios = (f"{ms / times['FP8']:.2f}x" for ms in others)
+        print_row(name, *(f"{ms:.3f}" for ms in times.values()), *ratios)
 
 
 def graphed(step):
@@ -122,10 +122,10 @@ def formats():
         }
         passes = {"forward": forward, "with input gradient": both}
         if shape.tokens < 1024:  # where the host is the limit
-            passes["the same, in a CUDA graph"] = {k: graphed(each) for k, each in both.items()}
+            passes["the same, in a CUDA graph"] = {k: graphed(step) for k, step in both.items()}
         for title, steps in passes.items():
-            times = race(steps, rounds=4)
-            ratios = (f"{times['BF16'] / times[each]:.2f}x" for each in FORMATS)
+            times = bench(steps, rounds=4)
+            ratios = (f"{times['BF16'] / times[format]:.2f}x" for format in FORMATS)
             print_row(name, title, f"{times['BF16']:.3f}", *ratios)
         print_row(
             name, "bytes", "", *(f"{weights[f].nbytes / weight.nbytes:.3f}x" for f in FORMATS)

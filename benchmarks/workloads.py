@@ -75,7 +75,7 @@ def compat_step(operands, backend):
     )
 
 
-def race(contenders, rounds):
+def bench(contenders, rounds):
     """Each one's median time in ms, host overhead included.
 
     The order turns each round, because a GPU at its power limit slows down as it warms up.
@@ -84,7 +84,7 @@ def race(contenders, rounds):
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             times[name].append(do_bench(contenders[name], warmup=20, rep=120, return_mode="median"))
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def print_machine():

@@ -54,9 +54,9 @@ def machine(tmp_path):
 
 @pytest.fixture
 def few_slots(monkeypatch):
-    """Triton's interpreter sums a kernel's slots one by one."""
+    """Triton's interpreter reduces a kernel's BLOCK_E vectors one element at a time."""
     if find_spec("triton") and not HAS_GPU:
-        monkeypatch.setattr("compat._backends.kernels.scheduler._LEAST_SLOTS", 4)
+        monkeypatch.setattr("compat._backends.kernels.scheduler._MIN_BLOCK_E", 4)
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""Grouped matrix products: one contract, one dispatcher, one file a backend."""
+"""The grouped GEMM: one contract, one dispatcher, one file for each backend."""

@@ -5,34 +5,76 @@ import os
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm import autograd, dispatch
-from compat._backends.grouped_gemm.autograd import Product
+from compat._backends.grouped_gemm import dispatch
+from compat._backends.grouped_gemm.autograd import (
+    GroupedMm,
+    TensorFunction,
+    grouped_mm_op,
+    is_plain,
+)
 from compat._backends.grouped_gemm.dispatch import BACKENDS
 from compat._backends.grouped_gemm.recipes import matmul_in_recipe
 from compat._backends.problem import Problem
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported
 
-_VARIABLE = "COMPAT_GROUPED_GEMM"
+_ENV_VAR = "COMPAT_GROUPED_GEMM"
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
 
 
+def grouped_mm(
+    x: Tensor,
+    weight: Tensor,
+    offs: Tensor,
+    *,
+    bias: Tensor | None = None,
+    backend: str = "auto",
+    recipe: object = None,
+) -> Tensor:
+    """Multiply each group of x's rows by its own matrix. Differentiable.
+
+    `x` is `[M,K]`, `weight` is `[E,K,N]`, `bias` is `[E,N]`, and `offs[e]` is the row at which
+    group `e` ends. The result is `[M,N]`, with zeros in the rows past the last offset. The weight
+    may come from `quantize`. With one of TE's recipes, fprop, dgrad and wgrad use its formats.
+    """
+    backend = requested_backend(backend)
+    x, weight, bias = _checked_operands(x, weight, offs, bias, recipe)
+    if recipe is not None:
+        return matmul_in_recipe(x, weight, offs, bias, recipe, backend)
+    gemm: TensorFunction = GroupedMm.apply if is_plain(x, weight, offs, bias) else grouped_mm_op
+    return gemm(x, weight, offs, bias, backend)
+
+
+def explain_grouped_mm(
+    x: Tensor,
+    weight: Tensor,
+    offs: Tensor,
+    *,
+    bias: Tensor | None = None,
+    backend: str = "auto",
+    recipe: object = None,
+) -> dispatch.Explanation:
+    """Say which backend `grouped_mm` would use for these arguments, and what stops each other."""
+    x, weight, _ = _checked_operands(x, weight, offs, bias, recipe)
+    return dispatch.explain(Problem.of_call(x, weight, recipe), requested_backend(backend))
+
+
 def requested_backend(argument: str) -> str:
     """The argument, unless that is "auto" and the environment names a backend."""
-    name = (os.environ.get(_VARIABLE, "").strip() or "auto") if argument == "auto" else argument
+    name = (os.environ.get(_ENV_VAR, "").strip() or "auto") if argument == "auto" else argument
     if name != "auto" and name not in BACKENDS:
-        source = _VARIABLE if argument == "auto" else "backend"
+        source = _ENV_VAR if argument == "auto" else "backend"
         raise InvalidValue(
             f"grouped_mm: {source}={name!r} names no backend. Use auto, {', '.join(BACKENDS)}."
         )
     return name
 
 
-def checked_operands(
+def _checked_operands(
     x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, recipe: object
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """x, weight and bias as they will be multiplied."""
+    """Check the arguments, and return x, weight and bias after any autocast."""
     _check_rank("x", x, 2, "[M, K]")
     _check_rank("weight", weight, 3, "[E, K, N]")
     _check_rank("offs", offs, 1, "[E]")
@@ -43,7 +85,7 @@ def checked_operands(
         require_frozen(weight)
         if recipe is not None:
             raise InvalidValue(
-                "grouped_mm: a recipe quantises the weight itself, and this one is quantised "
+                "grouped_mm: a recipe quantizes the weight itself, and this one is quantized "
                 "already. Leave out the recipe, or pass the weight's values."
             )
 
@@ -71,7 +113,7 @@ def checked_operands(
 def require_frozen(weight: QuantizedWeight) -> None:
     if weight.requires_grad and torch.is_grad_enabled():
         raise Unsupported(
-            "A quantised weight gets no gradient. Call its requires_grad_(False); or to train in "
+            "A quantized weight gets no gradient. Call its requires_grad_(False); or to train in "
             "low precision, give grouped_mm the values and a `recipe`."
         )
 
@@ -120,44 +162,3 @@ def _check_like_x(name: str, tensor: Tensor, x: Tensor) -> None:
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     is_cast = tensor.dtype in _AUTOCAST_DTYPES and not isinstance(tensor, QuantizedWeight)
     return tensor.to(dtype) if is_cast else tensor
-
-
-def grouped_mm(
-    x: Tensor,
-    weight: Tensor,
-    offs: Tensor,
-    *,
-    bias: Tensor | None = None,
-    backend: str = "auto",
-    recipe: object = None,
-) -> Tensor:
-    """Multiply each group of x's rows by its own matrix. Differentiable.
-
-    `x` is `[M,K]`, `weight` is `[E,K,N]`, `bias` is `[E,N]`, and `offs[e]` is the row at which
-    group `e` ends. The result is `[M,N]`, with zeros in the rows past the last offset. The weight
-    may come from `quantize`. With one of TE's recipes, all three products run in its formats.
-    """
-    backend = requested_backend(backend)
-    x, weight, bias = checked_operands(x, weight, offs, bias, recipe)
-    if recipe is not None:
-        return matmul_in_recipe(x, weight, offs, bias, recipe, backend)
-    multiply: Product = (
-        autograd.Matmul.apply
-        if autograd.is_plain(x, weight, offs, bias)
-        else autograd.grouped_mm_op
-    )
-    return multiply(x, weight, offs, bias, backend)
-
-
-def explain_grouped_mm(
-    x: Tensor,
-    weight: Tensor,
-    offs: Tensor,
-    *,
-    bias: Tensor | None = None,
-    backend: str = "auto",
-    recipe: object = None,
-) -> dispatch.Explanation:
-    """Say which backend `grouped_mm` would use for these arguments, and what stops each other."""
-    x, weight, _ = checked_operands(x, weight, offs, bias, recipe)
-    return dispatch.explain(Problem.of_call(x, weight, recipe), requested_backend(backend))

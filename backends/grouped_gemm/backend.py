@@ -1,4 +1,4 @@
-"""What a backend is, and what it is told about a product."""
+"""The contract of a grouped GEMM backend."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ from compat._te.recipes import quantize_groups
 
 
 class Backend(ABC):
-    """Two products give the forward pass and every gradient.
+    """`matmul` gives fprop and dgrad, and `wgrad` the gradients of the weight and the bias.
 
     Both get operands with no empty dimension, of any strides, and return a new contiguous tensor
-    with every element written. `offs` may be on the CPU or beside the operands, and is unchecked.
+    with every element written. `offs` is unchecked, on the CPU or on the operands' device.
     """
 
     name: str
@@ -35,8 +35,8 @@ class Backend(ABC):
         """`[M,K]` by `[E,K,N]` gives `[M,N]`, with zeros past the last offset."""
 
     @abstractmethod
-    def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
-        """`left[group].T @ right[group]` for each group: `[M,K]` and `[M,N]` give `[E,K,N]`."""
+    def wgrad(self, a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+        """`a[group].T @ b[group]` for each group: `[M,K]` and `[M,N]` give `[E,K,N]`."""
 
 
 class TakesQuantized(Backend):
@@ -44,7 +44,7 @@ class TakesQuantized(Backend):
     def matmul_quantized(
         self, x: Tensor, weight: QuantizedWeight, offs: Tensor, bias: Tensor | None
     ) -> Tensor:
-        """As `matmul`. For the input's gradient, the weight is blocked along N."""
+        """As `matmul`. In a dgrad, the weight is blocked along N."""
 
 
 class TakesRecipes(Backend):
@@ -53,14 +53,14 @@ class TakesRecipes(Backend):
         return quantize_groups(rows, sizes, quantizer, contiguous=False)
 
     @abstractmethod
-    def multiply_quantized(
+    def te_gemm(
         self,
         a: Sequence[Any],
         b: Sequence[Any],
         results: Sequence[Tensor],
         sizes: list[int],
         layout: str,
-        splits_accumulator: bool,
+        split_accumulator: bool,
     ) -> None:
         """Each result is `b @ a` of TE's tensors; a "T" in `layout` transposes a, then b."""
 

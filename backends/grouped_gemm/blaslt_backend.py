@@ -24,7 +24,6 @@ from compat._quant import reference, scale_layouts
 from compat._quant.formats import FORMATS
 from compat._quant.packed import Packed
 from compat._registry import capabilities
-from compat._registry import precision as formats
 from compat._registry.kernel_support import (
     GEMM_LIBRARIES,
     GemmLibrary,
@@ -32,53 +31,13 @@ from compat._registry.kernel_support import (
     te_drops_split_k_tail,
     tf32_is_allowed,
 )
+from compat._registry.precision import padding_multiple
 from compat._registry.signatures import adapt
 from compat._te.export import to_te
 from compat._te.objects import is_te
 from compat._te.recipes import RECIPE_OPTIONS, quantize_groups, rowwise_quantizer, unscaled_fp8
 
-Multiply = Callable[[list[Any], list[Any], list[Tensor]], None]  # weights, rows and results
-
-
-def fp8_product(x: Tensor, packed: Packed, groups: PaddedGroups, multiply: Multiply) -> Tensor:
-    """TE takes one scale a tensor. So it multiplies bare codes, and the scales come after."""
-    n, rows = packed.qdata.shape[1], groups.spread(x).float()
-    rows = scale_layouts.padded(rows, len(rows), packed.qdata.shape[2])
-    qdata, row_scales = reference.encode(packed.format, rows)
-    weights = [groups.matrix(packed.qdata[each].view(torch.uint8)) for each in groups.experts]
-    out = rows.new_empty(len(rows), groups.rounded(n))
-    results = list(out.split(groups.sizes))
-    multiply(unscaled_fp8(weights), unscaled_fp8(list(qdata.split(groups.sizes))), results)
-    for expert, result in zip(groups.experts, results, strict=True):
-        result[:, :n] *= packed.scales[expert]
-    return groups.gathered(out.mul_(row_scales), n)
-
-
-def microscaled_product(
-    x: Tensor, packed: Packed, groups: PaddedGroups, multiply: Multiply, library: GemmLibrary
-) -> Tensor:
-    n, quantizer = packed.qdata.shape[1], rowwise_quantizer(packed.format)
-    used = _padded(packed, groups.experts, groups.rounded(n), groups.rounded(packed.k))
-    weights = to_te(used, x.dtype, library.swizzles_scales)
-    rows = quantize_groups(
-        groups.spread(x), groups.sizes, quantizer, library.wants_contiguous_groups
-    )
-    out = x.new_empty(sum(groups.sizes), groups.rounded(n))
-    multiply(weights, rows, list(out.split(groups.sizes)))
-    return groups.gathered(out, n)
-
-
-def _padded(packed: Packed, experts: list[int], n: int, k: int) -> Packed:
-    count, lines, length = packed.qdata.shape
-    if (len(experts), n, k) == (count, lines, packed.k):
-        return packed
-    larger = Packed.zeros(packed.format, len(experts), n, k, packed.qdata.device)
-    for place, expert in enumerate(experts):
-        larger.qdata[place, :lines, :length] = packed.qdata[expert]
-    larger.scales[:, : packed.scales.shape[1], :lines] = packed.scales[experts]
-    return larger._replace(amax=None if packed.amax is None else packed.amax[experts])
-
-
+TeGemm = Callable[[list[Any], list[Any], list[Tensor]], None]  # weights, rows and results
 _FP4_TENSORS = {
     f.scheme: f.te_tensor for f in FORMATS.values() if f.te_tensor and f.element == "e2m1"
 }
@@ -122,7 +81,7 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         out = x.new_empty(rows, padded_size(n, x, alignment))
         sizes = group_sizes(offs, rows)
         *results, unused = out.split(sizes)
-        _multiply(
+        _grouped_gemm(
             stored.unbind(),
             dense(x, alignment).split(sizes),
             results,
@@ -139,60 +98,97 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         if weight._k_last:  # BLAS sums only along the blocks
             return dequantizing_matmul(x, weight, offs, bias)
         packed, gpu = weight._packed, gpu_of(x)
-        multiple = formats.padding_multiple(weight.format, gpu.arch if gpu else None)
+        multiple = padding_multiple(weight.format, gpu.arch if gpu else None)
         groups = PaddedGroups(offs, len(x), multiple, x.device)
-        multiply = partial(
-            self.multiply_quantized, sizes=groups.sizes, layout="TN", splits_accumulator=True
-        )
+        gemm = partial(self.te_gemm, sizes=groups.sizes, layout="TN", split_accumulator=True)
         if not groups.sizes:
             return x.new_zeros(len(x), weight.shape[2])
         if packed.format.has_float_scales:
-            out = fp8_product(x, packed, groups, multiply)
+            out = _fp8_gemm(x, packed, groups, gemm)
         else:
-            out = microscaled_product(x, packed, groups, multiply, self._library)
+            out = _microscaled_gemm(x, packed, groups, gemm, self._library)
         return (out if bias is None else finish_rows(out, safe_ends(x, offs), bias)).to(x.dtype)
 
     def quantize_groups(self, rows: Tensor, sizes: list[int], quantizer: Any) -> list[Any]:
         return quantize_groups(rows, sizes, quantizer, self._library.wants_contiguous_groups)
 
-    def multiply_quantized(
+    def te_gemm(
         self,
         a: Sequence[Any],
         b: Sequence[Any],
         results: Sequence[Tensor],
         sizes: list[int],
         layout: str,
-        splits_accumulator: bool,
+        split_accumulator: bool,
     ) -> None:
         if self._library.groups_fp4 or not any(is_te(a[0], name) for name in _FP4_TENSORS.values()):
-            _multiply(a, b, results, sizes, layout=layout, splits_accumulator=splits_accumulator)
+            _grouped_gemm(a, b, results, sizes, layout=layout, split_accumulator=split_accumulator)
             return
-        for each_a, each_b, result in zip(a, b, results, strict=True):
-            adapt("general_gemm")(each_a, each_b, result.dtype, layout=layout, out=result)
+        for a_matrix, b_matrix, result in zip(a, b, results, strict=True):
+            adapt("general_gemm")(a_matrix, b_matrix, result.dtype, layout=layout, out=result)
 
-    def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
-        shape = (len(offs), left.shape[1], right.shape[1])
-        left, right = (dense(each, self._library.row_alignment) for each in (left, right))
-        out = left.new_empty(len(offs), left.shape[1], right.shape[1])
-        sizes, results = group_sizes(offs, len(left)), out.unbind()
-        lefts, rights, sizes = list(left.split(sizes)), list(right.split(sizes)), sizes[:-1]
+    def wgrad(self, a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+        shape = (len(offs), a.shape[1], b.shape[1])
+        alignment = self._library.row_alignment
+        a, b = dense(a, alignment), dense(b, alignment)
+        out = a.new_empty(len(offs), a.shape[1], b.shape[1])
+        sizes, results = group_sizes(offs, len(a)), out.unbind()
+        a_groups, b_groups, sizes = list(a.split(sizes)), list(b.split(sizes)), sizes[:-1]
         tails = []
-        if te_drops_split_k_tail(gpu_of(left)):
+        if te_drops_split_k_tail(gpu_of(a)):
             for group in [group for group, size in enumerate(sizes) if is_at_risk(size)]:
                 body, tail = safe_ranges(sizes[group])
-                tails.append((results[group], lefts[group][tail], rights[group][tail]))
-                lefts[group], rights[group] = lefts[group][body], rights[group][body]
+                tails.append((results[group], a_groups[group][tail], b_groups[group][tail]))
+                a_groups[group], b_groups[group] = a_groups[group][body], b_groups[group][body]
                 sizes[group] = body.stop
-        _multiply(rights, lefts, results, sizes, layout="NT")
-        for result, left_tail, right_tail in tails:
-            result.addmm_(left_tail.T, right_tail)
+        _grouped_gemm(b_groups, a_groups, results, sizes, layout="NT")
+        for result, a_tail, b_tail in tails:
+            result.addmm_(a_tail.T, b_tail)
         for result, size in zip(results, sizes, strict=True):
             if size == 0:
                 result.zero_()
         return unpadded(out, *shape)
 
 
-def _multiply(
+def _fp8_gemm(x: Tensor, packed: Packed, groups: PaddedGroups, gemm: TeGemm) -> Tensor:
+    """TE takes one scale a tensor. So it multiplies unscaled qdata, and the scales come after."""
+    n, rows = packed.qdata.shape[1], groups.pad(x).float()
+    rows = scale_layouts.padded(rows, len(rows), packed.qdata.shape[2])
+    qdata, row_scales = reference.encode(packed.format, rows)
+    weights = [groups.pad_matrix(packed.qdata[e].view(torch.uint8)) for e in groups.experts]
+    out = rows.new_empty(len(rows), groups.round_up(n))
+    results = list(out.split(groups.sizes))
+    gemm(unscaled_fp8(weights), unscaled_fp8(list(qdata.split(groups.sizes))), results)
+    for expert, result in zip(groups.experts, results, strict=True):
+        result[:, :n] *= packed.scales[expert]
+    return groups.unpad(out.mul_(row_scales), n)
+
+
+def _microscaled_gemm(
+    x: Tensor, packed: Packed, groups: PaddedGroups, gemm: TeGemm, library: GemmLibrary
+) -> Tensor:
+    n, quantizer = packed.qdata.shape[1], rowwise_quantizer(packed.format)
+    used = _padded(packed, groups.experts, groups.round_up(n), groups.round_up(packed.k))
+    weights = to_te(used, x.dtype, library.swizzles_scales)
+    rows = quantize_groups(groups.pad(x), groups.sizes, quantizer, library.wants_contiguous_groups)
+    out = x.new_empty(sum(groups.sizes), groups.round_up(n))
+    gemm(weights, rows, list(out.split(groups.sizes)))
+    return groups.unpad(out, n)
+
+
+def _padded(packed: Packed, experts: list[int], n: int, k: int) -> Packed:
+    """These experts' weights, padded to `[n,k]`."""
+    groups, lines, length = packed.qdata.shape
+    if (len(experts), n, k) == (groups, lines, packed.k):
+        return packed
+    larger = Packed.zeros(packed.format, len(experts), n, k, packed.qdata.device)
+    for index, expert in enumerate(experts):
+        larger.qdata[index, :lines, :length] = packed.qdata[expert]
+    larger.scales[:, : packed.scales.shape[1], :lines] = packed.scales[experts]
+    return larger._replace(amax=None if packed.amax is None else packed.amax[experts])
+
+
+def _grouped_gemm(
     a: Sequence[Any],
     b: Sequence[Any],
     results: Sequence[Tensor],
@@ -200,7 +196,7 @@ def _multiply(
     *,
     layout: str,
     bias: Sequence[Tensor] | None = None,
-    splits_accumulator: bool = False,
+    split_accumulator: bool = False,
 ) -> None:
     """BLAS is column-major, so each result is `b @ a`; a "T" in `layout` transposes a, then b."""
     # Empty groups are left out: TE's releases differ on them, and some hang if all are empty.
@@ -217,5 +213,5 @@ def _multiply(
         m_splits=splits,
         bias=None if bias is None else list(compress(bias, sizes)),
         use_bias=bias is not None,
-        use_split_accumulator=splits_accumulator,
+        use_split_accumulator=split_accumulator,
     )

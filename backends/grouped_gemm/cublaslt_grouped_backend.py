@@ -1,4 +1,4 @@
-"""cuBLASLt's native grouped product through Transformer Engine: one launch, sizes on the GPU."""
+"""cuBLASLt's native grouped GEMM through Transformer Engine: one launch, sizes on the GPU."""
 
 from typing import Any
 
@@ -47,15 +47,15 @@ class CublasLtGroupedBackend(Backend):
         )
         return finish_rows(unpadded(out, len(x), n), ends, bias)
 
-    def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
-        shape = (len(offs), left.shape[1], right.shape[1])
-        ends = safe_ends(left, offs)
-        if len(left) > SHORTEST_AT_RISK and te_drops_split_k_tail(gpu_of(left)):
-            (left, right), ends = in_whole_blocks(ends, left, right), whole_block_ends(ends)
-        left, right = (dense(each, _LIBRARY.row_alignment) for each in (left, right))
-        out = left.new_empty(len(offs), left.shape[1], right.shape[1])
+    def wgrad(self, a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+        shape = (len(offs), a.shape[1], b.shape[1])
+        ends = safe_ends(a, offs)
+        if len(a) > SHORTEST_AT_RISK and te_drops_split_k_tail(gpu_of(a)):
+            (a, b), ends = in_whole_blocks(ends, a, b), whole_block_ends(ends)
+        a, b = dense(a, _LIBRARY.row_alignment), dense(b, _LIBRARY.row_alignment)
+        out = a.new_empty(len(offs), a.shape[1], b.shape[1])
         resolve("general_grouped_gemm_for_grouped_tensor")(
-            *_ragged(ends, right, left), _stacked(out), layout="NT"
+            *_ragged(ends, b, a), _stacked(out), layout="NT"
         )
         return zero_empty_groups(unpadded(out, *shape), ends)
 

@@ -12,7 +12,7 @@ from compat._backends.grouped_gemm.blaslt_backend import BlasLtBackend
 from compat._backends.grouped_gemm.cublaslt_grouped_backend import CublasLtGroupedBackend
 from compat._backends.grouped_gemm.torch_backend import TorchBackend, uses_grouped_kernel
 from compat._backends.grouped_gemm.triton_backend import TritonBackend
-from compat._backends.kernels.launch import TMA_ALIGNMENT
+from compat._backends.kernels.configs import TMA_ALIGNMENT
 from compat._backends.problem import Problem
 from compat._registry import capabilities
 from compat._registry.kernel_support import has_ragged_tma, tf32_is_allowed
@@ -32,10 +32,10 @@ def _gflop_per_group(problem: Problem) -> float:
 
 
 def _has_few_large_experts(problem: Problem) -> bool:
-    each = _gflop_per_group(problem)
-    # Weights this small give our weight gradient fewer tiles than the GPU has multiprocessors.
-    least_in_all = 500 if problem.groups * problem.k * problem.n < 2**22 else 4000
-    return each >= 100 and each * problem.groups >= least_in_all and has_ragged_tma(problem.gpu)
+    gflop = _gflop_per_group(problem)
+    # Weights this small give our wgrad fewer tiles than the GPU has SMs.
+    min_total = 500 if problem.groups * problem.k * problem.n < 2**22 else 4000
+    return gflop >= 100 and gflop * problem.groups >= min_total and has_ragged_tma(problem.gpu)
 
 
 def _is_large_and_unaligned(problem: Problem) -> bool:
@@ -52,7 +52,7 @@ _PREFERENCES = (
     Preference(
         lambda p: p.format is not None,
         ("triton", "cublaslt", "hipblaslt", "torch"),
-        "our kernels read a quantised weight as it is stored, both ways",
+        "our kernels read a quantized weight as it is stored, both ways",
     ),
     Preference(
         lambda p: p.dtype == torch.float32 and _gflop_per_group(p) >= 0.8,
@@ -80,10 +80,6 @@ _PREFERENCES = (
         "one launch with no host sync beats a launch for each group",
     ),
 )
-
-
-def preference(problem: Problem) -> Preference:
-    return next(each for each in _PREFERENCES if each.applies(problem))
 
 
 BACKENDS: dict[str, Backend] = {
@@ -133,18 +129,18 @@ def remove_backend(name: str) -> None:
 
 
 def choose(problem: Problem, requested: str) -> Backend:
+    # Obstacles depend on these two settings, so they are part of the cache key.
     capturing = problem.gpu is not None and _is_capturing()
-    return _choose(
-        problem, requested, capturing, problem.dtype == torch.float32 and tf32_is_allowed()
-    )
+    uses_tf32 = problem.dtype == torch.float32 and tf32_is_allowed()
+    return _choose(problem, requested, capturing, uses_tf32)
 
 
 @functools.lru_cache(maxsize=4096)
-def _choose(problem: Problem, requested: str, *settings_that_obstacles_read: bool) -> Backend:
-    name = _first_able(problem, requested)
+def _choose(problem: Problem, requested: str, *_cache_key: bool) -> Backend:
+    name = _first_that_runs(problem, requested)
     if name is None:
         gpu = f"{problem.gpu.name} ({problem.gpu.arch})" if problem.gpu else "a device with no GPU"
-        precision = f" in {low}" if (low := problem.format or problem.recipe) else ""
+        precision = f" in {kind}" if (kind := problem.format or problem.recipe) else ""
         raise Unsupported(
             f"grouped_mm cannot multiply {problem.dtype_name} [{problem.rows}, {problem.k}] by "
             f"[{problem.groups}, {problem.k}, {problem.n}]{precision} on {gpu} with "
@@ -158,8 +154,8 @@ capabilities.listeners.append(_choose.cache_clear)
 
 
 def explain(problem: Problem, requested: str) -> Explanation:
-    name = _first_able(problem, requested)
-    obstacles = {each: tuple(_obstacles(each, problem)) for each in BACKENDS}
+    name = _first_that_runs(problem, requested)
+    obstacles = {other: tuple(_obstacles(other, problem)) for other in BACKENDS}
     if requested != "auto":
         why = "it was forced" if name else f"{requested} was forced, and cannot run"
     elif name is None:
@@ -167,14 +163,18 @@ def explain(problem: Problem, requested: str) -> Explanation:
     elif name in _preferred:
         why = "it was registered as preferred"
     else:
-        order, why = preference(problem)[1:]
+        _, order, why = _preference(problem)
         why = why if name == order[0] else f"{why}; it is the first of {', '.join(order)} that runs"
     return Explanation(name, why, obstacles)
 
 
-def _first_able(problem: Problem, requested: str) -> str | None:
+def _preference(problem: Problem) -> Preference:
+    return next(rule for rule in _PREFERENCES if rule.applies(problem))
+
+
+def _first_that_runs(problem: Problem, requested: str) -> str | None:
     # Lazily, so that TE is imported only if a backend that needs it is reached.
-    order = (*_preferred, *preference(problem).order) if requested == "auto" else (requested,)
+    order = (*_preferred, *_preference(problem).order) if requested == "auto" else (requested,)
     return next((name for name in order if not _obstacles(name, problem)), None)
 
 
@@ -183,7 +183,7 @@ def _obstacles(name: str, problem: Problem) -> list[str]:
     if backend is None:  # removed between a forward pass and its backward
         return ["it is no longer registered"]
     if problem.format and not isinstance(backend, TakesQuantized):
-        return ["it takes no quantised weight"]
+        return ["it takes no quantized weight"]
     if problem.recipe and not isinstance(backend, TakesRecipes):
         return ["it follows no recipe"]
     obstacles = backend.obstacles(problem)

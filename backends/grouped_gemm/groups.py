@@ -11,6 +11,7 @@ from compat._backends.layout import aligned
 from compat._backends.split_k import LARGEST_BLOCK_K, is_at_risk
 from compat._utils.errors import InvalidValue, Unsupported
 
+_ALIGNMENT = 16  # bytes
 _checked_shapes: set[torch.Size] = set()
 
 
@@ -46,7 +47,7 @@ def check_first_call(x: Tensor, weight: Tensor, offs: Tensor) -> None:
         warnings.warn(f"{error} With these offsets the result is wrong.", stacklevel=2)
 
 
-def beside(x: Tensor, offs: Tensor) -> Tensor:
+def offs_on_device(x: Tensor, offs: Tensor) -> Tensor:
     """Contiguous offsets on x's device, checked if that costs no sync."""
     if not offs.is_cpu:
         return offs.contiguous()
@@ -62,7 +63,7 @@ def beside(x: Tensor, offs: Tensor) -> Tensor:
 
 def safe_ends(x: Tensor, offs: Tensor) -> Tensor:
     """Ascending int32 offsets within x's rows, for a kernel that trusts them."""
-    return beside(x, offs).clamp(0, x.shape[0]).cummax(0).values.int()
+    return offs_on_device(x, offs).clamp(0, x.shape[0]).cummax(0).values.int()
 
 
 def finish_rows(out: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
@@ -79,11 +80,8 @@ def zero_empty_groups(out: Tensor, ends: Tensor) -> Tensor:
     return out.masked_fill_(is_empty[:, None, None], 0)
 
 
-_ALIGNMENT = 16  # bytes
-
-
 class PaddedGroups:
-    """The groups that have rows. Reads the offsets on the host.
+    """The groups that have rows, each padded to a multiple. It reads the offsets on the host.
 
     With `drops_tail`, a group whose wgrad cuBLAS could cut short is padded to whole K blocks.
     """
@@ -100,36 +98,36 @@ class PaddedGroups:
         self.experts = [expert for expert, size in enumerate(sizes) if size]
         self.sizes = [size for size in padded if size]
         self._rows, self._used, self._multiple = rows, sum(sizes), multiple
-        self._places: Tensor | None = None  # of each row, once it is padded
+        self._positions: Tensor | None = None  # each row's index after padding
         if sum(self.sizes) != self._used:
-            given = torch.tensor(sizes, device="cpu")
-            spare = torch.tensor(padded, device="cpu") - given
-            shifts = (spare.cumsum(0) - spare).repeat_interleave(given)
-            self._places = (shifts + torch.arange(self._used, device="cpu")).to(device)
+            unpadded = torch.tensor(sizes, device="cpu")
+            padding = torch.tensor(padded, device="cpu") - unpadded
+            shifts = (padding.cumsum(0) - padding).repeat_interleave(unpadded)
+            self._positions = (shifts + torch.arange(self._used, device="cpu")).to(device)
 
-    def rounded(self, size: int) -> int:
+    def round_up(self, size: int) -> int:
         return size + -size % self._multiple
 
-    def spread(self, x: Tensor) -> Tensor:
+    def pad(self, x: Tensor) -> Tensor:
         """`[M,K]` with every group's rows, and K, padded."""
         x = x[: self._used]
-        if self._places is None:
-            return self.matrix(x)
-        out = x.new_zeros(sum(self.sizes), self.rounded(x.shape[1]))
-        out[self._places, : x.shape[1]] = x
+        if self._positions is None:
+            return self.pad_matrix(x)
+        out = x.new_zeros(sum(self.sizes), self.round_up(x.shape[1]))
+        out[self._positions, : x.shape[1]] = x
         return out
 
-    def matrix(self, matrix: Tensor) -> Tensor:
+    def pad_matrix(self, matrix: Tensor) -> Tensor:
         rows, columns = (-size % self._multiple for size in matrix.shape)
         matrix = F.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
         return aligned(matrix, _ALIGNMENT)
 
-    def gathered(self, padded: Tensor, n: int) -> Tensor:
+    def unpad(self, padded: Tensor, n: int) -> Tensor:
         """`[M,N]` again, with zeros in the rows of no group."""
-        if self._places is None and padded.shape == (self._rows, n):
+        if self._positions is None and padded.shape == (self._rows, n):
             return padded
         out = padded.new_zeros(self._rows, n)
-        out[: self._used] = padded[:, :n] if self._places is None else padded[self._places, :n]
+        out[: self._used] = padded[slice(None) if self._positions is None else self._positions, :n]
         return out
 
 
@@ -141,15 +139,15 @@ def whole_block_ends(ends: Tensor) -> Tensor:
 def in_whole_blocks(ends: Tensor, *matrices: Tensor) -> list[Tensor]:
     """Copies of `[M, *]` matrices, with their groups at `whole_block_ends`. It does not sync."""
     rows = torch.arange(len(matrices[0]), device=ends.device, dtype=ends.dtype)
-    places = (rows + _padding_before(ends)[torch.searchsorted(ends, rows, right=True)]).long()
-    most = len(rows) + len(ends) * LARGEST_BLOCK_K
+    positions = (rows + _padding_before(ends)[torch.searchsorted(ends, rows, right=True)]).long()
+    max_rows = len(rows) + len(ends) * LARGEST_BLOCK_K
     return [
-        matrix.new_zeros(most, matrix.shape[1]).index_copy_(0, places, matrix)
+        matrix.new_zeros(max_rows, matrix.shape[1]).index_copy_(0, positions, matrix)
         for matrix in matrices
     ]
 
 
 def _padding_before(ends: Tensor) -> Tensor:
     """The rows of padding before each group, and last before the rows of no group."""
-    spare = -ends.diff(prepend=ends.new_zeros(1)) % LARGEST_BLOCK_K
-    return F.pad(spare.cumsum(0, dtype=ends.dtype), (1, 0))
+    padding = -ends.diff(prepend=ends.new_zeros(1)) % LARGEST_BLOCK_K
+    return F.pad(padding.cumsum(0, dtype=ends.dtype), (1, 0))

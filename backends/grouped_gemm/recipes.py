@@ -1,6 +1,6 @@
-"""The three products in one of TE's recipes: each group is padded, quantised and multiplied.
+"""fprop, dgrad and wgrad in one of TE's recipes: each group is padded, quantized and multiplied.
 
-Each expert has scales of its own, as in TE's `GroupedLinear`. The backward pass quantises its
+Each expert has scales of its own, as in TE's `GroupedLinear`. The backward pass quantizes its
 operands again, so that only plain tensors are kept, which recomputation and offloading can see.
 """
 
@@ -25,7 +25,7 @@ def matmul_in_recipe(
     x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, recipe: Any, requested: str
 ) -> Tensor:
     if torch.compiler.is_compiling():  # not as a decorator, which would import Dynamo for everyone
-        eager: autograd.Product = torch.compiler.disable(matmul_in_recipe)
+        eager: autograd.TensorFunction = torch.compiler.disable(matmul_in_recipe)
         return eager(x, weight, offs, bias, recipe, requested)
     problem = Problem.of_call(x, weight, recipe)
     with autograd.on_device_of(x):
@@ -36,12 +36,12 @@ def matmul_in_recipe(
         multiple = padding_multiple(recipe, problem.gpu.arch)
         drops_tail = te_drops_split_k_tail(problem.gpu) or torch_drops_split_k_tail(problem.gpu)
         groups = PaddedGroups(offs, len(x), multiple, x.device, drops_tail)
-        steps = _Products(recipe, quantizers_of(recipe, problem.gpu), backend, groups)
-        multiply: autograd.Product = _Matmul.apply
-        return multiply(x, weight, offs, bias, steps)
+        gemms = _RecipeGemms(recipe, quantizers_of(recipe, problem.gpu), backend, groups)
+        apply: autograd.TensorFunction = _RecipeMm.apply
+        return apply(x, weight, offs, bias, gemms)
 
 
-class _Products:
+class _RecipeGemms:
     """In TE's terms: a weight is `[N,K]`, and a layout names its operand's transposition first."""
 
     def __init__(
@@ -50,68 +50,67 @@ class _Products:
         self._recipe, self._backend, self.groups = recipe, backend, groups
         self.quantizers = quantizers
 
-    def rows(self, x: Tensor, quantizer: Any, by_columns: bool) -> list[Any]:
-        _set_usage(quantizer, by_columns)
-        return self._backend.quantize_groups(self.groups.spread(x), self.groups.sizes, quantizer)
+    def quantize(self, x: Tensor, quantizer: Any, columnwise: bool) -> list[Any]:
+        _set_usage(quantizer, columnwise)
+        return self._backend.quantize_groups(self.groups.pad(x), self.groups.sizes, quantizer)
 
-    def by_weight(self, rows: list[Any], weight: Tensor, like: Tensor, product: str) -> Tensor:
-        groups, is_forward = self.groups, product == "fprop"
-        n = weight.shape[2 if is_forward else 1]
-        matrices = (groups.matrix(weight[expert].T) for expert in groups.experts)
-        _set_usage(self.quantizers.weight, not is_forward)
+    def gemm(self, rows: list[Any], weight: Tensor, like: Tensor, kind: str) -> Tensor:
+        groups, is_fprop = self.groups, kind == "fprop"
+        n = weight.shape[2 if is_fprop else 1]
+        matrices = (groups.pad_matrix(weight[expert].T) for expert in groups.experts)
+        _set_usage(self.quantizers.weight, not is_fprop)
         weights = [self.quantizers.weight.quantize(matrix) for matrix in matrices]
-        out = like.new_empty(sum(groups.sizes), groups.rounded(n))
-        self._multiply(
-            weights, rows, out.split(groups.sizes), "TN" if is_forward else "NN", product
-        )
-        return groups.gathered(out, n)
+        out = like.new_empty(sum(groups.sizes), groups.round_up(n))
+        self._te_gemm(weights, rows, out.split(groups.sizes), "TN" if is_fprop else "NN", kind)
+        return groups.unpad(out, n)
 
-    def weight_gradient(self, x: Tensor, grads: list[Any], shape: torch.Size) -> Tensor:
-        groups, (count, k, n) = self.groups, shape
-        out = x.new_empty(count, groups.rounded(n), groups.rounded(k))
-        for empty in set(range(count)).difference(groups.experts):
+    def wgrad(self, x: Tensor, grads: list[Any], shape: torch.Size) -> Tensor:
+        groups, (E, k, n) = self.groups, shape
+        out = x.new_empty(E, groups.round_up(n), groups.round_up(k))
+        for empty in set(range(E)).difference(groups.experts):
             out[empty].zero_()
         results = [out[expert] for expert in groups.experts]
-        self._multiply(self.rows(x, self.quantizers.x, True), grads, results, "NT", "wgrad")
+        self._te_gemm(self.quantize(x, self.quantizers.x, True), grads, results, "NT", "wgrad")
         return out[:, :n, :k].mT
 
-    def _multiply(
-        self, a: list[Any], b: list[Any], results: Sequence[Tensor], layout: str, product: str
+    def _te_gemm(
+        self, a: list[Any], b: list[Any], results: Sequence[Tensor], layout: str, kind: str
     ) -> None:
-        splits = splits_accumulator(self._recipe, product)
-        self._backend.multiply_quantized(a, b, results, self.groups.sizes, layout, splits)
+        splits = splits_accumulator(self._recipe, kind)
+        self._backend.te_gemm(a, b, results, self.groups.sizes, layout, splits)
 
 
-def _set_usage(quantizer: Any, by_columns: bool) -> None:
-    # Always by rows too: not every release can quantise by columns alone.
-    quantizer.set_usage(rowwise=True, columnwise=by_columns)
+def _set_usage(quantizer: Any, columnwise: bool) -> None:
+    # Always rowwise too: not every release can quantize columnwise alone.
+    quantizer.set_usage(rowwise=True, columnwise=columnwise)
 
 
-class _Matmul(torch.autograd.Function):
+class _RecipeMm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, steps: _Products
+        ctx: Any, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None, gemms: _RecipeGemms
     ) -> Tensor:
-        ctx.steps, ctx.shape = steps, weight.shape
-        ctx.is_empty = not (steps.groups.sizes and weight.numel())
+        ctx.gemms, ctx.shape = gemms, weight.shape
+        ctx.is_empty = not (gemms.groups.sizes and weight.numel())
         autograd.save_operands(ctx, x, weight, offs)
         if ctx.is_empty:
             out = x.new_zeros(len(x), weight.shape[2])
         else:
-            out = steps.by_weight(steps.rows(x, steps.quantizers.x, False), weight, x, "fprop")
+            out = gemms.gemm(gemms.quantize(x, gemms.quantizers.x, False), weight, x, "fprop")
         return out if bias is None or not len(offs) else finish_rows(out, safe_ends(x, offs), bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, offs), steps, needs = ctx.saved_tensors, ctx.steps, ctx.needs_input_grad
+        (x, weight, offs), gemms = ctx.saved_tensors, ctx.gemms
+        needs_x, needs_weight, _, needs_bias, _ = ctx.needs_input_grad
         x_grad = weight_grad = bias_grad = None
         if ctx.is_empty:
             x_grad, weight_grad = grad.new_zeros(len(grad), ctx.shape[1]), grad.new_zeros(ctx.shape)
-        elif needs[0] or needs[1]:
-            grads = steps.rows(grad, steps.quantizers.grad, needs[1])
-            x_grad = steps.by_weight(grads, weight, grad, "dgrad") if needs[0] else None
-            weight_grad = steps.weight_gradient(x, grads, ctx.shape) if needs[1] else None
-        if needs[3]:
+        elif needs_x or needs_weight:
+            grads = gemms.quantize(grad, gemms.quantizers.grad, needs_weight)
+            x_grad = gemms.gemm(grads, weight, grad, "dgrad") if needs_x else None
+            weight_grad = gemms.wgrad(x, grads, ctx.shape) if needs_weight else None
+        if needs_bias:
             bias_grad = autograd.bias_gradient(grad, offs, autograd.wgrad_op, "auto")
         return x_grad, weight_grad, None, bias_grad, None

@@ -36,14 +36,14 @@ class PublicProblem:
     n: int
 
 
-Product = Callable[[Tensor, Tensor, Tensor], Tensor]
+Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 Obstacles = Callable[[PublicProblem], Iterable[str]]
 
 
 def register_backend(
     name: str,
-    matmul: Product,
-    outer: Product,
+    matmul: Kernel,
+    outer: Kernel,
     *,
     obstacles: Obstacles | None = None,
     syncs: bool = True,
@@ -70,14 +70,14 @@ def register_backend(
 @dataclass
 class _Registered(Backend):
     name: str
-    _matmul: Product
-    _outer: Product
+    _matmul: Kernel
+    _wgrad: Kernel
     _obstacles: Obstacles | None
     _syncs: bool
 
     def obstacles(self, problem: Problem) -> list[str]:
-        told = PublicProblem(*(getattr(problem, each.name) for each in fields(PublicProblem)))
-        reasons = self._obstacles(told) if self._obstacles else ()
+        public = PublicProblem(*(getattr(problem, field.name) for field in fields(PublicProblem)))
+        reasons = self._obstacles(public) if self._obstacles else ()
         return [reasons] if isinstance(reasons, str) else list(reasons or ())
 
     def syncs(self, problem: Problem) -> bool:
@@ -87,25 +87,25 @@ class _Registered(Backend):
         out = self._run(self._matmul, x, weight, offs, (len(x), weight.shape[2]))
         return finish_rows(out, safe_ends(x, offs), bias)
 
-    def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
+    def wgrad(self, a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
         # Only a backend that knows the sizes on the host can call cuBLAS for each group.
-        if self._syncs and torch_drops_split_k_tail(gpu_of(left)):
+        if self._syncs and torch_drops_split_k_tail(gpu_of(a)):
             offs = offs.cpu()
-            if any(map(is_at_risk, group_sizes(offs, len(left))[:-1])):
-                left, right = in_whole_blocks(safe_ends(left, offs), left, right)
+            if any(map(is_at_risk, group_sizes(offs, len(a))[:-1])):
+                a, b = in_whole_blocks(safe_ends(a, offs), a, b)
                 offs = whole_block_ends(offs)
-        out = self._run(self._outer, left, right, offs, (len(offs), left.shape[1], right.shape[1]))
-        return zero_empty_groups(out, safe_ends(left, offs))
+        out = self._run(self._wgrad, a, b, offs, (len(offs), a.shape[1], b.shape[1]))
+        return zero_empty_groups(out, safe_ends(a, offs))
 
     def _run(
-        self, product: Product, first: Tensor, second: Tensor, offs: Tensor, shape: tuple[int, ...]
+        self, kernel: Kernel, first: Tensor, second: Tensor, offs: Tensor, shape: tuple[int, ...]
     ) -> Tensor:
         if self._syncs:
             offs = offs.cpu()
             group_sizes(offs, len(first))
         ends = offs.int() if self._syncs else safe_ends(first, offs)
         with torch.autocast(first.device.type, enabled=False):
-            out = product(first, second, ends)
+            out = kernel(first, second, ends)
         expected = (shape, first.dtype, first.device)
         got = (tuple(out.shape), out.dtype, out.device) if isinstance(out, Tensor) else out
         if got != expected:

@@ -25,14 +25,14 @@ from compat._te.tensors import as_quantized
 from compat._utils.torch import grouped_mm
 
 _ALIGNMENT = 16
-_MOST_GROUPS = 1023
+_MAX_GROUPS = 1023
 
 
 def uses_grouped_kernel(problem: Problem) -> bool:
     largest = max(problem.rows * max(problem.k, problem.n), problem.groups * problem.k * problem.n)
     return (
         problem.dtype == torch.bfloat16
-        and problem.groups <= _MOST_GROUPS
+        and problem.groups <= _MAX_GROUPS
         and largest < 2**31  # it indexes some operands in int32
         and problem.has_aligned_rows(_ALIGNMENT)
         and has_torch_grouped_kernel(problem.gpu)
@@ -63,36 +63,36 @@ class TorchBackend(TakesQuantized, TakesRecipes):
     ) -> Tensor:
         return dequantizing_matmul(x, weight, offs, bias)
 
-    def multiply_quantized(
+    def te_gemm(
         self,
         a: Sequence[Any],
         b: Sequence[Any],
         results: Sequence[Tensor],
         sizes: list[int],
         layout: str,
-        splits_accumulator: bool,
+        split_accumulator: bool,
     ) -> None:
-        """The recipe's rounding, at the speed of 16 bits. Blocks run along the summed side."""
-        for each_a, each_b, result in zip(a, b, results, strict=True):
-            right = _values(each_a, layout[0] == "N", result.dtype).T
-            torch.mm(_values(each_b, layout[1] == "T", result.dtype), right, out=result)
+        """Dequantizes each operand, from the layout that is blocked along K, and multiplies."""
+        for a_matrix, b_matrix, result in zip(a, b, results, strict=True):
+            right = _values(a_matrix, layout[0] == "N", result.dtype).T
+            torch.mm(_values(b_matrix, layout[1] == "T", result.dtype), right, out=result)
 
-    def outer(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
-        if uses_grouped_kernel(Problem.of(left, len(offs), right.shape[1])):
-            ends = safe_ends(left, offs)
-            out = grouped_mm(dense(left, _ALIGNMENT).T, dense(right, _ALIGNMENT), ends)
+    def wgrad(self, a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+        if uses_grouped_kernel(Problem.of(a, len(offs), b.shape[1])):
+            ends = safe_ends(a, offs)
+            out = grouped_mm(dense(a, _ALIGNMENT).T, dense(b, _ALIGNMENT), ends)
             return zero_empty_groups(out, ends)
-        sizes = group_sizes(offs, len(left))
-        out = left.new_empty(len(offs), left.shape[1], right.shape[1])
-        for result, a, b in zip(out, left.split(sizes), right.split(sizes), strict=False):
-            wgrad(a, b, out=result)
+        sizes = group_sizes(offs, len(a))
+        out = a.new_empty(len(offs), a.shape[1], b.shape[1])
+        for result, a_rows, b_rows in zip(out, a.split(sizes), b.split(sizes), strict=False):
+            wgrad(a_rows, b_rows, out=result)
         return out
 
 
 def dequantizing_matmul(
     x: Tensor, weight: QuantizedWeight, offs: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """Holds the values of one expert at a time."""
+    """Dequantizes one expert at a time, to save memory."""
     matrix = partial(weight._expert_values, dtype=x.dtype)
     return _group_by_group(x, matrix, weight.shape[2], offs, bias)
 
@@ -113,10 +113,10 @@ def _group_by_group(
     return out
 
 
-def _values(tensor: Any, by_columns: bool, dtype: torch.dtype) -> Tensor:
-    """Of one of TE's tensors; of its transpose, if they come from its copy by columns."""
-    own = as_quantized(tensor)
-    assert own
-    if not by_columns:
-        return own.read(dtype)
-    return (replace(own, rowwise=None) if own.columnwise else own).read(dtype).T
+def _values(tensor: Any, columnwise: bool, dtype: torch.dtype) -> Tensor:
+    """A TE tensor's values, or with `columnwise` those of its transposed copy."""
+    stored = as_quantized(tensor)
+    assert stored
+    if not columnwise:
+        return stored.read(dtype)
+    return (replace(stored, rowwise=None) if stored.columnwise else stored).read(dtype).T

@@ -40,183 +40,17 @@ from compat._utils.modules import (
 )
 from compat._utils.torch import active_ddp
 
-_SAMPLE = 2**12  # bytes of each tensor
-_checked: "WeakSet[DistributedDataParallel]" = WeakSet()
-
-
-def warn_if_replicas_differ(model: nn.Module, _args: Any) -> None:
-    """A forward pre-hook. It runs one collective, in the first training step under DDP."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return
-    ddp = active_ddp()
-    if ddp is None or ddp in _checked:
-        return
-    _checked.add(ddp)
-    weights = [weight for weight in model.parameters() if isinstance(weight, QuantizedWeight)]
-    if not weights:
-        return
-    checksum = _checksum(weights)
-    extremes = torch.tensor([checksum, -checksum], device=weights[0].device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, ddp.process_group)
-    if extremes.sum():
-        warnings.warn(
-            "DDP's ranks hold different quantized experts, so they train different models. DDP "
-            "cannot broadcast these weights: load the same ones on every rank, or use one seed.",
-            stacklevel=1,
-        )
-
-
-def _checksum(weights: Iterable[QuantizedWeight]) -> int:
-    """Of a sample of each weight's codes and scales."""
-    checksum = 0
-    for weight in weights:
-        for tensor in weight._packed.tensors:
-            data = tensor.flatten().view(torch.uint8)
-            sample = data[:: len(data) // _SAMPLE | 1]  # odd, to meet every byte of a scale
-            checksum = zlib.crc32(sample.cpu().numpy().tobytes(), checksum)
-    return checksum
-
-
-_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
-
-
-def quantize_experts(
-    model: nn.Module, modules: Mapping[str, nn.Module], format: str, restore: ExitStack
-) -> None:
-    """The originals wait on the CPU, and only `restore` holds them."""
-    for path, module in modules.items():
-        for name in expert_weight_names(module):
-            _require_quantizable(f"{path}.{name}".lstrip("."), getattr(module, name), format)
-    _require_undistributed(model)
-    made: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
-    for module in modules.values():
-        weights = {name: module.get_parameter(name) for name in expert_weight_names(module)}
-        frozen = vars(module).get(FROZEN_BY_LORA, ())
-        would_train = {k for k, each in weights.items() if each.requires_grad or k in frozen}
-        earlier = vars(module).get(FROZEN_BY_QUANTIZING, set())
-        restore.callback(set_attribute(module, FROZEN_BY_QUANTIZING, earlier | would_train))
-        restore.callback(module.register_load_state_dict_pre_hook(_warn_if_replaced).remove)
-        for name, original in weights.items():
-            if isinstance(original, QuantizedWeight):
-                continue
-            if original not in made:
-                made[original] = _quantized(original, bool(module.is_transposed), format)
-            restore.callback(partial(_put_back, module, name, original, name in would_train))
-            module._parameters[name] = made[original]
-            if not original.is_meta:
-                original.data = original.data.cpu()
-    inner = unwrapped(model)
-    ignored = _IgnoredByDdp(inner, getattr(inner, _DDP_IGNORES, ()))
-    restore.callback(set_attribute(inner, _DDP_IGNORES, ignored))
-    restore.callback(inner.register_forward_pre_hook(warn_if_replicas_differ).remove)
-    for each in inner.modules():
-        if hasattr(type(each), "save_pretrained"):
-            save = partial(_save_values, each, each.save_pretrained)
-            restore.callback(set_attribute(each, "save_pretrained", save))
-
-
-class _IgnoredByDdp:
-    """DDP cannot broadcast a quantised weight. One that a merge has made plain counts again."""
-
-    def __init__(self, model: nn.Module, others: Iterable[str]) -> None:
-        self._model, self._others = model, others
-
-    def __iter__(self) -> Iterator[str]:
-        yield from self._others
-        named = self._model.named_parameters(remove_duplicate=False)
-        yield from (name for name, each in named if isinstance(each, QuantizedWeight))
-
-
-def _warn_if_replaced(
-    module: nn.Module, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any], *_: Any
-) -> None:
-    """Warn when `load_state_dict(assign=True)` is about to make a quantized weight plain."""
-    if metadata.get("assign_to_params_buffers") and any(
-        is_packed(getattr(module, name)) and not is_packed(state[prefix + name])
-        for name in expert_weight_names(module)
-        if prefix + name in state
-    ):
-        warnings.warn(
-            "load_state_dict(assign=True) replaces quantized experts with plain weights, which "
-            "stay frozen and take their full size. To quantize them, load without `assign`, or "
-            "call use_experts(quantize=...) again. To train them, call the handle's undo().",
-            stacklevel=1,
-        )
-
-
-def _save_values(
-    model: Any, save: Any, /, *args: Any, state_dict: Any = None, **options: Any
-) -> Any:
-    """transformers' files hold plain tensors alone."""
-    state = model.state_dict() if state_dict is None else state_dict
-    plain = {key: values_off_gpu(v) if is_packed(v) else v for key, v in state.items()}
-    return save(*args, state_dict=plain, **options)
-
-
-def _quantized(weight: Tensor, is_transposed: bool, format: str) -> nn.Parameter:
-    made = quantize(weight, format) if is_transposed else quantize(weight.mT, format).mT
-    return nn.Parameter(made, requires_grad=False)
-
-
-@torch.no_grad()
-def _put_back(module: nn.Module, name: str, original: nn.Parameter, would_train: bool) -> None:
-    """Whatever has been merged or loaded since is kept, as values."""
-    now = module.get_parameter(name)
-    trains = would_train and name not in vars(module).get(FROZEN_BY_LORA, ())
-    if not isinstance(now, QuantizedWeight):
-        now.requires_grad_(trains or now.requires_grad)
-        return
-    if original.is_meta == now.is_meta:
-        original.data = original.data.to(now.device)
-    if original.is_meta != now.is_meta or not (now.is_meta or _is_made_from(now, original)):
-        original = nn.Parameter(dequantize(now))
-    original.data = original.data.to(now.dtype)
-    original.requires_grad_(trains)
-    module._parameters[name] = original
-
-
-def _is_made_from(weight: QuantizedWeight, values: Tensor) -> bool:
-    again = quantize(values.mT if weight._k_last else values, weight.format)
-    pairs = zip(weight._packed.tensors, again._packed.tensors, strict=True)
-    return all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)
-
-
-def _require_quantizable(path: str, weight: Tensor, format: str) -> None:
-    if isinstance(weight, QuantizedWeight) and weight.format != format:
-        raise Unsupported(
-            f"{path!r} is in {weight.format} already, and would be rounded twice. Undo the call "
-            "that quantised it, or load the model again."
-        )
-    if is_sharded(weight) or not isinstance(weight, nn.Parameter):
-        raise Unsupported(
-            f"{path!r} is sharded, or computed from other parameters. Quantise before that."
-        )
-
-
-def _require_undistributed(model: nn.Module) -> None:
-    is_fsdp = any(map(is_fsdp_unit, model.modules()))
-    if is_fsdp or isinstance(model, nn.parallel.DistributedDataParallel):
-        raise Unsupported("FSDP2 or DDP holds the model's weights already. Quantise before that.")
-
-
 _NAME = "compat"
 _REGISTRATION = "_compat_registration"
 _REGISTRY = "transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS"
-_CHOICE = "_experts_implementation_internal"  # the public setter would change sub-configs too
-
-
-class _Registration:
-    """Registers the block when it is made, and again wherever a model with it is unpickled."""
-
-    def __init__(self) -> None:
-        resolve(_REGISTRY).register(_NAME, run_module)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Registration, ()
+_IMPLEMENTATION = "_experts_implementation_internal"  # the setter would change sub-configs too
+_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
+_SAMPLE_BYTES = 2**12  # of each tensor
+_checked_ddps: "WeakSet[DistributedDataParallel]" = WeakSet()
 
 
 class ExpertsHandle(Handle):
-    """`converted` names the experts modules. `unfused` says why any would now be composed."""
+    """`converted` names the experts modules. `unfused` says why any does not run fused."""
 
     def __init__(
         self, undo: Callable[[], object], converted: tuple[str, ...], unfused: Mapping[str, str]
@@ -247,14 +81,14 @@ def use_experts(
         for module in modules.values():
             restore.callback(forget_unused_gate, module)
         if model is not None and quantize is not None:
-            quantize_experts(model, modules, quantize, restore)
+            _quantize_experts(model, modules, quantize, restore)
         reasons = {
             name: why_unfused(experts_of(module), weight.dtype, chosen)
             for name, module in modules.items()
             if not is_sharded(weight := module.get_parameter("down_proj"))
         }
         for config in {id(module.config): module.config for module in modules.values()}.values():
-            restore.callback(set_attribute(config, _CHOICE, _NAME))
+            restore.callback(set_attribute(config, _IMPLEMENTATION, _NAME))
         for module in modules.values():
             restore.callback(set_attribute(module, BACKEND, backend))
             restore.callback(set_attribute(module, _REGISTRATION, registration))
@@ -263,7 +97,7 @@ def use_experts(
 
 
 def _experts_modules(model: nn.Module) -> dict[str, nn.Module]:
-    modules = {name: each for name, each in base_modules(model).items() if is_experts(each)}
+    modules = {name: module for name, module in base_modules(model).items() if is_experts(module)}
     if not modules:
         raise InvalidValue(
             f"{type(model).__name__} has no experts that go through transformers' registry. Either "
@@ -273,3 +107,165 @@ def _experts_modules(model: nn.Module) -> dict[str, nn.Module]:
         if (dtype := module.get_parameter("down_proj").dtype).itemsize == 1:
             raise Unsupported(f"{name!r} holds {dtype} weights. Load the model in 16 or 32 bits.")
     return modules
+
+
+class _Registration:
+    """Registers the block when it is made, and again wherever a model with it is unpickled."""
+
+    def __init__(self) -> None:
+        resolve(_REGISTRY).register(_NAME, run_module)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Registration, ()
+
+
+def _quantize_experts(
+    model: nn.Module, modules: Mapping[str, nn.Module], format: str, restore: ExitStack
+) -> None:
+    """Replace the weights with quantized ones. The originals wait on the CPU, for `restore`."""
+    for path, module in modules.items():
+        for name in expert_weight_names(module):
+            _require_quantizable(f"{path}.{name}".lstrip("."), getattr(module, name), format)
+    _require_undistributed(model)
+    quantized: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
+    for module in modules.values():
+        weights = {name: module.get_parameter(name) for name in expert_weight_names(module)}
+        frozen = vars(module).get(FROZEN_BY_LORA, ())
+        would_train = {k for k, weight in weights.items() if weight.requires_grad or k in frozen}
+        earlier = vars(module).get(FROZEN_BY_QUANTIZING, set())
+        restore.callback(set_attribute(module, FROZEN_BY_QUANTIZING, earlier | would_train))
+        restore.callback(module.register_load_state_dict_pre_hook(_warn_if_replaced).remove)
+        for name, original in weights.items():
+            if isinstance(original, QuantizedWeight):
+                continue
+            if original not in quantized:
+                quantized[original] = _quantized(original, bool(module.is_transposed), format)
+            restore.callback(partial(_unquantize, module, name, original, name in would_train))
+            module._parameters[name] = quantized[original]
+            if not original.is_meta:
+                original.data = original.data.cpu()
+    inner = unwrapped(model)
+    ignored = _IgnoredByDdp(inner, getattr(inner, _DDP_IGNORES, ()))
+    restore.callback(set_attribute(inner, _DDP_IGNORES, ignored))
+    restore.callback(inner.register_forward_pre_hook(_warn_if_replicas_differ).remove)
+    for module in inner.modules():
+        if hasattr(type(module), "save_pretrained"):
+            save = partial(_save_values, module, module.save_pretrained)
+            restore.callback(set_attribute(module, "save_pretrained", save))
+
+
+def _quantized(weight: Tensor, is_transposed: bool, format: str) -> nn.Parameter:
+    result = quantize(weight, format) if is_transposed else quantize(weight.mT, format).mT
+    return nn.Parameter(result, requires_grad=False)
+
+
+@torch.no_grad()
+def _unquantize(module: nn.Module, name: str, original: nn.Parameter, would_train: bool) -> None:
+    """Undo one weight's quantization. What was merged or loaded since is kept, as values."""
+    now = module.get_parameter(name)
+    trains = would_train and name not in vars(module).get(FROZEN_BY_LORA, ())
+    if not isinstance(now, QuantizedWeight):
+        now.requires_grad_(trains or now.requires_grad)
+        return
+    if original.is_meta == now.is_meta:
+        original.data = original.data.to(now.device)
+    if original.is_meta != now.is_meta or not (now.is_meta or _is_made_from(now, original)):
+        original = nn.Parameter(dequantize(now))
+    original.data = original.data.to(now.dtype)
+    original.requires_grad_(trains)
+    module._parameters[name] = original
+
+
+def _is_made_from(weight: QuantizedWeight, values: Tensor) -> bool:
+    again = quantize(values.mT if weight._k_last else values, weight.format)
+    pairs = zip(weight._packed.tensors, again._packed.tensors, strict=True)
+    return all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)
+
+
+def _require_quantizable(path: str, weight: Tensor, format: str) -> None:
+    if isinstance(weight, QuantizedWeight) and weight.format != format:
+        raise Unsupported(
+            f"{path!r} is in {weight.format} already, and would be quantized twice. Undo the call "
+            "that quantized it, or load the model again."
+        )
+    if is_sharded(weight) or not isinstance(weight, nn.Parameter):
+        raise Unsupported(
+            f"{path!r} is sharded, or computed from other parameters. Quantize before that."
+        )
+
+
+def _require_undistributed(model: nn.Module) -> None:
+    is_fsdp = any(map(is_fsdp_unit, model.modules()))
+    if is_fsdp or isinstance(model, nn.parallel.DistributedDataParallel):
+        raise Unsupported("FSDP2 or DDP holds the model's weights already. Quantize before that.")
+
+
+class _IgnoredByDdp:
+    """The names that DDP cannot broadcast. Lazy, since a merge can make a weight plain."""
+
+    def __init__(self, model: nn.Module, others: Iterable[str]) -> None:
+        self._model, self._others = model, others
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._others
+        named = self._model.named_parameters(remove_duplicate=False)
+        yield from (name for name, weight in named if isinstance(weight, QuantizedWeight))
+
+
+def _warn_if_replaced(
+    module: nn.Module, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any], *_: Any
+) -> None:
+    """Warn when `load_state_dict(assign=True)` is about to make a quantized weight plain."""
+    if metadata.get("assign_to_params_buffers") and any(
+        is_packed(getattr(module, name)) and not is_packed(state[prefix + name])
+        for name in expert_weight_names(module)
+        if prefix + name in state
+    ):
+        warnings.warn(
+            "load_state_dict(assign=True) replaces quantized experts with plain weights, which "
+            "stay frozen and take their full size. To quantize them, load without `assign`, or "
+            "call use_experts(quantize=...) again. To train them, call the handle's undo().",
+            stacklevel=1,
+        )
+
+
+def _save_values(
+    model: Any, save: Any, /, *args: Any, state_dict: Any = None, **options: Any
+) -> Any:
+    """`save_pretrained` with the weights dequantized, since its files hold only plain tensors."""
+    state = model.state_dict() if state_dict is None else state_dict
+    plain = {key: values_off_gpu(v) if is_packed(v) else v for key, v in state.items()}
+    return save(*args, state_dict=plain, **options)
+
+
+def _warn_if_replicas_differ(model: nn.Module, _args: Any) -> None:
+    """A forward pre-hook. It runs one collective, in the first training step under DDP."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return
+    ddp = active_ddp()
+    if ddp is None or ddp in _checked_ddps:
+        return
+    _checked_ddps.add(ddp)
+    weights = [weight for weight in model.parameters() if isinstance(weight, QuantizedWeight)]
+    if not weights:
+        return
+    checksum = _checksum(weights)
+    extremes = torch.tensor([checksum, -checksum], device=weights[0].device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, ddp.process_group)
+    if extremes.sum():
+        warnings.warn(
+            "DDP's ranks hold different quantized experts, so they train different models. DDP "
+            "cannot broadcast these weights: load the same ones on every rank, or use one seed.",
+            stacklevel=1,
+        )
+
+
+def _checksum(weights: Iterable[QuantizedWeight]) -> int:
+    """A CRC of a sample of each weight's qdata and scales."""
+    checksum = 0
+    for weight in weights:
+        for tensor in weight._packed.tensors:
+            data = tensor.flatten().view(torch.uint8)
+            sample = data[:: len(data) // _SAMPLE_BYTES | 1]  # odd, to meet every byte of a scale
+            checksum = zlib.crc32(sample.cpu().numpy().tobytes(), checksum)
+    return checksum

@@ -1,129 +1,135 @@
 """The activation and its gradient as kernels of their own."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from compat._backends.activations import Gate
-from compat._backends.kernels.configs import Tiles
-from compat._backends.kernels.epilogues import curve, gated
+from compat._backends.activations import Activation
+from compat._backends.kernels.configs import ACT_BACKWARD, ACT_FORWARD
+from compat._backends.kernels.epilogues import activate, glu
 from compat._backends.kernels.launch import Repeat, launch
-from compat._backends.kernels.scheduler import span
-
-_TILES = Tiles(8, 256, 1, warps=4, stages=1, programs_per_unit=12)
+from compat._backends.kernels.loaders import arange64
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _gate_pass(
-    x: tl.tensor,
-    row_weights: tl.tensor,
-    out: tl.tensor,
-    rows: tl.int32,
-    n: tl.int32,
-    FUNCTION: tl.constexpr,
+class ActForward(NamedTuple):
+    """`out = activation(preact) * probs`."""
+
+    preact: Tensor  # [M,N], or [M,2N] if the activation is gated
+    probs: Tensor  # [M]
+    out: Tensor  # [M,N]
+
+    def launch(self, activation: Activation) -> Repeat:
+        M, N = self.out.shape
+        return launch(_act_forward_kernel, ACT_FORWARD, self.out.device, self, M, N, *activation)
+
+
+class ActBackward(NamedTuple):
+    """The gradients of `ActForward`. It also recomputes that op's output, and puts it in `grad`."""
+
+    preact: Tensor  # [M,N], or [M,2N] if the activation is gated
+    grad: Tensor  # [M,N]
+    row_ids: Tensor  # [T,top_k], as `permute.Sort` gives them
+    probs: Tensor  # [M]
+    dprobs_bias: Tensor | None  # [M]: what the down bias adds to the gradient of `probs`
+    dpreact: Tensor  # like `preact`, and may be `preact` itself
+    dtopk_weights: Tensor  # [T,top_k]: the gradient of `probs`, unpermuted
+
+    def launch(self, activation: Activation) -> Repeat:
+        M, N = self.grad.shape
+        return launch(_act_backward_kernel, ACT_BACKWARD, self.grad.device, self, M, N, *activation)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _act_forward_kernel(
+    preact_ptr: tl.tensor,
+    probs_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    M: tl.int32,
+    N: tl.int32,
+    ACT: tl.constexpr,
     PAIRING: tl.constexpr,
     LIMIT: tl.constexpr,
-    SHARPNESS: tl.constexpr,
+    ALPHA: tl.constexpr,
     OFFSET: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(n, WIDTH)
-    for tile in range(tl.program_id(0), tl.cdiv(rows, HEIGHT) * across, tl.num_programs(0)):
-        row, column = span(tile // across * HEIGHT, HEIGHT)[:, None], tile % across * WIDTH
-        columns = span(column, WIDTH)[None, :]
-        at, exists = row * n + columns, (row < rows) & (columns < n)
+    tiles_n = tl.cdiv(N, BLOCK_N)
+    for tile in range(tl.program_id(0), tl.cdiv(M, BLOCK_M) * tiles_n, tl.num_programs(0)):
+        offs_m = arange64(tile // tiles_n * BLOCK_M, BLOCK_M)[:, None]
+        off_n = tile % tiles_n * BLOCK_N
+        offs_n = arange64(off_n, BLOCK_N)[None, :]
+        at, mask = offs_m * N + offs_n, (offs_m < M) & (offs_n < N)
         if PAIRING == "none":
-            value = curve(tl.load(x + at, exists, 0).to(tl.float32), FUNCTION, SHARPNESS)[0]
+            act = activate(tl.load(preact_ptr + at, mask, 0).to(tl.float32), ACT, ALPHA)[0]
         else:
             if PAIRING == "halves":
-                gate = tl.load(x + at + row * n, exists, 0).to(tl.float32)
-                up = tl.load(x + at + row * n + n, exists, 0).to(tl.float32)
+                gate = tl.load(preact_ptr + at + offs_m * N, mask, 0).to(tl.float32)
+                up = tl.load(preact_ptr + at + offs_m * N + N, mask, 0).to(tl.float32)
             else:
-                both = span(2 * column, 2 * WIDTH)[None, :]
-                pairs = tl.load(x + row * 2 * n + both, (row < rows) & (both < 2 * n), 0)
-                gate, up = tl.split(pairs.to(tl.float32).reshape(HEIGHT, WIDTH, 2))
-            value = gated(gate, up, FUNCTION, LIMIT, SHARPNESS, OFFSET)[0]
-        tl.store(out + at, value * tl.load(row_weights + row, row < rows, 0).to(tl.float32), exists)
+                offs_2n = arange64(2 * off_n, 2 * BLOCK_N)[None, :]
+                pair_ptrs = preact_ptr + offs_m * 2 * N + offs_2n
+                pairs = tl.load(pair_ptrs, (offs_m < M) & (offs_2n < 2 * N), 0)
+                gate, up = tl.split(pairs.to(tl.float32).reshape(BLOCK_M, BLOCK_N, 2))
+            act = glu(gate, up, ACT, LIMIT, ALPHA, OFFSET)[0]
+        out_ptrs = out_ptr + at
+        tl.store(out_ptrs, act * tl.load(probs_ptr + offs_m, offs_m < M, 0).to(tl.float32), mask)
 
 
-def gate_pass(x: Tensor, row_weights: Tensor, out: Tensor, gate: Gate) -> Repeat:
-    return launch(_gate_pass, _TILES, x.device, (x, row_weights, out), *out.shape, *gate)
-
-
-_BWD_TILES = Tiles(4, 256, 1, warps=4, stages=1, programs_per_unit=12)
-
-
-@triton.jit(do_not_specialize=["choices"])
-def _gate_gradient(
-    kept: tl.tensor,
-    grad: tl.tensor,
-    rows: tl.tensor,
-    row_weights: tl.tensor,
-    from_bias: tl.tensor,
-    kept_grad: tl.tensor,
-    weights_grad: tl.tensor,
-    choices: tl.int32,
-    n: tl.int32,
-    FUNCTION: tl.constexpr,
+@triton.jit(do_not_specialize=["M"])
+def _act_backward_kernel(
+    preact_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    row_ids_ptr: tl.tensor,
+    probs_ptr: tl.tensor,
+    dprobs_bias_ptr: tl.tensor,
+    dpreact_ptr: tl.tensor,
+    dtopk_weights_ptr: tl.tensor,
+    M: tl.int32,
+    N: tl.int32,
+    ACT: tl.constexpr,
     PAIRING: tl.constexpr,
     LIMIT: tl.constexpr,
-    SHARPNESS: tl.constexpr,
+    ALPHA: tl.constexpr,
     OFFSET: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    for tile in range(tl.program_id(0), tl.cdiv(choices, HEIGHT), tl.num_programs(0)):
-        choice = span(tile * HEIGHT, HEIGHT)
-        row = tl.load(rows + choice, choice < choices, -1).to(tl.int64)[:, None]
-        weight = tl.load(row_weights + row, row >= 0, 0).to(tl.float32)
-        total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-        for column in range(0, n, WIDTH):
-            columns = span(column, WIDTH)[None, :]
-            at, exists = row * n + columns, (row >= 0) & (columns < n)
-            incoming = tl.load(grad + at, exists, 0).to(tl.float32)
-            scaled = incoming * weight
+    for tile in range(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.num_programs(0)):
+        slots = arange64(tile * BLOCK_M, BLOCK_M)
+        rows = tl.load(row_ids_ptr + slots, slots < M, -1).to(tl.int64)[:, None]
+        probs = tl.load(probs_ptr + rows, rows >= 0, 0).to(tl.float32)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for off_n in range(0, N, BLOCK_N):
+            offs_n = arange64(off_n, BLOCK_N)[None, :]
+            at, mask = rows * N + offs_n, (rows >= 0) & (offs_n < N)
+            grad = tl.load(grad_ptr + at, mask, 0).to(tl.float32)
+            scaled_grad = grad * probs
             if PAIRING == "none":
-                x = tl.load(kept + at, exists, 0).to(tl.float32)
-                value, slope = curve(x, FUNCTION, SHARPNESS)
-                tl.store(kept_grad + at, scaled * slope, exists)
+                act, dact = activate(tl.load(preact_ptr + at, mask, 0).to(tl.float32), ACT, ALPHA)
+                tl.store(dpreact_ptr + at, scaled_grad * dact, mask)
             elif PAIRING == "halves":
-                gate = tl.load(kept + at + row * n, exists, 0).to(tl.float32)
-                up = tl.load(kept + at + row * n + n, exists, 0).to(tl.float32)
-                value, by_gate, by_up = gated(gate, up, FUNCTION, LIMIT, SHARPNESS, OFFSET)
-                tl.store(kept_grad + at + row * n, scaled * by_gate, exists)
-                tl.store(kept_grad + at + row * n + n, scaled * by_up, exists)
+                gate = tl.load(preact_ptr + at + rows * N, mask, 0).to(tl.float32)
+                up = tl.load(preact_ptr + at + rows * N + N, mask, 0).to(tl.float32)
+                act, dgate, dup = glu(gate, up, ACT, LIMIT, ALPHA, OFFSET)
+                tl.store(dpreact_ptr + at + rows * N, scaled_grad * dgate, mask)
+                tl.store(dpreact_ptr + at + rows * N + N, scaled_grad * dup, mask)
             else:
-                both = span(2 * column, 2 * WIDTH)[None, :]
-                pair_at, pair_exists = row * 2 * n + both, (row >= 0) & (both < 2 * n)
-                pairs = tl.load(kept + pair_at, pair_exists, 0).to(tl.float32)
-                gate, up = tl.split(pairs.reshape(HEIGHT, WIDTH, 2))
-                value, by_gate, by_up = gated(gate, up, FUNCTION, LIMIT, SHARPNESS, OFFSET)
-                pairs = tl.join(scaled * by_gate, scaled * by_up).reshape(HEIGHT, 2 * WIDTH)
-                tl.store(kept_grad + pair_at, pairs, pair_exists)
-            total += incoming * value
-            tl.store(grad + at, value * weight, exists)
-        weight_grad = tl.sum(total, 1)
-        if from_bias is not None:
-            weight_grad += tl.sum(tl.load(from_bias + row, row >= 0, 0).to(tl.float32), 1)
-        tl.store(weights_grad + choice, weight_grad, choice < choices)
-
-
-def gate_gradient(
-    kept: Tensor,
-    grad: Tensor,
-    rows: Tensor,
-    row_weights: Tensor,
-    from_bias: Tensor | None,
-    kept_grad: Tensor,
-    weights_grad: Tensor,
-    gate: Gate,
-) -> Repeat:
-    """`grad` is overwritten with the weighted activation. `kept_grad` may be `kept` itself.
-
-    `from_bias` is what the down bias adds to the gradient of each row's weight.
-    """
-    operands = (kept, grad, rows, row_weights, from_bias, kept_grad, weights_grad)
-    return launch(_gate_gradient, _BWD_TILES, grad.device, operands, *grad.shape, *gate)
+                offs_2n = arange64(2 * off_n, 2 * BLOCK_N)[None, :]
+                pair_at, pair_mask = rows * 2 * N + offs_2n, (rows >= 0) & (offs_2n < 2 * N)
+                pairs = tl.load(preact_ptr + pair_at, pair_mask, 0).to(tl.float32)
+                gate, up = tl.split(pairs.reshape(BLOCK_M, BLOCK_N, 2))
+                act, dgate, dup = glu(gate, up, ACT, LIMIT, ALPHA, OFFSET)
+                pairs = tl.join(scaled_grad * dgate, scaled_grad * dup)
+                pairs = pairs.reshape(BLOCK_M, 2 * BLOCK_N)
+                tl.store(dpreact_ptr + pair_at, pairs, pair_mask)
+            acc += grad * act
+            tl.store(grad_ptr + at, act * probs, mask)
+        dprobs = tl.sum(acc, 1)
+        if dprobs_bias_ptr is not None:
+            dprobs += tl.sum(tl.load(dprobs_bias_ptr + rows, rows >= 0, 0).to(tl.float32), 1)
+        tl.store(dtopk_weights_ptr + slots, dprobs, slots < M)

@@ -1,115 +1,114 @@
-"""A dense adapter's kernels. Each moves its wide operand once, and that is its whole cost.
+"""A dense LoRA adapter's kernels. Each is bound by its one pass over a wide `[M,N]` tensor.
 
-All operands are contiguous. `DEPTH` is the rank as the tiles hold it.
+All operands are contiguous. `xa` is `[M,R]`, B is `[N,R]` and A is `[R,N]`. `BLOCK_K` covers R.
 """
 
 import triton
 import triton.language as tl
 
-from compat._backends.kernels.scheduler import span
+from compat._backends.kernels.loaders import arange64
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["M"])
 def add(
-    wide: tl.tensor,
-    low: tl.tensor,
-    factor: tl.tensor,
+    out_ptr: tl.tensor,
+    xa_ptr: tl.tensor,
+    lora_ptr: tl.tensor,
     scale: tl.float32,
-    rows: tl.int32,
-    width: tl.int32,
-    RANK: tl.constexpr,
+    M: tl.int32,
+    N: tl.int32,
+    R: tl.constexpr,
     IS_B: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """`wide += scale * low @ factor`, from the last row up: those were written last, into L2."""
-    ranks, per_row = tl.arange(0, DEPTH), tl.cdiv(width, WIDTH)
-    count = tl.cdiv(rows, HEIGHT) * per_row
-    for step in range(tl.program_id(0), count, tl.num_programs(0)):
-        tile = count - 1 - step
-        down = span(tile // per_row * HEIGHT, HEIGHT)[:, None]
-        across = (tile % per_row * WIDTH + tl.arange(0, WIDTH))[None, :]
-        at, exists = wide + down * width + across, (down < rows) & (across < width)
-        block = tl.load(at, exists, 0)
-        left = tl.load(low + down * RANK + ranks[None, :], (down < rows) & (ranks < RANK), 0)
-        offsets = across * RANK + ranks[:, None] if IS_B else ranks[:, None] * width + across
-        right = tl.load(factor + offsets, (ranks[:, None] < RANK) & (across < width), 0)
-        tl.store(at, block + scale * tl.dot(left, right), exists)
+    """`out += scale * xa @ B.T`, or `@ A`. It starts at the last rows, which are still in L2."""
+    offs_r, tiles_n = tl.arange(0, BLOCK_K), tl.cdiv(N, BLOCK_N)
+    num_tiles = tl.cdiv(M, BLOCK_M) * tiles_n
+    for step in range(tl.program_id(0), num_tiles, tl.num_programs(0)):
+        tile = num_tiles - 1 - step
+        offs_m = arange64(tile // tiles_n * BLOCK_M, BLOCK_M)[:, None]
+        offs_n = (tile % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+        out_ptrs, mask = out_ptr + offs_m * N + offs_n, (offs_m < M) & (offs_n < N)
+        out = tl.load(out_ptrs, mask, 0)
+        a = tl.load(xa_ptr + offs_m * R + offs_r[None, :], (offs_m < M) & (offs_r < R), 0)
+        at = offs_n * R + offs_r[:, None] if IS_B else offs_r[:, None] * N + offs_n
+        b = tl.load(lora_ptr + at, (offs_r[:, None] < R) & (offs_n < N), 0)
+        tl.store(out_ptrs, out + scale * tl.dot(a, b), mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["M"])
 def sweep(
-    grad: tl.tensor,
-    low: tl.tensor,
-    b: tl.tensor,
-    parts: tl.tensor,
-    rows: tl.int32,
-    width: tl.int32,
-    bands: tl.int32,
-    RANK: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    grad_ptr: tl.tensor,
+    xa_ptr: tl.tensor,
+    lora_b_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    M: tl.int32,
+    N: tl.int32,
+    splits_m: tl.int32,
+    R: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """In one pass, partial sums of `grad.T @ low` and of `grad @ b`.
+    """Partial sums of B's wgrad and of `xa`'s gradient, in one pass over `grad`.
 
-    `parts` gets one of the first for each band of rows, then one of the second for each strip of
-    columns.
+    `partials` gets `[splits_m,N,R]` of `grad.T @ xa`, and then `[splits_n,M,R]` of `grad @ B`.
     """
-    ranks, strips = tl.arange(0, DEPTH)[None, :], tl.cdiv(width, WIDTH)
-    tall = tl.cdiv(rows, bands * HEIGHT) * HEIGHT
-    for tile in range(tl.program_id(0), bands * strips, tl.num_programs(0)):
-        band, strip = tile // strips, tl.cast(tile % strips, tl.int64)
-        columns = tile % strips * WIDTH + tl.arange(0, WIDTH)
-        across, along = columns[None, :], columns[:, None]
-        offsets, in_b = along * RANK + ranks, (along < width) & (ranks < RANK)
-        factor = tl.load(b + offsets, in_b, 0)
-        by_strip = parts + (bands * width + strip * rows) * RANK
-        total = tl.zeros((WIDTH, DEPTH), tl.float32)
-        for first in range(band * tall, tl.minimum(band * tall + tall, rows), HEIGHT):
-            down = span(first, HEIGHT)[:, None]
-            block = tl.load(grad + down * width + across, (down < rows) & (across < width), 0)
-            at, in_low = down * RANK + ranks, (down < rows) & (ranks < RANK)
-            tl.store(by_strip + at, tl.dot(block, factor), in_low)
-            total = tl.dot(block.T, tl.load(low + at, in_low, 0), total)
-        tl.store(parts + band * width * RANK + offsets, total, in_b)
+    offs_r, splits_n = tl.arange(0, BLOCK_K)[None, :], tl.cdiv(N, BLOCK_N)
+    size_m = tl.cdiv(M, splits_m * BLOCK_M) * BLOCK_M
+    for tile in range(tl.program_id(0), splits_m * splits_n, tl.num_programs(0)):
+        split_m, split_n = tile // splits_n, tl.cast(tile % splits_n, tl.int64)
+        columns = tile % splits_n * BLOCK_N + tl.arange(0, BLOCK_N)
+        offs_n, b_rows = columns[None, :], columns[:, None]
+        b_at, b_mask = b_rows * R + offs_r, (b_rows < N) & (offs_r < R)
+        b = tl.load(lora_b_ptr + b_at, b_mask, 0)
+        dxa_ptr = partials_ptr + (splits_m * N + split_n * M) * R
+        acc = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+        for off_m in range(split_m * size_m, tl.minimum(split_m * size_m + size_m, M), BLOCK_M):
+            offs_m = arange64(off_m, BLOCK_M)[:, None]
+            grad = tl.load(grad_ptr + offs_m * N + offs_n, (offs_m < M) & (offs_n < N), 0)
+            xa_at, xa_mask = offs_m * R + offs_r, (offs_m < M) & (offs_r < R)
+            tl.store(dxa_ptr + xa_at, tl.dot(grad, b), xa_mask)
+            acc = tl.dot(grad.T, tl.load(xa_ptr + xa_at, xa_mask, 0), acc)
+        tl.store(partials_ptr + split_m * N * R + b_at, acc, b_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def finish(
+    partials_ptr: tl.tensor,
+    dlora_b_ptr: tl.tensor,
+    dxa_ptr: tl.tensor,
+    scale: tl.float32,
+    M: tl.int32,
+    N: tl.int32,
+    splits_m: tl.int32,
+    splits_n: tl.int32,
+    R: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Reduces `sweep`'s partial sums, in a fixed order."""
+    _reduce(dlora_b_ptr, partials_ptr, splits_m, N * R, scale, BLOCK_M, BLOCK_N)
+    _reduce(dxa_ptr, partials_ptr + splits_m * N * R, splits_n, M * R, scale, BLOCK_M, BLOCK_N)
 
 
 @triton.jit
-def _sum_into(
-    out: tl.tensor,
-    parts: tl.tensor,
-    count: tl.tensor,
+def _reduce(
+    out_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    splits: tl.tensor,
     size: tl.tensor,
     scale: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    for chunk in range(tl.program_id(0), tl.cdiv(size, WIDTH), tl.num_programs(0)):
-        at = span(chunk * WIDTH, WIDTH)
-        total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-        for first in range(0, count, HEIGHT):
-            down = span(first, HEIGHT)[:, None]
-            total += tl.load(parts + down * size + at, (down < count) & (at < size), 0)
-        tl.store(out + at, scale * tl.sum(total, 0), at < size)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def finish(
-    parts: tl.tensor,
-    b_grad: tl.tensor,
-    low_grad: tl.tensor,
-    scale: tl.float32,
-    rows: tl.int32,
-    width: tl.int32,
-    bands: tl.int32,
-    strips: tl.int32,
-    RANK: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """Adds up `sweep`'s partial sums, in a fixed order."""
-    _sum_into(b_grad, parts, bands, width * RANK, scale, HEIGHT, WIDTH)
-    _sum_into(low_grad, parts + bands * width * RANK, strips, rows * RANK, scale, HEIGHT, WIDTH)
+    for chunk in range(tl.program_id(0), tl.cdiv(size, BLOCK_N), tl.num_programs(0)):
+        at = arange64(chunk * BLOCK_N, BLOCK_N)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for off_s in range(0, splits, BLOCK_M):
+            offs_s = arange64(off_s, BLOCK_M)[:, None]
+            acc += tl.load(partials_ptr + offs_s * size + at, (offs_s < splits) & (at < size), 0)
+        tl.store(out_ptr + at, scale * tl.sum(acc, 0), at < size)

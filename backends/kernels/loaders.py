@@ -1,62 +1,89 @@
-"""Loads and stores that kernels share, which run with TMA on Hopper and on pointers elsewhere."""
+"""Loads and stores that kernels share, with TMA on Hopper and with pointers elsewhere."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from compat._backends.kernels.scheduler import span
-
 try:
-    from triton.tools.ragged_tma import create_ragged_descriptor, store_ragged
+    from triton.tools.ragged_tma import create_ragged_descriptor
+    from triton.tools.ragged_tma import load_ragged as load_ragged
+    from triton.tools.ragged_tma import store_ragged as store_ragged
     from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:  # an older Triton, which then is never asked for TMA
-    store_ragged = None
+    load_ragged = store_ragged = None
+
+_ZEROS_BLOCK = tl.constexpr(4096)
+
+
+def descriptor(tensor: Tensor | None, *block: int) -> Any:
+    return None if tensor is None else TensorDescriptor.from_tensor(tensor, list(block))
+
+
+def ragged_descriptor(tensor: Tensor | None, *block: int) -> Any:
+    """For `load_ragged` and `store_ragged`, which keep within one group's rows in hardware."""
+    return None if tensor is None else create_ragged_descriptor(tensor, list(block))
 
 
 @triton.jit
-def weight_block(
-    weight: tl.tensor,
+def arange64(start: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    return (start + tl.arange(0, LENGTH)).to(tl.int64)
+
+
+@triton.jit
+def load_weight(
+    weight_ptr: tl.tensor,
     group: tl.tensor,
-    terms: tl.tensor,
-    columns: tl.tensor,
-    in_width: tl.tensor,
-    k: tl.tensor,
-    n: tl.tensor,
+    offs_k: tl.tensor,
+    offs_n: tl.tensor,
+    mask_n: tl.tensor,
+    K: tl.tensor,
+    N: tl.tensor,
     K_LAST: tl.constexpr,
 ) -> tl.tensor:
-    """A `[terms, columns]` block of a weight that is stored `[E,N,K]` or `[E,K,N]`."""
-    weight += group.to(tl.int64) * k * n
-    at = columns[None, :] * k + terms[:, None] if K_LAST else terms[:, None] * n + columns[None, :]
-    return tl.load(weight + at, (terms[:, None] < k) & in_width[None, :], 0)
+    """The `[offs_k, offs_n]` block of a group's contiguous weight."""
+    weight_ptr += group.to(tl.int64) * K * N
+    at = offs_n[None, :] * K + offs_k[:, None] if K_LAST else offs_k[:, None] * N + offs_n[None, :]
+    return tl.load(weight_ptr + at, (offs_k[:, None] < K) & mask_n[None, :], 0)
 
 
 @triton.jit
 def store_tile(
     out: tl.tensor,
     tile: tl.tensor,
-    corner: tl.tuple,
-    column: tl.tensor,
-    width: tl.tensor,
+    rows: tl.tuple,
+    off_n: tl.tensor,
+    N: tl.tensor,
     stride: tl.tensor,
     TMA: tl.constexpr,
 ) -> None:
-    start, size, row = corner
+    """Stores those rows of a tile that are in its group, unless `out` is None."""
+    start, size, off_m = rows
     if out is not None:
         if TMA:
-            store_ragged(out, start, size, [row, column], tile.to(out.dtype))
+            store_ragged(out, start, size, [off_m, off_n], tile.to(out.dtype))
         else:
-            down = span(start + row, tile.shape[0])[:, None]
-            across = span(tl.multiple_of(column, 16), tile.shape[1])[None, :]
-            exists = (down < start + size) & (across < width)
-            tl.store(out + down * stride + across, tile, exists)
+            offs_m = arange64(start + off_m, tile.shape[0])[:, None]
+            offs_n = arange64(tl.multiple_of(off_n, 16), tile.shape[1])[None, :]
+            mask = (offs_m < start + size) & (offs_n < N)
+            tl.store(out + offs_m * stride + offs_n, tile, mask)
 
 
-def read_in_blocks(tensor: Tensor, block: Sequence[int]) -> Any:
-    return TensorDescriptor.from_tensor(tensor, list(block))
+@triton.jit
+def split_halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's left and right half. Storing them in turn frees shared memory for one more stage."""
+    left, right = tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+    return left, right
 
 
-def written_in_blocks(tensor: Tensor, block: Sequence[int]) -> Any:
-    return create_ragged_descriptor(tensor, list(block))
+@triton.jit
+def zero_unused_rows(
+    out_ptr: tl.tensor, offs_ptr: tl.tensor, E: tl.tensor, M: tl.tensor, N: tl.tensor
+) -> None:
+    used = tl.minimum(tl.maximum(tl.load(offs_ptr + E - 1), 0), M)
+    first = used.to(tl.int64) * N
+    count = (M - used).to(tl.int64) * N
+    for chunk in range(tl.program_id(0), tl.cdiv(count, _ZEROS_BLOCK), tl.num_programs(0)):
+        at = tl.cast(chunk, tl.int64) * _ZEROS_BLOCK + tl.arange(0, _ZEROS_BLOCK)
+        tl.store(out_ptr + first + at, 0, at < count)

@@ -1,4 +1,4 @@
-"""What the expert block is given, and how it is made fit for the kernels."""
+"""What the expert block is given, and what its forward pass leaves for its backward pass."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,29 +7,65 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from compat._backends.activations import Activation
+
 MULTIPLE = 16  # of sizes, for whole vector loads, and of ranks, for the matrix instructions
 
 
 class Projection(NamedTuple):
-    """One matrix for each expert, and any low-rank update `scale * B @ A` of it.
+    """One linear layer for each expert: `weight + scale * lora_b @ lora_a`, and a bias.
 
-    `weight`, `a` and `b` are all `[E, outputs, inputs]`, or if transposed `[E, inputs, outputs]`.
+    If the experts are transposed, the three matrices have their last two sizes swapped.
     """
 
-    weight: Tensor
-    bias: Tensor | None = None
-    a: Tensor | None = None
-    b: Tensor | None = None
+    weight: Tensor  # [E,outputs,inputs]
+    bias: Tensor | None = None  # [E,outputs]
+    lora_a: Tensor | None = None  # [E,R,inputs]
+    lora_b: Tensor | None = None  # [E,outputs,R]
     scale: float = 1.0
 
 
 class Experts(NamedTuple):
-    up: Projection
-    gate: Callable[[Tensor], Tensor]  # fused if it is a `Gate`
+    up: Projection  # with the gate, if there is one
+    activation: Callable[[Tensor], Tensor]  # only an `Activation` can be fused
     down: Projection
     is_transposed: bool = False
     # Takes each row's output and its expert, before the router's weight is applied.
     post_norm: Callable[[Tensor, Tensor], Tensor] | None = None
+
+
+class Params(NamedTuple):
+    """The tensors of `Experts`, flat, as autograd needs them."""
+
+    up: Tensor
+    up_bias: Tensor | None
+    up_a: Tensor | None
+    up_b: Tensor | None
+    down: Tensor
+    down_bias: Tensor | None
+    down_a: Tensor | None
+    down_b: Tensor | None
+
+
+class Options(NamedTuple):
+    """The rest of `Experts`."""
+
+    activation: Activation
+    is_transposed: bool
+    up_scale: float
+    down_scale: float
+
+
+class Saved(NamedTuple):
+    """Of the wide activations only `preact` is saved, since the others cost less to recompute."""
+
+    offs: Tensor  # [E]: where each expert's rows end
+    row_ids: Tensor  # [T,top_k]: the row of each of a token's experts, or -1
+    token_ids: Tensor  # [M]: each row's token
+    probs: Tensor  # [M]: each row's router weight
+    preact: Tensor | None  # [M,2I]
+    up_xa: Tensor | None  # [M,R]: `scale * x @ A.T` of the up projection
+    down_xa: Tensor | None  # [M,R]: and of the down projection
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -37,7 +73,7 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def with_padded_rank(a: Tensor, b: Tensor, is_transposed: bool = False) -> tuple[Tensor, Tensor]:
-    if not (spare := -a.shape[2 if is_transposed else 1] % MULTIPLE):
+    if not (padding := -a.shape[2 if is_transposed else 1] % MULTIPLE):
         return a, b
-    last, middle = (0, spare), (0, 0, 0, spare)
+    last, middle = (0, padding), (0, 0, 0, padding)
     return F.pad(a, last if is_transposed else middle), F.pad(b, middle if is_transposed else last)

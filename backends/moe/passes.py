@@ -1,240 +1,231 @@
 """The fused block's forward and backward passes, as sequences of kernels.
 
-Every operand is contiguous and aligned.
+The shapes are in this package's docstring. Every operand is contiguous and aligned.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from compat._backends.activations import Gate
-from compat._backends.grouped_gemm.triton_backend import launch_outer
-from compat._backends.kernels import configs, permute, skinny
-from compat._backends.kernels.activation import gate_gradient, gate_pass
-from compat._backends.kernels.fused_gemm import product
+from compat._backends.kernels import configs
+from compat._backends.kernels.activation import ActBackward, ActForward
+from compat._backends.kernels.fused_gemm import FusedGemm
 from compat._backends.kernels.launch import Launcher
+from compat._backends.kernels.permute import Permute, Sort
+from compat._backends.kernels.skinny import SkinnyGemm, SkinnyWgrad
+from compat._backends.kernels.wgrad import Wgrad
+from compat._backends.moe.operands import MULTIPLE, Options, Params, Saved
 from compat._backends.problem import Problem
-from compat._backends.quantized.gemm import multiply
+from compat._backends.quantized.gemm import quantized_gemm
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._registry.kernel_support import has_ragged_tma
 
 _launcher = Launcher()
-_LEAST_RANK = 16
-_NO_BIAS = (None, None, None)
-
-
-class Parameters(NamedTuple):
-    up: Tensor
-    up_bias: Tensor | None
-    up_a: Tensor | None
-    up_b: Tensor | None
-    down: Tensor
-    down_bias: Tensor | None
-    down_a: Tensor | None
-    down_b: Tensor | None
-
-
-class Options(NamedTuple):
-    gate: Gate
-    is_transposed: bool
-    up_scale: float
-    down_scale: float
-
-
-class Routing(NamedTuple):
-    ends: Tensor
-    rows: Tensor  # by choice
-    tokens: Tensor  # by row
-    weights: Tensor  # by row
-
-
-class Kept(NamedTuple):
-    """Of the wide activations only the gate's input: the gathered rows cost less to make again."""
-
-    gate_input: Tensor | None
-    up_low: Tensor | None
-    down_low: Tensor | None
 
 
 def forward(
-    x: Tensor, index: Tensor, weights: Tensor, held: Parameters, options: Options, keeps: bool
-) -> tuple[Tensor, Routing, Kept]:
-    count = index.numel()
-    route = Routing(
-        x.new_empty(held.up.shape[0], dtype=torch.int32),
-        x.new_empty(index.shape, dtype=torch.int32),
-        x.new_empty(count, dtype=torch.int32),
-        weights.new_empty(count),
+    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, params: Params, opts: Options, trains: bool
+) -> tuple[Tensor, Saved]:
+    M, k_last = topk_ids.numel(), not opts.is_transposed
+    routing = Sort(
+        topk_ids,
+        topk_weights,
+        offs=x.new_empty(params.up.shape[0], dtype=torch.int32),
+        row_ids=x.new_empty(topk_ids.shape, dtype=torch.int32),
+        token_ids=x.new_empty(M, dtype=torch.int32),
+        probs=topk_weights.new_empty(M),
     )
-    steps = _Steps(route, (x, index, weights, *held), options, keeps)
-    steps.run(permute.sort, (index, weights, *route))
-    k_last = not options.is_transposed
+    ops = _Ops(routing, (x, topk_ids, topk_weights, *params), opts, trains)
+    ops.run(routing)
 
-    rows, up_low = steps.gather(x, held.up_a, k_last, options.up_scale)
-    hidden, gate_input = steps.gated_product(rows, held, up_low, options.gate, k_last, keeps)
+    rows, up_xa = ops.permute(x, params.up_a, k_last, opts.up_scale)
+    hidden, preact = ops.up_gemm_and_activation(rows, params, up_xa, opts, save=trains)
     del rows
-    down_low = steps.project(hidden, held.down_a, k_last, options.down_scale)
-    out = steps.product(hidden, held.down, down_low, held.down_b, k_last)
+    down_xa = ops.skinny_gemm(hidden, params.down_a, k_last, opts.down_scale)
+    rows = ops.gemm(hidden, params.down, down_xa, params.down_b, k_last)
     del hidden
-    bias = _NO_BIAS if held.down_bias is None else (held.down_bias, index, weights)
-    return steps.sum_by_token(out, bias), route, Kept(gate_input, up_low, down_low)
+    if params.down_bias is None:
+        out = ops.unpermute(rows)
+    else:
+        out = ops.unpermute(rows, params.down_bias, topk_ids, topk_weights)
+
+    _, _, offs, row_ids, token_ids, probs = routing
+    return out, Saved(offs, row_ids, token_ids, probs, preact, up_xa, down_xa)
 
 
 def backward(
     grad: Tensor,
     x: Tensor | None,
-    held: Parameters,
-    route: Routing,
-    kept: Kept,
-    options: Options,
-    needs: Sequence[bool],
-    may_overwrite: bool,
+    params: Params,
+    saved: Saved,
+    opts: Options,
+    needs_grad: Sequence[bool],
+    in_place: bool,
 ) -> list[Tensor | None]:
-    """The gradients that `needs` asks for: of x, of the router's weights, then of `held`."""
-    assert kept.gate_input is not None
-    wanted = dict(zip(("x", "weights", *Parameters._fields), needs, strict=True))
+    """The gradients that `needs_grad` asks for: of x, of `topk_weights`, and then of `params`.
+
+    A dgrad is a forward GEMM with every matrix transposed, so LoRA's B comes first and A second.
+    """
+    assert saved.preact is not None
+    needs = dict(zip(("x", "topk_weights", *Params._fields), needs_grad, strict=True))
     grads: dict[str, Tensor] = {}
-    steps = _Steps(route, (grad, x, route.weights, *held), options, tuple(needs))
-    k_last = not options.is_transposed
+    ops = _Ops(saved, (grad, x, saved.probs, *params), opts, tuple(needs_grad))
+    k_last = not opts.is_transposed
 
-    rows, low = steps.gather(grad, held.down_b, not k_last, options.down_scale)
-    hidden = steps.product(rows, held.down, low, held.down_a, not k_last)
-    inner = kept.gate_input if may_overwrite else torch.empty_like(kept.gate_input)
-    grads["weights"] = route.weights.new_empty(route.rows.shape)
-    from_bias = None
-    if wanted["weights"] and held.down_bias is not None:
-        from_bias = steps.dot_by_row(grad, held.down_bias)
-    results = (inner, grads["weights"])
-    operands = (kept.gate_input, hidden, route.rows, route.weights, from_bias, *results)
-    steps.run(gate_gradient, operands, options.gate)  # `hidden` is the activation from here on
-    if wanted["down"]:
-        grads["down"] = steps.weight_gradient(hidden, rows, k_last)
-    if wanted["down_a"]:
-        grads["down_a"] = steps.thin_outer(hidden, low, not k_last)
-    if wanted["down_b"]:
-        grads["down_b"] = steps.thin_outer(grad, kept.down_low, k_last, is_by_token=True)
-    del rows, hidden, operands
-    if wanted["down_bias"]:
-        probs = _as_rank(route.weights.to(grad.dtype))
-        grads["down_bias"] = steps.thin_outer(grad, probs, False, is_by_token=True)[:, 0].clone()
+    # The down projection's dgrad, and the activation's.
+    rows, grad_b = ops.permute(grad, params.down_b, not k_last, opts.down_scale)
+    hidden = ops.gemm(rows, params.down, grad_b, params.down_a, not k_last)
+    dpreact = saved.preact if in_place else torch.empty_like(saved.preact)
+    dweights = grads["topk_weights"] = saved.probs.new_empty(saved.row_ids.shape)
+    of_bias = None
+    if needs["topk_weights"] and params.down_bias is not None:
+        of_bias = ops.dot_by_row(grad, params.down_bias)
+    ops.run(
+        ActBackward(saved.preact, hidden, saved.row_ids, saved.probs, of_bias, dpreact, dweights),
+        activation=opts.activation,
+    )
 
-    low = steps.project(inner, held.up_b, not k_last, options.up_scale)
-    if wanted["x"]:
-        grads["x"] = steps.sum_by_token(steps.product(inner, held.up, low, held.up_a, not k_last))
-    if wanted["up"] and x is not None:
-        grads["up"] = steps.weight_gradient(steps.gather(x)[0], inner, k_last)
-    if wanted["up_a"] and x is not None:
-        grads["up_a"] = steps.thin_outer(x, low, not k_last, is_by_token=True)
-    if wanted["up_b"]:
-        grads["up_b"] = steps.thin_outer(inner, kept.up_low, k_last)
-    if wanted["up_bias"]:
-        ones = inner.new_ones(len(inner), _LEAST_RANK)
-        grads["up_bias"] = steps.thin_outer(inner, ones, False)[:, 0].clone()
-    return [grads[name] if is_wanted else None for name, is_wanted in wanted.items()]
+    # The down projection's wgrads. `hidden` now holds the forward pass's values again.
+    if needs["down"]:
+        grads["down"] = ops.wgrad(hidden, rows, k_last)
+    if needs["down_a"]:
+        grads["down_a"] = ops.skinny_wgrad(hidden, grad_b, not k_last)
+    if needs["down_b"]:
+        grads["down_b"] = ops.skinny_wgrad(grad, saved.down_xa, k_last, permute=True)
+    del rows, hidden
+    if needs["down_bias"]:
+        probs = _repeated(saved.probs.to(grad.dtype))
+        grads["down_bias"] = ops.skinny_wgrad(grad, probs, False, permute=True)[:, 0].clone()
+
+    # The up projection's dgrad and wgrads.
+    grad_b = ops.skinny_gemm(dpreact, params.up_b, not k_last, opts.up_scale)
+    if needs["x"]:
+        grads["x"] = ops.unpermute(ops.gemm(dpreact, params.up, grad_b, params.up_a, not k_last))
+    if needs["up"] and x is not None:
+        grads["up"] = ops.wgrad(ops.permute(x)[0], dpreact, k_last)
+    if needs["up_a"] and x is not None:
+        grads["up_a"] = ops.skinny_wgrad(x, grad_b, not k_last, permute=True)
+    if needs["up_b"]:
+        grads["up_b"] = ops.skinny_wgrad(dpreact, saved.up_xa, k_last)
+    if needs["up_bias"]:
+        ones = dpreact.new_ones(len(dpreact), MULTIPLE)
+        grads["up_bias"] = ops.skinny_wgrad(dpreact, ones, False)[:, 0].clone()
+    return [grads[name] if needed else None for name, needed in needs.items()]
 
 
-def _as_rank(tensor: Tensor) -> Tensor:
-    """Repeat it along a new second dimension, as often as the thin kernels need."""
-    return tensor[:, None].expand(-1, _LEAST_RANK, *tensor.shape[1:]).contiguous()
+def _repeated(tensor: Tensor) -> Tensor:
+    """With a new second dimension of the smallest rank that the skinny kernels take."""
+    return tensor[:, None].expand(-1, MULTIPLE, *tensor.shape[1:]).contiguous()
 
 
-class _Steps:
-    """The kernels, on one batch's routing. `k_last` says that a matrix is stored `[E,N,K]`."""
+class _Ops:
+    """Allocates and launches on one batch's routing. `k_last`: a matrix is stored `[E,N,K]`."""
 
-    def __init__(self, route: Routing, inputs: Sequence[Any], *settings: Hashable) -> None:
-        self._route, self._count = route, route.tokens.shape[0]
-        self._new: Callable[..., Tensor] = inputs[0].new_empty
+    def __init__(self, routing: Sort | Saved, inputs: Sequence[Any], *key: Hashable) -> None:
+        self._offs, self._row_ids = routing.offs, routing.row_ids
+        self._token_ids, self._probs = routing.token_ids, routing.probs
+        self._m = self._probs.shape[0]
+        self._empty: Callable[..., Tensor] = inputs[0].new_empty
         problem = Problem.of(inputs[0], 1, 1)
-        has_tma = has_ragged_tma(problem.gpu)
-        # The same tiles for any number of tokens, so that a new number compiles nothing.
-        self._launch = (configs.usual(problem, "tma" if has_tma else "wide"), has_tma)
-        formats = (each.format for each in inputs if isinstance(each, QuantizedWeight))
-        self.run = _launcher.sequence(inputs, self._launch, *settings, *formats)
-        self._quantized = partial(multiply, self.run, problem.gpu, offs=route.ends)
+        self._tma = has_ragged_tma(problem.gpu)
+        # One config for any number of tokens, so that a new number compiles nothing.
+        self._config = configs.default(problem, "tma" if self._tma else "wide")
+        formats = [tensor.format for tensor in inputs if isinstance(tensor, QuantizedWeight)]
+        self.run = _launcher.sequence(inputs, self._config, self._tma, *key, *formats)
+        self._quantized_gemm = partial(quantized_gemm, self.run, problem.gpu, offs=self._offs)
 
-    def gather(
-        self, x: Tensor, factor: Tensor | None = None, k_last: bool = True, scale: float = 1.0
+    def permute(
+        self, x: Tensor, lora_a: Tensor | None = None, k_last: bool = True, scale: float = 1.0
     ) -> tuple[Tensor, Tensor | None]:
-        """The tokens in the experts' order, and their product with any factor."""
-        rows = self._new(self._count, x.shape[1])
-        if factor is None:
-            self.run(permute.move, (x, self._route.rows, rows, *_NO_BIAS), False)
-        return rows, self.project(x, factor, k_last, scale, rows)
+        """x's rows in the experts' order, and from the same pass `scale * rows @ lora_a`."""
+        rows = self._empty(self._m, x.shape[1])
+        if lora_a is None:
+            self.run(Permute(x, self._row_ids, rows))
+            return rows, None
+        return rows, self.skinny_gemm(x, lora_a, k_last, scale, permuted=rows)
 
-    def sum_by_token(self, rows: Tensor, bias: Sequence[Tensor | None] = _NO_BIAS) -> Tensor:
-        """Sum each token's rows. `bias` is the experts' biases, the index and the weights."""
-        out = self._new(self._route.rows.shape[0], rows.shape[1])
-        self.run(permute.move, (out, self._route.rows, rows, *bias), True)
+    def unpermute(
+        self,
+        rows: Tensor,
+        bias: Tensor | None = None,
+        topk_ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+    ) -> Tensor:
+        out = self._empty(self._row_ids.shape[0], rows.shape[1])
+        self.run(Permute(out, self._row_ids, rows, bias, topk_ids, topk_weights), unpermute=True)
+        return out
+
+    def gemm(
+        self, x: Tensor, weight: Tensor, xa: Tensor | None, lora_b: Tensor | None, k_last: bool
+    ) -> Tensor:
+        """`x @ weight + xa @ lora_b`."""
+        if isinstance(weight, QuantizedWeight):
+            return self._quantized_gemm(x, weight, k_last=k_last, xa=xa, lora_b=lora_b)
+        out = self._empty(self._m, weight.shape[1 if k_last else 2])
+        op = FusedGemm(x, weight, xa, lora_b, bias=None, offs=self._offs, probs=None, out=out)
+        self.run(op, k_last=k_last, config=self._config, tma=self._tma)
+        return out
+
+    def up_gemm_and_activation(
+        self, x: Tensor, params: Params, xa: Tensor | None, opts: Options, save: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """`act(preact) * probs`, and with `save` also `preact`."""
+        weight, bias, lora_b = params.up, params.up_bias, params.up_b
+        act, k_last = opts.activation, not opts.is_transposed
+        n = weight.shape[1 if k_last else 2]
+        out = self._empty(self._m, n if act.pairing == "none" else n // 2)
+        if isinstance(weight, QuantizedWeight):  # whose GEMMs have no activation epilogue
+            y = self._quantized_gemm(x, weight, k_last=k_last, bias=bias, xa=xa, lora_b=lora_b)
+            self.run(ActForward(y, self._probs, out), activation=act)
+            return out, y if save else None
+        preact = self._empty(self._m, n) if save else None
+        views = preact.chunk(2, 1) if preact is not None and act.pairing == "halves" else [preact]
+        config = self._config
+        if act.pairing == "interleaved" and not self._tma:
+            config = configs.for_interleaved(config)
+        op = FusedGemm(x, weight, xa, lora_b, bias, self._offs, self._probs, out, *views)
+        self.run(op, k_last=k_last, config=config, tma=self._tma, activation=act)
+        return out, preact
+
+    def wgrad(self, x: Tensor, grad: Tensor, k_last: bool) -> Tensor:
+        a, b = (grad, x) if k_last else (x, grad)
+        out = self._empty(self._offs.shape[0], a.shape[1], b.shape[1])
+        self.run(Wgrad(a, b, self._offs, out))
+        return out
+
+    def skinny_gemm(
+        self,
+        x: Tensor,
+        lora_a: Tensor | None,
+        k_last: bool,
+        scale: float,
+        permuted: Tensor | None = None,
+    ) -> Tensor | None:
+        """`scale * x @ lora_a`, or None without LoRA."""
+        if lora_a is None:
+            return None
+        xa = self._empty(self._m, lora_a.shape[1 if k_last else 2])
+        ids = None if permuted is None else self._token_ids
+        self.run(SkinnyGemm(x, ids, lora_a, self._offs, permuted, xa), k_last=k_last, scale=scale)
+        return xa
+
+    def skinny_wgrad(
+        self, wide: Tensor, narrow: Tensor | None, rank_last: bool, permute: bool = False
+    ) -> Tensor:
+        """Each expert's `wide.T @ narrow`. With `permute`, `wide` has one row for each token."""
+        assert narrow is not None
+        n, rank = wide.shape[1], narrow.shape[1]
+        out = self._empty(self._offs.shape[0], *((n, rank) if rank_last else (rank, n)))
+        token_ids = self._token_ids if permute else None
+        self.run(SkinnyWgrad(wide, token_ids, narrow, self._offs, out), rank_last=rank_last)
         return out
 
     def dot_by_row(self, x: Tensor, vectors: Tensor) -> Tensor:
-        """For each row, its token's row of x times its expert's vector."""
-        route, dots = self._route, self._new(self._count, _LEAST_RANK)
-        operands = (x, route.tokens, _as_rank(vectors), route.ends, None, dots)
-        self.run(skinny.project, operands, True, 1.0)
+        """For each row, the dot product of its token's row of x and its expert's vector."""
+        dots = self._empty(self._m, MULTIPLE)
+        op = SkinnyGemm(x, self._token_ids, _repeated(vectors), self._offs, permuted=None, xa=dots)
+        self.run(op, k_last=True, scale=1.0)
         return dots[:, 0].contiguous()
-
-    def project(
-        self,
-        x: Tensor,
-        factor: Tensor | None,
-        k_last: bool,
-        scale: float,
-        gathered: Tensor | None = None,
-    ) -> Tensor | None:
-        if factor is None:
-            return None
-        low = self._new(self._count, factor.shape[1 if k_last else 2])
-        tokens = None if gathered is None else self._route.tokens
-        self.run(
-            skinny.project, (x, tokens, factor, self._route.ends, gathered, low), k_last, scale
-        )
-        return low
-
-    def product(
-        self, x: Tensor, weight: Tensor, low: Tensor | None, factor: Tensor | None, k_last: bool
-    ) -> Tensor:
-        if isinstance(weight, QuantizedWeight):
-            return self._quantized(x, weight, k_last=k_last, low=low, factor=factor)
-        out = self._new(self._count, weight.shape[1 if k_last else 2])
-        operands = (x, weight, low, factor, None, self._route.ends, None, out, None, None)
-        self.run(product, operands, k_last, None, *self._launch)
-        return out
-
-    def gated_product(
-        self, x: Tensor, held: Parameters, low: Tensor | None, gate: Gate, k_last: bool, keeps: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        width = held.up.shape[1 if k_last else 2]
-        out = self._new(self._count, width if gate.pairing == "none" else width // 2)
-        if isinstance(held.up, QuantizedWeight):
-            terms: dict[str, Any] = {"bias": held.up_bias, "low": low, "factor": held.up_b}
-            gate_input = self._quantized(x, held.up, k_last=k_last, **terms)
-            self.run(gate_pass, (gate_input, self._route.weights, out), gate)
-            return out, gate_input if keeps else None
-        kept = self._new(self._count, width) if keeps else None
-        parts = kept.chunk(2, 1) if kept is not None and gate.pairing == "halves" else (kept, None)
-        inputs = (x, held.up, low, held.up_b, held.up_bias, self._route.ends, self._route.weights)
-        sizes, has_tma = self._launch
-        if gate.pairing == "interleaved" and not has_tma:
-            sizes = configs.for_interleaved_gate(sizes)
-        self.run(product, (*inputs, out, *parts), k_last, gate, sizes, has_tma)
-        return out, kept
-
-    def weight_gradient(self, inputs: Tensor, grad: Tensor, k_last: bool) -> Tensor:
-        left, right = (grad, inputs) if k_last else (inputs, grad)
-        out = self._new(self._route.ends.shape[0], left.shape[1], right.shape[1])
-        self.run(launch_outer, (left, right, self._route.ends, out))
-        return out
-
-    def thin_outer(
-        self, wide: Tensor, narrow: Tensor | None, rank_last: bool, is_by_token: bool = False
-    ) -> Tensor:
-        assert narrow is not None
-        sizes, ends = (wide.shape[1], narrow.shape[1]), self._route.ends
-        out = self._new(ends.shape[0], *(sizes if rank_last else reversed(sizes)))
-        tokens = self._route.tokens if is_by_token else None
-        self.run(skinny.outer, (wide, tokens, narrow, ends, out), rank_last)
-        return out

@@ -1,1 +1,1 @@
-"""Expert weights in FP8, MXFP8 and NVFP4: making them, holding them, and their kernels."""
+"""Quantized expert weights: the tensor that holds them, its operators, and its GEMM."""

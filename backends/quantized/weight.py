@@ -1,12 +1,7 @@
-"""`quantize`, and the tensor that it returns, which moves, copies and saves like any other.
-
-A traced graph holds plain tensors only. So each operator gets a twin that takes a weight's codes
-in its place and its other parts at the end, and puts them together again.
-"""
+"""`quantize`, and the tensor that it returns, which moves, copies and saves like any other."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,28 +15,46 @@ from compat._te.tensors import as_quantized, dequantize, is_quantized
 from compat._utils.distributed import is_sharded
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported
 from compat._utils.lazy import Lazy
-from compat._utils.torch import (
-    correct_aliasing,
-    disabled_torch_function,
-    make_wrapper_subclass,
-    tree_map_only,
-)
+from compat._utils.torch import correct_aliasing, disabled_torch_function, make_wrapper_subclass
 
 aten = torch.ops.aten
 _FIELDS = ("_qdata", "_scales", "_amax", "_k", "_format", "_k_last")
 # A traced graph names a weight's format by its index here.
-_VARIANTS = [
+VARIANTS = [
     *WEIGHT_FORMATS.values(),
     *(f.as_fnuz() for f in WEIGHT_FORMATS.values() if f.has_float_scales),
 ]
-OPERATIONS: dict[Any, Callable[..., Any]] = {}
-# For those who never called the operator themselves.
+_EXPECTED = "a tensor of [E, K, N], or a list with TE's quantized [N, K] tensor of each expert"
+HANDLERS: dict[Any, Callable[..., Any]] = {}  # by the operator that each one implements
+# Advice for users whose framework called the operator.
 _HINTS = {
-    aten.view: " DDP needs init_sync=False, unless it wraps the very model that was quantised.",
+    aten.view: " DDP needs init_sync=False, unless it wraps the very model that was quantized.",
     aten.split: " For FSDP2, use compat.apply_fsdp.",
     aten.is_pinned: " For a distributed checkpoint, call compat.install_state_dict_hooks first.",
     **dict.fromkeys((aten.add, aten.baddbmm), " For LoRA on it, use compat.apply_lora."),
 }
+
+
+@torch.no_grad()
+def quantize(weight: Tensor | Sequence[Tensor], format: str) -> "QuantizedWeight":
+    """Frozen `[E,K,N]` weights for `grouped_mm` in "fp8", "mxfp8" or "nvfp4", blocked along K.
+
+    It also takes a list of TE's quantized `[N,K]` tensors. Those in that format keep their bytes.
+    """
+    descriptor = weight_format(format)
+    if isinstance(weight, list | tuple):
+        return _from_te_tensors(list(weight), descriptor)
+    source = _checked(weight, 3)
+    groups, k, n = source.shape
+    result = QuantizedWeight(
+        Packed.zeros(descriptor, groups, n, k, source.device), source.dtype, False
+    )
+    if not isinstance(source, QuantizedWeight):
+        result._packed.quantize_from(dequantize(source).mT)
+        return result
+    for expert in range(groups):
+        result[expert : expert + 1].copy_(source[expert : expert + 1])
+    return result
 
 
 class QuantizedWeight(Tensor):
@@ -73,8 +86,8 @@ class QuantizedWeight(Tensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """Of its codes and scales."""
-        return sum(each.nbytes for each in self._packed.tensors)
+        """The size of its qdata and scales."""
+        return sum(part.nbytes for part in self._packed.tensors)
 
     @property
     def data(self) -> Tensor:
@@ -84,8 +97,8 @@ class QuantizedWeight(Tensor):
     def data(self, other: Tensor) -> None:
         if not isinstance(other, QuantizedWeight):
             raise Unsupported(
-                "A quantised weight's data cannot become plain. Call its copy_, which rounds the "
-                "values, or replace the parameter."
+                "A quantized weight's data cannot become plain. Call its copy_, which quantizes "
+                "the values, or replace the parameter."
             )
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         vars(self).update({name: vars(other)[name] for name in _FIELDS})
@@ -96,7 +109,7 @@ class QuantizedWeight(Tensor):
         return self
 
     def to_te(self) -> list[Tensor]:
-        """One of TE's `[N,K]` tensors for each expert, with the same codes and scales."""
+        """One of TE's `[N,K]` tensors for each expert, with the same qdata and scales."""
         return to_te(self._packed, self.dtype)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -112,63 +125,64 @@ class QuantizedWeight(Tensor):
         return replace(stored, shape=shape, is_swapped=is_swapped, identity=id(self))
 
     def _expert_values(self, expert: int, dtype: torch.dtype) -> Tensor:
-        """As `dequantize(self)[expert]`, with no room taken for the others."""
+        """As `dequantize(self)[expert]`, without dequantizing the other experts."""
         values = self._packed.experts(slice(expert, expert + 1)).as_quantized(dtype).read()[0]
         return values if self._k_last else values.T
 
     def _write(self, source: Lazy | Quantized) -> None:
-        """Takes the source's codes if they are blocked alike, and else rounds its values."""
+        """Copy the source's qdata if it is blocked alike, and else quantize its values."""
         packed = self._packed
         with torch.inference_mode(packed.qdata.is_inference()), torch.no_grad():
-            qdata = source if isinstance(source, Quantized) else None
-            if not (qdata and qdata.is_swapped != self._k_last and packed.copy_qdata(qdata)):
+            stored = source if isinstance(source, Quantized) else None
+            if not (stored and stored.is_swapped != self._k_last and packed.copy_qdata(stored)):
                 values = source.read()
                 packed.quantize_from(values if self._k_last else values.mT)
 
-    def _flipped(self) -> "QuantizedWeight":
+    def _transposed(self) -> "QuantizedWeight":
         """As `mT`, without its trip through the dispatcher."""
         return QuantizedWeight(self._packed, self.dtype, not self._k_last)
 
-    def _changed(self, change: Callable[[Tensor], Tensor], dtype: Any = None) -> "QuantizedWeight":
+    def _map_parts(
+        self, change: Callable[[Tensor], Tensor], dtype: Any = None
+    ) -> "QuantizedWeight":
         amax = None if self._amax is None else change(self._amax)
         packed = Packed(change(self._qdata), change(self._scales), amax, self._k, self._format)
         return QuantizedWeight(packed, dtype or self.dtype, self._k_last)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = ["_qdata", "_scales"] if self._amax is None else ["_qdata", "_scales", "_amax"]
-        return names, (self._k, _VARIANTS.index(self._format), self.dtype, self._k_last)
+        return names, (self._k, VARIANTS.index(self._format), self.dtype, self._k_last)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *_: Any) -> "QuantizedWeight":
         k, variant, dtype, k_last = context
-        packed = Packed(
-            inner["_qdata"], inner["_scales"], inner.get("_amax"), k, _VARIANTS[variant]
-        )
+        packed = Packed(inner["_qdata"], inner["_scales"], inner.get("_amax"), k, VARIANTS[variant])
         return QuantizedWeight(packed, dtype, k_last)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        own = self._as_quantized()
-        described = (own.shape, own.dtype, tuple(own.format.stored.values()), own.is_swapped)
-        parts = [part.read() for part in own.parts]
+        stored = self._as_quantized()
+        format = tuple(stored.format.stored.values())
+        described = (stored.shape, stored.dtype, format, stored.is_swapped)
+        parts = [part.read() for part in stored.parts]
         return unpickle, (PICKLE_VERSION, *described, parts, isinstance(self, nn.Parameter))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func not in OPERATIONS:  # under inference mode, `to` and `mT` arrive as they are
+        if func not in HANDLERS:  # under inference mode, `to` and `mT` arrive as they are
             result = func.decompose(*args, **kwargs)
         elif func.is_view:
             with torch.inference_mode(args[0].is_inference()):  # a view is of its base's kind
-                result = OPERATIONS[func](*args, **kwargs)
+                result = HANDLERS[func](*args, **kwargs)
         else:
-            result = OPERATIONS[func](*args, **kwargs)
+            result = HANDLERS[func](*args, **kwargs)
         if result is NotImplemented:
             raise Unsupported(
-                f"A quantised weight takes part in grouped_mm and use_experts, and not in {func}. "
+                f"A quantized weight takes part in grouped_mm and use_experts, and not in {func}. "
                 f"Call compat.dequantize for its values.{_HINTS.get(func.overloadpacket, '')}"
             )
         # Only a trace asks which storage a view has, and saying so is slow.
-        if func in OPERATIONS and func.is_view and type(result._qdata) is not Tensor:
+        if func in HANDLERS and func.is_view and type(result._qdata) is not Tensor:
             return correct_aliasing(func, args, kwargs, result)
         return result
 
@@ -176,18 +190,18 @@ class QuantizedWeight(Tensor):
 def unpickle(version: int, *fields: Any) -> Tensor:
     """Pickles name this function, so it stays here."""
     if version != PICKLE_VERSION:
-        raise Unsupported("This quantised weight is from a newer te-compat. Upgrade it.")
+        raise Unsupported("This quantized weight is from a newer te-compat. Upgrade it.")
     shape, dtype, format, is_swapped, parts, is_parameter = fields
     layout = Layout(*map(Lazy.of, parts))
     source = Quantized(tuple(shape), dtype, stored_format(*format), layout, is_swapped=is_swapped)
-    weight = _holding(source, parts[0].device)
+    weight = _from_stored(source, parts[0].device)
     return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 
 torch.serialization.add_safe_globals([unpickle])
 
 
-def _holding(source: Quantized, device: torch.device) -> QuantizedWeight:
+def _from_stored(source: Quantized, device: torch.device) -> QuantizedWeight:
     groups, n, k = source.stored_shape
     packed = Packed.zeros(source.format, groups, n, k, device)
     weight = QuantizedWeight(packed, source.dtype, not source.is_swapped)
@@ -196,11 +210,42 @@ def _holding(source: Quantized, device: torch.device) -> QuantizedWeight:
     return weight
 
 
+def _from_te_tensors(members: list[Any], format: Format) -> QuantizedWeight:
+    if not (members and all(map(is_quantized, members))):
+        raise InvalidType(f"quantize takes {_EXPECTED}. Stack plain matrices into one tensor.")
+    if len(shapes := {Tensor.size(_checked(member, 2)) for member in members}) != 1:
+        raise InvalidValue(
+            f"quantize takes experts of one shape, and got {sorted(map(list, shapes))}. "
+            "Pad them to one, or quantize each shape on its own."
+        )
+    first, (n, k) = members[0], shapes.pop()
+    packed = Packed.zeros(format, len(members), n, k, first.device)
+    for expert, member in enumerate(members):
+        target, source = packed.experts(slice(expert, expert + 1)), as_quantized(member)
+        if not (source and target.copy_qdata(source)):
+            target.quantize_from(dequantize(member)[None])
+    return QuantizedWeight(packed, first.dtype, False)
+
+
+def _checked(tensor: object, rank: int) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise InvalidType(f"quantize takes {_EXPECTED}; got a {type(tensor).__name__}.")
+    if tensor.ndim != rank:
+        raise InvalidValue(f"quantize takes {_EXPECTED}; got a tensor of {list(tensor.shape)}.")
+    if not is_quantized(tensor) and not (tensor.is_floating_point() and tensor.itemsize > 1):
+        raise InvalidType(
+            f"quantize got {tensor.dtype}. Give it the values, as floats of 16 bits or more."
+        )
+    if is_sharded(tensor):
+        raise Unsupported("quantize got a sharded tensor. Quantize it before it is sharded.")
+    return tensor
+
+
 def _implements(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A function that returns NotImplemented refuses its arguments."""
+    """Register a handler, which returns NotImplemented for arguments that it refuses."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        OPERATIONS.update(dict.fromkeys(operators, function))
+        HANDLERS.update(dict.fromkeys(operators, function))
         return function
 
     return register
@@ -208,12 +253,12 @@ def _implements(*operators: Any) -> Callable[[Callable[..., Any]], Callable[...,
 
 @_implements(aten.detach.default, aten.alias.default)
 def _alias(weight: QuantizedWeight) -> Tensor:
-    return weight._changed(Tensor.detach)
+    return weight._map_parts(Tensor.detach)
 
 
 @_implements(aten.clone.default)
 def _clone(weight: QuantizedWeight, **_: Any) -> Tensor:
-    return weight._changed(Tensor.clone)
+    return weight._map_parts(Tensor.clone)
 
 
 @_implements(aten.empty_like.default)
@@ -228,9 +273,9 @@ def _to(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: 
     """Another dtype changes only what `dequantize` returns."""
     if dtype is not None and not (dtype.is_floating_point and dtype.itemsize > 1):
         return NotImplemented
-    moved = weight._changed(lambda part: part.to(device or weight.device, copy=True), dtype)
+    moved = weight._map_parts(lambda part: part.to(device or weight.device, copy=True), dtype)
     if moved.is_cuda and moved._format != variant_for(moved._format, moved.device):
-        return _holding(moved._as_quantized(), moved.device)
+        return _from_stored(moved._as_quantized(), moved.device)
     return moved
 
 
@@ -238,12 +283,12 @@ def _to(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: 
 def _transpose(weight: QuantizedWeight, first: int, second: int) -> Any:
     if {first % 3, second % 3} != {1, 2}:
         return NotImplemented
-    return weight._changed(Tensor.detach)._flipped()
+    return weight._map_parts(Tensor.detach)._transposed()
 
 
 @_implements(aten.permute.default)
 def _permute(weight: QuantizedWeight, order: list[int]) -> Any:
-    return _transpose(weight, 1, 2) if [each % 3 for each in order] == [0, 2, 1] else NotImplemented
+    return _transpose(weight, 1, 2) if [dim % 3 for dim in order] == [0, 2, 1] else NotImplemented
 
 
 @_implements(aten.slice.Tensor)
@@ -252,7 +297,7 @@ def _slice(
 ) -> Any:
     if (dim % 3, step) != (0, 1):
         return NotImplemented
-    return weight._changed(lambda part: part[start:end])
+    return weight._map_parts(lambda part: part[start:end])
 
 
 @_implements(aten.copy_.default)
@@ -261,103 +306,9 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         return target.copy_(dequantize(source, dtype=target.dtype))
     if source.shape != target.shape:
         raise InvalidValue(
-            f"A quantised weight of {list(target.shape)} cannot take a tensor of "
+            f"A quantized weight of {list(target.shape)} cannot take a tensor of "
             f"{list(source.shape)}. Give it one of its own shape."
         )
     if not target.is_meta:
         target._write(as_quantized(source) or Lazy.of(source))
     return target
-
-
-_EXPECTED = "a tensor of [E, K, N], or a list with TE's quantised [N, K] tensor of each expert"
-
-
-@torch.no_grad()
-def quantize(weight: Tensor | Sequence[Tensor], format: str) -> QuantizedWeight:
-    """Frozen `[E,K,N]` weights for `grouped_mm` in "fp8", "mxfp8" or "nvfp4", blocked along K.
-
-    It also takes a list of TE's quantised `[N,K]` tensors. Those in that format keep their codes.
-    """
-    descriptor = weight_format(format)
-    if isinstance(weight, list | tuple):
-        return _from_members(list(weight), descriptor)
-    source = _checked(weight, 3)
-    groups, k, n = source.shape
-    result = QuantizedWeight(
-        Packed.zeros(descriptor, groups, n, k, source.device), source.dtype, False
-    )
-    if not isinstance(source, QuantizedWeight):
-        result._packed.quantize_from(dequantize(source).mT)
-        return result
-    for expert in range(groups):
-        result[expert : expert + 1].copy_(source[expert : expert + 1])
-    return result
-
-
-def _from_members(members: list[Any], format: Format) -> QuantizedWeight:
-    if not (members and all(map(is_quantized, members))):
-        raise InvalidType(f"quantize takes {_EXPECTED}. Stack plain matrices into one tensor.")
-    if len(shapes := {Tensor.size(_checked(each, 2)) for each in members}) != 1:
-        raise InvalidValue(
-            f"quantize takes experts of one shape, and got {sorted(map(list, shapes))}. "
-            "Pad them to one, or quantise each shape on its own."
-        )
-    first, (n, k) = members[0], shapes.pop()
-    packed = Packed.zeros(format, len(members), n, k, first.device)
-    for expert, member in enumerate(members):
-        own, source = packed.experts(slice(expert, expert + 1)), as_quantized(member)
-        if not (source and own.copy_qdata(source)):
-            own.quantize_from(dequantize(member)[None])
-    return QuantizedWeight(packed, first.dtype, False)
-
-
-def _checked(tensor: object, rank: int) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise InvalidType(f"quantize takes {_EXPECTED}; got a {type(tensor).__name__}.")
-    if tensor.ndim != rank:
-        raise InvalidValue(f"quantize takes {_EXPECTED}; got a tensor of {list(tensor.shape)}.")
-    if not is_quantized(tensor) and not (tensor.is_floating_point() and tensor.itemsize > 1):
-        raise InvalidType(
-            f"quantize got {tensor.dtype}. Give it the values, as floats of 16 bits or more."
-        )
-    if is_sharded(tensor):
-        raise Unsupported("quantize got a sharded tensor. Quantise it before it is sharded.")
-    return tensor
-
-
-_library = torch.library.Library("compat", "FRAGMENT")
-
-
-def take_quantized(operator: Any, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """The operator's first argument has the dtype of the product, and no other is of bytes."""
-    name = f"{operator.name().removeprefix('compat::')}_quantized"
-    arguments, _, result = str(operator._schema).partition("(")[2].rpartition(") -> ")
-    _library.define(f"{name}({arguments}, Tensor?[] parts, int[] forms) -> {result}")
-    _library.impl(name, partial(_put_together, real), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"compat::{name}", partial(_put_together, fake), lib=_library)
-    OPERATIONS[operator] = partial(_taken_apart, getattr(torch.ops.compat, name).default)
-
-
-def _taken_apart(twin: Any, *arguments: Any) -> Any:
-    parts: list[Tensor | None] = []
-    forms: list[int] = []
-
-    def codes_of(weight: QuantizedWeight) -> Tensor:
-        parts.extend((weight._scales, weight._amax))
-        forms.extend((weight._k, _VARIANTS.index(weight._format), int(weight._k_last)))
-        return weight._qdata
-
-    return twin(*tree_map_only(QuantizedWeight, codes_of, arguments), parts, forms)
-
-
-def _put_together(function: Callable[..., Any], *given: Any) -> Any:
-    *arguments, parts, forms = given
-    parts, forms = iter(parts), iter(forms)
-
-    def whole(tensor: Tensor) -> Tensor:
-        if tensor.itemsize > 1:
-            return tensor
-        packed = Packed(tensor, next(parts), next(parts), next(forms), _VARIANTS[next(forms)])
-        return QuantizedWeight(packed, arguments[0].dtype, bool(next(forms)))
-
-    return function(*tree_map_only(Tensor, whole, arguments))

@@ -1,4 +1,4 @@
-"""Moves FP8 between its two flavours: OCP, and the FNUZ of AMD's MI300."""
+"""Converts between the two FP8 variants: OCP, and the FNUZ of AMD's MI300."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +14,7 @@ _FNUZ_NAN = _OCP_MINUS_ZERO = 0x80
 
 
 def settled(tensor: Quantized, fnuz: bool | None, key: str) -> Quantized:
-    """Says which flavour a pickled tensor's FP8 has. If that is unknown it counts as OCP."""
+    """Settle a pickled tensor's FP8 variant. If `fnuz` is None, it is read as OCP and checked."""
     if tensor.is_variant_known:
         return tensor
     if fnuz is not None:
@@ -24,32 +24,36 @@ def settled(tensor: Quantized, fnuz: bool | None, key: str) -> Quantized:
     def checked(qdata: Tensor) -> Tensor:
         if has_nan(qdata, fnuz=False):
             raise InvalidValue(
-                f"{key!r} holds codes that are NaN in OCP FP8 and the largest values in FNUZ, and "
+                f"{key!r} holds bytes that are NaN in OCP FP8 and the largest values in FNUZ, and "
                 "the checkpoint does not say which it uses. Pass fnuz=True if an MI300 wrote it, "
                 "and fnuz=False otherwise."
             )
         return qdata
 
-    if tensor.format.has_global_scale:
-        return _relaid(tensor, lambda each: each._replace(scales=each.scales.changed(checked)))
-    return _relaid(tensor, lambda each: each._replace(qdata=each.qdata.changed(checked)))
+    def check_on_read(layout: Layout) -> Layout:
+        if tensor.format.has_global_scale:  # its FP8 is in the scales
+            return layout._replace(scales=layout.scales.changed(checked))
+        return layout._replace(qdata=layout.qdata.changed(checked))
+
+    return _map_layouts(tensor, check_on_read)
 
 
 def in_variant(tensor: Quantized, fnuz: bool) -> Quantized:
+    """The tensor in the given FP8 variant, converted when it is read."""
     if not tensor.format.has_float_scales or tensor.format.is_fnuz == fnuz:
         return tensor
     table, _ = _conversion(tensor.format.element)
 
     def converted(layout: Layout) -> Layout:
-        qdata = layout.qdata.changed(lambda qdata: _looked_up(table, qdata))
+        qdata = layout.qdata.changed(lambda qdata: _lookup(table, qdata))
         return Layout(qdata, layout.scales.changed(lambda scales: scales * (2 if fnuz else 1)))
 
     element = tensor.format.element.removesuffix("fnuz") + "fnuz" * fnuz
-    return replace(_relaid(tensor, converted), format=tensor.format._replace(element=element))
+    return replace(_map_layouts(tensor, converted), format=tensor.format._replace(element=element))
 
 
 def count_rounded(tensor: Quantized) -> int:
-    """How many elements have another value in the other flavour."""
+    """How many elements have another value in the other variant."""
     _, is_rounded = _conversion(tensor.format.element)
     if not is_rounded.any():
         return 0
@@ -57,8 +61,16 @@ def count_rounded(tensor: Quantized) -> int:
     return int(counts.cpu()[is_rounded].sum())
 
 
+def has_nan(qdata: Tensor, fnuz: bool) -> bool:
+    """Whether any of these bytes is NaN as E4M3 of that variant."""
+    if not qdata.numel():
+        return False
+    signed = qdata.view(torch.int8)
+    return bool(signed.min() == -0x80 if fnuz else qdata.max() == 0xFF or signed.max() == 0x7F)
+
+
 def _conversion(element: str) -> tuple[Tensor, Tensor]:
-    """For each code, the other flavour's, and whether the value changes."""
+    """For each byte, the other variant's, and whether the value changes."""
     qdata = torch.arange(256, device="cpu").byte()
     values = qdata.view(FP8_DTYPES[element]).float()
     if element.endswith("fnuz"):
@@ -70,19 +82,12 @@ def _conversion(element: str) -> tuple[Tensor, Tensor]:
     return qdata, values.isinf()
 
 
-def _looked_up(table: Tensor, qdata: Tensor) -> Tensor:
+def _lookup(table: Tensor, qdata: Tensor) -> Tensor:
     """NumPy indexes by bytes, where torch would first make indices of four times the size."""
     return torch.from_numpy(table.numpy()[qdata.cpu().numpy()])
 
 
-def _relaid(tensor: Quantized, change: Callable[[Layout], Layout]) -> Quantized:
-    rowwise, columnwise = (each and change(each) for each in (tensor.rowwise, tensor.columnwise))
+def _map_layouts(tensor: Quantized, change: Callable[[Layout], Layout]) -> Quantized:
+    rowwise = tensor.rowwise and change(tensor.rowwise)
+    columnwise = tensor.columnwise and change(tensor.columnwise)
     return replace(tensor, rowwise=rowwise, columnwise=columnwise)
-
-
-def has_nan(qdata: Tensor, fnuz: bool) -> bool:
-    """Whether any of these bytes is NaN as E4M3 of that flavour."""
-    if not qdata.numel():
-        return False
-    signed = qdata.view(torch.int8)
-    return bool(signed.min() == -0x80 if fnuz else qdata.max() == 0xFF or signed.max() == 0x7F)

@@ -1,7 +1,8 @@
 """The quantization formats, one row each. All other code reads a format's facts from its row.
 
-To add a format, add a row to `FORMATS`. If its element type is new, also add a row to `ELEMENTS`,
-its cast in `reference.py`, and its decode function in `backends/kernels/dequant_gemm.py`.
+To add a format, add a row to `FORMATS`, and for the kernels a decode function under `_decode` in
+`backends/kernels/dequant_gemm.py`. A new element type also needs a row in `ELEMENTS`, and its
+`cast` and `widen` in `reference.py`.
 """
 
 import re

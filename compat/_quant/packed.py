@@ -29,7 +29,7 @@ class Packed(NamedTuple):
 
     @classmethod
     def zeros(cls, format: Format, groups: int, n: int, k: int, device: torch.device) -> "Packed":
-        """In the device's variant of FP8."""
+        """Weights of zero, in the device's FP8 variant."""
         format, padded_k = variant_for(format, device), k + -k % format.k_multiple
         shape = (groups, n, padded_k // format.elements_per_byte)
         qdata = torch.zeros(shape, dtype=torch.uint8, device=device)
@@ -48,7 +48,7 @@ class Packed(NamedTuple):
         return Packed(self.qdata[which], self.scales[which], amax, self.k, self.format)
 
     def as_quantized(self, dtype: torch.dtype) -> Quantized:
-        """In the form of checkpoints, which has no padding and gives the values."""
+        """A view in the unpadded form that checkpoints store, which can be dequantized."""
         (groups, n, _), format = self.qdata.shape, self.format
         width, blocks = -(-self.k // format.elements_per_byte), format.grid(n, self.k)[1]
         qdata = Lazy.of(self.qdata).viewed(lambda t: t.view(torch.uint8).flatten(0, 1)[:, :width])
@@ -71,7 +71,7 @@ class Packed(NamedTuple):
     def copy_qdata(self, source: Quantized) -> bool:
         """Overwrites it with the source's own bytes, if they mean the same here."""
         (groups, n, _), format = self.qdata.shape, self.format
-        source = in_variant(_with_a_scale_a_row(source), format.is_fnuz)
+        source = in_variant(_as_per_row(source), format.is_fnuz)
         layout = source.rowwise
         if layout is None or source.format != format or not self.qdata.numel():
             return False
@@ -111,8 +111,8 @@ def variant_for(format: Format, device: torch.device) -> Format:
     return format._replace(element="e4m3fnuz" if uses_fnuz(device) else "e4m3")
 
 
-def _with_a_scale_a_row(source: Quantized) -> Quantized:
-    """FP8 whose coarser or finer scales happen to be the same all along each row."""
+def _as_per_row(source: Quantized) -> Quantized:
+    """Relabel per-tensor or block FP8 as per-row, if its scales are constant along each row."""
     format, layout = source.format, source.essential().rowwise
     if layout is None or format.scheme not in ("per_tensor", "block_1d"):
         return source

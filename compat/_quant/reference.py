@@ -13,7 +13,7 @@ from compat._quant.formats import ELEMENTS, Format
 from compat._registry.precision import FP8_DTYPE_NAMES
 
 FP8_DTYPES = {element: getattr(torch, name) for element, name in FP8_DTYPE_NAMES.items()}
-LARGEST_MULTIPLIER = 2.0**126  # so that its inverse is a normal number
+MAX_MULTIPLIER = 2.0**126  # so that its inverse is a normal number
 NAN_SCALES = {"e8m0": 0xFF, "e4m3": 0x7F}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # Halfway between neighboring E2M1 values. A tie goes to the even bit pattern.
@@ -43,9 +43,9 @@ def encode(format: Format, rows: Tensor, amax: Tensor | None = None) -> tuple[Te
         multiplier, scales = ((254 - exponents) << 23).view(torch.float32), exponents.byte()
     else:
         assert amax is not None
-        outer = _multiplier(format.scaled_max, amax).view(-1, 1, 1)
-        scales = cast(block_amax * (outer * (1 / element_max)), format.scale)
-        multiplier = (scales.float() * outer.reciprocal()).reciprocal()
+        global_multiplier = _multiplier(format.scaled_max, amax).view(-1, 1, 1)
+        scales = cast(block_amax * (global_multiplier * (1 / element_max)), format.scale)
+        multiplier = (scales.float() * global_multiplier.reciprocal()).reciprocal()
         multiplier.clamp_(max=torch.finfo(torch.float32).max)
         scales = scales.view(torch.uint8)
     scales = scales.where(is_finite, NAN_SCALES.get(format.scale, math.nan))
@@ -97,4 +97,4 @@ def widen(data: Tensor, kind: str) -> Tensor:
 def _multiplier(limit: float, amax: Tensor) -> Tensor:
     # Of two tensors, since torch divides a number by multiplying with the reciprocal.
     quotient = torch.full_like(amax, limit) / amax
-    return quotient.clamp_(max=LARGEST_MULTIPLIER).where(amax > 0, 1)
+    return quotient.clamp_(max=MAX_MULTIPLIER).where(amax > 0, 1)

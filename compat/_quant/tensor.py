@@ -14,11 +14,11 @@ from compat._quant.reference import decode, widen
 from compat._utils.lazy import Lazy
 
 PICKLE_VERSION = 1  # of a weight from `quantize`
-_SLAB = 2**22  # elements that are dequantised at a time, since each takes FP32 copies
+_SLAB = 2**22  # elements that are dequantized at a time, since each takes FP32 copies
 
 
 class Layout(NamedTuple):
-    """One matrix, quantised along its rows. Of two FP4 codes, the first is the low half-byte."""
+    """One matrix, quantized along its rows. Of two FP4 elements, the first is the low half-byte."""
 
     qdata: Lazy
     scales: Lazy
@@ -36,17 +36,17 @@ class Quantized:
     rowwise: Layout | None
     columnwise: Layout | None = None  # of the transpose
     identity: Hashable = None
-    is_variant_known: bool = True  # TE's pickles give OCP and FNUZ codes one name
+    is_variant_known: bool = True  # TE's pickles give OCP and FNUZ one name
     is_swapped: bool = False  # the layouts are those of the tensor's `mT`
     key: str | None = None  # if it is in a file
 
     def __post_init__(self) -> None:
         format, (rows, columns) = self.format, matrix_shape(self.stored_shape)
         if not (self.rowwise or self.columnwise) or not self.dtype.is_floating_point:
-            raise ValueError("a quantised tensor holds no values")
+            raise ValueError("a quantized tensor holds no values")
         for layout, sizes in ((self.rowwise, (rows, columns)), (self.columnwise, (columns, rows))):
             if layout and not _fits(layout, format, *sizes):
-                raise ValueError(f"a quantised tensor's parts do not fit its shape {self.shape}")
+                raise ValueError(f"a quantized tensor's parts do not fit its shape {self.shape}")
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -57,19 +57,19 @@ class Quantized:
 
     @property
     def is_transposable(self) -> bool:
-        """Whether the transpose has the same codes and scales, or is quantised on its own."""
+        """Whether the transpose has the same qdata and scales, or is quantized on its own."""
         return self.format.scheme in ("per_tensor", "block_2d")
 
     @property
     def layout(self) -> Layout:
-        """The one that gives its values."""
+        """The layout that its values are read from."""
         layout = self.rowwise or self.columnwise
         assert layout
         return layout
 
     @property
     def parts(self) -> list[Lazy]:
-        return [part for each in (self.rowwise, self.columnwise) for part in each or () if part]
+        return [part for part in (*(self.rowwise or ()), *(self.columnwise or ())) if part]
 
     @property
     def nbytes(self) -> int:

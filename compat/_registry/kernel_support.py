@@ -77,12 +77,12 @@ def triton_obstacles(gpu: Gpu | None) -> list[str]:
 
 
 def has_ragged_tma(gpu: Gpu | None) -> bool:
-    """Whether Triton can bound each group's loads and stores in the copy engine."""
+    """Whether Triton can bound each group's loads and stores with TMA."""
     return gpu is not None and gpu.arch == "sm_90" and _triton_has_ragged_descriptors()
 
 
 def adapter_kernels_are_faster(gpu: Gpu) -> bool:
-    """Whether our LoRA kernels have been timed ahead of torch's products there."""
+    """Whether our LoRA kernels have been timed ahead of torch's GEMMs there."""
     return gpu.arch == "sm_90"
 
 
@@ -97,7 +97,7 @@ def converts_ocp_fp8(gpu: Gpu | None) -> bool:
 
 
 def triton_overwrites_running_operands() -> bool:
-    """Whether a loop's next step can overwrite registers that its last product is still reading.
+    """Whether a loop's next step can overwrite registers that its last MMA is still reading.
 
     On Hopper, if the left operand is computed in the loop (triton-lang/triton, issue 9433).
     """
@@ -113,7 +113,7 @@ def has_torch_grouped_kernel(gpu: Gpu | None) -> bool:
 
 
 def tf32_is_allowed() -> bool:
-    """Whether the user lets FP32 products round to TF32, on a vendor whose GPUs all have it."""
+    """Whether the user lets FP32 GEMMs round to TF32, on a vendor whose GPUs all have it."""
     import torch
 
     if load_package("torch").vendor != "cuda":
@@ -130,28 +130,6 @@ def te_overrides_fp32_precision() -> bool:
     vendor = load_package("torch").vendor
     rounds = any(row.always_tf32 for row in GEMM_LIBRARIES.values() if row.vendor == vendor)
     return rounds and not tf32_is_allowed()
-
-
-def _triton_interprets() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-@functools.cache
-def _triton_driver_failure() -> str | None:
-    import torch
-    import triton
-
-    try:
-        if torch.cuda.is_available():
-            triton.runtime.driver.active.get_current_target()
-    except Exception as error:
-        return Failure.of(error).description
-    return None
-
-
-@functools.cache
-def _triton_has_ragged_descriptors() -> bool:
-    return importlib.util.find_spec("triton.tools.ragged_tma") is not None
 
 
 @functools.cache
@@ -176,3 +154,25 @@ def te_drops_split_k_tail(gpu: Gpu | None) -> bool:
     number = resolve("transformer_engine_torch.get_cublasLt_version")()
     loaded = Version(f"{number // 10000}.{number // 100 % 100}.{number % 100}")
     return SPLIT_K_TAIL.affects(None, gpu, loaded)
+
+
+def _triton_interprets() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def _triton_driver_failure() -> str | None:
+    import torch
+    import triton
+
+    try:
+        if torch.cuda.is_available():
+            triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        return Failure.of(error).description
+    return None
+
+
+@functools.cache
+def _triton_has_ragged_descriptors() -> bool:
+    return importlib.util.find_spec("triton.tools.ragged_tma") is not None

@@ -29,7 +29,7 @@ def explain(shape: Shape) -> tuple[str | None, dict[str, tuple[str, ...]]]:
 
 
 def measure(shape: Shape, backend: str) -> Timing:
-    """A wrong result is not timed."""
+    """Check the backend's result, and time it only if that is right."""
     x, weight, offs, grad = _operands(shape)
 
     def forward() -> Tensor:
@@ -50,7 +50,7 @@ def measure(shape: Shape, backend: str) -> Timing:
 def _error_by_rows(actual: Tensor, expected: Tensor) -> float:
     """In pieces, since a whole result may not fit in float64."""
     pieces = zip(actual.split(4096), expected.split(4096), strict=True)
-    return float(torch.tensor([error(*each) for each in pieces]).max())  # which keeps a NaN
+    return float(torch.tensor([error(*pair) for pair in pieces]).max())  # which keeps a NaN
 
 
 @functools.lru_cache(maxsize=1)

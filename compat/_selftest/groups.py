@@ -21,7 +21,7 @@ from compat._registry.kernel_support import GEMM_LIBRARIES
 from compat._registry.precision import recipe_name
 from compat._selftest.cases import checkpoints, lora
 from compat._selftest.cases.experts import EXPERTS, QUANTIZED_EXPERTS
-from compat._selftest.cases.grouped_gemm import PRODUCTS
+from compat._selftest.cases.grouped_gemm import GEMMS
 from compat._selftest.cases.quantized import QUANTIZED
 from compat._selftest.cases.recipes import IN_RECIPE
 from compat._selftest.fixtures import experts, grouped_gemm, quantized
@@ -43,7 +43,7 @@ class Group(NamedTuple):
     subject: object  # what each case is given
     obstacles: Callable[[], list[str]] = list
     needed: Need = None
-    surroundings: Callable[[], AbstractContextManager[None]] = dirty_memory
+    context: Callable[[], AbstractContextManager[None]] = dirty_memory
 
 
 def plan() -> list[Plan]:
@@ -56,10 +56,10 @@ def plan() -> list[Plan]:
 def run_case(name: str, case: str) -> Outcome:
     group, start = _groups()[name], time.perf_counter()
     try:
-        with group.surroundings():
+        with group.context():
             group.suite[case](group.subject)
             if torch.cuda.is_initialized():
-                torch.cuda.synchronize()  # or its fault would be laid to the next case
+                torch.cuda.synchronize()  # or the next case would be blamed for its fault
     except SkipTest as skip:
         return Outcome(case, "skipped", str(skip))
     except Exception as error:
@@ -72,7 +72,9 @@ def run_case(name: str, case: str) -> Outcome:
 def _groups() -> dict[str, Group]:
     gpu = current_gpu()
     device = "cuda" if gpu else "cpu"
-    blas = next(n for n, each in GEMM_LIBRARIES.items() if not gpu or each.vendor == gpu.vendor)
+    blas = next(
+        n for n, library in GEMM_LIBRARIES.items() if not gpu or library.vendor == gpu.vendor
+    )
     groups = [
         *(group for backend in BACKENDS for group in _of_backend(backend, device, blas)),
         *(
@@ -90,17 +92,17 @@ def _groups() -> dict[str, Group]:
 def _of_backend(backend: str, device: str, blas: str) -> Iterator[Group]:
     needs: dict[str, Need] = {"triton": "always", "torch": "always", blas: "with TE"}
     needed, setting = needs.get(backend), (backend, device, torch.bfloat16)
-    obstacles = partial(_product_obstacles, run := grouped_gemm.Runner(*setting))
-    yield Group(f"grouped_mm/{backend}", PRODUCTS, run, obstacles, needed)
+    obstacles = partial(_gemm_obstacles, run := grouped_gemm.Runner(*setting))
+    yield Group(f"grouped_mm/{backend}", GEMMS, run, obstacles, needed)
     yield Group(f"experts/{backend}", EXPERTS, experts.Runner(*setting), obstacles, needed)
     needed = None if backend == blas else needed  # whose formats depend on the GPU
     for format in quantized.FORMATS if isinstance(BACKENDS[backend], TakesQuantized) else ():
         in_format, suite = quantized.Runner(*setting, format), Suite(QUANTIZED | QUANTIZED_EXPERTS)
-        obstacles = partial(_product_obstacles, in_format)
+        obstacles = partial(_gemm_obstacles, in_format)
         yield Group(f"{format}/{backend}", suite, in_format, obstacles, needed)
 
 
-def _product_obstacles(run: grouped_gemm.Runner | quantized.Runner) -> list[str]:
+def _gemm_obstacles(run: grouped_gemm.Runner | quantized.Runner) -> list[str]:
     if run.backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         return ["TRITON_INTERPRET=1 keeps its kernels off the GPU"]
     return grouped_gemm.obstacles_of(run.backend, run.operands([1], 128, 128))

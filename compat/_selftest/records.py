@@ -30,7 +30,7 @@ class GroupResult(NamedTuple):
     seconds: float = 0.0
 
     def having(self, status: Status) -> list[Outcome]:
-        return [each for each in self.outcomes if each.status == status]
+        return [outcome for outcome in self.outcomes if outcome.status == status]
 
     @property
     def status(self) -> Status:
@@ -40,7 +40,7 @@ class GroupResult(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """For `--bench`. `precision` is a dtype's name, or the format of a quantised weight."""
+    """For `--bench`. `precision` is a dtype's name, or the format of a quantized weight."""
 
     experts: int
     k: int
@@ -59,14 +59,14 @@ class Timing(NamedTuple):
     training_ms: float | None = None
 
 
-class Race(NamedTuple):
+class Bench(NamedTuple):
     shape: Shape
     auto: str | None
     timings: dict[str, Timing]
 
     @property
     def fastest(self) -> str | None:
-        times = {name: each.training_ms for name, each in self.timings.items() if each.training_ms}
+        times = {name: t.training_ms for name, t in self.timings.items() if t.training_ms}
         return min(times, key=times.__getitem__, default=None)
 
 
@@ -75,12 +75,15 @@ class Run:
     is_bench: bool
     report: Report | None = None
     groups: list[GroupResult] = field(default_factory=list)
-    races: list[Race] = field(default_factory=list)
+    races: list[Bench] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # beside the cases that failed
     seconds: float = 0.0
 
     @property
     def passed(self) -> bool:
-        timings = (each for race in self.races for each in race.timings.values())
-        statuses = [*(each.status for each in self.groups), *(each.status for each in timings)]
+        timings = (timing for bench in self.races for timing in bench.timings.values())
+        statuses = [
+            *(group.status for group in self.groups),
+            *(timing.status for timing in timings),
+        ]
         return not self.problems and "failed" not in statuses

@@ -11,12 +11,14 @@ from rich.text import Text
 
 from compat import __version__
 from compat._environment.report import Report
-from compat._selftest.records import GroupResult, Outcome, Race, Run, Status
+from compat._selftest.records import Bench, GroupResult, Outcome, Run, Status
 from compat._utils.printable import printable, printable_lines
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "dim"}
 _COUNTED: tuple[Status, ...] = ("passed", "failed", "skipped")
-_MOST_FAILURES = 5  # of one group; after a fault on the GPU, all its later cases fail alike
+_MAX_FAILURES = 5  # of one group; after a fault on the GPU, all its later cases fail alike
+_JSON_VERSION = 1
+_NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def show_machine(report: Report, console: Console) -> None:
@@ -38,11 +40,11 @@ def show_group(result: GroupResult, console: Console) -> None:
     )
 
 
-def show_race(race: Race, console: Console) -> None:
-    console.print(f"{race.shape!s:34}{'Forward':>12}{'And backward':>14}", style="bold")
-    for name, timing in race.timings.items():
+def show_race(bench: Bench, console: Console) -> None:
+    console.print(f"{bench.shape!s:34}{'Forward':>12}{'And backward':>14}", style="bold")
+    for name, timing in bench.timings.items():
         if timing.status == "passed":
-            marks = ["auto"] * (name == race.auto) + ["fastest"] * (name == race.fastest)
+            marks = ["auto"] * (name == bench.auto) + ["fastest"] * (name == bench.fastest)
             text = f"{timing.forward_ms:23.3f} ms{timing.training_ms:11.3f} ms  {', '.join(marks)}"
         else:
             text = f"{timing.status}: {printable_lines(timing.reason)}"
@@ -60,13 +62,13 @@ def show_ending(run: Run, console: Console) -> None:
         console.print(Padding.indent(", ".join(groups), 2), style="dim")
     for result in run.groups:
         failures = result.having("failed")
-        for outcome in failures[:_MOST_FAILURES]:
+        for outcome in failures[:_MAX_FAILURES]:
             _show_failure(f"{result.plan.name} {outcome.name}", outcome.reason, console)
-        if failures[_MOST_FAILURES:]:
-            console.print(f"\n{len(failures) - _MOST_FAILURES} more failed in {result.plan.name}.")
+        if failures[_MAX_FAILURES:]:
+            console.print(f"\n{len(failures) - _MAX_FAILURES} more failed in {result.plan.name}.")
     for problem in run.problems:
         _show_failure("Failed", problem, console)
-    counts = (f"{sum(len(g.having(each)) for g in run.groups)} {each}" for each in _COUNTED)
+    counts = (f"{sum(len(g.having(kind)) for g in run.groups)} {kind}" for kind in _COUNTED)
     tally = f": {', '.join(counts)}" if run.groups else ""
     verdict = "Passed" if run.passed else "Failed"
     console.print(f"\n{verdict} in {run.seconds:.0f} s{tally}.", style=_STYLES[verdict.lower()])
@@ -77,11 +79,7 @@ def _show_failure(title: str, reason: str, console: Console) -> None:
 
 
 def _row(name: str, status: str, *numbers: object) -> str:
-    return (f"{name:30}{status:8}" + "".join(f"{each:>9}" for each in numbers)).rstrip()
-
-
-_JSON_VERSION = 1
-_NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+    return (f"{name:30}{status:8}" + "".join(f"{number:>9}" for number in numbers)).rstrip()
 
 
 def files_of(run: Run) -> dict[str, bytes]:
@@ -101,15 +99,15 @@ def as_json(run: Run) -> str:
     }
     if run.is_bench:
         document["shapes"] = [
-            race.shape._asdict()
-            | {"auto": race.auto, "fastest": race.fastest}
-            | {"backends": {name: each._asdict() for name, each in race.timings.items()}}
-            for race in run.races
+            bench.shape._asdict()
+            | {"auto": bench.auto, "fastest": bench.fastest}
+            | {"backends": {name: timing._asdict() for name, timing in bench.timings.items()}}
+            for bench in run.races
         ]
     else:
         document["groups"] = [
             {"name": result.plan.name, "status": result.status, "seconds": result.seconds}
-            | {"cases": [each._asdict() for each in result.outcomes]}
+            | {"cases": [outcome._asdict() for outcome in result.outcomes]}
             for result in run.groups
         ]
     return json.dumps(document, indent=2)
@@ -122,7 +120,7 @@ def as_junit(run: Run) -> bytes:
         suites["machine"] = [Outcome("requirements", "failed", "\n".join(run.problems))]
     root = ElementTree.Element("testsuites", name="compat selftest", time=f"{run.seconds:.3f}")
     for name, outcomes in suites.items():
-        statuses = [each.status for each in outcomes]
+        statuses = [outcome.status for outcome in outcomes]
         suite = ElementTree.SubElement(
             root,
             "testsuite",
@@ -131,16 +129,18 @@ def as_junit(run: Run) -> bytes:
             failures=str(statuses.count("failed")),
             errors="0",
             skipped=str(statuses.count("skipped")),
-            time=f"{sum(each.seconds for each in outcomes):.3f}",
+            time=f"{sum(outcome.seconds for outcome in outcomes):.3f}",
         )
-        for each in outcomes:
+        for outcome in outcomes:
             case = ElementTree.SubElement(
-                suite, "testcase", classname=name, name=each.name, time=f"{each.seconds:.3f}"
+                suite, "testcase", classname=name, name=outcome.name, time=f"{outcome.seconds:.3f}"
             )
-            if each.status != "passed":
-                tag = "failure" if each.status == "failed" else "skipped"
-                detail = ElementTree.SubElement(case, tag, message=_NOT_IN_XML.sub("", each.reason))
-                detail.text = _NOT_IN_XML.sub("", each.traceback)
+            if outcome.status != "passed":
+                tag = "failure" if outcome.status == "failed" else "skipped"
+                detail = ElementTree.SubElement(
+                    case, tag, message=_NOT_IN_XML.sub("", outcome.reason)
+                )
+                detail.text = _NOT_IN_XML.sub("", outcome.traceback)
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)
     return document

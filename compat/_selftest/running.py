@@ -12,8 +12,10 @@ from compat._environment.isolation import Accident, run_steps
 from compat._environment.packages import require_torch
 from compat._environment.report import Report
 from compat._environment.survey import probe
-from compat._selftest.records import GroupResult, Outcome, Plan, Race, Shape, Timing
+from compat._selftest.records import Bench, GroupResult, Outcome, Plan, Shape, Timing
 from compat._utils.errors import InvalidValue, Unavailable, did_you_mean
+
+_ROUNDS = 3
 
 
 def in_child(module: str, function: str, *arguments: object) -> Any:
@@ -23,32 +25,32 @@ def in_child(module: str, function: str, *arguments: object) -> Any:
 
 def survey(timeout: float) -> tuple[Report, list[Plan]]:
     found = run_steps({"report": probe, "plan": partial(in_child, "groups", "plan")}, timeout)
-    for each in found.values():
-        if isinstance(each, Accident):
+    for result in found.values():
+        if isinstance(result, Accident):
             raise Unavailable(
-                f"No case could start: {each.description.rstrip('.')}. `compat doctor` says more."
+                f"No case could start: {result.description.rstrip('.')}. `compat doctor` says more."
             )
     return found["report"], found["plan"]
 
 
 def chosen(plans: list[Plan], words: Sequence[str]) -> list[Plan]:
-    """A word is a group's name, or either half of one."""
+    """The plans that `words` name. A word is a group's name, or either half of one."""
     known = {plan.name: {plan.name, *plan.name.split("/")} for plan in plans}
-    every = sorted({word for each in known.values() for word in each})
+    every = sorted({word for aliases in known.values() for word in aliases})
     for word in words:
         if word not in every:
-            halves = ", ".join(each for each in every if "/" not in each)
+            halves = ", ".join(word for word in every if "/" not in word)
             hint = did_you_mean(word, every)
             raise InvalidValue(f"{word!r} names no group.{hint} The names are made of {halves}.")
     return [plan for plan in plans if not words or known[plan.name].intersection(words)]
 
 
 def run_groups(plans: list[Plan], timeout: float, jobs: int) -> Iterator[GroupResult]:
-    """In the order in which they end."""
+    """Yield each group's result as it ends."""
     pool = ThreadPoolExecutor(jobs)
     try:
         started = [pool.submit(_run_group, plan, timeout) for plan in plans]
-        yield from (each.result() for each in as_completed(started))
+        yield from (future.result() for future in as_completed(started))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -60,8 +62,8 @@ def _run_group(plan: Plan, timeout: float) -> GroupResult:
     start = time.perf_counter()
     ended = run_steps(steps, timeout)
     outcomes = [
-        Outcome(case, "failed", each.description) if isinstance(each, Accident) else each
-        for case, each in ended.items()
+        Outcome(case, "failed", result.description) if isinstance(result, Accident) else result
+        for case, result in ended.items()
     ]
     # Not tried in a new child: a backend that hangs would cost the time limit for each.
     left = plan.cases[len(ended) :]
@@ -91,22 +93,20 @@ def coverage_problems(results: list[GroupResult], report: Report, vendor: str | 
     return problems or (["No case ran"] if len(skipped) == len(results) else [])
 
 
-_ROUNDS = 3
-
-
-def race(shape: Shape, timeout: float) -> Race:
+def race(shape: Shape, timeout: float) -> Bench:
+    """Time every backend that can run this shape."""
     (found,) = run_steps({"": partial(in_child, "bench", "explain", shape)}, timeout).values()
     if isinstance(found, Accident):
         raise Unavailable(f"The operands of {shape} could not be made: {found.description}")
     auto, obstacles = found
-    timings = {name: Timing("skipped", "; ".join(each)) for name, each in obstacles.items() if each}
+    timings = {name: Timing("skipped", "; ".join(why)) for name, why in obstacles.items() if why}
     while pending := [name for name in obstacles if name not in timings]:
         timings |= _rounds(shape, pending, timeout)
-    return Race(shape, auto, {name: timings[name] for name in obstacles})
+    return Bench(shape, auto, {name: timings[name] for name in obstacles})
 
 
 def _rounds(shape: Shape, backends: list[str], timeout: float) -> dict[str, Timing]:
-    """Each backend's medians; or only the failure of one, which spoils its process."""
+    """Each backend's median times. If one fails, only that failure, since it ends the process."""
     # They take turns, since a GPU at its power limit slows down as it warms up.
     steps = {
         f"{name}/{turn}": partial(in_child, "bench", "measure", shape, name)
@@ -121,8 +121,8 @@ def _rounds(shape: Shape, backends: list[str], timeout: float) -> dict[str, Timi
     return {
         name: Timing(
             "passed",
-            forward_ms=statistics.median(each.forward_ms for each in timings),
-            training_ms=statistics.median(each.training_ms for each in timings),
+            forward_ms=statistics.median(timing.forward_ms for timing in timings),
+            training_ms=statistics.median(timing.training_ms for timing in timings),
         )
         for name, timings in turns.items()
     }

@@ -19,7 +19,7 @@ class Suite(dict[str, Callable[[Any], object]]):
         """Add the function once for each combination. A mapping's keys name its values."""
 
         def add(check: Check) -> Check:
-            for chosen in product(*(_labelled(*each) for each in choices.items())):
+            for chosen in product(*(_labeled(*choice) for choice in choices.items())):
                 labels = ", ".join(label for label, _ in chosen)
                 name = f"{check.__name__}[{labels}]" if labels else check.__name__
                 values = (value for _, value in chosen)
@@ -39,13 +39,13 @@ def skip_for(obstacles: Iterable[str]) -> None:
     skip_if(reason, reason)
 
 
-def _labelled(name: str, values: Iterable[Any]) -> list[tuple[str, Any]]:
+def _labeled(name: str, values: Iterable[Any]) -> list[tuple[str, Any]]:
     if isinstance(values, Mapping):
         return list(values.items())
     return [(f"{name}={str(value).removeprefix('torch.')}", value) for value in values]
 
 
-# For the norm of one product's error: twice one rounding of the result.
+# For the norm of one GEMM's error: twice one rounding of the result.
 TOLERANCES = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32: 1e-5, torch.float64: 1e-12}
 
 
@@ -55,14 +55,14 @@ def expect(holds: object, otherwise: str) -> None:
 
 
 def error(actual: Tensor, expected: Tensor) -> float:
-    """The norm of the difference, as a share of the expected norm."""
+    """The norm of the difference, relative to the expected norm."""
     actual, expected = actual.detach().double(), expected.detach().double()
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
 
 
 def assert_within(errors: Mapping[str, float], limit: float) -> None:
-    for name, each in errors.items():
-        expect(each < limit, f"{name} is off by {each:.2g}, and the limit is {limit:.2g}")
+    for name, value in errors.items():
+        expect(value < limit, f"{name} is off by {value:.2g}, and the limit is {limit:.2g}")
 
 
 def assert_close(

@@ -21,7 +21,7 @@ MOVED = {
         "_load:_load_te _save:_save_te _get_extra_state _set_extra_state _register_parameter",
     ),
     "_backends.experts": ("_backends.moe", ""),  # the parent of the next three
-    "_backends.experts.gates": ("_backends.activations", "Gate"),
+    "_backends.experts.gates": ("_backends.activations", "Gate:Activation"),
     "_backends.experts.hook": ("_backends.integrations.transformers", "_Registration"),
     "_backends.experts.quantizing": (
         "_backends.integrations.transformers",

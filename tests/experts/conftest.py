@@ -6,7 +6,7 @@ from compat._environment.report import Gpu
 from compat._selftest.fixtures.experts import Runner
 
 ON_CPU = ("triton", "torch")
-# `triton/ARCH` runs the kernels on pointers, in that GPU's tiles, on the GPU at hand.
+# `triton/ARCH` runs the kernels on pointers, in that GPU's tile configs, on the GPU at hand.
 ON_GPU = ("auto", "torch", "cublaslt", "hipblaslt", "triton/gfx950")
 
 
@@ -21,7 +21,7 @@ def run(request, monkeypatch, dirty_memory, few_slots):
     name, _, arch = variant.partition("/")
     if arch:
         monkeypatch.setattr(
-            "compat._backends.problem.torch_gpu", lambda index: Gpu(arch, arch, "rocm")
+            "compat._backends.problem.torch_gpu", lambda topk_ids: Gpu(arch, arch, "rocm")
         )
     # Triton's interpreter has no BF16 arithmetic.
     dtype = torch.bfloat16 if device == "cuda" else torch.float16

@@ -1,4 +1,4 @@
-"""The block on each backend, fused or composed, against float64."""
+"""The block on each backend, fused or not, against float64."""
 
 import functools
 
@@ -19,9 +19,9 @@ def test_the_selftests_cases(run, case):
     EXPERTS[case](run)
 
 
-def test_a_product_in_several_launches(run, monkeypatch):
+def test_a_gemm_in_several_launches(run, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("compat._backends.kernels.fused_gemm._TERMS_PER_LAUNCH", 1)
+    monkeypatch.setattr("compat._backends.kernels.fused_gemm._K_PER_LAUNCH", 1)
     run.check(Case(**LORA, tokens=40_001 if run.device == "cuda" else 131))
 
 
@@ -34,39 +34,39 @@ def test_any_rank(run, up, down):
 @given(st.lists(st.sampled_from([-1, 0, 2, 3, 4, 2**40]), min_size=30, max_size=30))
 def test_placeholders_and_repeats(run, chosen):
     case = Case(tokens=10, **LORA)
-    index = torch.tensor(chosen, device=run.device).view(10, 3)
-    run.check(case, run.operands(case)[0], index)
+    topk_ids = torch.tensor(chosen, device=run.device).view(10, 3)
+    run.check(case, run.operands(case)[0], topk_ids)
 
 
 @pytest.mark.parametrize(
-    "trainable", ["x", "weights", "up_a down_b", "up_b down_a", "up_bias down"]
+    "trainable", ["x", "topk_weights", "up_a down_b", "up_b down_a", "up_bias down"]
 )
 def test_only_what_trains_gets_a_gradient(run, trainable):
-    tensors, index = run.operands(EVERYTHING)
+    tensors, topk_ids = run.operands(EVERYTHING)
     for name, tensor in tensors.items():
         tensor.requires_grad_(name in trainable.split())
-    run.check(EVERYTHING, tensors, index)
+    run.check(EVERYTHING, tensors, topk_ids)
 
 
 def test_strided_operands_and_other_dtypes(run):
     case = Case(**LORA)
-    tensors, index = run.operands(case)
-    for name in ("x", "weights", "up_a", "up_b"):
+    tensors, topk_ids = run.operands(case)
+    for name in ("x", "topk_weights", "up_a", "up_b"):
         tensors[name] = tensors[name].detach().float().requires_grad_()
-    for name in ("x", "weights", "down"):
+    for name in ("x", "topk_weights", "down"):
         tensors[name] = tensors[name].detach().mT.contiguous().mT.requires_grad_()
-    run.check(case, tensors, index.int().T.contiguous().T)
-    case.block(tensors, index, run.backend).sum().backward()  # a gradient with strides of zero
+    run.check(case, tensors, topk_ids.int().T.contiguous().T)
+    case.block(tensors, topk_ids, run.backend).sum().backward()  # a gradient with strides of zero
     assert tensors["x"].grad.isfinite().all()
 
 
 def test_autocast(run):
     case = Case(**LORA, has_bias=True)
-    tensors, index = case.tensors(run.device, torch.float32), case.index(run.device)
+    tensors, topk_ids = case.tensors(run.device, torch.float32), case.topk_ids(run.device)
     block = torch.autocast(run.device, run.dtype)(
         functools.partial(case.block, backend=run.backend)
     )
-    run.check(case, tensors, index, block)
+    run.check(case, tensors, topk_ids, block)
 
 
 def test_a_hook_that_hands_saved_tensors_back_in_another_layout(run):
@@ -89,19 +89,19 @@ def test_compiled_whole_for_any_number_of_tokens(run, case):
 
 def test_the_full_update_is_never_formed_nor_a_frozen_weight_s_gradient(run):
     case, sizes = Case(**LORA, tokens=4), set()
-    tensors, index = run.operands(case)
+    tensors, topk_ids = run.operands(case)
 
     class Sizes(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
             if not func.is_view:
                 leaves = torch.utils._pytree.tree_leaves(result)
-                sizes.update(each.numel() for each in leaves if torch.is_tensor(each))
+                sizes.update(leaf.numel() for leaf in leaves if torch.is_tensor(leaf))
             return result
 
     tensors["up"].requires_grad_(False), tensors["down"].requires_grad_(False)
     with Sizes():
-        with_gradients(case.block(tensors, index, run.backend), tensors)
+        with_gradients(case.block(tensors, topk_ids, run.backend), tensors)
     assert max(sizes) < tensors["down"].numel()
 
 
@@ -109,7 +109,7 @@ def test_the_full_update_is_never_formed_nor_a_frozen_weight_s_gradient(run):
     ("change", "error", "message"),
     [
         (lambda t, i: ({"x": t["x"][:, :-1]}, i), ValueError, r"\[tokens, 80\]"),
-        (lambda t, i: ({"weights": t["weights"][1:]}, i), ValueError, "top_k"),
+        (lambda t, i: ({"topk_weights": t["topk_weights"][1:]}, i), ValueError, "top_k"),
         (lambda t, i: ({}, i.float()), TypeError, "int32 or int64"),
         (lambda t, i: ({"x": t["x"].long()}, i), TypeError, "floating-point"),
         (lambda t, i: ({}, i.to("meta")), ValueError, "one device"),
@@ -117,6 +117,6 @@ def test_the_full_update_is_never_formed_nor_a_frozen_weight_s_gradient(run):
 )
 def test_bad_input(change, error, message):
     tensors = Case().tensors("cpu", torch.float32)
-    changed, index = change(tensors, Case().index("cpu"))
+    changed, topk_ids = change(tensors, Case().topk_ids("cpu"))
     with pytest.raises(error, match=message):
-        Case().block(tensors | changed, index, "auto")
+        Case().block(tensors | changed, topk_ids, "auto")

@@ -35,7 +35,7 @@ def real_experts(family):
     with torch.device("meta"):
         config = transformers.CONFIG_MAPPING[family](hidden_size=hidden, **fields)
         model = transformers.AutoModel.from_config(config, experts_implementation="eager")
-    module = next(each for each in model.modules() if hasattr(each, "is_transposed"))
+    module = next(module for module in model.modules() if hasattr(module, "is_transposed"))
     for parameter in module.to_empty(device="cuda").bfloat16().parameters():
         torch.nn.init.normal_(parameter, std=0.05)  # so that gpt-oss's clamps take part
     return module
@@ -46,17 +46,19 @@ def test_as_close_to_float64_as_transformers_eager_path(family):
     torch.manual_seed(0)
     eager, (hidden, _, top_k) = real_experts(family), FAMILIES[family]
     x = torch.randn(600, hidden, device="cuda").bfloat16()
-    weights, index = torch.randn(600, top_k + 1, device="cuda").softmax(1).bfloat16().topk(top_k)
+    weights, topk_ids = torch.randn(600, top_k + 1, device="cuda").softmax(1).bfloat16().topk(top_k)
 
     def results(module, dtype):
-        inputs = {"x": x.to(dtype).detach(), "weights": weights.to(dtype).detach()}
-        out = module(inputs["x"].requires_grad_(), index, inputs["weights"].requires_grad_())
+        inputs = {"x": x.to(dtype).detach(), "topk_weights": weights.to(dtype).detach()}
+        out = module(
+            inputs["x"].requires_grad_(), topk_ids, inputs["topk_weights"].requires_grad_()
+        )
         return with_gradients(out, inputs | dict(module.named_parameters()))
 
     exact = results(copy.deepcopy(eager).double(), torch.float64)
-    theirs = {name: error(each, exact[name]) for name, each in results(eager, x.dtype).items()}
+    theirs = {name: error(value, exact[name]) for name, value in results(eager, x.dtype).items()}
     assert not compat.use_experts(eager).unfused
-    ours = {name: error(each, exact[name]) for name, each in results(eager, x.dtype).items()}
+    ours = {name: error(value, exact[name]) for name, value in results(eager, x.dtype).items()}
     print(family, {name: f"{ours[name]:.4f} / {theirs[name]:.4f}" for name in ours})
     assert all(ours[name] <= 1.02 * theirs[name] for name in ours)
 
@@ -66,9 +68,9 @@ def test_float16():
 
 
 def step(case):
-    tensors, index = case.tensors("cuda", torch.bfloat16), case.index("cuda")
+    tensors, topk_ids = case.tensors("cuda", torch.bfloat16), case.topk_ids("cuda")
     return lambda: torch.autograd.grad(
-        case.block(tensors, index, "auto").sum(), [*tensors.values()]
+        case.block(tensors, topk_ids, "auto").sum(), [*tensors.values()]
     )
 
 
@@ -78,24 +80,24 @@ def test_no_sync_and_no_compile_for_a_new_number_of_tokens(monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: pytest.fail(k["repr"]))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for each in steps:
-            assert len(each()) == 10
+        for run_step in steps:
+            assert len(run_step()) == 10
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
 
 def test_a_cuda_graph_follows_new_routing():
     case = Case(**LORA)
-    tensors, index = case.tensors("cuda", torch.bfloat16), case.index("cuda")
+    tensors, topk_ids = case.tensors("cuda", torch.bfloat16), case.topk_ids("cuda")
 
     def run():
-        out = case.block(tensors, index, "auto")
+        out = case.block(tensors, topk_ids, "auto")
         return out.detach(), torch.autograd.grad(out.square().sum(), [*tensors.values()])
 
     run()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = run()
-    index.copy_(case.index("cuda"))
+    topk_ids.copy_(case.topk_ids("cuda"))
     graph.replay()
     torch.testing.assert_close(replayed, run(), rtol=0, atol=0)
 
@@ -103,12 +105,12 @@ def test_a_cuda_graph_follows_new_routing():
 @pytest.mark.xdist_group("huge")
 def test_more_than_2_to_the_31_elements():
     case = Case(tokens=2**17 + 64, top_k=2, experts=2, hidden=64, inner=4096, **LORA)
-    tensors, index = case.tensors("cuda", torch.bfloat16), case.index("cuda")
+    tensors, topk_ids = case.tensors("cuda", torch.bfloat16), case.topk_ids("cuda")
     x = tensors["x"]
-    out = case.block(tensors, index, "auto")
+    out = case.block(tensors, topk_ids, "auto")
     (grad,) = torch.autograd.grad(out[-64:].sum(), x)
-    last = tensors | {name: tensors[name][-64:] for name in ("x", "weights")}
-    expected = case.block(last, index[-64:], "auto")
+    last = tensors | {name: tensors[name][-64:] for name in ("x", "topk_weights")}
+    expected = case.block(last, topk_ids[-64:], "auto")
     assert torch.equal(out[-64:], expected)
     assert torch.equal(grad, torch.autograd.grad(expected.sum(), x)[0])
 
@@ -121,8 +123,8 @@ def gradients(model):
     input_ids = zoo.tokens()["input_ids"].cuda()
     model.zero_grad()
     model(input_ids, labels=input_ids, use_cache=False).loss.backward()
-    grads = (each.grad for each in model.parameters() if each.requires_grad)
-    return torch.cat([getattr(each, "to_local", each.detach)().flatten() for each in grads])
+    grads = (param.grad for param in model.parameters() if param.requires_grad)
+    return torch.cat([getattr(grad, "to_local", grad.detach)().flatten() for grad in grads])
 
 
 @pytest.mark.parametrize("how", ["recompute", "compile", "fsdp"])

@@ -3,11 +3,12 @@ import torch
 
 import compat
 from compat._backends.grouped_gemm import dispatch, triton_backend
+from compat._backends.kernels import configs
 from compat._environment.report import Gpu
 from compat._selftest.fixtures.grouped_gemm import Runner
 
 ON_CPU = ("auto", "torch", "triton", "registered")
-# `triton/ARCH` runs the portable kernels in that GPU's tiles, on the GPU at hand.
+# `triton/ARCH` runs the kernels without TMA, in that GPU's tile configs, on the GPU at hand.
 ON_GPU = (
     *("auto", "torch", "triton", "cublaslt", "hipblaslt", "cublaslt_grouped", "registered"),
     *("triton/sm_90", "triton/sm_80", "triton/gfx942", "triton/gfx950"),
@@ -22,7 +23,7 @@ def careless_matmul(x, weight, offs):
     return out
 
 
-def careless_outer(left, right, offs):
+def careless_wgrad(left, right, offs):
     out = left.new_empty(len(offs), right.shape[1], left.shape[1]).mT
     for group, (start, end) in enumerate(zip([0, *offs], offs, strict=False)):
         if end > start:
@@ -43,12 +44,12 @@ def run(request, monkeypatch, dirty_memory, few_slots):
     if arch:
         gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
         monkeypatch.setattr("compat._backends.problem.torch_gpu", lambda index: gpu)
-        monkeypatch.setattr(triton_backend, "has_ragged_tma", lambda gpu: False)
+        monkeypatch.setattr(configs, "has_ragged_tma", lambda gpu: False)
         # One of its own, which repeats no launch that was chosen for the real GPU.
         monkeypatch.setitem(dispatch.BACKENDS, "triton", triton_backend.TritonBackend())
     # Triton's interpreter has no BF16 arithmetic.
     runner = Runner(name, device, torch.bfloat16 if device == "cuda" else torch.float16)
-    with compat.register_backend("registered", careless_matmul, careless_outer):
+    with compat.register_backend("registered", careless_matmul, careless_wgrad):
         explanation = compat.explain_grouped_mm(*runner.operands([1])[:3], backend=name)
         if explanation.backend is None:
             pytest.skip("; ".join(explanation.obstacles[name]))

@@ -37,7 +37,7 @@ def test_wrong_arguments_get_a_clear_error(function, change, error, message):
 
 
 def test_meta_tensors_give_the_shape():
-    assert compat.grouped_mm(*(each.to("meta") for each in GOOD.values())).shape == (6, 8)
+    assert compat.grouped_mm(*(tensor.to("meta") for tensor in GOOD.values())).shape == (6, 8)
 
 
 def test_the_result_is_torchs_own():

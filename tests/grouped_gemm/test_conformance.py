@@ -10,16 +10,16 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compat
-from compat._selftest.cases.grouped_gemm import PRODUCTS
+from compat._selftest.cases.grouped_gemm import GEMMS
 from compat._selftest.fixtures.grouped_gemm import UNEVEN, assert_conforms, reference
 from compat._selftest.suite import TOLERANCES, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deterministic", "ignore::RuntimeWarning")
 
 
-@pytest.mark.parametrize("case", PRODUCTS)
+@pytest.mark.parametrize("case", GEMMS)
 def test_the_selftests_cases(run, case):
-    PRODUCTS[case](run)
+    GEMMS[case](run)
 
 
 def test_no_groups(run):
@@ -39,7 +39,7 @@ def test_the_result_can_be_changed_in_place(run, sizes, n):
 def test_no_operand_is_kept_alive(run):
     operands = run.operands([6, 11], 40, 56)
     assert_conforms(run, *operands)
-    storages = [StorageWeakRef(each.untyped_storage()) for each in operands]
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in operands]
     del operands
     gc.collect()
     assert all(storage.expired() for storage in storages)
@@ -68,7 +68,7 @@ def test_autocast(run):
     assert_conforms(under_autocast, x, weight, offs, bias, 2 * TOLERANCES[run.dtype])
 
 
-class Products(TorchDispatchMode):
+class OpRecorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.names = []
@@ -79,8 +79,8 @@ class Products(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("frozen", "product"), [(0, "grouped_outer"), (1, "grouped_mm")])
-def test_a_frozen_operand_costs_no_product_and_no_memory(run, frozen, product):
+@pytest.mark.parametrize(("frozen", "op"), [(0, "grouped_outer"), (1, "grouped_mm")])
+def test_a_frozen_operand_costs_no_gemm_and_no_memory(run, frozen, op):
     operands = run.operands(UNEVEN, bias=False)
     operands[frozen].requires_grad_(False)
     assert_conforms(run, *operands)
@@ -88,9 +88,9 @@ def test_a_frozen_operand_costs_no_product_and_no_memory(run, frozen, product):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         out = run(*operands)
     assert [t.shape for t in saved if t.is_floating_point()] == [operands[frozen].shape]
-    with Products() as products:
+    with OpRecorder() as ops:
         out.backward(torch.ones_like(out))
-    assert products.names == [f"compat::{product}"]
+    assert ops.names == [f"compat::{op}"]
 
 
 def test_second_derivatives(run):
@@ -100,7 +100,7 @@ def test_second_derivatives(run):
         return torch.autograd.grad(grads, [x, weight], [torch.ones_like(g) / 64 for g in grads])
 
     x, weight, offs, _ = run.operands([13, 0, 20])
-    exact = [each.detach().double().requires_grad_() for each in (x, weight)]
+    exact = [tensor.detach().double().requires_grad_() for tensor in (x, weight)]
     pairs = zip(penalty_grads(run, x, weight), penalty_grads(reference, *exact), strict=True)
     for actual, expected in pairs:
         assert_close(actual, expected, 3 * TOLERANCES[run.dtype])

@@ -12,7 +12,7 @@ from compat._backends.problem import Problem
 from compat._environment.report import Blas, Gpu, TransformerEngine
 from compat._registry import capabilities
 from compat._selftest.fixtures.grouped_gemm import Runner, assert_conforms
-from tests.grouped_gemm.conftest import careless_matmul, careless_outer
+from tests.grouped_gemm.conftest import careless_matmul, careless_wgrad
 from tests.real_installs import B200, H100, MI355X
 
 QWEN, MIXTRAL = (65536, 128, 2048, 1536), (65536, 8, 4096, 28672)
@@ -135,7 +135,7 @@ def test_a_preferred_backend_runs_where_it_can_until_it_is_removed():
 
     fitting, odd = CPU.operands([3, 5], k=32), CPU.operands([3, 5], k=30)
     with compat.register_backend(
-        "ours", careless_matmul, careless_outer, obstacles=obstacles, prefer=True
+        "ours", careless_matmul, careless_wgrad, obstacles=obstacles, prefer=True
     ) as handle:
         assert compat.explain_grouped_mm(*fitting[:3]).backend == "ours"
         declined = compat.explain_grouped_mm(*odd[:3])
@@ -148,7 +148,7 @@ def test_a_preferred_backend_runs_where_it_can_until_it_is_removed():
 
 
 def test_a_registered_backends_wrong_result_is_caught():
-    wrong = compat.register_backend("ours", lambda x, weight, offs: x, careless_outer)
+    wrong = compat.register_backend("ours", lambda x, weight, offs: x, careless_wgrad)
     with wrong, pytest.raises(ValueError, match=r"'ours' must return \(\(3, 48\)"):
         replace(CPU, backend="ours")(*CPU.operands([3]))
 
@@ -156,4 +156,4 @@ def test_a_registered_backends_wrong_result_is_caught():
 @pytest.mark.parametrize("name", ["auto", "triton", "", None])
 def test_a_taken_or_empty_name_is_refused(name):
     with pytest.raises(ValueError, match="cannot name a new backend"):
-        compat.register_backend(name, careless_matmul, careless_outer)
+        compat.register_backend(name, careless_matmul, careless_wgrad)

@@ -100,7 +100,7 @@ def test_as_a_threads_first_cuda_call(run):
 
 @pytest.mark.parametrize("ends", BAD_OFFSETS, ids=str)
 def test_bad_offsets_on_the_gpu_warn_and_read_nothing_out_of_bounds(run, ends, monkeypatch):
-    x, weight, _, bias = (spread(each, 0, margin=512) for each in run.operands([50, 50, 50]))
+    x, weight, _, bias = (spread(tensor, 0, margin=512) for tensor in run.operands([50, 50, 50]))
     offs, grad = torch.tensor(ends, device="cuda"), spread(torch.ones(150, 48).to(x), 0, margin=512)
     if syncs(run, x, weight):
         with pytest.raises(ValueError, match="each group's end"):
@@ -135,7 +135,7 @@ def test_more_than_2_31_elements(run, sizes, k, n):
         return tensor[-300:] if len(tensor) == len(x) else tensor[-1:]
 
     exact = [
-        last_group(each).detach().double().requires_grad_() for each in (x, weight, bias, grad)
+        last_group(tensor).detach().double().requires_grad_() for tensor in (x, weight, bias, grad)
     ]
     expected = step(reference, (*exact[:2], torch.tensor([300]), exact[2]), exact[3])
     for actual, wanted in zip(results, expected, strict=True):
@@ -154,13 +154,13 @@ print(compat.grouped_mm(*operands).sum().item(), compat.explain_grouped_mm(*oper
     assert "needs a C compiler" in output
 
 
-def test_the_hopper_kernels_are_the_ones_that_run_on_hopper():
+def test_the_tma_kernels_are_the_ones_that_run_on_hopper():
     if compat.probe().gpus[0].arch != "sm_90":
         pytest.skip("needs Hopper")
-    from compat._backends.kernels import hopper
+    from compat._backends.kernels import gemm, wgrad
 
     launches = []
-    for kernel in (hopper._matmul, hopper._outer):
+    for kernel in (gemm._gemm_tma_kernel, wgrad._wgrad_tma_kernel):
         kernel.add_pre_run_hook(lambda *_, **__: launches.append(1))
     run = Runner("auto", "cuda", torch.bfloat16)
     assert_conforms(run, *run.operands(UNEVEN, 2880, 1856))
@@ -176,9 +176,9 @@ def test_te_accepts_the_native_grouped_calls_operands():
     x, weight, offs, _ = run.operands(UNEVEN)
     obstacles = compat.explain_grouped_mm(x, weight, offs).obstacles[run.backend]
     has_call = compat.resolve("general_grouped_gemm_for_grouped_tensor", None)
-    if not (has_call and any("needs cuBLAS" in each for each in obstacles)):
+    if not (has_call and any("needs cuBLAS" in reason for reason in obstacles)):
         pytest.skip("needs a TE that has the call, and a cuBLAS that does not")
     with pytest.raises(RuntimeError, match=r"requires (cuBLAS|Blackwell)"):
         BACKENDS[run.backend].matmul(x, weight, offs, None)
     with pytest.raises(RuntimeError, match=r"requires (cuBLAS|Blackwell)"):
-        BACKENDS[run.backend].outer(x, x, offs)
+        BACKENDS[run.backend].wgrad(x, x, offs)

@@ -80,7 +80,7 @@ def test_one_compiled_graph_serves_every_long_count(monkeypatch):
     assert "addmm" in counter.graphs[0].code
 
 
-def per_group_outer(left, right, offs):
+def per_group_wgrad(left, right, offs):
     spans = map(slice, [0, *offs.tolist()], offs.tolist())
     return torch.stack([torch.mm(left[rows].T, right[rows]) for rows in spans])
 
@@ -88,7 +88,7 @@ def per_group_outer(left, right, offs):
 @pytest.mark.parametrize("backend", ["torch", "theirs"])
 def test_the_last_row_reaches_every_gradient(faulty, backend):
     run = Runner(backend, "cpu", torch.float32)
-    with compat.register_backend("theirs", careless_matmul, per_group_outer):
+    with compat.register_backend("theirs", careless_matmul, per_group_wgrad):
         for count in COUNTS[:3]:
             assert last_row_gradients(run, [5, count, 513], 8, 4).eq(1).all()
         assert_conforms(run, *run.operands([0, 1025, 13, 0, 513], unused=3))
@@ -102,13 +102,13 @@ def test_a_recipes_groups_are_padded_to_sizes_that_lose_nothing(multiple):
     assert any(map(lost_terms, plain.sizes))
     assert not any(map(lost_terms, groups.sizes))
     assert groups.sizes[0] == multiple
-    padded = groups.spread(x)
+    padded = groups.pad(x)
     for group, rows in zip(
         padded.split(groups.sizes), x[:-3].split(sizes[:1] + sizes[2:]), strict=True
     ):
         assert torch.equal(group[: len(rows)], rows)
         assert not group[len(rows) :].any()
-    assert torch.equal(groups.gathered(padded, multiple)[:-3], x[:-3])
+    assert torch.equal(groups.unpad(padded, multiple)[:-3], x[:-3])
 
 
 class FaultyGemms(TorchDispatchMode):

@@ -1,6 +1,6 @@
 """Our calls through each release's real Python layer, down to the stand-in for compiled code.
 
-This checks signatures, argument order and layouts. Only the GPU tests check behaviour.
+This checks signatures, argument order and layouts. Only the GPU tests check behavior.
 """
 
 import inspect
@@ -23,7 +23,7 @@ from tests.grouped_gemm.split_k import last_row_gradients, pose_as_faulty
 pytestmark = pytest.mark.te
 
 
-def blas_product(a, transpose_a, b, transpose_b):
+def blas_gemm(a, transpose_a, b, transpose_b):
     """What column-major BLAS computes, seen from row-major torch."""
     assert a.is_contiguous()
     assert b.is_contiguous()
@@ -32,11 +32,11 @@ def blas_product(a, transpose_a, b, transpose_b):
 
 def listed_gemm(a, transpose_a, b, transpose_b, out, dtype, splits, bias, _, single, *rest):
     _, _, workspaces, workspace_size, accumulate, *_ = rest
-    assert (splits, single, accumulate) == ([len(each) for each in b], False, False)
+    assert (splits, single, accumulate) == ([len(rows) for rows in b], False, False)
     assert workspace_size == len(workspaces[0]) > 2**20
-    for each_a, each_b, each_bias, result in zip(a, b, bias, out, strict=True):
-        product = blas_product(each_a, transpose_a, each_b, transpose_b)
-        result.copy_(product + each_bias if each_bias.numel() else product)
+    for a_matrix, b_matrix, bias_row, result in zip(a, b, bias, out, strict=True):
+        y = blas_gemm(a_matrix, transpose_a, b_matrix, transpose_b)
+        result.copy_(y + bias_row if bias_row.numel() else y)
 
 
 def members(grouped):
@@ -52,8 +52,8 @@ def members(grouped):
 
 
 def native_gemm(a, transpose_a, b, transpose_b, out, *rest):
-    for each_a, each_b, result in zip(members(a), members(b), members(out), strict=True):
-        result.copy_(blas_product(each_a, transpose_a, each_b, transpose_b))
+    for a_matrix, b_matrix, result in zip(members(a), members(b), members(out), strict=True):
+        result.copy_(blas_gemm(a_matrix, transpose_a, b_matrix, transpose_b))
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def in_te():
 
 @pytest.mark.parametrize("name", ["cublaslt", "hipblaslt", "cublaslt_grouped"])
 @pytest.mark.parametrize(("k", "n", "transposed"), [(16, 24, False), (16, 24, True), (7, 5, True)])
-def test_all_three_products_reach_the_extension_rightly(
+def test_fprop_dgrad_and_wgrad_reach_the_extension_correctly(
     te_on_cpu, monkeypatch, name, k, n, transposed
 ):
     if name == "cublaslt_grouped" and not compat.resolve("GroupedTensorStorage", None):
@@ -170,8 +170,8 @@ def test_fp4_avoids_amds_grouped_call(te_on_cpu, monkeypatch, name, entry, layou
         return out, None, None, None
 
     def grouped(a, transpose_a, b, transpose_b, out, *rest):
-        for each in zip(a, b, out, strict=True):
-            id_a, id_b, id_out = map(id, each)
+        for operands in zip(a, b, out, strict=True):
+            id_a, id_b, id_out = map(id, operands)
             calls.append(("grouped", id_a, transpose_a, id_b, transpose_b, id_out))
 
     extension = compat.resolve("transformer_engine_torch")
@@ -179,10 +179,10 @@ def test_fp4_avoids_amds_grouped_call(te_on_cpu, monkeypatch, name, entry, layou
     monkeypatch.setattr(extension, "te_general_grouped_gemm", grouped)
     a, b = ([fp4_tensor(), fp4_tensor()] for _ in range(2))
     results = torch.empty(2, 128, 128, dtype=torch.bfloat16).unbind()
-    dispatch.BACKENDS[name].multiply_quantized(a, b, results, [128, 128], layout, True)
+    dispatch.BACKENDS[name].te_gemm(a, b, results, [128, 128], layout, True)
     assert calls == [
-        (entry, id(each_a), layout[0] == "T", id(each_b), layout[1] == "T", id(result))
-        for each_a, each_b, result in zip(a, b, results, strict=True)
+        (entry, id(a_matrix), layout[0] == "T", id(b_matrix), layout[1] == "T", id(result))
+        for a_matrix, b_matrix, result in zip(a, b, results, strict=True)
     ]
 
 

@@ -18,7 +18,7 @@ from tests.ranks import on_two_ranks
 pytest.importorskip("transformers.integrations.moe")
 IS_5_0 = transformers.__version__.startswith("5.0.")
 IDS = zoo.tokens()["input_ids"]
-# Their gate, or their norm after each expert, is none that the kernels have.
+# Their activation, or their norm after each expert, is none that the kernels have.
 UNFUSED = {"ergo", "inkling2_text", "inkling2_loop_text"}
 
 
@@ -30,9 +30,9 @@ def moe_types():
     misrouted = {"hunyuan_v1_moe", "phimoe"} if IS_5_0 else set()
     refused = pytest.mark.xfail(raises=compat.Error, reason="passes a weight for every expert")
     return [
-        pytest.param(each, marks=refused if each in misrouted else ())
-        for each in zoo.decoder_only_types()
-        if has_experts(each)
+        pytest.param(model_type, marks=refused if model_type in misrouted else ())
+        for model_type in zoo.decoder_only_types()
+        if has_experts(model_type)
     ]
 
 
@@ -50,7 +50,7 @@ def step(model, forward=None):
     model.zero_grad()
     logits = (model if forward is None else forward)(IDS, use_cache=False).logits
     logits.square().mean().backward()
-    grads = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+    grads = {name: param.grad for name, param in model.named_parameters() if param.requires_grad}
     return logits, {name: grad for name, grad in grads.items() if grad is not None and grad.any()}
 
 
@@ -59,7 +59,7 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize("model_type", moe_types())
-def test_every_family_gives_its_eager_results_and_has_its_gate_recognised(model_type):
+def test_every_family_gives_its_eager_results_and_has_its_activation_recognized(model_type):
     try:
         model = moe(model_type)
         expected = step(model)
@@ -71,7 +71,7 @@ def test_every_family_gives_its_eager_results_and_has_its_gate_recognised(model_
         assert len(handle.converted) == len(experts_in(model))
         assert_close(step(model), expected)
     reasons = compat.use_experts(model.half(), backend="triton").unfused.values()
-    assert all("sizes" in each for each in reasons) == (model_type not in UNFUSED), reasons
+    assert all("sizes" in reason for reason in reasons) == (model_type not in UNFUSED), reasons
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
@@ -83,7 +83,7 @@ def test_a_real_module_on_the_kernels(model_type):
     assert (module(x, index, weights) - expected).norm() < 2e-3 * expected.norm()
 
 
-def test_a_gate_that_changes_is_looked_at_again():
+def test_an_activation_that_changes_is_looked_at_again():
     module = experts_in(moe())[0]
     inputs = (torch.randn(9, 64), *reversed(torch.rand(9, 4).topk(2)))
 

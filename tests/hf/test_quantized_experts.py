@@ -1,4 +1,4 @@
-"""`use_experts(quantize=...)`: a model with frozen, quantised experts trains, saves and merges."""
+"""`use_experts(quantize=...)`: a model with frozen, quantized experts trains, saves and merges."""
 
 import copy
 import warnings
@@ -22,7 +22,7 @@ from tests.quantized.comparing import same_bytes
 from tests.quantized.conftest import pose_as
 from tests.ranks import on_two_ranks
 
-each_kind = pytest.mark.parametrize(
+every_kind = pytest.mark.parametrize(
     ("model_type", "format"), [("qwen3_moe", "nvfp4"), ("gpt_oss", "mxfp8"), ("gpt_oss", "fp8")]
 )
 
@@ -37,28 +37,28 @@ def quantized(model_type="qwen3_moe", format="nvfp4", *, lora=False):
 
 
 def packed(model):
-    return {name: each for name, each in model.named_parameters() if compat.is_quantized(each)}
+    return {name: param for name, param in model.named_parameters() if compat.is_quantized(param)}
 
 
 def blank(model):
     model = copy.deepcopy(model)
-    for each in packed(model).values():
-        each.copy_(torch.zeros(each.shape))
+    for weight in packed(model).values():
+        weight.copy_(torch.zeros(weight.shape))
     return model
 
 
-@each_kind
+@every_kind
 def test_it_is_the_model_of_its_values_and_learns_as_that_does(model_type, format):
     model, plain = quantized(model_type, format, lora=True), base(model_type)
     assert len(packed(model)) == 2 * len(experts_in(model))
-    assert not any(each.requires_grad for each in packed(model).values())
+    assert not any(weight.requires_grad for weight in packed(model).values())
     compat.apply_lora(plain, ["experts"], r=4)
     plain.load_state_dict(model.state_dict())
     assert_close(step(model), step(plain))
     assert (logits(model) - logits(base(model_type))).abs().max() > 1e-2
 
 
-@each_kind
+@every_kind
 def test_every_way_to_save_and_load(model_type, format, tmp_path):
     model = quantized(model_type, format)
     compat.save_checkpoint(model, tmp_path / "portable")
@@ -69,7 +69,7 @@ def test_every_way_to_save_and_load(model_type, format, tmp_path):
         lambda into: into.load_state_dict(torch.load(tmp_path / "raw")),
     ):
         load(same := blank(model))
-        assert all(same_bytes(each, packed(model)[name]) for name, each in packed(same).items())
+        assert all(same_bytes(weight, packed(model)[name]) for name, weight in packed(same).items())
         load(plain := base(model_type))
         assert_close(logits(plain), logits(model))
     with compat.install_state_dict_hooks(model):
@@ -87,16 +87,16 @@ def test_another_library_s_save_pretrained_still_runs_and_gets_the_values(tmp_pa
 
 
 def test_an_assigning_load_replaces_the_weights_with_what_it_is_given():
-    model, plain, codes = base(), base().state_dict(), quantized().state_dict()
+    model, plain, qdata = base(), base().state_dict(), quantized().state_dict()
     handle = compat.use_experts(model, quantize="nvfp4")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model.load_state_dict(plain)
-        model.load_state_dict(codes, assign=True)
+        model.load_state_dict(qdata, assign=True)
     with pytest.warns(UserWarning, match="replaces quantized experts with plain weights"):
         model.load_state_dict(plain, assign=True)
     assert not packed(model)
-    assert not any(each.down_proj.requires_grad for each in experts_in(model))
+    assert not any(experts.down_proj.requires_grad for experts in experts_in(model))
     assert_close(logits(model), logits(base()))
     with compat.use_experts(model, quantize="nvfp4"):
         assert packed(model)
@@ -111,10 +111,10 @@ def test_a_model_on_the_meta_device_loads_without_ever_holding_the_values(tmp_pa
     compat.use_experts(model, quantize="nvfp4")
     compat.load_checkpoint(model.to_empty(device="cpu"), tmp_path / "plain")
     compat.use_experts(source, quantize="nvfp4")
-    assert all(same_bytes(packed(model)[name], each) for name, each in packed(source).items())
+    assert all(same_bytes(packed(model)[name], weight) for name, weight in packed(source).items())
 
 
-@each_kind
+@every_kind
 def test_the_adapter_saves_loads_and_merges(model_type, format, tmp_path):
     model = quantized(model_type, format, lora=True)
     expected, before = logits(model), copy.deepcopy(packed(model))
@@ -126,7 +126,7 @@ def test_the_adapter_saves_loads_and_merges(model_type, format, tmp_path):
     assert not packed(model)
     assert_close(logits(model), expected)
     compat.unmerge_lora(model)
-    assert all(same_bytes(packed(model)[name], each) for name, each in before.items())
+    assert all(same_bytes(packed(model)[name], weight) for name, weight in before.items())
     assert torch.equal(logits(model), expected)
 
     assert compat.merge_lora(model, requantize=True).lost > 1e-2
@@ -160,7 +160,7 @@ def test_in_any_order_the_experts_train_once_nothing_freezes_them(steps, trains)
     }
     for name in steps.split():
         actions[name]()
-    assert {each.down_proj.requires_grad for each in experts_in(model)} == {trains}
+    assert {experts.down_proj.requires_grad for experts in experts_in(model)} == {trains}
     assert handles or not packed(model)
     assert (step(model)[0] - logits(base())).norm() < 0.2 * logits(base()).norm()
 
@@ -183,7 +183,7 @@ def test_undo_gives_back_the_same_parameters_unless_they_have_been_written():
     assert torch.equal(logits(model), expected)
     with compat.use_experts(model, quantize="mxfp8"):
         model.load_state_dict(blank(model).state_dict())
-    assert not any(each.down_proj.any() for each in experts_in(model))
+    assert not any(experts.down_proj.any() for experts in experts_in(model))
 
 
 def test_a_failure_halfway_leaves_the_model_as_it_was(monkeypatch):
@@ -206,7 +206,7 @@ def test_refusals():
     for call, message in [
         (lambda: compat.use_experts(base(), quantize="int4"), "got 'int4'"),
         (lambda: compat.use_experts(quantize="fp8"), "Pass the model"),
-        (lambda: compat.use_experts(quantized(), quantize="fp8"), "rounded twice"),
+        (lambda: compat.use_experts(quantized(), quantize="fp8"), "quantized twice"),
         (lambda: step(quantized().requires_grad_()), "gets no gradient"),
     ]:
         with pytest.raises(compat.Error, match=message):
@@ -225,7 +225,7 @@ def trains_on_ranks():
     sharded, replicated = quantized(lora=True), quantized(lora=True)
     compat.apply_fsdp(sharded, mesh=mesh())
     out, grads = step(sharded)
-    assert_close((out, {name: each.full_tensor() for name, each in grads.items()}), expected)
+    assert_close((out, {name: grad.full_tensor() for name, grad in grads.items()}), expected)
     with pytest.raises(compat.Error, match="sharded"):
         compat.merge_lora(sharded)
     with warnings.catch_warnings():
@@ -272,7 +272,7 @@ def losses(format):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("format", "arch"), [*((each, None) for each in FORMATS), ("nvfp4", "sm_100")]
+    ("format", "arch"), [*((format, None) for format in FORMATS), ("nvfp4", "sm_100")]
 )
 def test_lora_follows_the_bf16_loss_curve(format, arch, monkeypatch):
     """On Blackwell, NVFP4 rounds the activations to four bits too."""
@@ -286,18 +286,18 @@ def test_lora_follows_the_bf16_loss_curve(format, arch, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_quantised_on_the_cpu_it_is_moved_sharded_and_fused(tmp_path):
+def test_quantized_on_the_cpu_it_is_moved_sharded_and_fused(tmp_path):
     model, moved = quantized(lora=True), quantized(lora=True).to("cuda", torch.bfloat16)
     torch.distributed.init_process_group("nccl", f"file://{tmp_path}/s", rank=0, world_size=1)
     try:
         compat.apply_fsdp(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
-        ours, theirs = (each(IDS.cuda(), use_cache=False).logits for each in (model, moved))
+        ours, theirs = (forward(IDS.cuda(), use_cache=False).logits for forward in (model, moved))
         assert (ours - theirs).norm() < 0.05 * theirs.norm()
     finally:
         torch.distributed.destroy_process_group()
     compat.save_checkpoint(moved, tmp_path / "file")
     compat.load_checkpoint(same := blank(moved), tmp_path / "file")
-    assert all(same_bytes(each, packed(model)[name]) for name, each in packed(same).items())
+    assert all(same_bytes(weight, packed(model)[name]) for name, weight in packed(same).items())
     compat.merge_lora(moved, reversible=True, requantize=True)
     compat.unmerge_lora(moved)
     assert torch.equal(moved(IDS.cuda(), use_cache=False).logits, theirs)

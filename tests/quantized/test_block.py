@@ -1,4 +1,4 @@
-"""The expert block on quantised weights, under torch.compile."""
+"""The expert block on quantized weights, under torch.compile."""
 
 import pytest
 import torch
@@ -14,9 +14,10 @@ def test_it_compiles_as_one_graph(device, few_slots):
         pytest.skip("needs the interpreter")
     case = SMALL
     tensors = with_quantized_weights(case, device, torch.float16, "nvfp4")
-    index, backend = case.index(device), "inductor" if device == "cuda" else "aot_eager"
+    topk_ids, backend = case.topk_ids(device), "inductor" if device == "cuda" else "aot_eager"
     compiled = torch.compile(case.block, backend=backend, fullgraph=True)
     results = [
-        with_gradients(each(tensors, index, "triton"), tensors) for each in (compiled, case.block)
+        with_gradients(block(tensors, topk_ids, "triton"), tensors)
+        for block in (compiled, case.block)
     ]
     torch.testing.assert_close(*results)

@@ -1,4 +1,4 @@
-"""Every backend and format against float64 on the dequantised operands."""
+"""Every backend and format against float64 on the dequantized operands."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Who takes a quantised weight or a recipe, beyond what `grouped_gemm/test_installs` shows."""
+"""Who takes a quantized weight or a recipe, beyond what `grouped_gemm/test_installs` shows."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from compat._backends.grouped_gemm import dispatch
 from compat._backends.problem import Problem
 from compat._environment.report import Gpu, TransformerEngine
 from compat._registry import capabilities
-from tests.grouped_gemm.conftest import careless_matmul, careless_outer
+from tests.grouped_gemm.conftest import careless_matmul, careless_wgrad
 from tests.real_installs import B200, H100, MI355X
 
 GPT_OSS, QWEN = (8192, 32, 2880, 5760), (8192, 128, 2048, 1536)
@@ -69,9 +69,9 @@ def test_the_offset_fault_is_nvidias_alone(explain, monkeypatch):
 
 def test_a_registered_backend_is_never_given_one():
     operands = torch.ones(2, 4), compat.quantize(torch.ones(1, 4, 4), "fp8"), torch.tensor([2])
-    with compat.register_backend("theirs", careless_matmul, careless_outer, prefer=True):
+    with compat.register_backend("theirs", careless_matmul, careless_wgrad, prefer=True):
         assert compat.explain_grouped_mm(*operands).backend == "torch"
-        with pytest.raises(compat.Error, match="theirs: it takes no quantised weight"):
+        with pytest.raises(compat.Error, match="theirs: it takes no quantized weight"):
             compat.grouped_mm(*operands, backend="theirs")
 
 

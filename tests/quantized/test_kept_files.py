@@ -1,4 +1,4 @@
-"""Files with quantised experts, in version 1 of both forms. None of them is ever written again."""
+"""Files with quantized experts, in version 1 of both forms. None of them is ever written again."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from compat._cli import main
 from compat._selftest.fixtures.quantized import FORMATS
 
 DATA = Path(__file__).parents[1] / "data" / "quantized"
-each_file = pytest.mark.parametrize(
+every_file = pytest.mark.parametrize(
     "file", [DATA / "v1.portable", DATA / "v1.pt"], ids=["ours", "torch"]
 )
 
@@ -21,21 +21,21 @@ each_file = pytest.mark.parametrize(
 def model():
     """Each format, stored both ways round, with an odd K."""
     made = {name: compat.quantize(torch.zeros(2, 45, 6), name) for name in FORMATS}
-    made |= {f"{name}_k_last": each.mT.clone() for name, each in made.items()}
-    return nn.ParameterDict({name: nn.Parameter(each, False) for name, each in made.items()})
+    made |= {f"{name}_k_last": weight.mT.clone() for name, weight in made.items()}
+    return nn.ParameterDict({name: nn.Parameter(weight, False) for name, weight in made.items()})
 
 
 def assert_kept(tensors):
-    values = {name: compat.dequantize(each) for name, each in tensors.items()}
+    values = {name: compat.dequantize(tensor) for name, tensor in tensors.items()}
     torch.testing.assert_close(values, load_file(DATA / "values.safetensors"), rtol=0, atol=0)
 
 
-@each_file
+@every_file
 def test_it_reads_loads_and_converts(file, tmp_path):
     assert main(["checkpoint", "convert", str(file), str(tmp_path / "new")]) == 0
-    for each in (file, tmp_path / "new"):
-        assert_kept(compat.read_checkpoint(each).tensors)
-        report = compat.load_checkpoint(loaded := model(), each)
+    for path in (file, tmp_path / "new"):
+        assert_kept(compat.read_checkpoint(path).tensors)
+        report = compat.load_checkpoint(loaded := model(), path)
         assert not report.converted
         assert_kept(loaded)
 

@@ -32,12 +32,12 @@ def blocked(grid):
 
 @given(shapes, st.sampled_from(list(BLOCKS)), st.booleans())
 def test_each_expert_is_found_at_its_offset(shapes, format, columnwise):
-    each = grids(shapes, format, columnwise)
+    experts = grids(shapes, format, columnwise)
     for layout, laid_out in (("cublaslt", blocked), ("hipblaslt", torch.flatten)):
-        buffer = torch.cat([torch.empty(0, dtype=torch.uint8), *map(laid_out, each)])
+        buffer = torch.cat([torch.empty(0, dtype=torch.uint8), *map(laid_out, experts)])
         offsets = compat.scale_offsets(shapes, format, columnwise=columnwise, layout=layout)
         assert offsets[-1] == len(buffer)
-        for grid, (start, end) in zip(each, pairwise(offsets), strict=True):
+        for grid, (start, end) in zip(experts, pairwise(offsets), strict=True):
             assert torch.equal(buffer[start:end], laid_out(grid))
 
 

@@ -1,4 +1,4 @@
-"""What only a GPU shows: memory, syncs, graphs, and the kernel that quantises rows."""
+"""What only a GPU shows: memory, syncs, graphs, and the kernel that quantizes rows."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ def auto(format):
     return Runner("auto", "cuda", torch.bfloat16, format)
 
 
-def test_the_gpu_rounds_as_the_cpu_does(format):
+def test_the_gpu_quantizes_as_the_cpu_does(format):
     weight = uneven(3, 416, 160)
     weight[0, 5, 5] = torch.inf
     on_cpu = compat.quantize(weight, format)
@@ -24,18 +24,20 @@ def test_the_gpu_rounds_as_the_cpu_does(format):
 
 
 @pytest.mark.parametrize("k", [7, 2880, 14336])
-def test_rows_are_rounded_as_weights_are(format, k):
-    from compat._backends.kernels.quantize_rows import quantize_rows
+def test_rows_are_quantized_as_weights_are(format, k):
+    from compat._backends.kernels.quantize import QuantizeRows
 
     x = uneven(1, k, 37, device="cuda")[0].T.contiguous()
     x[3] = 0
-    codes, scales, *_ = compat.quantize(x[:, :, None], format)._packed
-    ours = torch.empty_like(codes[:, 0]), torch.empty_like(scales[..., 0])
+    packed = compat.quantize(x[:, :, None], format)._packed
+    qdata, scales = packed.qdata, packed.scales
+    ours = torch.empty_like(qdata[:, 0]), torch.empty_like(scales[..., 0])
     if format == "fp8":
-        quantize_rows(x, ours[0], None, ours[1], format)
+        QuantizeRows(x, ours[0], None, ours[1]).launch(packed.format)
     else:
-        quantize_rows(x, *ours, None if format == "mxfp8" else torch.empty(37).cuda(), format)
-    assert torch.equal(ours[0].view(torch.uint8), codes[:, 0].view(torch.uint8))
+        row_scales = None if format == "mxfp8" else torch.empty(37).cuda()
+        QuantizeRows(x, *ours, row_scales).launch(packed.format)
+    assert torch.equal(ours[0].view(torch.uint8), qdata[:, 0].view(torch.uint8))
     assert torch.equal(ours[1], scales[..., 0])
 
 
@@ -55,11 +57,11 @@ def test_the_weight_is_never_expanded_whole(auto, backend):
 
 @pytest.mark.parametrize("rows", [24, 500])
 def test_a_full_gpu_gives_the_same_bits_every_time(auto, rows):
-    """A race between a step's decoding and the last one's product shows only under load."""
+    """A race between a step's decoding and the last one's MMA shows only under load."""
     x, weight, offs, _ = operands = auto.operands([rows] * 32, 2048, 1536, bias=False)
     auto.check(*operands)
     steps = [(out := auto(x, weight, offs), *torch.autograd.grad(out, x, out)) for _ in range(20)]
-    assert all(all(map(torch.equal, each, steps[0])) for each in steps)
+    assert all(all(map(torch.equal, step, steps[0])) for step in steps)
 
 
 def test_float16_and_a_long_sum(auto):
@@ -99,4 +101,4 @@ def test_more_than_2_to_the_31_elements(auto):
     ends = torch.cat([offs.new_full((259,), 2**19), offs + 2**19])
     results = auto(rows, many, ends)[-40:], auto(x, last, offs)
     torch.testing.assert_close(*results)
-    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in results))
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), x) for out in results))

@@ -1,4 +1,4 @@
-"""Our bytes against torchao's and TE's own quantisers."""
+"""Our bytes against torchao's and TE's own quantizers."""
 
 import pytest
 import torch
@@ -11,14 +11,14 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def ours(format, dtype):
-    """Each expert as `[N,K]`, with its codes, its grid of scales and its values."""
+    """Each expert as `[N,K]`, with its qdata, its grid of scales and its values."""
     torch.manual_seed(0)
     weight = uneven(3, 416, 160, dtype=dtype, device=DEVICE)
     weight[0, :32, 5] = 0
     made = compat.quantize(weight, format)
-    codes, scales, *_ = made._packed
-    codes = codes.view(torch.uint8)[..., : 208 if format == "nvfp4" else 416]
-    return zip(weight.mT.contiguous(), codes, scales.mT, values(made).mT, strict=True)
+    qdata, scales, *_ = made._packed
+    qdata = qdata.view(torch.uint8)[..., : 208 if format == "nvfp4" else 416]
+    return zip(weight.mT.contiguous(), qdata, scales.mT, values(made).mT, strict=True)
 
 
 def same(ours, theirs):
@@ -28,9 +28,9 @@ def same(ours, theirs):
 @dtypes
 def test_mxfp8_is_torchaos(dtype):
     mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
-    for matrix, codes, scales, exact in ours("mxfp8", dtype):
+    for matrix, qdata, scales, exact in ours("mxfp8", dtype):
         theirs = mx.MXTensor.to_mx(matrix, torch.float8_e4m3fn, 32, mx.ScaleCalculationMode.RCEIL)
-        assert same(codes, theirs.qdata)
+        assert same(qdata, theirs.qdata)
         assert same(scales, theirs.scale)
         assert torch.equal(exact, theirs.dequantize(torch.float32).double())
 
@@ -38,18 +38,18 @@ def test_mxfp8_is_torchaos(dtype):
 @dtypes
 def test_fp8_is_torchaos(dtype):
     rules = pytest.importorskip("torchao.float8.float8_utils")
-    for matrix, codes, scales, _ in ours("fp8", dtype):
+    for matrix, qdata, scales, _ in ours("fp8", dtype):
         multiplier = rules.amax_to_scale(matrix.abs().amax(1, keepdim=True), torch.float8_e4m3fn)
-        assert same(codes, rules.to_fp8_saturated(matrix.float() * multiplier, torch.float8_e4m3fn))
+        assert same(qdata, rules.to_fp8_saturated(matrix.float() * multiplier, torch.float8_e4m3fn))
         assert torch.equal(scales, 1 / multiplier)
 
 
 def test_nvfp4_is_torchaos_but_for_its_floor_on_scales():
     fp4 = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
-    for matrix, codes, scales, exact in ours("nvfp4", torch.float32):
+    for matrix, qdata, scales, exact in ours("nvfp4", torch.float32):
         whole = fp4.per_tensor_amax_to_scale(matrix.abs().max())
         theirs = fp4.NVFP4Tensor.to_nvfp4(matrix, per_tensor_scale=whole)
-        assert same(codes, theirs.qdata)
+        assert same(qdata, theirs.qdata)
         assert same(scales.clamp(min=8), theirs.scale)
         torch.testing.assert_close(exact.float(), theirs.dequantize(torch.float32))
 
@@ -59,9 +59,9 @@ def test_nvfp4_is_torchaos_but_for_its_floor_on_scales():
 def test_nvfp4_is_tes(dtype):
     if not (reference := compat.resolve("NVFP4QuantizerRef", None)):
         pytest.skip("needs TE 2.8")
-    for matrix, codes, scales, _ in ours("nvfp4", dtype):
+    for matrix, qdata, scales, _ in ours("nvfp4", dtype):
         theirs = reference(compat.resolve("Fp4Formats").E2M1).quantize(matrix)
-        assert same(codes, theirs.data)
+        assert same(qdata, theirs.data)
         assert same(scales, theirs.scale)
 
 
@@ -71,7 +71,7 @@ def test_nvfp4_is_tes(dtype):
 def test_fp8_is_tes_current_scaling_of_each_row(dtype):
     e4m3 = compat.resolve("transformer_engine_torch.DType").kFloat8E4M3
     quantizer = compat.resolve("Float8CurrentScalingQuantizer")(e4m3, "cuda", columnwise=False)
-    matrix, codes, scales, _ = next(ours("fp8", dtype))
+    matrix, qdata, scales, _ = next(ours("fp8", dtype))
     for row, theirs in enumerate(map(quantizer.quantize, matrix.split(1))):
-        assert same(codes[row], theirs._data)
+        assert same(qdata[row], theirs._data)
         assert scales[row] == theirs._scale_inv

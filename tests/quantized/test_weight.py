@@ -41,11 +41,11 @@ def test_values_that_the_format_holds_come_back_exactly():
 def test_what_is_not_finite_makes_its_own_block_nan_and_changes_no_other(format, bad):
     clean = uneven(2, 96, 3)
     clean[0, 40, 1] = 0
-    spoilt, block = clean.clone(), torch.zeros(2, 96, 3, dtype=torch.bool)
-    spoilt[0, 40, 1] = bad
+    corrupted, block = clean.clone(), torch.zeros(2, 96, 3, dtype=torch.bool)
+    corrupted[0, 40, 1] = bad
     block[0, 40 // BLOCKS[format] * BLOCKS[format] :][: BLOCKS[format], 1] = True
     expected = values(compat.quantize(clean, format)).masked_fill(block, torch.nan)
-    actual = values(compat.quantize(spoilt, format))
+    actual = values(compat.quantize(corrupted, format))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -91,7 +91,7 @@ def test_copies_are_apart_and_views_are_not(format):
     weight, other = (compat.quantize(uneven(3, 40, 8), format) for _ in range(2))
     before, copies = values(weight), [weight.clone(), copy.deepcopy(weight), weight.float()]
     weight.mT[1:].copy_(other.mT[1:])
-    assert all(torch.equal(values(each), before) for each in copies)
+    assert all(torch.equal(values(copied), before) for copied in copies)
     assert torch.equal(values(weight), torch.cat([before[:1], values(other)[1:]]))
     assert torch.equal(torch.empty(3, 40, 8).copy_(weight).double(), values(weight))
 
@@ -129,7 +129,7 @@ def test_under_inference_mode(is_made_inside):
     assert torch.equal(values(weight.mT[1:]), expected)
 
 
-def test_fp8_takes_the_flavour_of_the_gpu(monkeypatch):
+def test_fp8_takes_the_variant_of_the_gpu(monkeypatch):
     weight = uneven(2, 64, 8)
     ocp = compat.quantize(weight, "fp8")
     monkeypatch.setattr(packed, "fp8_format", lambda arch: compat.fp8_format(arch="gfx942"))
@@ -175,7 +175,7 @@ def test_what_it_cannot_do_says_what_to_do():
         (lambda: weight.copy_(x), "own shape"),
         (weight.to_te, "on a GPU"),
         (lambda: compat.grouped_mm(x, nn.Parameter(weight), offs), r"requires_grad_\(False\)"),
-        (lambda: compat.grouped_mm(x, weight, offs, recipe=object()), "quantised already"),
+        (lambda: compat.grouped_mm(x, weight, offs, recipe=object()), "quantized already"),
     ]:
         with pytest.raises(compat.Error, match=message):
             call()

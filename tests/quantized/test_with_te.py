@@ -50,7 +50,7 @@ def step(operands, **options):
 
 
 @SIZES
-def test_all_three_products_are_those_of_tes_own_module(recipe, k, n):
+def test_fprop_dgrad_and_wgrad_are_those_of_tes_own_module(recipe, k, n):
     """Which has to be given padded groups and sizes."""
     operands = x, weight, offs, _ = BF16.operands(GROUPS, k, n, unused=3, transposed=True)
     assert "blaslt" in compat.explain_grouped_mm(x, weight, offs, recipe=recipe).backend
@@ -67,9 +67,9 @@ def test_all_three_products_are_those_of_tes_own_module(recipe, k, n):
         getattr(layer, f"weight{expert}").data.copy_(padded(matrix.T))
     pieces = [padded(x[span]) for span in spans]
     with compat.adapt("autocast")(recipe=recipe):
-        out = layer(torch.cat(pieces), sizes := [len(each) for each in pieces])
+        out = layer(torch.cat(pieces), sizes := [len(piece) for piece in pieces])
     out.backward(torch.cat([padded(grad[span]) for span in spans]))
-    rows = [each[:size, :n] for each, size in zip(out.split(sizes), GROUPS, strict=True)]
+    rows = [piece[:size, :n] for piece, size in zip(out.split(sizes), GROUPS, strict=True)]
     grads = [getattr(layer, f"weight{expert}").grad[:n, :k].T for expert in range(5)]
     assert torch.equal(actual[0], torch.cat([*rows, out.new_zeros(3, n)]))
     assert torch.equal(actual[1], x.grad)
@@ -78,7 +78,7 @@ def test_all_three_products_are_those_of_tes_own_module(recipe, k, n):
 
 @SIZES
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_current_scaling_against_float64_on_the_dequantised_operands(backend, k, n):
+def test_current_scaling_against_float64_on_the_dequantized_operands(backend, k, n):
     def rounded(matrix, kind):
         dtype, limit = compat.fp8_format(kind).dtype, compat.fp8_format(kind).max
         multiplier = limit / matrix.abs().max().double() if matrix.numel() else 1
@@ -88,11 +88,11 @@ def test_current_scaling_against_float64_on_the_dequantised_operands(backend, k,
     recipe = compat.resolve("Float8CurrentScaling")()
     *actual, grad = step(operands, recipe=recipe, backend=backend)
     exact = [
-        torch.cat([rounded(each, "e4m3") for each in x.detach().split(GROUPS)]).requires_grad_(),
-        torch.stack([rounded(each, "e4m3") for each in weight.detach()]).requires_grad_(),
+        torch.cat([rounded(rows, "e4m3") for rows in x.detach().split(GROUPS)]).requires_grad_(),
+        torch.stack([rounded(matrix, "e4m3") for matrix in weight.detach()]).requires_grad_(),
     ]
     out = reference(*exact, offs)
-    grad = torch.cat([rounded(each, "e5m2") for each in grad.split(GROUPS)])
+    grad = torch.cat([rounded(rows, "e5m2") for rows in grad.split(GROUPS)])
     for ours, theirs in zip(actual, [out, *torch.autograd.grad(out, exact, grad)], strict=True):
         assert (ours.double() - theirs).norm() < 5e-3 * theirs.norm()
 
@@ -117,10 +117,10 @@ def test_to_te_and_back_keeps_every_byte(format):
         pytest.skip("it is rounded again there")
     weight = compat.quantize(uneven(3, 416, 160, device="cuda"), format)
     tensors = weight.to_te()
-    assert all(isinstance(each, compat.resolve("QuantizedTensor")) for each in tensors)
+    assert all(isinstance(tensor, compat.resolve("QuantizedTensor")) for tensor in tensors)
     assert same_bytes(compat.quantize(tensors, format), weight)
     if format == "fp8" or compat.supports(format):  # else TE has no kernel for the values
-        theirs = torch.stack([each.dequantize() for each in tensors])
+        theirs = torch.stack([tensor.dequantize() for tensor in tensors])
         torch.testing.assert_close(theirs.mT, compat.dequantize(weight))
 
 
@@ -165,29 +165,31 @@ def test_a_grouped_linears_fp8_weights(name):
     with compat.adapt("quantized_model_init")(recipe=compat.resolve(name)()):
         layer = compat.resolve("GroupedLinear")(2, 512, 128, bias=False)
     weight = compat.quantize([layer.weight0, layer.weight1], "fp8")
-    exact = torch.stack([values(each.detach().dequantize()) for each in layer.parameters()]).mT
+    exact = torch.stack([values(param.detach().dequantize()) for param in layer.parameters()]).mT
     # One scale a tensor is one a row too. Blocks have to be rounded again.
     assert (values(weight) - exact).norm() <= (0.04 if "Block" in name else 0) * exact.norm()
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
 @pytest.mark.parametrize("multiple", [32, 128])
-def test_what_tes_microscaled_gemm_is_handed_holds_the_right_product(format, multiple, monkeypatch):
-    """Only that GEMM and its quantiser need Blackwell. The weights are TE's own, read back."""
+def test_what_tes_microscaled_gemm_is_handed_holds_the_right_operands(
+    format, multiple, monkeypatch
+):
+    """Only that GEMM and its quantizer need Blackwell. The weights are TE's own, read back."""
     if format == "mxfp8":
         skip_on_fnuz(format)
 
     def multiply(weights, rows, results):
-        for weight, each, result in zip(weights, rows, results, strict=True):
-            assert not any(size % multiple for size in (*weight.shape, *each.shape))
-            result.copy_(each.double() @ as_quantized(weight).read(torch.float64).T)
+        for weight, x, result in zip(weights, rows, results, strict=True):
+            assert not any(size % multiple for size in (*weight.shape, *x.shape))
+            result.copy_(x.double() @ as_quantized(weight).read(torch.float64).T)
 
     unchanged = SimpleNamespace(quantize=torch.clone)
     monkeypatch.setattr(blaslt_backend, "rowwise_quantizer", lambda _: unchanged)
     x, plain, offs, _ = BF16.operands(GROUPS, 150, 410, unused=3)
     weight, groups = compat.quantize(plain, format), PaddedGroups(offs, len(x), multiple, x.device)
     library = GEMM_LIBRARIES["cublaslt"]
-    out = blaslt_backend.microscaled_product(x.detach(), weight._packed, groups, multiply, library)
+    out = blaslt_backend._microscaled_gemm(x.detach(), weight._packed, groups, multiply, library)
     assert_close(out, reference(x.double(), values(weight), offs))
 
 
@@ -195,7 +197,7 @@ def test_a_recipes_option_for_weights_alone_reaches_their_quantizer():
     if not compat.accepts("MXFP8BlockScaling", "enable_2d_quantization"):
         pytest.skip("needs a later TE")
     made = quantizers_of(compat.resolve("MXFP8BlockScaling")(enable_2d_quantization=True))
-    assert [each.with_2d_quantization for each in made] == [False, True, False]
+    assert [quantizer.with_2d_quantization for quantizer in made] == [False, True, False]
 
 
 def test_sizes_that_te_cannot_hold():

@@ -41,7 +41,7 @@ def selftest(folder, *arguments, python=()):
 def cases_in_junit(path):
     return {
         (case.get("classname"), case.get("name")): [
-            (each.tag, each.get("message")) for each in case
+            (child.tag, child.get("message")) for child in case
         ]
         for case in ElementTree.parse(path).iter("testcase")
     }
@@ -81,7 +81,7 @@ def test_the_table_json_and_junit_agree_and_say_why_a_group_was_skipped(tmp_path
 def test_a_wrong_result_and_a_crash_are_caught_even_without_asserts(broken):
     options = "fp8/torch", "checkpoint/torch", "--json", "--report", "."
     done = selftest(broken, *options, python=["-O"])
-    wrong, crashed = (each["cases"] for each in json.loads(done.stdout)["groups"])
+    wrong, crashed = (group["cases"] for group in json.loads(done.stdout)["groups"])
     assert done.returncode == 1
     assert [case["status"] for case in wrong[:2]] == ["passed", "failed"]
     assert wrong[1]["reason"] == "the result is off by 0.1, and the limit is 0.005"

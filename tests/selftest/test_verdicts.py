@@ -61,7 +61,7 @@ def test_the_other_vendor_and_a_broken_te_are_problems():
 
 def test_a_case_that_outlasts_the_limit_fails_and_ends_its_group():
     (result,) = run_groups([Plan("lora/torch", ("first", "second"), "", None)], 0.001, jobs=1)
-    assert [each[1:3] for each in result.outcomes] == [
+    assert [outcome[1:3] for outcome in result.outcomes] == [
         ("failed", "it hung for 0.001 s"),
         ("skipped", "an earlier case ended the process"),
     ]

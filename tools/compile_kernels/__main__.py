@@ -43,7 +43,7 @@ def main():
         own = list(launches.pick(found))
         gaps += [f"{name} on {arch}" for name in coverage.gaps(TARGETS[arch].gpu, own)]
         own += launches.under_te_knobs(own, every="te-knobs" in options.words)
-        picked += [each for each in own if all(w in each.configuration for w in options.words)]
+        picked += [one for one in own if all(word in one.configuration for word in options.words)]
     if not picked:
         parser.error(f"no configuration has all of {options.words}; run it with none to list them")
     with ProcessPoolExecutor(options.workers) as pool:
@@ -52,7 +52,7 @@ def main():
     for gap in gaps:
         print(f"FAILED no case launches {gap}. Add one to cases.py, or a rule to coverage.py.")
     print(
-        f"Triton {triton.__version__}: {len({each.configuration for each in picked})} "
+        f"Triton {triton.__version__}: {len({one.configuration for one in picked})} "
         f"configurations in {len(picked)} compiles, {failures} failed, {len(gaps)} not covered"
     )
     return 1 if failures or gaps else 0

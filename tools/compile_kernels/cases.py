@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 import compat
-from compat._backends import activations
-from compat._backends.activations import Gate
+from compat._backends.activations import FUNCTIONS, Activation
 from compat._backends.moe.block import run_block
 from compat._backends.moe.operands import Experts, Projection
 from compat._quant.formats import WEIGHT_FORMATS
@@ -21,11 +20,11 @@ FEW_ROWS, MANY_ROWS = 16, 2**15
 MANY_GROUPS = 512
 # K and N: whole vectors in each size that a tile is cut to; aligned for TMA alone; not aligned.
 SIZES = (*product((64, 128, 256), repeat=2), (136, 136), (63, 63), (255, 255), (1, 1))
-GATES = (
-    *(Gate(function, "halves") for function in activations._FUNCTIONS),
-    *(Gate(function, "none") for function in activations._FUNCTIONS),
-    Gate("silu", "interleaved", 7.0, 1.702, 1.0),  # gpt-oss's
-    Gate("silu", "halves", 7.0),
+ACTIVATIONS = (
+    *(Activation(function, "halves") for function in FUNCTIONS),
+    *(Activation(function, "none") for function in FUNCTIONS),
+    Activation("silu", "interleaved", 7.0, 1.702, 1.0),  # gpt-oss's
+    Activation("silu", "halves", 7.0),
 )
 
 
@@ -34,57 +33,57 @@ def trained(*shape, dtype):
 
 
 def step(out, *inputs):
-    wanted = [each for each in inputs if each is not None and each.requires_grad]
+    wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
     torch.autograd.grad(out, wanted, torch.empty_like(out))
 
 
-def multiply(x, weight, bias=None, offs_dtype=torch.int32):
+def gemm_step(x, weight, bias=None, offs_dtype=torch.int32):
     offs = torch.empty(len(weight), dtype=offs_dtype)
     step(compat.grouped_mm(x, weight, offs, bias=bias, backend="triton"), x, weight, bias)
 
 
-def products(dtypes=(*HALVES, torch.float32)):
+def gemms(dtypes=(*HALVES, torch.float32)):
     for dtype, rows, (k, n) in product(dtypes, (MANY_ROWS, FEW_ROWS), SIZES):
         x, bias = trained(rows, k, dtype=dtype), trained(4, n, dtype=dtype)
-        multiply(x, trained(4, n, k, dtype=dtype).mT, bias)
-        multiply(x, trained(4, k, n, dtype=dtype), offs_dtype=torch.int64)
-        multiply(x, trained(MANY_GROUPS, n, k, dtype=dtype).mT)
+        gemm_step(x, trained(4, n, k, dtype=dtype).mT, bias)
+        gemm_step(x, trained(4, k, n, dtype=dtype), offs_dtype=torch.int64)
+        gemm_step(x, trained(MANY_GROUPS, n, k, dtype=dtype).mT)
 
 
-def products_in_tf32():
+def gemms_in_tf32():
     with patch.object(torch.backends.cuda, "matmul") as matmul:
         matmul.fp32_precision = "tf32"
-        products([torch.float32])
+        gemms([torch.float32])
 
 
-def products_of_views():
+def gemms_of_views():
     """Strides of zero rule out TMA, and strides of two any vector."""
     for dtype in HALVES:
         x = trained(1, 256, dtype=dtype).expand(MANY_ROWS, -1)
-        multiply(x, trained(1, 256, 256, dtype=dtype).expand(4, -1, -1))
-        multiply(x, trained(4, 256, 512, dtype=dtype)[..., ::2])
+        gemm_step(x, trained(1, 256, 256, dtype=dtype).expand(4, -1, -1))
+        gemm_step(x, trained(4, 256, 512, dtype=dtype)[..., ::2])
 
 
 def quantized(groups, k, n, format, dtype):
     return compat.quantize(torch.zeros(groups, k, n, dtype=dtype), format)
 
 
-def quantized_products():
+def quantized_gemms():
     for format, dtype, (k, n) in product(WEIGHT_FORMATS, HALVES, [(256, 256), (255, 255)]):
         weight = quantized(4, k, n, format, dtype)
         for rows, bias in product((MANY_ROWS, FEW_ROWS), (None, torch.empty(4, n, dtype=dtype))):
-            multiply(trained(rows, k, dtype=dtype), weight, bias)
+            gemm_step(trained(rows, k, dtype=dtype), weight, bias)
 
 
 def quantized_rows():
-    """A program quantises whole rows, so each length has a tile of its own."""
+    """A program quantizes whole rows, so each length has a tile of its own."""
     for format, power in product(WEIGHT_FORMATS, range(5, 17)):
         x = torch.empty(MANY_ROWS // 32, 2**power, dtype=torch.bfloat16)
         weight = quantized(1, 2**power, 16, format, x.dtype)
         compat.grouped_mm(x, weight, torch.empty(1, dtype=torch.int32), backend="triton")
 
 
-def block_step(gate, dtype, rank, is_transposed, *, format=None, tokens=1024, groups=4, size=256):
+def block_step(act, dtype, rank, is_transposed, *, format=None, tokens=1024, groups=4, size=256):
     def projection(outputs, has_bias):
         def matrices(*shape):
             return trained(groups, *(shape[::-1] if is_transposed else shape), dtype=dtype)
@@ -94,32 +93,32 @@ def block_step(gate, dtype, rank, is_transposed, *, format=None, tokens=1024, gr
             weight = quantized(groups, size, outputs, format, dtype)
             weight = weight if is_transposed else weight.mT
         bias = trained(groups, outputs, dtype=dtype) if has_bias else None
-        factors = (matrices(rank, size), matrices(outputs, rank)) if rank else ()
-        return Projection(weight, bias, *factors)
+        lora = (matrices(rank, size), matrices(outputs, rank)) if rank else ()
+        return Projection(weight, bias, *lora)
 
     # As in transformers, where the experts that are transposed have a bias.
-    up = projection(size if gate.pairing == "none" else 2 * size, is_transposed)
-    experts = Experts(up, gate, projection(size, is_transposed), is_transposed)
-    x, index = trained(tokens, size, dtype=dtype), torch.zeros(tokens, 8, dtype=torch.int64)
-    weights = trained(tokens, 8, dtype=torch.float32 if is_transposed else dtype)
+    up = projection(size if act.pairing == "none" else 2 * size, is_transposed)
+    experts = Experts(up, act, projection(size, is_transposed), is_transposed)
+    x, topk_ids = trained(tokens, size, dtype=dtype), torch.zeros(tokens, 8, dtype=torch.int64)
+    topk_weights = trained(tokens, 8, dtype=torch.float32 if is_transposed else dtype)
     with torch.no_grad():
-        run_block(x, index, weights, experts, "triton")
-    out = run_block(x, index, weights, experts, "triton")
-    step(out, x, weights, *up[:4], *experts.down[:4])
+        run_block(x, topk_ids, topk_weights, experts, "triton")
+    out = run_block(x, topk_ids, topk_weights, experts, "triton")
+    step(out, x, topk_weights, *up[:4], *experts.down[:4])
 
 
 def blocks():
-    for gate, dtype, rank, is_transposed in product(GATES, HALVES, (16, 0), (False, True)):
-        block_step(gate, dtype, rank, is_transposed)
+    for act, dtype, rank, is_transposed in product(ACTIVATIONS, HALVES, (16, 0), (False, True)):
+        block_step(act, dtype, rank, is_transposed)
     for rank, is_transposed in product((3, 32, 64, 128), (False, True)):
-        block_step(GATES[0], torch.bfloat16, rank, is_transposed, groups=MANY_GROUPS)
+        block_step(ACTIVATIONS[0], torch.bfloat16, rank, is_transposed, groups=MANY_GROUPS)
 
 
 def quantized_blocks():
-    for gate, dtype in zip(GATES, cycle(HALVES)):
-        block_step(gate, dtype, 0, False, format="fp8")
+    for act, dtype in zip(ACTIVATIONS, cycle(HALVES)):
+        block_step(act, dtype, 0, False, format="fp8")
     for format, tokens, is_transposed in product(WEIGHT_FORMATS, (1024, 2), (False, True)):
-        block_step(GATES[0], torch.bfloat16, 16, is_transposed, format=format, tokens=tokens)
+        block_step(ACTIVATIONS[0], torch.bfloat16, 16, is_transposed, format=format, tokens=tokens)
 
 
 def adapters():
@@ -131,10 +130,10 @@ def adapters():
 
 
 CASES = (
-    products,
-    products_in_tf32,
-    products_of_views,
-    quantized_products,
+    gemms,
+    gemms_in_tf32,
+    gemms_of_views,
+    quantized_gemms,
     quantized_rows,
     blocks,
     quantized_blocks,

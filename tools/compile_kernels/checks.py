@@ -8,10 +8,10 @@ import triton
 
 from tools.compile_kernels.targets import TARGETS
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 _TENSOR_MEMORY_COLUMNS = 512
-# A thread. Compilers park a few scalars so; a tile that does not fit spills hundreds of bytes.
-_MOST_SPILLED_BYTES = 128
+# Per thread. Compilers spill a few scalars anyway; a tile too large spills hundreds of bytes.
+_MAX_SPILLED_BYTES = 128
 
 
 def faults(launch, kernel):
@@ -21,18 +21,18 @@ def faults(launch, kernel):
         yield f"it needs {metadata.shared} bytes of shared memory, of {target.shared_kib} KiB"
     if (getattr(metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
         yield f"it needs {metadata.tmem_size} columns of tensor memory"
-    if metadata.num_warps * target.triton.warp_size > _MOST_THREADS:
-        yield f"it has more than {_MOST_THREADS} threads"
+    if metadata.num_warps * target.triton.warp_size > _MAX_THREADS:
+        yield f"it has more than {_MAX_THREADS} threads"
     if getattr(metadata, "global_scratch_size", 0):
         yield "it needs scratch memory, for which Triton has no allocator by default"
-    if (spilled := spilled_bytes(kernel)) > _MOST_SPILLED_BYTES:
+    if (spilled := spilled_bytes(kernel)) > _MAX_SPILLED_BYTES:
         yield f"it spills {spilled} bytes"
     if _needs_matrix_units(launch, ttir) and target.matrix_instruction not in code:
         yield f"it has no {target.matrix_instruction}"
     if "tt.dot_scaled" in ttir and (target.scaled_instruction or "\0") not in code:
         yield "its block scales are emulated"
     if _leaves_registers_in_flight(kernel.asm["ttgir"]):
-        yield "a product of registers may outlast its step, which Triton gets wrong"
+        yield "an MMA on registers may outlast its step, which Triton gets wrong"
 
 
 def spilled_bytes(kernel):
@@ -48,10 +48,11 @@ def spilled_bytes(kernel):
 
 
 def _needs_matrix_units(launch, ttir):
-    is_exact = launch.arguments.get("PRECISION") == "ieee" and "fp32" in launch.arguments["out"]
+    arguments = launch.arguments
+    is_exact = arguments.get("PRECISION") == "ieee" and "fp32" in arguments["out_ptr"]
     return "tt.dot" in ttir and not is_exact
 
 
 def _leaves_registers_in_flight(ttgir):
     of_registers = re.findall(r"(%[\w#]+) = ttng\.warp_group_dot .*\} : tensor<", ttgir)
-    return any(not re.search(rf"dot_wait {each}\b.*pendings = 0", ttgir) for each in of_registers)
+    return any(not re.search(rf"dot_wait {name}\b.*pendings = 0", ttgir) for name in of_registers)

@@ -12,15 +12,15 @@ from tools.compile_kernels.cases import CASES
 from tools.compile_kernels.targets import TARGETS, compile_for, posing_as, tensors_over_2_gib
 
 # With the tiles, these decide which loops a kernel has, and so make a configuration.
-_SHAPING = ("PRECISION", "PAIRING", "ELEMENT", "SCALE", "ALONG_BLOCKS", "TMA")
+_SHAPING = ("PRECISION", "PAIRING", "ELEMENT", "SCALE", "K_BLOCKED", "TMA")
 
 
 class Launch(NamedTuple):
     arch: str
     kernel: str  # its full name
-    tiles: tuple[int, ...]  # height, width, depth, warps and stages
+    tiles: tuple[int, ...]  # BLOCK_M, BLOCK_N, BLOCK_K, num_warps and num_stages
     arguments: dict[str, str]  # each constant's value, or else a type and what is known of it
-    specialization: str  # as Triton serialises it
+    specialization: str  # as Triton serializes it
     with_te_knobs: bool = False
 
     @property
@@ -44,14 +44,14 @@ def short(name):
 
 
 def record(arch):
-    """Each distinct launch. Triton specialises it as ever, and then stops short of compiling."""
+    """Each distinct launch. Triton specializes it as ever, and then stops short of compiling."""
     launches = {}
 
     def note(*, key, fn, compile, **_):
         kernel = f"{fn.module}.{fn.name}"
         if (kernel, key) not in launches:
             arguments = _arguments(fn.jit_function.arg_names, compile)
-            sides = (int(arguments.pop(name)) for name in ("HEIGHT", "WIDTH", "DEPTH"))
+            sides = (int(arguments.pop(name)) for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K"))
             tiles = (*sides, compile["num_warps"], compile["num_stages"])
             data = compile["specialization_data"]
             launches[kernel, key] = Launch(arch, kernel, tiles, arguments, data)
@@ -78,9 +78,9 @@ def _arguments(names, compile):
 
 
 def pick(launches):
-    """Few of them, which have every configuration, and every form of each kernel's arguments.
+    """A few launches that cover every configuration, and every form of each kernel's arguments.
 
-    Their combinations run to thousands, and would take hours.
+    All combinations run to thousands, and would take hours.
     """
     by_kernel = {}
     for launch in launches:
@@ -89,7 +89,7 @@ def pick(launches):
     for candidates in by_kernel.values():
         missing = set().union(*(traits for _, traits in candidates))
         while missing:
-            launch, traits = max(candidates, key=lambda each: len(each[1] & missing))
+            launch, traits = max(candidates, key=lambda pair: len(pair[1] & missing))
             missing -= traits
             yield launch
 
@@ -99,7 +99,7 @@ def under_te_knobs(launches, *, every):
 
     Those change how loads are pipelined, so without `every` it takes each kernel's largest tiles.
     """
-    # Triton 3.4 cannot lower asynchronous copies in the decoding kernel, and predates that TE.
+    # Triton 3.4 cannot lower asynchronous copies in the dequantizing GEMM, and predates that TE.
     if Version(triton.__version__).release < (3, 5):
         return []
     on_amd = (launch for launch in launches if TARGETS[launch.arch].te_knobs)

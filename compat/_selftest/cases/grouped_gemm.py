@@ -17,11 +17,11 @@ from compat._selftest.fixtures.grouped_gemm import (
 )
 from compat._selftest.suite import Suite, assert_close, expect, skip_for, skip_if
 
-PRODUCTS = Suite()
+GEMMS = Suite()
 _STORED = {"[E,K,N]": False, "[E,N,K]": True}
 
 
-@PRODUCTS.case(
+@GEMMS.case(
     dtype=[torch.bfloat16, torch.float16, torch.float32], transposed=_STORED, bias=[False, True]
 )
 def values_and_gradients(run: Runner, dtype: torch.dtype, transposed: bool, bias: bool) -> None:
@@ -33,7 +33,7 @@ def values_and_gradients(run: Runner, dtype: torch.dtype, transposed: bool, bias
     expect(weight_grad.stride() == operands[1].stride(), "the weight's gradient has other strides")
 
 
-@PRODUCTS.case()
+@GEMMS.case()
 def float32_where_tf32_is_allowed(run: Runner) -> None:
     operands = run.operands(UNEVEN, dtype=torch.float32)
     torch.set_float32_matmul_precision("high")
@@ -44,7 +44,7 @@ def float32_where_tf32_is_allowed(run: Runner) -> None:
         torch.set_float32_matmul_precision("highest")
 
 
-@PRODUCTS.case(
+@GEMMS.case(
     rows={
         "empty first and last groups": ([0, 0, 70, 0], 0),
         "no rows": ([0, 0, 0], 0),
@@ -61,14 +61,14 @@ def group_sizes(run: Runner, rows: tuple[list[int], int]) -> None:
     assert_conforms(run, *run.operands(sizes, unused=unused))
 
 
-@PRODUCTS.case(
+@GEMMS.case(
     size=[(1, 1), (7, 3), (8, 24), (65, 130), (160, 416), (0, 8), (8, 0)], transposed=_STORED
 )
 def any_size(run: Runner, size: tuple[int, int], transposed: bool) -> None:
     assert_conforms(run, *run.operands(UNEVEN, *size, unused=2, transposed=transposed))
 
 
-@PRODUCTS.case(size={"gpt-oss": (2880, 5760), "DeepSeek-V3": (7168, 4096)})
+@GEMMS.case(size={"gpt-oss": (2880, 5760), "DeepSeek-V3": (7168, 4096)})
 def real_sizes(run: Runner, size: tuple[int, int]) -> None:
     skip_if(run.device == "cpu", "it takes minutes on a CPU")
     operands = run.operands([1024, 0, 307], *size, transposed=True)
@@ -76,7 +76,7 @@ def real_sizes(run: Runner, size: tuple[int, int]) -> None:
     assert_conforms(run, *operands)
 
 
-@PRODUCTS.case(
+@GEMMS.case(
     layout={
         "aligned window": lambda t: spread(t, -1, margin=16),
         "unaligned window": lambda t: spread(t, -1, margin=1),
@@ -91,7 +91,7 @@ def any_strides(run: Runner, layout: Callable[[Tensor], Tensor]) -> None:
     assert_conforms(run, x, weight, offs, bias)
 
 
-@PRODUCTS.case()
+@GEMMS.case()
 def strides_of_zero(run: Runner) -> None:
     x, weight, offs, _ = run.operands(UNEVEN)
     shared = weight[:1].expand_as(weight)
@@ -100,7 +100,7 @@ def strides_of_zero(run: Runner) -> None:
     assert_close(x_grad, weight[0].double().sum(1).expand_as(x))
 
 
-@PRODUCTS.case(k=[64, 7], transposed=_STORED)
+@GEMMS.case(k=[64, 7], transposed=_STORED)
 def a_second_call_of_one_layout_uses_its_own_operands(
     run: Runner, k: int, transposed: bool
 ) -> None:
@@ -109,13 +109,13 @@ def a_second_call_of_one_layout_uses_its_own_operands(
     assert_conforms(run, 2 * x, -weight, offs, 3 * bias)
 
 
-@PRODUCTS.case(on_host=[False, True])
+@GEMMS.case(on_host=[False, True])
 def int64_offsets(run: Runner, on_host: bool) -> None:
     x, weight, offs, bias = run.operands(UNEVEN, unused=4)
     assert_conforms(run, x, weight, offs.to("cpu" if on_host else x.device).long(), bias)
 
 
-@PRODUCTS.case()
+@GEMMS.case()
 def a_nan_stays_in_its_group(run: Runner) -> None:
     x, weight, offs, bias = run.operands([13, 51, 20])
     with torch.no_grad():
@@ -126,14 +126,14 @@ def a_nan_stays_in_its_group(run: Runner) -> None:
         expect(clean.isfinite().all(), "it reached another group")
 
 
-@PRODUCTS.case()
+@GEMMS.case()
 def on_a_side_stream(run: Runner) -> None:
     skip_if(run.device == "cpu", "it needs a GPU")
     with torch.cuda.stream(torch.cuda.Stream()):
         assert_conforms(run, *run.operands([700, 900], 512, 512))
 
 
-@PRODUCTS.case()
+@GEMMS.case()
 def in_a_cuda_graph(run: Runner) -> None:
     skip_if(run.device == "cpu", "it needs a GPU")
     operands = run.operands(UNEVEN)

@@ -32,7 +32,7 @@ _PRECISIONS = {
 
 
 def limit_for(kind: str, recipe: str | None) -> float:
-    """Behind a second product, an adapter's effect and gradients are rounded themselves."""
+    """Behind a second GEMM, an adapter's effect and gradients are rounded themselves."""
     if recipe is None or kind.endswith("Linear"):
         return IN_BF16
     return 0.45 if is_fp4(recipe) else 0.12
@@ -47,8 +47,8 @@ def contribution_and_gradients(kind: str, precision: tuple[str | None, str | Non
     for _ in range(2):  # for delayed scaling to find its scales
         results(run, module, x)
     assert_within(errors_of(module, x, run), limit_for(kind, recipe))
-    ran_in_recipe = {bool(each.fp8) for each in module.modules() if hasattr(each, "lora_A")}
-    expect(ran_in_recipe == {bool(recipe)}, "a base product did not follow the recipe")
+    ran_in_recipe = {bool(child.fp8) for child in module.modules() if hasattr(child, "lora_A")}
+    expect(ran_in_recipe == {bool(recipe)}, "a base GEMM did not follow the recipe")
 
 
 @ON_TE.case()

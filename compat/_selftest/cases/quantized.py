@@ -1,4 +1,4 @@
-"""Every backend and format against float64 on the dequantised operands."""
+"""Every backend and format against float64 on the dequantized operands."""
 
 import torch
 
@@ -68,10 +68,10 @@ def strided_rows_and_offsets_on_the_cpu(run: Runner) -> None:
 @QUANTIZED.case()
 def what_is_not_finite_reaches_only_its_own_row_or_column(run: Runner) -> None:
     x, weight, offs, _ = run.operands([5, 20], 64, 32, bias=False)
-    x, spoilt = x.detach(), values(weight).to(x.dtype)
+    x, corrupted = x.detach(), values(weight).to(x.dtype)
     x[2, 40], x[3, 1], x[4] = torch.inf, torch.nan, 0
-    spoilt[1, 3, 7], spoilt[1, 50, 9] = torch.inf, torch.nan
-    out = run(x, compat.quantize(spoilt, run.format), offs)
+    corrupted[1, 3, 7], corrupted[1, 50, 9] = torch.inf, torch.nan
+    out = run(x, compat.quantize(corrupted, run.format), offs)
     expected = torch.ones_like(out, dtype=torch.bool)
     expected[2:4] = expected[5:, 7] = expected[5:, 9] = False
     expect(torch.equal(out.isfinite(), expected), "it spread further, or was lost")

@@ -18,7 +18,7 @@ from compat._selftest.suite import Suite, assert_close, assert_within, error, sk
 IN_RECIPE = Suite()
 
 
-def _products(operands: Operands, recipe: object, backend: str) -> dict[str, Tensor]:
+def _gemms(operands: Operands, recipe: object, backend: str) -> dict[str, Tensor]:
     skip_for(obstacles_of(backend, operands, recipe))
     x, weight, offs, _ = operands
     out = compat.grouped_mm(x, weight, offs, recipe=recipe, backend=backend)
@@ -33,7 +33,7 @@ def torch_computes_the_same_from_the_rounded_values(
 ) -> None:
     run, name = subject
     operands, recipe = run.operands(GROUPS, *size), recipe_named(name)
-    actual, expected = (_products(operands, recipe, each) for each in (run.backend, "torch"))
+    actual, expected = (_gemms(operands, recipe, backend) for backend in (run.backend, "torch"))
     assert_within({key: error(actual[key], expected[key]) for key in expected}, 6e-3)
 
 
@@ -54,7 +54,7 @@ def near_the_unrounded_products_with_a_bias_and_a_frozen_operand(
             compat.grouped_mm(x, weight, offs, bias=bias, backend="torch"),
             torch.randn_like(out),
         )
-        ours, theirs = (torch.autograd.grad(each, [trained, bias], grad) for each in (out, exact))
+        ours, theirs = (torch.autograd.grad(y, [trained, bias], grad) for y in (out, exact))
         assert_close(ours[1], theirs[1].double(), name=GRADIENTS[2])
         errors = {"the result": error(out, exact), "the gradient": error(ours[0], theirs[0])}
         assert_within(errors, 0.25 if is_fp4(name) else 0.1)
