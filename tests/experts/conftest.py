@@ -5,14 +5,14 @@ import compat
 from compat._environment.report import Gpu
 from compat._selftest.fixtures.experts import Runner
 
-ON_CPU = ("triton", "torch")
 # `triton/ARCH` runs the kernels on pointers, in that GPU's tile configs, on the GPU at hand.
 ON_GPU = ("auto", "torch", "cublaslt", "hipblaslt", "triton/gfx950")
 
 
 @pytest.fixture(
     params=[
-        *(f"cpu-{name}" for name in ON_CPU),
+        "cpu-torch",
+        pytest.param("cpu-triton", marks=pytest.mark.slow),  # in the interpreter
         *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
     ]
 )

@@ -1,6 +1,7 @@
 """The block on each backend, fused or not, against float64."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,6 +18,11 @@ LORA = {"up_rank": 16, "down_rank": 16}
 @pytest.mark.parametrize("case", EXPERTS)
 def test_the_selftests_cases(run, case):
     EXPERTS[case](run)
+
+
+@pytest.mark.parametrize("run", ["cpu-triton"], indirect=True)
+def test_a_small_block_on_the_kernels(run):
+    run.check(replace(EVERYTHING, tokens=4, top_k=2, experts=2, hidden=16, inner=16))
 
 
 def test_a_gemm_in_several_launches(run, monkeypatch):
@@ -77,7 +83,9 @@ def test_a_hook_that_hands_saved_tensors_back_in_another_layout(run):
         run.check(Case(**LORA))
 
 
-@pytest.mark.parametrize("case", [Case(), EVERYTHING], ids=["plain", "everything"])
+@pytest.mark.parametrize(
+    "case", [pytest.param(Case(), marks=pytest.mark.slow), EVERYTHING], ids=["plain", "everything"]
+)
 def test_compiled_whole_for_any_number_of_tokens(run, case):
     torch.compiler.reset()
     block = functools.partial(case.block, backend=run.backend)

@@ -7,7 +7,7 @@ from compat._backends.kernels import configs
 from compat._environment.report import Gpu
 from compat._selftest.fixtures.grouped_gemm import Runner
 
-ON_CPU = ("auto", "torch", "triton", "registered")
+ON_CPU = ("auto", "torch", "registered")
 # `triton/ARCH` runs the kernels without TMA, in that GPU's tile configs, on the GPU at hand.
 ON_GPU = (
     *("auto", "torch", "triton", "cublaslt", "hipblaslt", "cublaslt_grouped", "registered"),
@@ -34,6 +34,7 @@ def careless_wgrad(left, right, offs):
 @pytest.fixture(
     params=[
         *(f"cpu-{name}" for name in ON_CPU),
+        pytest.param("cpu-triton", marks=pytest.mark.slow),  # in the interpreter
         *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
     ]
 )

@@ -69,6 +69,7 @@ def test_the_operators_pass_torchs_checks():
         assert set(torch.library.opcheck(op, (x, *operands, "auto")).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_the_first_use_can_be_inside_a_compiled_function():
     code = """
 import compat, torch

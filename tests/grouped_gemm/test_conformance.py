@@ -22,6 +22,11 @@ def test_the_selftests_cases(run, case):
     GEMMS[case](run)
 
 
+@pytest.mark.parametrize("run", ["cpu-triton"], indirect=True)
+def test_a_small_gemm_on_the_kernels(run):
+    assert_conforms(run, *run.operands([13, 0, 70], unused=2))
+
+
 def test_no_groups(run):
     x, weight, offs, bias = run.operands([], unused=3)
     out = run(x, weight, offs, bias)

@@ -121,6 +121,7 @@ def test_the_choice_is_undone_and_never_saved(tmp_path):
     assert_close(step(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), step(model))
 
 
+@pytest.mark.slow
 def test_by_name(tmp_path):
     model = moe()
     model.save_pretrained(tmp_path)
@@ -147,6 +148,7 @@ def plain():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [plain, adapted])
 def test_generation_recomputation_and_compiling(build):
     model = build()
@@ -186,6 +188,7 @@ def run_unpickled(model, expected):
     assert_close(model(IDS).logits, expected)
 
 
+@pytest.mark.slow
 def test_a_pickled_model_runs_in_another_process():
     model = plain().requires_grad_(False)
     on_two_ranks(run_unpickled, model, model(IDS).logits)
@@ -197,6 +200,7 @@ def sharded(build):
     assert_trains_as(model, reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [plain, adapted])
 def test_fsdp(build):
     on_two_ranks(sharded, build)

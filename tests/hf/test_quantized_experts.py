@@ -213,6 +213,7 @@ def test_refusals():
             call()
 
 
+@pytest.mark.slow
 def test_it_compiles_as_one_graph():
     model = quantized(lora=True)
     expected = step(model)
@@ -243,6 +244,7 @@ def trains_on_ranks():
     assert not DistributedDataParallel(merged).parameters_to_ignore
 
 
+@pytest.mark.slow
 def test_fsdp2_and_ddp():
     on_two_ranks(trains_on_ranks)
 

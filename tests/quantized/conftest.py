@@ -10,7 +10,6 @@ from compat._environment.gpus import torch_gpu
 from compat._environment.report import Gpu
 from compat._selftest.fixtures.quantized import FORMATS, Runner
 
-ON_CPU = ("torch", "triton")
 # `triton/ARCH` runs that GPU's kernels and tiles on an H100, with its scaled instruction emulated.
 ON_GPU = (
     *("triton", "torch", "cublaslt", "hipblaslt"),
@@ -37,7 +36,8 @@ def format(request):
 
 @pytest.fixture(
     params=[
-        *(f"cpu-{name}" for name in ON_CPU),
+        "cpu-torch",
+        pytest.param("cpu-triton", marks=pytest.mark.slow),  # in the interpreter
         *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
     ]
 )

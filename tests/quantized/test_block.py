@@ -7,7 +7,10 @@ from compat._selftest.cases.experts import SMALL, with_quantized_weights
 from compat._selftest.fixtures.experts import with_gradients
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
 def test_it_compiles_as_one_graph(device, few_slots):
     pytest.importorskip("triton")
     if device == "cpu" and torch.cuda.is_available():

@@ -16,6 +16,11 @@ def test_the_selftests_cases(run, case):
     CASES[case](run)
 
 
+@pytest.mark.parametrize("run", ["cpu-triton"], indirect=True)
+def test_a_small_gemm_on_the_kernels(run):
+    run.check(*run.operands([5, 20], 48, 64))
+
+
 def test_under_a_mode_it_runs_as_an_operator(run):
     def counted(*operands):
         with FlopCounterMode(display=False):

@@ -77,6 +77,7 @@ def test_the_table_json_and_junit_agree_and_say_why_a_group_was_skipped(tmp_path
     ]
 
 
+@pytest.mark.slow
 @needs_torch
 def test_a_wrong_result_and_a_crash_are_caught_even_without_asserts(broken):
     options = "fp8/torch", "checkpoint/torch", "--json", "--report", "."
@@ -91,6 +92,7 @@ def test_a_wrong_result_and_a_crash_are_caught_even_without_asserts(broken):
     ]
 
 
+@pytest.mark.slow
 @needs_torch
 def test_a_vendor_that_is_required_and_absent_fails_in_junit_too(tmp_path):
     done = selftest(tmp_path, "--require", "rocm", "--report", ".")
@@ -99,6 +101,7 @@ def test_a_vendor_that_is_required_and_absent_fails_in_junit_too(tmp_path):
     assert [*cases_in_junit(tmp_path / "selftest.xml").values()] == [[("failure", message)]]
 
 
+@pytest.mark.slow
 @needs_torch
 def test_the_bench_times_what_is_right_and_not_what_is_wrong(broken):
     done = selftest(broken, "--json", "--bench", "3,32,16,50,float32", "3,32,16,50,fp8")
