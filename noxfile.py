@@ -99,7 +99,7 @@ def coverage(session):
     """Report what `tests` and `slow` recorded under COVERAGE=1, also in reports/coverage."""
     measured = sorted(coverage_folder(session).glob("*.coverage"))
     if not measured:
-        session.skip("Nothing was measured. Run `COVERAGE=1 nox -s tests slow coverage`.")
+        session.skip("nothing was measured; run `COVERAGE=1 nox -s tests slow coverage`")
     combined = {"COVERAGE_FILE": str(coverage_folder(session) / "combined")}
     for command in (("combine", "-q", "--keep", *measured), ("html", "-q"), ("report",)):
         run_in("torch_env", session, "coverage", *command, **combined)
