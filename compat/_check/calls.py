@@ -1,16 +1,16 @@
-"""Evaluates a call once its callee and arguments are known, and tracks dicts of keywords."""
+"""Evaluates a call, checks it against upstream's signatures, and tracks dicts of keywords."""
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from compat._check import idioms, upstream
-from compat._check.idioms import Call
-from compat._check.references import check_call, get_member
-from compat._check.scope import Scope, add_gates
+from compat._check import upstream
+from compat._check.idioms import Call, recognize
+from compat._check.references import fail_missing, get_member, is_rocm_only
+from compat._check.scope import UNKNOWN_GATE, Failure, Scope, add_gates
 from compat._check.sources import last_name
 from compat._check.values import (
     ANY,
@@ -26,10 +26,10 @@ from compat._check.values import (
     Value,
     atoms_of_type,
     opaque,
-    restrict,
     union,
     version_of,
 )
+from compat._registry.catalogue.parameters import Parameters
 
 # The pure functions and methods that version gates are made of, by the last part of their names.
 _PURE_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -46,7 +46,8 @@ def evaluate_call(call: Call, callee: Value) -> Value:
     name = last_name(node.func)
     paths = [atom.path for atom in callee if isinstance(atom, Imported)]
     path = paths[0] if paths else name if isinstance(node.func, ast.Name) else f".{name}"
-    if (result := idioms.evaluate(call, path)) is not None:
+    idiom, package = recognize(path)
+    if idiom and (result := idiom(call._replace(package=package))) is not None:
         return result
     if paths == ["compat.probe"]:
         return scope.value(Imported("compat.probe()", ""))
@@ -67,23 +68,18 @@ def _call_atoms(call: Call, callee: Value) -> Value:
     results: list[Value] = []
     for atom, installs in call.scope.follow_imports(callee).items():
         if isinstance(atom, Upstream):
-            _check_upstream_call(call, atom, installs)
+            _check_call(call, atom, installs)
             results.append({atom.instance if upstream.is_class(atom) else ANY: installs})
         elif isinstance(atom, Function):
             results.append(_call_function(call, atom, installs))
         elif isinstance(atom, Class):
             constructors = get_member(call.scope, [{atom: installs}], "__init__", installs)
             for constructor, subset in atoms_of_type(constructors, Upstream).items():
-                _check_upstream_call(call, constructor, subset)
+                _check_call(call, constructor, subset)
             results.append({Instance(atom): installs})
         else:
             results.append(opaque(installs, call.receiver or {}, *call.arguments))
     return union(results)
-
-
-def _check_upstream_call(call: Call, callee: Upstream, installs: Installs) -> None:
-    is_open = bool(call.unpacked) or any(isinstance(arg, ast.Starred) for arg in call.node.args)
-    check_call(call.scope, callee, installs, call.node, _keywords_of(call), is_open)
 
 
 def _call_function(call: Call, function: Function, installs: Installs) -> Value:
@@ -103,14 +99,14 @@ def _call_function(call: Call, function: Function, installs: Installs) -> Value:
     )
     if are_literals and len(atoms) == len(arguments) and not node.keywords:
         summary = scope.summary(function, atoms) or summary
-    scope.reject(summary.rejected)
+    scope.rejected |= summary.rejected
     if installs == scope.env.reachable and summary.returns_on != function.defined_on:
         scope.narrow(summary.returns_on)  # it raises on the others
         gates = {package: line and node.lineno for package, line in summary.gates.items()}
         scope.env.gates = add_gates(scope.env.gates, gates)  # known ones move to the call's line
     if version_of(*arguments):
         return opaque(installs, *arguments)
-    result = restrict(scope.space, summary.result, installs)
+    result = scope.space.restrict(summary.result, installs)
     if function.scope.module is scope.module:
         return result
     # A diagnostic cannot point at a keyword in another file.
@@ -147,6 +143,65 @@ def as_integers(parts: Iterable[str]) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
+# Upstream's signatures
+
+
+def _check_call(call: Call, callee: Upstream, installs: Installs) -> None:
+    scope, keywords = call.scope, _keywords_of(call)
+    failure = Failure("arguments", "TypeError", callee.path, call.node, reached_on=installs)
+    for parameters, releases in upstream.signatures(callee):
+        subset = scope.space.only(installs, callee.package, releases)
+        if not subset or parameters is None:
+            continue
+        for problem in _argument_errors(call, parameters):
+            scope.fail(failure._replace(installs=subset, argument=problem))
+        if parameters.more_keywords:
+            continue
+        kind = "ignored" if parameters.drops_keywords else "keyword"
+        for keyword, passed_on in scope.space.restrict(keywords, subset).items():
+            if keyword.name not in parameters.keywords:
+                missing = failure._replace(kind=kind, installs=passed_on)
+                _fail_keyword(scope, callee, keyword, missing)
+
+
+def _argument_errors(call: Call, parameters: Parameters) -> Iterator[str]:
+    """What is wrong with a call, apart from keywords that do not exist."""
+    given = sum(not isinstance(argument, ast.Starred) for argument in call.node.args)
+    most = len(parameters.positional)
+    if given > most and not parameters.more_positional:
+        yield f"takes at most {most} positional arguments, and gets {given}"
+        return
+    by_position = parameters.positional[:given]
+    by_keyword = [parameters.former.get(name, name) for name in call.keywords]
+    for name in by_position:
+        if name in by_keyword and name in parameters.keywords:
+            yield f"gets {name!r} both by position and by keyword"
+    # An unknown keyword is often the missing one under another name, and is reported already.
+    knows_keywords = parameters.more_keywords or parameters.keywords.issuperset(call.keywords)
+    missing = [name for name in parameters.required if name not in (*by_position, *by_keyword)]
+    may_pass_more = call.unpacked or given < len(call.arguments)
+    if missing and knows_keywords and not may_pass_more:
+        yield f"also needs {', '.join(map(repr, missing))}"
+
+
+def _fail_keyword(scope: Scope, callee: Upstream, keyword: Keyword, failure: Failure) -> None:
+    """Fail for a keyword that one of the callee's signatures lacks."""
+    signatures = upstream.signatures(callee)
+    in_no_release = not any(other and keyword.name in other.keywords for other, _ in signatures)
+    if in_no_release and failure.kind == "ignored":
+        return
+    gate = dict(keyword.gates).get(callee.package)
+    if gate == UNKNOWN_GATE:
+        scope.warn_of_unknown_gate(keyword.node, f"{callee.path}({keyword.name})")
+        return
+    failure = failure._replace(
+        argument=keyword.name, node=keyword.node, gate=gate, is_optional=keyword.is_optional
+    )
+    may_be_rocm = in_no_release and is_rocm_only(scope, failure.installs)
+    is_rocm = may_be_rocm or upstream.is_rocm_keyword(callee, keyword.name)
+    fail_missing(scope, failure, failure.installs, is_rocm)
+
+
 # A dict's abstract value is ANY, and a Keyword for each string key that it may hold.
 
 
@@ -168,19 +223,17 @@ def _call_dict(call: Call, method: str) -> Value:
 
 def _keywords_of(call: Call) -> Value:
     """The keywords that a call may pass, through `**` or written out."""
-    written = (_keyword(call.scope, node.arg, node) for node in call.node.keywords if node.arg)
+    written = (keyword_of(call.scope, node) for node in call.node.keywords)
     return union((*call.unpacked, *written))
 
 
-def keyword_of_key(scope: Scope, key: ast.expr) -> Value:
-    """The keyword that a dict's key stands for. It is empty unless the key is a string literal."""
-    if isinstance(key, ast.Constant) and isinstance(key.value, str):
-        return _keyword(scope, key.value, key)
+def keyword_of(scope: Scope, node: ast.keyword | ast.expr) -> Value:
+    """The keyword for `name=` in a call, or for a dict's key. Empty if the name is not literal."""
+    match node:
+        case ast.keyword(str(name)) | ast.Constant(str(name)):
+            gates = tuple(scope.env.gates.items())
+            return scope.value(Keyword(name, node, gates, scope.env.is_optional))
     return {}
-
-
-def _keyword(scope: Scope, name: str, node: ast.AST) -> Value:
-    return scope.value(Keyword(name, node, tuple(scope.env.gates.items()), scope.env.is_optional))
 
 
 def add_keywords(scope: Scope, name: str, keywords: Value) -> None:
@@ -188,7 +241,7 @@ def add_keywords(scope: Scope, name: str, keywords: Value) -> None:
 
 
 def add_key(scope: Scope, name: str, key: ast.expr) -> None:
-    if keyword := keyword_of_key(scope, key):
+    if keyword := keyword_of(scope, key):
         add_keywords(scope, name, keyword)
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from compat._check.calls import as_integers, evaluate_call, keyword_of_key
+from compat._check.calls import as_integers, evaluate_call, keyword_of
 from compat._check.idioms import Call
 from compat._check.references import get_attribute, get_member, has_keyword
 from compat._check.scope import Condition, Scope, join
@@ -24,7 +24,6 @@ from compat._check.values import (
     atoms_of_type,
     fold,
     opaque,
-    restrict,
     truthiness,
     union,
     version_of,
@@ -48,7 +47,45 @@ _MAX_FOLDED_ITEMS = 4  # of a tuple: enough for a version
 def evaluate(scope: Scope, node: ast.AST) -> Value:
     if not scope.env.reachable:
         return {}
-    return _VISITORS.get(type(node), visit_children)(scope, node)
+    match node:
+        case ast.Name(name):
+            return _escape(scope.lookup(name) or scope.unknown())
+        case ast.Attribute(owner):
+            return _escape(_attribute_of(scope, node, evaluate(scope, owner)))
+        case ast.Constant(constant):
+            return scope.value(Constant(constant))
+        case ast.Call():
+            return _visit_call(scope, node)
+        case ast.Subscript():
+            return _visit_subscript(scope, node)
+        case ast.Compare():
+            return _visit_compare(scope, node)
+        case ast.Tuple() | ast.List():
+            return _visit_sequence(scope, node)
+        case ast.Dict():
+            return _visit_dict(scope, node)
+        case ast.BoolOp():
+            return _visit_bool_op(scope, node)
+        case ast.IfExp():
+            return _visit_if_exp(scope, node)
+        case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
+            return _visit_comprehension(scope, node)
+        case ast.NamedExpr(ast.Name(name), source):
+            value = evaluate(scope, source)
+            scope.assign(name, value)
+            return value
+        case ast.UnaryOp(ast.Not(), operand):
+            value = scope.follow_imports(evaluate(scope, operand))
+            return scope.fold(operator.not_, _definitions_as_true(value))
+        case ast.UnaryOp(ast.USub(), operand):
+            return scope.fold(operator.neg, evaluate(scope, operand))
+        case ast.UnaryOp() | ast.JoinedStr():  # a text that only mentions a version is no gate
+            visit_children(scope, node)
+            return scope.unknown()
+        case ast.Lambda(parameters, body):
+            _visit_nested(scope, [parameter.arg for parameter in parameters_of(parameters)], [body])
+            return scope.unknown()
+    return visit_children(scope, node)
 
 
 def evaluate_condition(scope: Scope, node: ast.expr) -> Condition:
@@ -59,24 +96,6 @@ def visit_children(scope: Scope, node: ast.AST) -> Value:
     """Check the operands of a node that we do not model."""
     operands = [evaluate(scope, child) for child in ast.iter_child_nodes(node) if child._fields]
     return opaque(scope.env.reachable, *operands)
-
-
-def _visit_constant(scope: Scope, node: ast.Constant) -> Value:
-    return {Constant(node.value): scope.env.reachable}
-
-
-def _visit_f_string(scope: Scope, node: ast.JoinedStr) -> Value:
-    visit_children(scope, node)
-    return scope.unknown()  # a text that only mentions a version is no gate
-
-
-def _visit_name(scope: Scope, node: ast.Name) -> Value:
-    value = scope.lookup(node.id)
-    return scope.unknown() if value is None else _escape(value)
-
-
-def _visit_attribute(scope: Scope, node: ast.Attribute) -> Value:
-    return _escape(_attribute_of(scope, node, evaluate(scope, node.value)))
 
 
 def _attribute_of(scope: Scope, node: ast.Attribute, owner: Value) -> Value:
@@ -115,19 +134,6 @@ def _visit_call(scope: Scope, node: ast.Call) -> Value:
     return evaluate_call(Call(scope, node, arguments, keywords, unpacked, receiver), callee)
 
 
-def _visit_walrus(scope: Scope, node: ast.NamedExpr) -> Value:
-    value = evaluate(scope, node.value)
-    scope.assign(node.target.id, value)
-    return value
-
-
-def _visit_unary_op(scope: Scope, node: ast.UnaryOp) -> Value:
-    operand = evaluate(scope, node.operand)
-    if isinstance(node.op, ast.Not):
-        return scope.fold(operator.not_, _definitions_as_true(scope.follow_imports(operand)))
-    return scope.fold(operator.neg, operand) if isinstance(node.op, ast.USub) else scope.unknown()
-
-
 def _definitions_as_true(value: Value) -> Value:
     """Replace modules, classes and functions with True, so that `not` and `is None` fold."""
     return union(
@@ -145,7 +151,7 @@ def _visit_bool_op(scope: Scope, node: ast.BoolOp) -> Value:
         value = scope.follow_imports(evaluate(scope, operand))
         true, false, gates = scope.condition(value, operand.lineno)
         stops_on, continues_on = (true, false) if stops_if else (false, true)
-        for atom, installs in restrict(scope.space, value, stops_on).items():
+        for atom, installs in scope.space.restrict(value, stops_on).items():
             if truthiness(atom) is stops_if or isinstance(atom, UnknownVersion):
                 results.append({atom: installs})
             elif truthiness(atom) is None:
@@ -233,13 +239,8 @@ def _visit_dict(scope: Scope, node: ast.Dict) -> Value:
             results.append(atoms_of_type(value, Keyword))
         else:
             evaluate(scope, key)
-            results.append(keyword_of_key(scope, key))
+            results.append(keyword_of(scope, key))
     return union(results)
-
-
-def _visit_lambda(scope: Scope, node: ast.Lambda) -> Value:
-    _visit_nested(scope, [parameter.arg for parameter in parameters_of(node.args)], [node.body])
-    return scope.unknown()
 
 
 def _visit_comprehension(
@@ -273,26 +274,3 @@ def _visit_nested(
     for part in parts:
         evaluate(scope, part)
     scope.env = before
-
-
-_VISITORS: dict[type[ast.AST], Callable[[Scope, Any], Value]] = {
-    ast.Constant: _visit_constant,
-    ast.JoinedStr: _visit_f_string,
-    ast.Name: _visit_name,
-    ast.Attribute: _visit_attribute,
-    ast.Call: _visit_call,
-    ast.NamedExpr: _visit_walrus,
-    ast.UnaryOp: _visit_unary_op,
-    ast.BoolOp: _visit_bool_op,
-    ast.IfExp: _visit_if_exp,
-    ast.Compare: _visit_compare,
-    ast.Tuple: _visit_sequence,
-    ast.List: _visit_sequence,
-    ast.Subscript: _visit_subscript,
-    ast.Dict: _visit_dict,
-    ast.Lambda: _visit_lambda,
-    ast.ListComp: _visit_comprehension,
-    ast.SetComp: _visit_comprehension,
-    ast.DictComp: _visit_comprehension,
-    ast.GeneratorExp: _visit_comprehension,
-}

@@ -25,7 +25,6 @@ from compat._check.values import (
     Upstream,
     Value,
     atoms_of_type,
-    installed_version,
     installs_of,
     union,
 )
@@ -69,24 +68,15 @@ class Call(NamedTuple):
 Idiom = Callable[[Call], Value | None]
 
 
-def evaluate(call: Call, path: str) -> Value | None:
-    """The call's value, or None if it is no idiom.
-
-    `path` is the function's dotted path, its bare name if it was not imported, or `.name` for a
-    method.
-    """
-    idiom, package = _recognize(path)
-    return idiom(call._replace(package=package)) if idiom else None
-
-
 @functools.cache
-def _recognize(path: str) -> tuple[Idiom | None, str]:
-    match = _PATTERN.fullmatch(path)
-    if match is None:
-        return None, ""
+def recognize(path: str) -> tuple[Idiom | None, str]:
+    """The idiom of a function, if it is one, and the package that its name mentions.
+
+    `path` is its dotted path, its bare name if it was not imported, or `.name` for a method.
+    """
+    idiom = next((_IDIOMS[pattern] for pattern in _IDIOMS if re.fullmatch(pattern, path)), None)
     mention = re.search(rf"(?:^|[._]){_PACKAGE}_(?:min_)?version$", path)
-    package = PACKAGES.get(mention[1], mention[1]) if mention else ""
-    return list(_IDIOMS.values())[int(str(match.lastgroup).removeprefix("_"))], package
+    return idiom, PACKAGES.get(mention[1], mention[1]) if mention else ""
 
 
 def _attempt(scope: Scope, step: Callable[[], Value], default: Value) -> Value:
@@ -104,12 +94,11 @@ def _attempt(scope: Scope, step: Callable[[], Value], default: Value) -> Value:
 
 
 def _get_version(call: Call) -> Value:
-    return installed_version(call.scope.space, call.scope.env.reachable, call.package)
+    return call.scope.space.version(call.scope.env.reachable, call.package)
 
 
 def _metadata_version(call: Call) -> Value:
-    scope = call.scope
-    return installed_version(scope.space, scope.env.reachable, _named_package(call), as_text=True)
+    return call.scope.space.version(call.scope.env.reachable, _named_package(call), as_text=True)
 
 
 def _is_min_version(call: Call) -> Value | None:
@@ -258,7 +247,14 @@ def _accepts(call: Call) -> Value | None:
     if (listed := _look_up(call, name)) is None:
         return call.scope.unknown()
     path, meaning = listed
-    _check_keyword_exists(call, path, meaning, keyword)
+    signatures = meaning.parameters.values()
+    is_complete = len(signatures) >= meaning.releases.bit_count()
+    if is_complete and not any(signature.more_keywords for signature in signatures):
+        keywords = {other for signature in signatures for other in signature.keywords}
+        latest = Upstream(str(meaning.definition(meaning.releases.bit_length() - 1)), path)
+        if keyword not in keywords and not upstream.is_rocm_keyword(latest, keyword):
+            what = f"a keyword {keyword!r} for {name}"
+            _report_nonexistent(call, what, did_you_mean(keyword, keywords))
     return _is_available(call, name, keyword)
 
 
@@ -326,18 +322,6 @@ def _look_up(call: Call, name: str) -> tuple[str, Meaning] | None:
     return None
 
 
-def _check_keyword_exists(call: Call, path: str, meaning: Meaning, keyword: str) -> None:
-    signatures = meaning.parameters.values()
-    is_complete = len(signatures) >= meaning.releases.bit_count()
-    if not is_complete or any(signature.more_keywords for signature in signatures):
-        return
-    keywords = {name for signature in signatures for name in signature.keywords}
-    latest = Upstream(str(meaning.definition(meaning.releases.bit_length() - 1)), path)
-    if keyword not in keywords and not upstream.is_rocm_keyword(latest, keyword):
-        what = f"a keyword {keyword!r} for {call.text(0)}"
-        _report_nonexistent(call, what, did_you_mean(keyword, keywords))
-
-
 def _is_invalid(call: Call, text: str, *validators: Callable[[str], object]) -> bool:
     """Run the call's own run-time validation, and report an argument that no install accepts."""
     try:
@@ -388,4 +372,3 @@ _IDIOMS: dict[str, Idiom] = {
     r"compat\.adapt": _adapt,
     r".*(version|distribution)\w*": _unknown_version_helper,
 }
-_PATTERN = re.compile("|".join(f"(?P<_{i}>{pattern})" for i, pattern in enumerate(_IDIOMS)))

@@ -149,7 +149,8 @@ class _Project:
         return {
             name
             for name, dotted in imports.items()
-            if any(map(_reaches_upstream, self._import_value(Imported(dotted, folder)) or ()))
+            for atom in self._import_value(Imported(dotted, folder)) or ()
+            if isinstance(atom, Upstream) or (isinstance(atom, Class) and atom.has_upstream_init)
         }
 
     def _import_value(self, imported: Imported) -> Value | None:
@@ -225,9 +226,3 @@ def _scan_imports(text: str) -> dict[str, str]:
         for name, alias in re.findall(r"([\w.]+)(?: as (\w+))?", names):
             imports[alias or name] = prefix + name
     return imports
-
-
-def _reaches_upstream(atom: object) -> bool:
-    if isinstance(atom, Class):
-        return atom.has_upstream_init
-    return isinstance(atom, Upstream)

@@ -1,8 +1,7 @@
-"""Resolves imports, attributes and call signatures, and fails where a release lacks one."""
+"""Resolves imports and attributes, and fails where a release lacks one."""
 
 import ast
 import operator
-from collections.abc import Iterator
 
 from compat._check import upstream
 from compat._check.scope import UNKNOWN_GATE, Failure, Scope
@@ -18,18 +17,14 @@ from compat._check.values import (
     Imported,
     Installs,
     Instance,
-    Keyword,
     SignatureOf,
     Upstream,
     Value,
     depends_on_install,
-    installed_version,
     installs_of,
     opaque,
-    restrict,
     union,
 )
-from compat._registry.catalogue.parameters import Parameters
 from compat._registry.catalogue.queries import UNKNOWN
 
 _IS_HIP = "torch.utils.cpp_extension.IS_HIP_EXTENSION"
@@ -79,7 +74,7 @@ def import_other(scope: Scope, path: str, folder: str, installs: Installs) -> Va
             if (subset := scope.space.only(installs, VENDOR, VENDORS[vendor]))
         }
     if path in _PROBED_VERSIONS:
-        return installed_version(scope.space, installs, _PROBED_VERSIONS[path])
+        return scope.space.version(installs, _PROBED_VERSIONS[path])
     return {Imported(path, folder): installs}
 
 
@@ -89,7 +84,7 @@ def get_attribute(scope: Scope, value: Value, name: str, node: ast.AST) -> Value
     for owner, installs in scope.follow_imports(value).items():
         match owner:
             case Upstream() if name == "__version__" and owner.key == f"{owner.package}:":
-                result = installed_version(scope.space, installs, owner.package, as_text=True)
+                result = scope.space.version(installs, owner.package, as_text=True)
             case Upstream():
                 failure = Failure("attribute", "AttributeError", owner.path, node, reached_on)
                 result = _upstream_attribute(scope, {owner: installs}, name, failure)
@@ -112,11 +107,11 @@ def get_member(scope: Scope, classes: list[Value], name: str, installs: Installs
     if not classes:
         return {ANY: installs}
     results = []
-    for cls, subset in restrict(scope.space, scope.follow_imports(classes[0]), installs).items():
+    for cls, subset in scope.space.restrict(scope.follow_imports(classes[0]), installs).items():
         if isinstance(cls, Upstream):
             results.append(_upstream_attribute(scope, {cls.instance: subset}, name, None))
         elif isinstance(cls, Class) and name in cls.members:
-            results.append(_read_member(scope, restrict(scope.space, cls.members[name], subset)))
+            results.append(_read_member(scope, scope.space.restrict(cls.members[name], subset)))
         elif isinstance(cls, Class) and not (cls.is_decorated and name == "__init__"):
             results.append(get_member(scope, [*cls.bases, *classes[1:]], name, subset))
         else:
@@ -131,7 +126,7 @@ def _read_member(scope: Scope, member: Value) -> Value:
         decorators = atom.node.decorator_list if isinstance(atom, Function) else ()
         if any("property" in callee_name(decorator) for decorator in decorators):
             summary = scope.summary(atom)
-            results.append(restrict(scope.space, summary.result if summary else {}, installs))
+            results.append(scope.space.restrict(summary.result if summary else {}, installs))
         elif isinstance(atom, Function) or depends_on_install(member):
             results.append({atom: installs})
     return union(results) or {ANY: installs_of(member)}
@@ -168,14 +163,14 @@ def _value_of_outcomes(
         subset = scope.space.only(installs, path.partition(".")[0], releases)
         if subset and key is None:
             may_be_rocm = is_rocm or (len(outcomes) == 1 and is_rocm_only(scope, subset))
-            subset = _fail_missing(scope, failure, subset, may_be_rocm)
+            subset = fail_missing(scope, failure, subset, may_be_rocm)
         if subset:
             atom = Upstream(key, path, is_bound=is_bound) if key and key != UNKNOWN else ANY
             value[atom] = value.get(atom, 0) | subset
     return value
 
 
-def _fail_missing(
+def fail_missing(
     scope: Scope, failure: Failure | None, installs: Installs, is_rocm: bool
 ) -> Installs:
     """Fail on the installs, except the ROCm ones if AMD's fork has the name. Returns those."""
@@ -201,79 +196,3 @@ def has_keyword(scope: Scope, callee: Upstream, installs: Installs, keyword: str
             answer = Constant(keyword in parameters.keywords) if parameters else ANY
             results.append({answer: subset})
     return union(results)
-
-
-def check_call(
-    scope: Scope,
-    callee: Upstream,
-    installs: Installs,
-    node: ast.Call,
-    keywords: Value,
-    is_open: bool,
-) -> None:
-    """Check a call against each of the callee's signatures.
-
-    `keywords` has those that are written out, and those that `**` may bring. `is_open` says that
-    the call may pass more arguments than we can see.
-    """
-    failure = Failure("arguments", "TypeError", callee.path, node, reached_on=installs)
-    for parameters, releases in upstream.signatures(callee):
-        subset = scope.space.only(installs, callee.package, releases)
-        if not subset or parameters is None:
-            continue
-        for problem in _argument_errors(parameters, node, is_open):
-            scope.fail(failure._replace(installs=subset, argument=problem))
-        if parameters.more_keywords:
-            continue
-        for keyword, passed_on in restrict(scope.space, keywords, subset).items():
-            if keyword.name not in parameters.keywords:
-                _fail_keyword(scope, callee, parameters, keyword, passed_on, failure)
-
-
-def _argument_errors(parameters: Parameters, node: ast.Call, is_open: bool) -> Iterator[str]:
-    """What is wrong with a call, apart from keywords that do not exist."""
-    given = sum(not isinstance(argument, ast.Starred) for argument in node.args)
-    most = len(parameters.positional)
-    if given > most and not parameters.more_positional:
-        yield f"takes at most {most} positional arguments, and gets {given}"
-        return
-    keywords = [keyword.arg for keyword in node.keywords if keyword.arg]
-    by_position = parameters.positional[:given]
-    by_keyword = [parameters.former.get(name, name) for name in keywords]
-    for name in by_position:
-        if name in by_keyword and name in parameters.keywords:
-            yield f"gets {name!r} both by position and by keyword"
-    # An unknown keyword is often the missing one under another name, and is reported already.
-    knows_keywords = parameters.more_keywords or parameters.keywords.issuperset(keywords)
-    missing = [name for name in parameters.required if name not in (*by_position, *by_keyword)]
-    if missing and knows_keywords and not is_open:
-        yield f"also needs {', '.join(map(repr, missing))}"
-
-
-def _fail_keyword(
-    scope: Scope,
-    callee: Upstream,
-    parameters: Parameters,
-    keyword: Keyword,
-    installs: Installs,
-    failure: Failure,
-) -> None:
-    """Fail for a keyword that this one of the callee's signatures lacks."""
-    signatures = upstream.signatures(callee)
-    in_no_release = not any(other and keyword.name in other.keywords for other, _ in signatures)
-    if in_no_release and parameters.drops_keywords:
-        return
-    gate = dict(keyword.gates).get(callee.package)
-    if gate == UNKNOWN_GATE:
-        scope.warn_of_unknown_gate(keyword.node, f"{callee.path}({keyword.name})")
-        return
-    failure = failure._replace(
-        kind="ignored" if parameters.drops_keywords else "keyword",
-        argument=keyword.name,
-        node=keyword.node,
-        gate=gate,
-        is_optional=keyword.is_optional,
-    )
-    may_be_rocm = in_no_release and is_rocm_only(scope, installs)
-    is_rocm = may_be_rocm or upstream.is_rocm_keyword(callee, keyword.name)
-    _fail_missing(scope, failure, installs, is_rocm)

@@ -21,14 +21,12 @@ from compat._check.values import (
     Value,
     fold,
     is_mutable_flag,
-    restrict,
     truthiness,
     union,
 )
 
 # Stands for the line of a gate that we cannot evaluate. A failure behind it is only a warning.
 UNKNOWN_GATE = 0
-_BASE_ERRORS = {"ModuleNotFoundError": ("ImportError",)}
 
 
 class Failure(NamedTuple):
@@ -68,7 +66,7 @@ class Summary(NamedTuple):
     returns_on: Installs
     gates: Gates  # those that every return has passed
     failures: list[Failure]
-    rejected: dict[str, int]  # as in Scope
+    rejected: int  # as in Scope
     attributes: dict[str, Value]  # what it stores on `self`
 
 
@@ -115,8 +113,8 @@ def join(space: InstallSpace, before: Environment, *branches: Environment) -> En
     for other in others:
         changed = [name for name, value in other.names.items() if names.get(name) is not value]
         for name in (*changed, *(names.keys() - other.names.keys())):
-            ours = restrict(space, names.get(name, {}), reachable)
-            names[name] = union((ours, restrict(space, other.names.get(name, {}), other.reachable)))
+            ours = space.restrict(names.get(name, {}), reachable)
+            names[name] = union((ours, space.restrict(other.names.get(name, {}), other.reachable)))
         reachable |= other.reachable
     return Environment(reachable, names, before.gates, before.is_optional)
 
@@ -132,8 +130,8 @@ class Handler:
     guards_import: bool = False  # of a package that is checked
 
     def catches(self, error: str) -> bool:
-        family = {error, *_BASE_ERRORS.get(error, ()), "Exception", "BaseException"}
-        return not self.errors.isdisjoint(family)
+        base = "ImportError" if error == "ModuleNotFoundError" else error
+        return not self.errors.isdisjoint((error, base, "Exception", "BaseException"))
 
 
 @dataclass(eq=False)
@@ -176,9 +174,9 @@ class Scope:
         self.returns: list[tuple[Value, Environment]] = []
         self.loop_exits: list[Environment] = []
         self.failures: list[Failure] = []  # that no handler caught
-        # By package, the releases that the code turns away under some option. We cannot match
+        # The bits of the releases that the code turns away under some option. We cannot match
         # one test of an option with another, so optional code is trusted not to run on them.
-        self.rejected: dict[str, int] = {}
+        self.rejected = 0
         self._entered_on = env.reachable
 
     # Values
@@ -197,7 +195,7 @@ class Scope:
         """Replace the names imported from the project's other files with their values there."""
         for imported in [atom for atom in value if isinstance(atom, Imported)]:
             defined = self.module.import_value(imported) or {}
-            if defined := restrict(self.space, defined, value[imported]):
+            if defined := self.space.restrict(defined, value[imported]):
                 others = {atom: installs for atom, installs in value.items() if atom != imported}
                 value = union((others, defined))
         return value
@@ -221,7 +219,7 @@ class Scope:
             scope = scope.parent
         if scope is None:
             return None
-        value = restrict(self.space, scope.env.names[name], self.env.reachable)
+        value = self.space.restrict(scope.env.names[name], self.env.reachable)
         is_outer_default = scope is not self and self.module.assignments[name] == 1
         if (is_outer_default and is_mutable_flag(value)) or name in self.module.rebound:
             value |= self.unknown()
@@ -259,21 +257,15 @@ class Scope:
         before, after = self.env.reachable, self.space.meet(self.env.reachable, installs)
         self.env.reachable = after
         if self.env.is_optional and after:
-            for package in self.space.ranges:
-                self.reject({package: self.space.choices(before & ~after, package)})
+            self.rejected |= before & ~after
 
     def bail_out(self) -> None:
         """End this path, as the code does by raising, skipping a test or returning False."""
         if self.env.is_optional:
             for package in self.space.ranges:
-                releases = self.space.choices(self.env.reachable, package)
-                if releases != self.space.choices(self._entered_on, package):
-                    self.reject({package: releases})
+                if self.space.choices(self.env.reachable ^ self._entered_on, package):
+                    self.rejected |= self.env.reachable & self.space.masks[package]
         self.env.reachable = 0
-
-    def reject(self, rejected: dict[str, int]) -> None:
-        for package, releases in rejected.items():
-            self.rejected[package] = self.rejected.get(package, 0) | releases
 
     # Failures
 
@@ -293,13 +285,14 @@ class Scope:
             gate=failure.gate or gate,
             is_optional=failure.is_optional or self.env.is_optional,
         )
-        is_rejected = not self.space.choices(installs, package) & ~self.rejected.get(package, 0)
+        is_rejected = not self.space.choices(installs & ~self.rejected, package)
         is_raised = failure.kind not in ("unsatisfied", "ignored")
         if is_raised and (handler := self.handler_for(failure.error)):
             handler.entries.append(self.env.branch(installs))
             handler.failures.append(failure)
             dimension = VENDOR if failure.needs_rocm else package
-            self.env.reachable = self.space.without(self.env.reachable, dimension, installs)
+            others = ~self.space.choices(installs, dimension)
+            self.env.reachable = self.space.only(self.env.reachable, dimension, others)
         elif gate == UNKNOWN_GATE:
             self.warn_of_unknown_gate(failure.node, failure.path)
         elif not (is_rejected and failure.is_optional):

@@ -29,34 +29,31 @@ _TYPES = {**dict.fromkeys(PACKAGES, str), "vendor": str, "exclude": list}
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 
 
-class Listing(NamedTuple):
+class Group(NamedTuple):
+    """The paths that share their settings."""
+
+    space: InstallSpace
     files: list[Path]  # also the folders that cannot be listed, so that reading reports them
     excluded: int
     empty: list[Path]  # the given folders that hold no file to check or to exclude
     links: list[Path]  # to packages outside the given paths; links are not followed
 
 
-class Settings(NamedTuple):
-    listing: Listing
-    space: InstallSpace
-
-
-def group_by_settings(paths: Sequence[Path], options: Mapping[str, Any]) -> list[Settings]:
+def group_by_settings(paths: Sequence[Path], options: Mapping[str, Any]) -> list[Group]:
     """Group the paths by the nearest `pyproject.toml` above each that has our table."""
-    groups: dict[Path | None, list[Path]] = defaultdict(list)
+    by_file: dict[Path | None, list[Path]] = defaultdict(list)
     table_of = functools.cache(_read_table)
     for path in paths:
         start = Path(os.path.abspath(path))  # noqa: PTH100
         files = (folder / "pyproject.toml" for folder in (start, *start.parents))
-        groups[next((file for file in files if table_of(file) is not None), None)].append(path)
-    settings = []
-    for file, members in groups.items():
+        by_file[next((file for file in files if table_of(file) is not None), None)].append(path)
+    groups = []
+    for file, members in by_file.items():
         root, table = (file.parent, table_of(file) or {}) if file else (Path.cwd(), {})
         given = {key: options[key] for key in _TYPES if options.get(key) is not None}
-        space = _install_space(table | given)
         exclude = [*table.get("exclude", ()), *given.get("exclude", ())]
-        settings.append(Settings(_list_files(members, exclude, root), space))
-    return settings
+        groups.append(_find_files(members, _install_space(table | given), exclude, root))
+    return groups
 
 
 def _read_table(file: Path) -> dict[str, Any] | None:
@@ -107,7 +104,7 @@ def _releases(key: str, text: str) -> int:
     return releases
 
 
-def _list_files(paths: list[Path], exclude: list[str], root: Path) -> Listing:
+def _find_files(paths: list[Path], space: InstallSpace, exclude: list[str], root: Path) -> Group:
     patterns = [os.path.normpath(pattern) for pattern in exclude]
 
     def is_excluded(path: Path) -> bool:
@@ -132,7 +129,7 @@ def _list_files(paths: list[Path], exclude: list[str], root: Path) -> Listing:
     inits = ((link, Path(os.path.realpath(link / "__init__.py"))) for link in links)
     unread = [link for link, init in inits if os.access(init, os.F_OK) and init not in found]
     links = [link for link in unread if not is_excluded(link)]
-    return Listing(list(found.values()), excluded, empty, links)
+    return Group(space, list(found.values()), excluded, empty, links)
 
 
 def _walk(top: Path, links: list[Path]) -> Iterator[Path]:

@@ -136,7 +136,9 @@ def read_notebook(path: Path) -> Notebook | None:
     """The notebook's code, or None if its kernel is not Python."""
     try:
         document = json.loads(_read_bytes(path, _MAX_NOTEBOOK_BYTES))
-        if not _is_python(document.get("metadata") or {}):
+        metadata = document.get("metadata") or {}
+        kernel, info = metadata.get("kernelspec") or {}, metadata.get("language_info") or {}
+        if "python" not in (kernel.get("language") or info.get("name") or "python").lower():
             return None
         sources = list(map(_code_of, document["cells"]))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -153,11 +155,6 @@ def read_notebook(path: Path) -> Notebook | None:
             texts.append(_comments_of(source))
         line += texts[-1].count("\n") + 1
     return Notebook("\n".join(texts), starts, errors)
-
-
-def _is_python(metadata: dict[str, Any]) -> bool:
-    kernel, info = metadata.get("kernelspec") or {}, metadata.get("language_info") or {}
-    return "python" in (kernel.get("language") or info.get("name") or "python").lower()
 
 
 def _code_of(cell: dict[str, Any]) -> str:

@@ -2,8 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from compat._check.calls import add_key, add_keywords, remove_key
 from compat._check.expressions import evaluate, evaluate_condition, visit_children
@@ -26,6 +25,7 @@ from compat._check.values import (
 )
 
 _ERROR_SWALLOWERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
+_TryStar: type[ast.Try] = getattr(ast, "TryStar", ast.Try)  # from Python 3.11
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -34,11 +34,74 @@ def visit_block(scope: Scope, block: Iterable[ast.stmt]) -> None:
         if not scope.env.reachable:
             break
         scope.statement = node
-        _VISITORS.get(type(node), visit_children)(scope, node)
+        _visit(scope, node)
+
+
+def _visit(scope: Scope, node: ast.stmt) -> None:
+    match node:
+        case ast.Assign(targets, source):
+            value = evaluate(scope, source)
+            for target in targets:
+                _bind(scope, target, value)
+                if isinstance(target, ast.Name) and target.id == "pytestmark":
+                    scope.env.reachable, scope.env.gates = _apply_markers(scope, [value])
+        case ast.AnnAssign():
+            if scope.parent is None:  # Python does not evaluate a local variable's annotation
+                _visit_annotations(scope, [node.annotation])
+            if node.value:
+                _bind(scope, node.target, evaluate(scope, node.value))
+        case ast.AugAssign(ast.Name(name), ast.BitOr(), source):
+            add_keywords(scope, name, evaluate(scope, source))
+        case ast.AugAssign(target, _, source):
+            evaluate(scope, source)
+            if not isinstance(target, ast.Subscript):
+                _bind(scope, target, scope.unknown())
+        case ast.Delete(targets):
+            for target in targets:
+                if isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
+                    remove_key(scope, target.value.id, target.slice)
+        case ast.Assert(test):
+            scope.assume(evaluate(scope, test), test.lineno)
+        case ast.Return():
+            value = evaluate(scope, node.value) if node.value else scope.value(Constant(None))
+            scope.returns.append((scope.taint(value), scope.env.copy()))
+            if value.keys() <= {Constant(None), Constant(False)}:
+                scope.bail_out()
+            scope.env.reachable = 0
+        case ast.Raise(error):
+            visit_children(scope, node)
+            if handler := scope.handler_for(callee_name(error)):
+                handler.entries.append(scope.env.copy())
+            scope.bail_out()
+        case ast.Break() | ast.Continue():
+            scope.loop_exits.append(scope.env.copy())
+            scope.env.reachable = 0
+        case ast.Import():
+            _visit_import(scope, node)
+        case ast.ImportFrom():
+            _visit_import_from(scope, node)
+        case ast.FunctionDef() | ast.AsyncFunctionDef():
+            _visit_function(scope, node)
+        case ast.ClassDef():
+            _visit_class(scope, node)
+        case ast.If(test) if last_name(test) == "TYPE_CHECKING":
+            visit_block(scope, node.orelse)
+        case ast.If():
+            _visit_if(scope, node)
+        case ast.Match():
+            _visit_match(scope, node)
+        case ast.For() | ast.AsyncFor() | ast.While():
+            _visit_loop(scope, node)
+        case ast.Try() | _TryStar():
+            _visit_try(scope, node)
+        case ast.With() | ast.AsyncWith():
+            _visit_with(scope, node)
+        case _:
+            visit_children(scope, node)
 
 
 def _visit_branch(scope: Scope, env: Environment, block: list[ast.stmt]) -> Environment:
-    """Visit a block from `env`, and return the environment at its end."""
+    """The environment at the end of a block that starts from `env`."""
     scope.env = env
     visit_block(scope, block)
     return scope.env
@@ -78,35 +141,6 @@ def _import(scope: Scope, module: str, node: ast.alias, name: str = "") -> Value
 
 
 # Assignments
-
-
-def _visit_assign(scope: Scope, node: ast.Assign) -> None:
-    value = evaluate(scope, node.value)
-    for target in node.targets:
-        _bind(scope, target, value)
-        if isinstance(target, ast.Name) and target.id == "pytestmark":
-            scope.env.reachable, scope.env.gates = _apply_markers(scope, [value])
-
-
-def _visit_ann_assign(scope: Scope, node: ast.AnnAssign) -> None:
-    if scope.parent is None:  # Python does not evaluate a local variable's annotation
-        _visit_annotations(scope, [node.annotation])
-    if node.value:
-        _bind(scope, node.target, evaluate(scope, node.value))
-
-
-def _visit_aug_assign(scope: Scope, node: ast.AugAssign) -> None:
-    value = evaluate(scope, node.value)
-    if isinstance(node.target, ast.Name) and isinstance(node.op, ast.BitOr):
-        add_keywords(scope, node.target.id, value)
-    elif not isinstance(node.target, ast.Subscript):
-        _bind(scope, node.target, scope.unknown())
-
-
-def _visit_delete(scope: Scope, node: ast.Delete) -> None:
-    for target in node.targets:
-        if isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
-            remove_key(scope, target.value.id, target.slice)
 
 
 def _bind(scope: Scope, target: ast.expr, value: Value) -> None:
@@ -193,9 +227,6 @@ def _apply_markers(scope: Scope, markers: list[Value]) -> tuple[Installs, Gates]
 
 
 def _visit_if(scope: Scope, node: ast.If) -> None:
-    if last_name(node.test) == "TYPE_CHECKING":
-        visit_block(scope, node.orelse)
-        return
     true, false, gates = evaluate_condition(scope, node.test)
     before, is_optional = scope.env, bool(scope.space.meet(true, false))
     body = _visit_branch(scope, before.branch(true, gates, is_optional), node.body)
@@ -217,18 +248,6 @@ def _visit_match(scope: Scope, node: ast.Match) -> None:
     scope.env = join(scope.space, before, *ends, before.copy())
 
 
-def _visit_assert(scope: Scope, node: ast.Assert) -> None:
-    scope.assume(evaluate(scope, node.test), node.test.lineno)
-
-
-def _visit_return(scope: Scope, node: ast.Return) -> None:
-    value = evaluate(scope, node.value) if node.value else scope.value(Constant(None))
-    scope.returns.append((scope.taint(value), scope.env.copy()))
-    if value.keys() <= {Constant(None), Constant(False)}:
-        scope.bail_out()
-    scope.env.reachable = 0
-
-
 def _visit_loop(scope: Scope, node: ast.For | ast.AsyncFor | ast.While) -> None:
     """Visit the body once. Widening stands in for the later iterations."""
     _widen(scope.env, node.body)
@@ -242,11 +261,6 @@ def _visit_loop(scope: Scope, node: ast.For | ast.AsyncFor | ast.While) -> None:
     exits, scope.loop_exits = scope.loop_exits, outer_exits
     finished = join(scope.space, before, end, before.copy())
     scope.env = join(scope.space, before, _visit_branch(scope, finished, node.orelse), *exits)
-
-
-def _visit_loop_exit(scope: Scope, node: ast.Break | ast.Continue) -> None:
-    scope.loop_exits.append(scope.env.copy())
-    scope.env.reachable = 0
 
 
 def _widen(env: Environment, block: list[ast.stmt]) -> Environment:
@@ -266,13 +280,6 @@ def _assigned_names(block: Iterable[ast.AST]) -> Iterator[str]:
 
 
 # Exceptions
-
-
-def _visit_raise(scope: Scope, node: ast.Raise) -> None:
-    visit_children(scope, node)
-    if handler := scope.handler_for(callee_name(node.exc)):
-        handler.entries.append(scope.env.copy())
-    scope.bail_out()
 
 
 def _visit_try(scope: Scope, node: ast.Try) -> None:
@@ -344,30 +351,3 @@ def _error_names(node: ast.expr | None) -> set[str]:
     names = map(last_name, node.elts if isinstance(node, ast.Tuple) else [node])
     # A name that is not in CamelCase is a variable, which may hold any error.
     return {name if name[:1].isupper() and not name.isupper() else "Exception" for name in names}
-
-
-_VISITORS: dict[type[ast.AST], Callable[[Scope, Any], object]] = {
-    ast.Import: _visit_import,
-    ast.ImportFrom: _visit_import_from,
-    ast.Assign: _visit_assign,
-    ast.AnnAssign: _visit_ann_assign,
-    ast.AugAssign: _visit_aug_assign,
-    ast.Delete: _visit_delete,
-    ast.FunctionDef: _visit_function,
-    ast.AsyncFunctionDef: _visit_function,
-    ast.ClassDef: _visit_class,
-    ast.If: _visit_if,
-    ast.Match: _visit_match,
-    ast.Assert: _visit_assert,
-    ast.Return: _visit_return,
-    ast.For: _visit_loop,
-    ast.AsyncFor: _visit_loop,
-    ast.While: _visit_loop,
-    ast.Break: _visit_loop_exit,
-    ast.Continue: _visit_loop_exit,
-    ast.Raise: _visit_raise,
-    ast.Try: _visit_try,
-    getattr(ast, "TryStar", ast.Try): _visit_try,  # from Python 3.11
-    ast.With: _visit_with,
-    ast.AsyncWith: _visit_with,
-}

@@ -47,7 +47,12 @@ def _interpret(function: Function, arguments: tuple[Hashable, ...], call_depth: 
     start.names = dict.fromkeys(parameters, scope.unknown())
     if cls and parameters[:1] == ["self"]:
         start.names[parameters.pop(0)] = scope.value(Instance(cls))
-        _apply_constructor(scope, cls)
+        # A method starts where its constructor ends: it runs only where an instance can be made.
+        if constructor := _summarize_constructor(scope, cls):
+            start.reachable = scope.space.meet(start.reachable, constructor.returns_on)
+            start.gates = add_gates(start.gates, constructor.gates)
+            start.names |= constructor.attributes
+            scope.rejected |= constructor.rejected
     start.names |= zip(parameters, map(scope.value, arguments), strict=False)
     visit_block(scope, node.body)
 
@@ -72,23 +77,13 @@ def _interpret(function: Function, arguments: tuple[Hashable, ...], call_depth: 
     )
 
 
-def _apply_constructor(scope: Scope, cls: Class) -> None:
-    """Start a method where its constructor ends: it runs only where an instance can be made."""
-    constructor = _constructor(cls)
-    if constructor and (summary := summarize(scope, constructor)):
-        scope.env.reachable = scope.space.meet(scope.env.reachable, summary.returns_on)
-        scope.env.gates = add_gates(scope.env.gates, summary.gates)
-        scope.env.names |= summary.attributes
-        scope.reject(summary.rejected)
-
-
-def _constructor(cls: Class) -> Function | None:
+def _summarize_constructor(scope: Scope, cls: Class) -> Summary | None:
     for name in ("__init__", "__post_init__"):
         for atom in cls.members.get(name, ()):
             if isinstance(atom, Function):
-                return atom
+                return summarize(scope, atom)
     bases = (atom for base in cls.bases[:1] for atom in base if isinstance(atom, Class))
-    return next(map(_constructor, bases), None)
+    return next((_summarize_constructor(scope, base) for base in bases), None)
 
 
 def _is_relevant(function: Function) -> bool:
@@ -126,8 +121,7 @@ def _values_named(scope: Scope | None, words: set[str]) -> Iterator[Value]:
 def _members_used(scope: Scope, text: str, cls: Class | None) -> Iterator[Value]:
     if cls is None:
         return
-    constructor = _constructor(cls)
-    summary = summarize(scope, constructor) if constructor else None
+    summary = _summarize_constructor(scope, cls)
     for receiver, name in set(_MEMBER.findall(text)):
         classes = cls.bases if receiver == "super()" else [{cls: scope.space.all}]
         yield get_member(scope, classes, name, scope.space.all)

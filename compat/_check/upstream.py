@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from itertools import accumulate
 
 from compat._check.values import Upstream
@@ -32,7 +32,7 @@ def module(path: str) -> Outcomes:
             key = child
         return key
 
-    return _by_outcome((release, walk(release)) for release in indices(catalog.releases.all))
+    return _by_outcome(package, walk)
 
 
 def unlisted_prefix(path: str) -> str | None:
@@ -44,10 +44,8 @@ def unlisted_prefix(path: str) -> str | None:
 def attribute(owner: Upstream, name: str) -> Outcomes:
     """What `owner.name` gives."""
     catalog = load(owner.package)
-    outcomes = _by_outcome(
-        (release, catalog.attribute(owner.key, name, release))
-        for release in indices(catalog.releases.all)
-    )
+    look_up = functools.partial(catalog.attribute, owner.key, name)
+    outcomes = _by_outcome(owner.package, look_up)
     if owner.key.endswith(":"):  # a module
         return outcomes
     # Attributes can be set on an instance, or later on a class, so only a known one can be missing.
@@ -58,11 +56,7 @@ def attribute(owner: Upstream, name: str) -> Outcomes:
     is_method = {entry.kind for entry in entries} <= {"method", "def"}
     if (is_known or is_rocm_attribute(owner, name)) and (is_method or not owner.is_instance):
         return outcomes
-    return _by_outcome(
-        (release, key or UNKNOWN)
-        for key, releases in outcomes.items()
-        for release in indices(releases)
-    )
+    return _by_outcome(owner.package, lambda release: look_up(release) or UNKNOWN)
 
 
 @functools.cache
@@ -110,8 +104,8 @@ def is_rocm_keyword(callee: Upstream, keyword: str) -> bool:
     return any(f"{key}({keyword})" in ROCM_ONLY for key in keys)
 
 
-def _by_outcome(pairs: Iterator[tuple[int, str | None]]) -> Outcomes:
+def _by_outcome(package: str, outcome_of: Callable[[int], str | None]) -> Outcomes:
     outcomes: Outcomes = defaultdict(int)
-    for release, outcome in pairs:
-        outcomes[outcome] |= 1 << release
+    for release in indices(load(package).releases.all):
+        outcomes[outcome_of(release)] |= 1 << release
     return dict(outcomes)

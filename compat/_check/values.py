@@ -40,11 +40,11 @@ class InstallSpace:
 
     def __init__(self, ranges: Mapping[str, int], vendor: str) -> None:
         self.ranges = ranges  # the releases to check, for each package that is checked
-        self._shifts, self._masks = {VENDOR: 0}, {VENDOR: VENDORS["any"]}
+        self._shifts, self.masks = {VENDOR: 0}, {VENDOR: VENDORS["any"]}
         self.all = VENDORS[vendor]
         for package, releases in ranges.items():
-            shift = self._shifts[package] = max(self._masks.values()).bit_length()
-            self._masks[package] = load(package).releases.all << shift
+            shift = self._shifts[package] = max(self.masks.values()).bit_length()
+            self.masks[package] = load(package).releases.all << shift
             self.all |= releases << shift
 
     def meet(self, first: Installs, second: Installs) -> Installs:
@@ -52,19 +52,30 @@ class InstallSpace:
         both = first & second
         if both in (first, second):
             return both
-        return both if all(both & mask for mask in self._masks.values()) else 0
+        return both if all(both & mask for mask in self.masks.values()) else 0
 
     def choices(self, installs: Installs, dimension: str) -> int:
         """The releases of one package, or the vendors, that the installs have."""
-        return (installs & self._masks[dimension]) >> self._shifts[dimension]
+        return (installs & self.masks[dimension]) >> self._shifts[dimension]
 
     def only(self, installs: Installs, dimension: str, choices: int) -> Installs:
         """The installs that have one of the choices."""
-        subset = installs & (~self._masks[dimension] | choices << self._shifts[dimension])
-        return subset if subset & self._masks[dimension] else 0
+        subset = installs & (~self.masks[dimension] | choices << self._shifts[dimension])
+        return subset if subset & self.masks[dimension] else 0
 
-    def without(self, installs: Installs, dimension: str, others: Installs) -> Installs:
-        return self.only(installs, dimension, ~self.choices(others, dimension))
+    def restrict(self, value: Value, installs: Installs) -> Value:
+        return {atom: both for atom, own in value.items() if (both := self.meet(own, installs))}
+
+    def version(self, installs: Installs, package: str, as_text: bool = False) -> Value:
+        """The package's version: one constant for each release among the installs."""
+        if package not in self.ranges:
+            return {ANY: installs}
+        versions = load(package).releases.versions
+        value: Value = {}
+        for release in indices(self.choices(installs, package)):
+            atom = Constant(str(versions[release]) if as_text else versions[release], package)
+            value[atom] = value.get(atom, 0) | self.only(installs, package, 1 << release)
+        return value
 
 
 @dataclass(frozen=True)
@@ -161,16 +172,11 @@ class Function:
 
 
 def union(values: Iterable[Value]) -> Value:
-    """The join of abstract values."""
     joined: Value = {}
     for value in values:
         for atom, installs in value.items():
             joined[atom] = joined.get(atom, 0) | installs
     return joined
-
-
-def restrict(space: InstallSpace, value: Value, installs: Installs) -> Value:
-    return {atom: both for atom, own in value.items() if (both := space.meet(own, installs))}
 
 
 def atoms_of_type(value: Value, atom_type: type) -> Value:
@@ -223,20 +229,6 @@ def _is_definition(atom: Upstream) -> bool:
     """Whether it is a module, class or function, and so never None or false."""
     entries = load(atom.package).entries.get(atom.key, ())
     return not atom.is_instance and all(entry.kind != "value" for entry in entries)
-
-
-def installed_version(
-    space: InstallSpace, installs: Installs, package: str, as_text: bool = False
-) -> Value:
-    """The package's version: one constant for each release among the installs."""
-    if package not in space.ranges:
-        return {ANY: installs}
-    versions = load(package).releases.versions
-    value: Value = {}
-    for release in indices(space.choices(installs, package)):
-        atom = Constant(str(versions[release]) if as_text else versions[release], package)
-        value[atom] = value.get(atom, 0) | space.only(installs, package, 1 << release)
-    return value
 
 
 def fold(

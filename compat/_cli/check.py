@@ -10,7 +10,7 @@ from pathlib import Path
 
 from compat._check.diagnostics import Diagnostic
 from compat._check.project import FileResult, check_files
-from compat._check.settings import Listing, Settings, group_by_settings
+from compat._check.settings import Group, group_by_settings
 from compat._check.values import PACKAGES, VENDORS
 from compat._registry.catalogue.queries import TITLES, load
 from compat._utils.printable import printable
@@ -47,10 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     paths = options.paths or [Path()]
     groups = group_by_settings(paths, vars(options))
-    listings = [group.listing for group in groups]
-    results = [
-        result for group in groups for result in check_files(group.listing.files, group.space)
-    ]
+    results = [result for group in groups for result in check_files(group.files, group.space)]
     files, checked = sum(result.is_python for result in results), _checked_releases(groups)
     diagnostics = sorted(diagnostic for result in results for diagnostic in result.diagnostics)
     findings = [diagnostic for diagnostic in diagnostics if not diagnostic.is_warning]
@@ -73,16 +70,16 @@ def run(options: argparse.Namespace) -> int:
         against = "; ".join(f"{TITLES[package]} {text}" for package, text in checked.items())
         counts = f"{_count(len(findings), 'finding')} in {_count(files, 'file')}"
         print(f"{counts}, against {against}." if files else "No file was checked.")
-    for note in _unread_notes(listings, results):
+    for note in _unread_notes(groups, results):
         print(printable(f"compat check: {note}"), file=sys.stderr)
     if files:
         return 1 if findings else 0
     # pre-commit passes the files of a commit, and the settings may well exclude all of them.
-    is_intended = any(listing.excluded for listing in listings) or all(map(Path.is_file, paths))
-    return 0 if is_intended and not any(listing.empty for listing in listings) else 2
+    is_intended = any(group.excluded for group in groups) or all(map(Path.is_file, paths))
+    return 0 if is_intended and not any(group.empty for group in groups) else 2
 
 
-def _checked_releases(groups: list[Settings]) -> dict[str, str]:
+def _checked_releases(groups: list[Group]) -> dict[str, str]:
     """By package, the releases that any of the paths is checked against, as text."""
     ranges: dict[str, int] = defaultdict(int)
     for group in groups:
@@ -91,18 +88,18 @@ def _checked_releases(groups: list[Settings]) -> dict[str, str]:
     return {package: load(package).releases.spell(releases) for package, releases in ranges.items()}
 
 
-def _unread_notes(listings: list[Listing], results: list[FileResult]) -> Iterator[str]:
+def _unread_notes(groups: list[Group], results: list[FileResult]) -> Iterator[str]:
     """Say what was asked for and not read."""
-    for listing in listings:
-        for folder in listing.empty:
+    for group in groups:
+        for folder in group.empty:
             yield (
                 f"no file was read in {folder}: it has no .py or .ipynb file outside hidden "
                 "folders and virtual environments. Name the folder that holds the code."
             )
-        for link in listing.links:
+        for link in group.links:
             yield f"{link} is a link to a package, and was not read. Name it too, or exclude it."
     if not any(result.is_python for result in results):
-        if excluded := sum(listing.excluded for listing in listings):
+        if excluded := sum(group.excluded for group in groups):
             yield f"no file was read: `exclude` leaves out {_count(excluded, 'file')}."
         for result in results:
             yield f"no file was read: the kernel of {result.path} is not Python."

@@ -12,8 +12,8 @@ IMPORT = "import transformer_engine.pytorch as te\n"
 
 
 def only_diagnostic(name):
-    (settings,) = group_by_settings([Path(name)], {"te": ">=2.8"})
-    (result,) = check_files(settings.listing.files, settings.space)
+    (group,) = group_by_settings([Path(name)], {"te": ">=2.8"})
+    (result,) = check_files(group.files, group.space)
     (diagnostic,) = result.diagnostics
     return diagnostic
 
