@@ -18,6 +18,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import compat
+from compat._checkpoint.io import opening
+from compat._checkpoint.io.limits import Budget
 from compat._cli import main
 from compat._selftest.suite import assert_same
 
@@ -157,6 +159,30 @@ def test_a_distributed_checkpoint_has_the_keys_and_hash_of_the_same_state_in_one
     assert_same(dict(checkpoint.tensors), {f"model.{k}": v for k, v in state["model"].items()})
     assert dict(checkpoint.values) == {"step": 3, "groups.0.betas": (0.9, 0.99)}
     assert main(["checkpoint", "hash", str(path), str(tmp_path / "one.pt")]) == 0
+
+
+@pytest.mark.parametrize(
+    "save",
+    [torch.save, lambda state, path: dcp.save(state, checkpoint_id=path)],
+    ids=["torch.save", "torch.distributed.checkpoint"],
+)
+def test_many_small_tensors_cost_fewer_steps_than_their_size_earns(save, path, monkeypatch):
+    """Otherwise a sound file would pass the limit once it had enough of them."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(30)))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+    budgets = []
+
+    def recorded(size):
+        budgets.append(Budget(size))
+        return budgets[-1]
+
+    monkeypatch.setattr(opening, "Budget", recorded)
+    assert len(compat.read_checkpoint(path).tensors) == 240
+    (budget,) = budgets
+    assert budget.steps > Budget(0).steps
 
 
 def test_tensors_are_read_on_demand_and_a_replaced_file_is_noticed(path):

@@ -45,7 +45,8 @@ class Budget:
     """Bounds the time and memory spent on all but tensor data. Grows with the file's size."""
 
     def __init__(self, size: int) -> None:
-        self._steps = self.steps = 5_000_000 + size // 16
+        # A sound file of tiny tensors takes a step for every few bytes.
+        self._steps = self.steps = 5_000_000 + size // 4
         self._bytes = self.bytes = 2**28 + size // 16
 
     def spend(self, steps: int = 0, size: int = 0) -> None:
