@@ -63,7 +63,6 @@ def stop_watching(model: nn.Module, *, keep_hook: bool = False) -> None:
 
 
 def note_call(layer: nn.Module) -> None:
-    """Record a forward pass of a watched layer."""
     if current := _watches.get(layer):
         current.note_call(layer)
 

@@ -103,10 +103,12 @@ def remove_lora(model: nn.Module, *, name: str | None = None) -> None:
 
     Discarding all makes a reversible merge final.
     """
-    if name is not None or not originals_of(model):
-        require_adapters(model, "remove_lora", *([] if name is None else [name]))
-    if name is None:
+    if name is not None:
+        require_adapters(model, "remove_lora", name)
+    elif originals_of(model):
         forget_originals(model)
+    else:
+        require_adapters(model, "remove_lora")
     for layer, adapters in adapted_layers(model).items():
         for adapter_name in list(adapters.by_name):
             if name in (None, adapter_name):
@@ -125,7 +127,13 @@ def build_adapters(
     adapters: str,
 ) -> dict[str, Adapter]:
     """Check the request and create its adapters. All that can fail is here; no layer is changed."""
-    _require_valid_name(name)
+    if not isinstance(name, str):
+        raise InvalidType(f"An adapter's name must be a string, not {name!r}.")
+    if not name or "." in name or hasattr(nn.ModuleDict(), name):
+        raise InvalidValue(
+            f"{name!r} cannot name an adapter, since it cannot name a module in a ModuleDict. "
+            "Choose a word with no dot that is none of its methods."
+        )
     if adapters not in ("auto", "torch", "te"):
         raise InvalidValue(f"adapters={adapters!r} is unknown. Use 'auto', 'torch' or 'te'.")
     if dtype is not None and dtype not in DTYPES:
@@ -143,7 +151,7 @@ def install(
     """Attach the adapters, freeze the base model, and make `name` the active adapter."""
     if built:  # the warnings first, so that nothing has changed if they are errors
         save_warnings.warn_of_peft_adapters(model, stacklevel=3)
-        save_warnings.warn_of_new_heads(model, stacklevel=3)
+        save_warnings.warn_of_new_heads(model)
         for path, adapter in built.items():
             attach(sites[path], name, adapter)
         freeze_base(model)
@@ -157,16 +165,6 @@ def _backend(path: str, site: Site, adapters: str) -> Backend:
     if why := te_backend_obstacle(site):
         raise Unsupported(f"adapters='te' cannot run {path!r}, which {why}.")
     return "te"
-
-
-def _require_valid_name(name: object) -> None:
-    if not isinstance(name, str):
-        raise InvalidType(f"An adapter's name must be a string, not {name!r}.")
-    if not name or "." in name or hasattr(nn.ModuleDict(), name):
-        raise InvalidValue(
-            f"{name!r} cannot name an adapter, since it cannot name a module in a ModuleDict. "
-            "Choose a word with no dot that is none of its methods."
-        )
 
 
 def make_report(model: nn.Module, name: str, paths: Iterable[str]) -> LoraReport:

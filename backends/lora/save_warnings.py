@@ -48,7 +48,7 @@ def warn_of_peft_adapters(model: nn.Module, stacklevel: int) -> bool:
     return bool(theirs)
 
 
-def warn_of_new_heads(model: nn.Module, stacklevel: int) -> None:
+def warn_of_new_heads(model: nn.Module) -> None:
     """Warn if freezing the base model will freeze a randomly initialized head."""
     new = [
         f"{prefix}.{name}".lstrip(".")
@@ -62,7 +62,7 @@ def warn_of_new_heads(model: nn.Module, stacklevel: int) -> None:
             "save_adapter does not save it. After this call, unfreeze the head with "
             "requires_grad_(), and save the whole model with compat.save_checkpoint. If it is "
             "trained already, freeze it before this call.",
-            stacklevel=stacklevel + 1,
+            stacklevel=4,
         )
 
 
@@ -70,9 +70,9 @@ def _new_head_parameters(model: Any) -> list[str]:
     """The trainable parameters outside a transformers model's base model that were not loaded."""
     base = {id(parameter): parameter for parameter in model.base_model.parameters()}
     heads = {
-        f"{prefix}.{name}".lstrip("."): parameter
+        name: parameter
         for prefix, module in base_modules(model).items()
-        for name, parameter in module.named_parameters(recurse=False)
+        for name, parameter in module.named_parameters(prefix, recurse=False)
         if parameter.requires_grad and id(parameter) not in base
     }
     if any(getattr(parameter, _LOADED, False) for parameter in base.values()):

@@ -81,11 +81,12 @@ def freeze_base(model: nn.Module) -> None:
     """Freeze all but the adapters, and record on each module what would otherwise train."""
     for module in base_modules(model).values():
         frozen_by_quantizing = vars(module).get(FROZEN_BY_QUANTIZING, ())
+        reset = getattr(type(module), _RESET, None)
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.requires_grad or (is_packed(parameter) and name in frozen_by_quantizing):
                 parameter.requires_grad_(False)
                 vars(module).setdefault(FROZEN_BY_LORA, set()).add(name)
-            if parameter.is_meta and _has_custom_reset(module):
+            if parameter.is_meta and reset and not reset.__module__.startswith("torch."):
                 vars(module).setdefault(_RESET, partial(_reset_and_keep_frozen, module))
 
 
@@ -97,11 +98,6 @@ def unfreeze_base(model: nn.Module) -> None:
                 parameter.requires_grad_(True)
         if getattr(vars(module).get(_RESET), "func", None) is _reset_and_keep_frozen:
             del vars(module)[_RESET]
-
-
-def _has_custom_reset(module: nn.Module) -> bool:
-    reset = getattr(type(module), _RESET, None)
-    return reset is not None and not reset.__module__.startswith("torch.")
 
 
 def _reset_and_keep_frozen(module: Any, /, *args: Any, **kwargs: Any) -> None:

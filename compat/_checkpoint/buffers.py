@@ -190,9 +190,8 @@ def _is_doubtful(buffer: _Buffer, is_blank: bool, has_garbage_weights: bool) -> 
 
 
 def _has_garbage_weights(model: nn.Module) -> bool:
-    weights = [local_part(parameter) for parameter in _plain_parameters(model)]
-    matrices = [weight for weight in weights if weight.ndim > 1 and weight.numel()]
-    return any(map(_is_garbage, matrices))
+    weights = map(local_part, _plain_parameters(model))
+    return any(_is_garbage(weight) for weight in weights if weight.ndim > 1 and weight.numel())
 
 
 def _is_garbage(tensor: Tensor) -> bool:

@@ -16,13 +16,12 @@ from compat._checkpoint.io.values import to_parts
 from compat._te.fp8_state import DIRECTIONS, Fp8State
 from compat._utils.lazy import bytes_of
 
-KINDS = ("tensors", "fp8", "values")
 _PIECE_ELEMENTS = 2**22
 
 
 def digests(entries: Entries, progress: Progress | None = None) -> dict[str, dict[str, str]]:
     """Digests by kind, then key. For FP8 state only amax counts, since scales depend on the GPU."""
-    found: dict[str, dict[str, str]] = {kind: {} for kind in KINDS}
+    found: dict[str, dict[str, str]] = {"tensors": {}, "fp8": {}, "values": {}}
     done, total = 0, sum(entry.nbytes for entry in entries.values() if is_tensor(entry))
     for key, entry in entries.items():
         if isinstance(entry, Fp8State):

@@ -1,7 +1,6 @@
 """`install_state_dict_hooks`: state dicts of plain tensors that load in any release."""
 
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -45,7 +44,7 @@ def install_state_dict_hooks(
         )
     history_len = amax_history_len if fp8_state else None
     with ExitStack() as stack:
-        stack.enter_context(_every_linear)
+        stack.callback(set_attribute(nn.Linear, _LOAD, _lenient_linear_load()))
         for module in modules:
             is_te = has_extra_state(module)
             hooks = _te_hooks(module, history_len) if is_te else _torch_hooks(module)
@@ -66,33 +65,18 @@ def _check_modules(model: nn.Module, *_: object) -> None:
             )
 
 
-class _EveryLinear:
+def _lenient_linear_load() -> Any:
     """While any model has hooks, an `nn.Linear` ignores the one key that those hooks add."""
+    earlier = vars(nn.Linear).get(_LOAD)
 
-    def __init__(self) -> None:
-        self._users = 0
-        self._undo: Callable[[], None] = lambda: None
+    def load(module: nn.Linear, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if _has_no_extra_state(module) and is_embedded(state.get(prefix + KEY)):
+            del state[prefix + KEY]
+        inherited = super(nn.Linear, module)._load_from_state_dict
+        (partial(earlier, module) if earlier else inherited)(state, prefix, *args, **kwargs)
 
-    def __enter__(self) -> None:
-        if not self._users:
-            earlier = vars(nn.Linear).get(_LOAD)
-
-            def load(module: nn.Linear, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-                if _has_no_extra_state(module) and is_embedded(state.get(prefix + KEY)):
-                    del state[prefix + KEY]
-                inherited = super(nn.Linear, module)._load_from_state_dict
-                (partial(earlier, module) if earlier else inherited)(state, prefix, *args, **kwargs)
-
-            self._undo = set_attribute(nn.Linear, _LOAD, load)
-        self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._users -= 1
-        if not self._users:
-            self._undo()
-
-
-_every_linear = _EveryLinear()
+    # All models share one, or each would add a level of calls.
+    return earlier if getattr(earlier, "__module__", None) == __name__ else load
 
 
 def _torch_hooks(module: nn.Module) -> dict[str, Any]:

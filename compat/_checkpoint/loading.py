@@ -105,7 +105,14 @@ class ModelLoad:
         self._plan_tensors()
         self._plan_extra_states()
         self._plan_buffers()
-        self._collect_warnings(opened)
+        is_from_te = any(isinstance(entry, Fp8State) for entry in saved.values())
+        self.warnings += [
+            *load_checks.skipped_hooks(self._modules),
+            *load_checks.reversible_merge(self._modules, self._pairs),
+            *load_checks.broken_ties(model, self._pairs),
+            *load_checks.gamma_mismatch(self._modules, self._pairs, is_from_te),
+            *load_checks.shared_path_warning(self._modules.values(), opened.files[0]),
+        ]
 
     def apply(self) -> None:
         # Another library's `set_extra_state` can still fail, so it runs before any write.
@@ -159,10 +166,8 @@ class ModelLoad:
                     f"A state-dict hook computes {key!r}, so it cannot be written in place. Pass "
                     "read_checkpoint(path).tensors to the model's load_state_dict instead."
                 )
-            if any(
-                size > 1 and not step
-                for size, step in zip(target.shape, target.stride(), strict=True)
-            ):
+            dims = zip(target.shape, target.stride(), strict=True)
+            if any(size > 1 and not stride for size, stride in dims):
                 raise Unsupported(f"{key!r} is an expanded tensor in the model. Clone it first.")
             shape = entry.shape if is_tensor(entry) else "no tensor"
             if shape != tuple(target.shape):
@@ -233,17 +238,6 @@ class ModelLoad:
                 f"{some([buffer.key for buffer in doubtful])}, and they may be uninitialized, as "
                 "to_empty() leaves them. Compute them again, as the model's constructor does."
             )
-
-    def _collect_warnings(self, opened: Opened) -> None:
-        modules, pairs = self._modules, self._pairs
-        is_from_te = any(isinstance(entry, Fp8State) for entry in self._entries.values())
-        self.warnings += [
-            *load_checks.skipped_hooks(modules),
-            *load_checks.reversible_merge(modules, pairs),
-            *load_checks.broken_ties(self._model, pairs),
-            *load_checks.gamma_mismatch(modules, pairs, is_from_te),
-            *load_checks.shared_path_warning(modules.values(), opened.files[0]),
-        ]
 
 
 def _verified(entry: Lazy | Quantized) -> Lazy | Quantized:

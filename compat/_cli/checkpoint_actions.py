@@ -61,9 +61,19 @@ def inspect(source: Source) -> Result:
     tensors, states, values = {}, {}, []
     for key, entry in opened.entries.items():
         if is_tensor(entry):
-            tensors[key] = _describe_tensor(entry)
+            unread = "codes that are not read" if isinstance(entry, UnreadQdata) else None
+            tensors[key] = {
+                "shape": list(entry.shape),
+                "dtype": str(entry.dtype).removeprefix("torch."),
+                "quantized": str(entry.format) if isinstance(entry, Quantized) else unread,
+                "bytes": entry.nbytes,
+            }
         elif isinstance(entry, Fp8State):
-            states[module_of(key)] = _describe_state(entry)
+            states[module_of(key)] = {
+                "recipe": entry.recipe["name"],
+                "amax_history_len": entry.history_len or None,
+                "fnuz": entry.fnuz,
+            }
         else:
             values.append(key)
     size = sum(tensor["bytes"] for tensor in tensors.values())
@@ -142,7 +152,7 @@ def hash_values(source: Source, other: Path | None, progress: Progress) -> Resul
         theirs = hashing.digests(second.entries, progress)
         document["differences"] = different = [
             key
-            for kind in hashing.KINDS
+            for kind in ours
             for key in ours[kind] | theirs[kind]
             if ours[kind].get(key) != theirs[kind].get(key)
         ]
@@ -153,24 +163,6 @@ def hash_values(source: Source, other: Path | None, progress: Progress) -> Resul
 def _result(opened: Opened, document: dict[str, Any], lines: list[str]) -> Result:
     is_assumed = opened.assumes_ocp
     return Result(document | {"assumes_ocp": is_assumed}, lines + [_ASSUMES_OCP] * is_assumed)
-
-
-def _describe_tensor(entry: Any) -> dict[str, Any]:
-    unread = "codes that are not read" if isinstance(entry, UnreadQdata) else None
-    return {
-        "shape": list(entry.shape),
-        "dtype": str(entry.dtype).removeprefix("torch."),
-        "quantized": str(entry.format) if isinstance(entry, Quantized) else unread,
-        "bytes": entry.nbytes,
-    }
-
-
-def _describe_state(state: Fp8State) -> dict[str, Any]:
-    return {
-        "recipe": state.recipe["name"],
-        "amax_history_len": state.history_len or None,
-        "fnuz": state.fnuz,
-    }
 
 
 def _in_variant(entry: Any, fnuz: bool | None) -> Any:

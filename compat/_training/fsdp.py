@@ -23,10 +23,7 @@ def fsdp_units(model: nn.Module, units: Iterable[Any], sample: Any) -> list[Any]
     """
     _require_unsharded(model)
     given = _as_list(units)
-    planned, traced = _as_units(model, given), trace(model, sample)
-    plan = Plan(model, planned, traced)
-    plan.fix()
-    _warn_of_untraced(model, planned, traced)
+    plan = _given_plan(model, _as_units(model, given), trace(model, sample), set())
     by_name = bool(given) and all(isinstance(m, str) for unit in given for m in _members(unit))
     return _as_names(model, plan.units()) if by_name else [_as_argument(u) for u in plan.units()]
 
@@ -51,9 +48,7 @@ def apply_fsdp(
     if planned is None:
         plan = _default_plan(model, traced, ignored)
     else:
-        plan = Plan(model, planned, traced, ignored)
-        plan.fix()
-        _warn_of_untraced(model, planned, traced)
+        plan = _given_plan(model, planned, traced, ignored)
     inner = [unit for unit in plan.units() if unit != (model,)]
     for unit in (*inner, (model,)):
         fully_shard(_as_argument(unit), **options)
@@ -61,15 +56,17 @@ def apply_fsdp(
     return _as_names(model, inner)
 
 
-def _warn_of_untraced(model: nn.Module, planned: list[Unit], traced: Trace | None) -> None:
-    """Warn of planned units that train, and that the sample never ran."""
-    if traced is None:
-        return
+def _given_plan(
+    model: nn.Module, units: list[Unit], traced: Trace | None, ignored: set[Tensor]
+) -> Plan:
+    """Complete the user's units, and warn of those that train and that the sample never ran."""
+    plan = Plan(model, units, traced, ignored)
+    plan.fix()
     idle = [
         unit
-        for unit in planned
-        if traced.called.isdisjoint(unit)
-        and any(parameter.requires_grad for module in unit for parameter in module.parameters())
+        for unit in units
+        if traced and traced.called.isdisjoint(unit)
+        if any(parameter.requires_grad for module in unit for parameter in module.parameters())
     ]
     if idle:
         warnings.warn(
@@ -79,6 +76,7 @@ def _warn_of_untraced(model: nn.Module, planned: list[Unit], traced: Trace | Non
             "what it does not use.",
             stacklevel=3,
         )
+    return plan
 
 
 def _require_unsharded(model: nn.Module) -> None:

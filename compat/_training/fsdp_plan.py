@@ -249,7 +249,7 @@ class _Tracer(TorchFunctionMode):
         self._meta_parameters.append({name: param for name, param in own.items() if param.is_meta})
         self._note(list(own.values()))
         for name, param in self._meta_parameters[-1].items():
-            module._parameters[name] = nn.Parameter(self._zeros(param), requires_grad=False)
+            module._parameters[name] = nn.Parameter(self._real(param), requires_grad=False)
 
     def leave(self, module: nn.Module, *_: Any) -> None:
         self._running.pop()
@@ -277,10 +277,9 @@ class _Tracer(TorchFunctionMode):
                 self.uses[tensor].add(tuple(self._running))
 
     def _real(self, tensor: Tensor) -> Tensor:
-        return self._zeros(tensor) if tensor.is_meta else tensor
-
-    def _zeros(self, like: Tensor) -> Tensor:
-        return torch.zeros(like.shape, dtype=like.dtype, device=self._device)
+        if not tensor.is_meta:
+            return tensor
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=self._device)
 
 
 def _tensors_in(args: Any, kwargs: Any) -> list[Tensor]:

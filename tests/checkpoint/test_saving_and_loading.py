@@ -210,3 +210,15 @@ def test_dequantize_passes_plain_tensors_through():
     assert compat.dequantize(plain, dtype=torch.bfloat16).dtype == torch.bfloat16
     with pytest.raises(TypeError, match="takes a tensor"):
         compat.dequantize([1.0])
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_nn_linear_stays_patched_until_the_last_hooks_are_undone(first, monkeypatch):
+    monkeypatch.setattr(nn.Linear, "_load_from_state_dict", own := lambda *_: None)
+    handles = [compat.install_state_dict_hooks(nn.Linear(1, 1))]
+    patched = nn.Linear._load_from_state_dict
+    handles.append(compat.install_state_dict_hooks(nn.Linear(1, 1)))
+    handles.pop(first).undo()
+    assert nn.Linear._load_from_state_dict is patched is not own
+    handles.pop().undo()
+    assert nn.Linear._load_from_state_dict is own

@@ -77,7 +77,7 @@ def load_adapter(
     new = build_adapters(unpatched, settings, dtype, name, adapters)
     for path, adapter in (loaded | new).items():
         _require_in_range(dir, path, stored[path].pair, adapter.lora_a.dtype)
-    if not storage.has_digest(config):
+    if storage.digest_of(config) is None:
         _warn_of_updates_to_outputs(dir, {path: sites[path] for path in stored})
 
     for path, adapter in (loaded | new).items():

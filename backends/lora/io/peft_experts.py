@@ -55,8 +55,12 @@ def from_file(
     of_experts = set(stored.values())
     result = {key: pair for key, pair in pairs.items() if key not in of_experts}
     for name, key in stored.items():
-        is_swapped = _is_swapped(name, by_shape - {None}, config.get("peft_version"), weights[name])
-        result[name] = _unpack(pairs[key], is_swapped, weights[name])
+        site = weights[name]
+        lora_a = pairs[key].lora_a.unflatten(0, (site.shape[0], -1))
+        lora_b = pairs[key].lora_b.unflatten(1, (-1, site.shape[0])).permute(2, 0, 1)
+        if _is_swapped(name, by_shape - {None}, config.get("peft_version"), site):
+            lora_a, lora_b = lora_b.mT, lora_a.mT  # `lora_b @ lora_a` was the update's transpose
+        result[name] = Pair(lora_a.mT, lora_b.mT) if site.is_transposed else Pair(lora_a, lora_b)
     return result
 
 
@@ -92,12 +96,3 @@ def _is_swapped(name: str, by_shape: set[bool | None], version: Any, site: Site)
             "tell. Set peft_version in adapter_config.json to the release that wrote it."
         )
     return bool(next(iter(answers)))
-
-
-def _unpack(pair: Pair, is_swapped: bool, site: Site) -> Pair:
-    experts = site.shape[0]
-    lora_a = pair.lora_a.unflatten(0, (experts, -1))
-    lora_b = pair.lora_b.unflatten(1, (-1, experts)).permute(2, 0, 1)
-    if is_swapped:  # `lora_b @ lora_a` is then the update's transpose
-        lora_a, lora_b = lora_b.mT, lora_a.mT
-    return Pair(lora_a.mT, lora_b.mT) if site.is_transposed else Pair(lora_a, lora_b)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
 
@@ -72,10 +72,10 @@ def save_adapter(
         pairs |= entries
         settings |= dict.fromkeys(names, adapter.settings)
 
-    _warn_of_unsaved_parameters(model)
-    _warn_of_untrained_adapters(full)
+    misreadings = _peft_misreadings(pairs, bool(keys), mapping.has_single_experts)
+    for message in (*_lost_training(model, full), *misreadings):
+        warnings.warn(message, stacklevel=2)
     warn_of_peft_adapters(model, stacklevel=2)
-    _warn_where_peft_would_misread(pairs, bool(keys), mapping.has_single_experts)
     layout = sites if unfused is None else mapping.sites()
     config = peft_config.to_config(model, settings, layout, list(weights))
     groups = [group for _, adapter in adapted.values() for group in shards.process_groups(adapter)]
@@ -93,51 +93,43 @@ def require_storable(caller: str, path: str, site: Site, adapter: Adapter | None
         )
 
 
-def _warn_of_unsaved_parameters(model: nn.Module) -> None:
+def _lost_training(model: nn.Module, pairs: Mapping[str, Pair]) -> Iterator[str]:
     trainable = [
-        f"{prefix}.{name}"
+        name
         for prefix, module in base_modules(model).items()
-        for name, parameter in module.named_parameters(recurse=False)
+        for name, parameter in module.named_parameters(prefix, recurse=False)
         if parameter.requires_grad
     ]
     if trainable:
-        warnings.warn(
+        yield (
             f"save_adapter saves adapters only, but {len(trainable)} other parameters train, "
-            f"such as {trainable[0]!r}. Save those yourself.",
-            stacklevel=3,
+            f"such as {trainable[0]!r}. Save those yourself."
         )
-
-
-def _warn_where_peft_would_misread(
-    entries: Collection[Entry], has_stacked_experts: bool, has_single_experts: bool
-) -> None:
-    if fused := [entry.layer for entry in entries if entry.key != PLAIN_KEY]:
-        warnings.warn(
-            f"Stock PEFT would leave TE's fused modules, such as {fused[0]!r}, without this "
-            "adapter. Load it with compat.load_adapter or under compat.register_peft_layers(), or "
-            "save it with `unfused`.",
-            stacklevel=3,
-        )
-    if has_stacked_experts and misreads_experts():
-        warnings.warn(
-            "The installed PEFT can load the experts' adapters with inputs and outputs swapped. "
-            f"Load this adapter with PEFT {RIGHT_SINCE} or later, or with compat.load_adapter.",
-            stacklevel=3,
-        )
-    if has_single_experts and converts_single_experts():
-        warnings.warn(
-            "This adapter has a layer for each expert, which PEFT can drop or mis-scale on the "
-            "installed transformers 5. For that, give `unfused` one name for all experts, such "
-            "as 'experts.down_proj'.",
-            stacklevel=3,
-        )
-
-
-def _warn_of_untrained_adapters(pairs: Mapping[str, Pair]) -> None:
     untrained = [path for path, pair in pairs.items() if not pair.lora_b.any()]
     if 0 < len(untrained) < len(pairs):
-        warnings.warn(
+        yield (
             f"{len(untrained)} of {len(pairs)} adapters never trained, such as {untrained[0]!r}. "
-            "A model that reads a layer's weight instead of calling it bypasses the adapter.",
-            stacklevel=3,
+            "A model that reads a layer's weight instead of calling it bypasses the adapter."
+        )
+
+
+def _peft_misreadings(
+    entries: Iterable[Entry], has_stacked_experts: bool, has_single_experts: bool
+) -> Iterator[str]:
+    if fused := [entry.layer for entry in entries if entry.key != PLAIN_KEY]:
+        yield (
+            f"Stock PEFT would leave TE's fused modules, such as {fused[0]!r}, without this "
+            "adapter. Load it with compat.load_adapter or under compat.register_peft_layers(), or "
+            "save it with `unfused`."
+        )
+    if has_stacked_experts and misreads_experts():
+        yield (
+            "The installed PEFT can load the experts' adapters with inputs and outputs swapped. "
+            f"Load this adapter with PEFT {RIGHT_SINCE} or later, or with compat.load_adapter."
+        )
+    if has_single_experts and converts_single_experts():
+        yield (
+            "This adapter has a layer for each expert, which PEFT can drop or mis-scale on the "
+            "installed transformers 5. For that, give `unfused` one name for all experts, such "
+            "as 'experts.down_proj'."
         )

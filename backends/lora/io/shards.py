@@ -52,7 +52,8 @@ def segments_of(name: str, sites: Mapping[str, Site]) -> Segments:
 
 def gather(adapter: Adapter, segments: Segments) -> Pair:
     """The full lora_a and lora_b, on the CPU. Every rank that holds a shard must call this."""
-    lora_a, lora_b = (_full_tensor(parameter.detach()) for parameter in adapter.parameters)
+    detached: list[Any] = [parameter.detach() for parameter in adapter.parameters]
+    lora_a, lora_b = (matrix.full_tensor() if is_sharded(matrix) else matrix for matrix in detached)
     if (split := adapter.split) and split.column_parallel:
         sizes = segments.sharded_sizes(len(lora_b))
         by_rank = [shard.split(sizes) for shard in _all_gather(lora_b, split)]
@@ -79,10 +80,6 @@ def process_groups(adapter: Adapter) -> list[Any]:
     lora_a: Any = adapter.lora_a
     fsdp_groups = lora_a.device_mesh.get_all_groups() if is_sharded(lora_a) else []
     return [*fsdp_groups, *([adapter.split.group] if adapter.split else [])]
-
-
-def _full_tensor(tensor: Any) -> Any:
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def _all_gather(shard: Tensor, split: Split) -> list[Tensor]:

@@ -82,9 +82,10 @@ def _checksums(path: Path) -> tuple[str, str]:
     return digest.hexdigest(), digest.hexdigest()
 
 
-def has_digest(config: Mapping[str, Any]) -> bool:
-    """False for PEFT's configs, and for those of te-compat's first release."""
-    return _digest(config) is not None
+def digest_of(config: Mapping[str, Any]) -> Any:
+    """None for PEFT's configs, and for those of te-compat's first release."""
+    field = config.get(_DIGEST_FIELD)
+    return field.get(_DIGEST_KEY) if isinstance(field, dict) else None
 
 
 def read_config(directory: Path) -> dict[str, Any]:
@@ -124,22 +125,18 @@ def read_pairs(directory: Path, config: Mapping[str, Any]) -> dict[Entry, Pair]:
     return {entry: Pair(both["A"], both["B"]) for entry, both in tensors.items()}
 
 
-def _digest(config: Mapping[str, Any]) -> Any:
-    field = config.get(_DIGEST_FIELD)
-    return field.get(_DIGEST_KEY) if isinstance(field, dict) else None
-
-
 def _require_same_save(
     directory: Path, config: Mapping[str, Any], metadata: Mapping[str, str]
 ) -> None:
+    digest = digest_of(config)
     mixed = f"{directory} has {_TENSORS} from one save and {_CONFIG} from another"
     if _CONFIG_KEY not in metadata:
-        if _VERSION_KEY in metadata and has_digest(config):
+        if _VERSION_KEY in metadata and digest is not None:
             raise InvalidValue(f"{mixed}. Copy both files from the same save.")
         return
     saved = json.loads(metadata[_CONFIG_KEY])
     changed = [key for key in _SCALING_FIELDS if (config.get(key) or None) != (saved[key] or None)]
-    if _digest(config) != _digest(saved) and (changed or has_digest(config)):
+    if digest != digest_of(saved) and (changed or digest is not None):
         raise InvalidValue(
             f"{mixed}, as a save or a copy that was interrupted leaves it. The tensors' own config "
             f"is in their metadata under {_CONFIG_KEY!r}: write that to {_CONFIG}."

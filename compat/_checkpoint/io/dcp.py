@@ -64,22 +64,22 @@ def read_distributed(
                 if (original := first.chunks.setdefault(box, chunk)) is not chunk:
                     original.replicas.append(chunk.region)
     entries, folder = {}, indexes[0].parent
-    for key, (shape, dtype, by_box) in merged.items():
-        chunks = list(by_box.values())
-        if dtype is None:
+    for key, saved in merged.items():
+        chunks = list(saved.chunks.values())
+        if saved.dtype is None:
             entries[key] = _read_chunk(chunks[0].region, reading)
             if _replicas_differ(chunks[0]):
                 differing[key] = None
             continue
-        if not _is_covered(shape, chunks, reading.budget):
+        if not _is_covered(saved.shape, chunks, reading.budget):
             if indexes[0].name == ".metadata":
                 raise ValueError("a tensor's chunks overlap, or leave a gap")
             raise Refusal(
                 f"has chunks of {key!r} that overlap or leave a gap. Pass a folder with the files "
                 "of every rank, all from one save."
             )
-        assemble = partial(_assemble, folder, key, shape, dtype, chunks, reading, read_values)
-        entries[key] = Lazy(shape, dtype, assemble)
+        assemble = partial(_assemble, folder, key, saved, reading, read_values)
+        entries[key] = Lazy(saved.shape, saved.dtype, assemble)
     if differing:
         _warn_of_replicas(folder, differing)
     return entries
@@ -164,25 +164,21 @@ def _is_covered(shape: tuple[int, ...], chunks: list[_Chunk], budget: Budget) ->
 
 
 def _assemble(
-    folder: Path,
-    key: str,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    chunks: list[_Chunk],
-    reading: Reading,
-    read_values: ReadValues,
+    folder: Path, key: str, saved: _IndexEntry, reading: Reading, read_values: ReadValues
 ) -> Tensor:
     def read(chunk: _Chunk) -> Tensor:
         allow_list = AllowList(reading.allow_list.also_allowed)
         with refusing(chunk.region.name), allow_list.enforced():
             found = _read_chunk(chunk.region, Reading(Budget(chunk.region.size), allow_list))
-            if (found.shape, found.dtype) != (chunk.shape, dtype):
+            if (found.shape, found.dtype) != (chunk.shape, saved.dtype):
                 raise ValueError("a chunk is not what the index says")
             return read_values(found)
 
+    chunks = list(saved.chunks.values())
     with refusing(folder):
         is_different = any(map(_replicas_differ, chunks))
-        whole = torch.empty(shape if len(chunks) != 1 else (), dtype=dtype, device="cpu")
+        shape = saved.shape if len(chunks) != 1 else ()
+        whole = torch.empty(shape, dtype=saved.dtype, device="cpu")
     if is_different:
         _warn_of_replicas(folder, [key])
     if len(chunks) == 1:

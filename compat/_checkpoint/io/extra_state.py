@@ -28,7 +28,7 @@ _MAGIC = b"tecompat"
 _LENGTH_OFFSET, _PAYLOAD_OFFSET = 12, 20
 _TE_KEYS = {"extra_fp8_variables", *TENSORS}
 _MODES = {"forward", "backward"}  # of a fusible operation
-_OLD_MODES = {"input", "param", "grad_output"}  # in TE 1.x
+_OLD_MODES = ("input", "param", "grad_output")  # in TE 1.x
 # TE's `recipe.Format` members, by their OCP maxima for the forward and the backward pass.
 _RECIPE_FORMATS = {
     (448, 448): "E4M3",
@@ -71,7 +71,7 @@ def decode(value: Any, interpreter: Interpreter) -> Any:
     has_modes = all(isinstance(mode, dict | None) for mode in state.values())
     if has_modes and state.keys() <= _MODES:
         state = {key: item for mode in state.values() for key, item in (mode or {}).items()}
-    elif has_modes and state.keys() <= _OLD_MODES:
+    elif has_modes and state.keys() <= set(_OLD_MODES):
         state = _join_old_modes(state, interpreter)
     is_te = isinstance(state.get("recipe"), Record) or state.keys() & _TE_KEYS
     return _fp8_state(state, interpreter) if is_te else value
@@ -117,7 +117,7 @@ def _unpack(packed: Tensor, name: str) -> Fp8State | None:
 
 def _join_old_modes(modes: dict[str, Any], interpreter: Interpreter) -> dict[str, Any]:
     """Join the states of a TE 1.x operation: the input's slots come before the weight's."""
-    filled = [modes[name] for name in ("input", "param", "grad_output") if modes.get(name)]
+    filled = [modes[name] for name in _OLD_MODES if modes.get(name)]
     joined = {key: value for mode in filled for key, value in mode.items()}
     for name in TENSORS:
         if parts := [_read(mode[name], interpreter) for mode in filled if name in mode]:

@@ -162,15 +162,13 @@ class _Reader:
         return f"sharded {container}", entries
 
     def _distributed(self) -> Entries:
-        def read_values(chunk: Any) -> Tensor:
-            tensor: Tensor = self.with_variant(chunk, "A chunk").read()
-            return tensor
-
         folder, indexes = self._path.parent, self.files[:]
         self.files += folder.glob("*.distcp")
         size = sum(file.stat().st_size for file in self.files)
         interpreter = self._interpreter(folder, size)
-        state = dcp.read_distributed(indexes, interpreter.reading, read_values)
+        state = dcp.read_distributed(
+            indexes, interpreter.reading, lambda chunk: self.with_variant(chunk, "A chunk").read()
+        )
         return flatten(state, interpreter)
 
 

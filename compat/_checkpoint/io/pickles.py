@@ -27,22 +27,20 @@ from compat._utils.errors import Refusal
 TORCH_DTYPES = {str(dtype): dtype for dtype in (*DTYPES.values(), torch.complex128)}
 _ALL_DTYPES = {str(value) for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _STORAGE_DTYPES = {
-    f"torch.{kind}Storage": DTYPES[name]
-    for kind, name in {
-        "Double": "F64",
-        "Float": "F32",
-        "Half": "F16",
-        "BFloat16": "BF16",
-        "ComplexFloat": "C64",
-        "Long": "I64",
-        "Int": "I32",
-        "Short": "I16",
-        "Char": "I8",
-        "Byte": "U8",
-        "Bool": "BOOL",
-        "storage.Untyped": "U8",
-    }.items()
-} | {"torch.ComplexDoubleStorage": torch.complex128}
+    "torch.DoubleStorage": torch.float64,
+    "torch.FloatStorage": torch.float32,
+    "torch.HalfStorage": torch.float16,
+    "torch.BFloat16Storage": torch.bfloat16,
+    "torch.ComplexDoubleStorage": torch.complex128,
+    "torch.ComplexFloatStorage": torch.complex64,
+    "torch.LongStorage": torch.int64,
+    "torch.IntStorage": torch.int32,
+    "torch.ShortStorage": torch.int16,
+    "torch.CharStorage": torch.int8,
+    "torch.ByteStorage": torch.uint8,
+    "torch.BoolStorage": torch.bool,
+    "torch.storage.UntypedStorage": torch.uint8,
+}
 OWN_WEIGHT = "compat._backends.quantized.weight.unpickle"
 _TE = r"transformer_engine\.pytorch\.(\w+\.)+"
 _PATTERNS = (

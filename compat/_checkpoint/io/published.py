@@ -65,7 +65,8 @@ def with_scales_applied(entries: Entries, name: str, config: Callable[[], Any]) 
     """Join qdata with its scales. `config` reads config.json, and is called only for FP8."""
     tensors = {key: entry for key, entry in entries.items() if isinstance(entry, Lazy)}
     scale_keys, result = _find_scales(tensors), dict(entries)
-    fp8 = [key for key, tensor in tensors.items() if _is_fp8_matrix(key, tensor)]
+    matrices = [key for key, tensor in tensors.items() if len(tensor.shape) > 1]
+    fp8 = [key for key in matrices if tensors[key].dtype in _ELEMENTS and not _OPAQUE.search(key)]
     settings = _settings(config() if fp8 else {})
     # Where a weight of this name has block scales, one without has lost them.
     scaled_names = {_leaf(key) for key in fp8 if key + _SCALE_INV in tensors}
@@ -164,10 +165,6 @@ def _refuse(name: str, key: str, scales: list[str], is_block_fp8: bool) -> NoRet
 
 def _leaf(key: str) -> str:
     return key.rpartition(".")[2]
-
-
-def _is_fp8_matrix(key: str, tensor: Lazy) -> bool:
-    return tensor.dtype in _ELEMENTS and len(tensor.shape) > 1 and not _OPAQUE.search(key)
 
 
 def _settings(config: Any) -> dict[str, Any]:
