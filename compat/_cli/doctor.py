@@ -99,6 +99,5 @@ def _add_verdicts(table: Table, title: str, verdicts: dict[str, tuple[str, ...]]
 
 def _describe(package: Package) -> Text:
     details = ", ".join(str(detail) for detail in (package.version, package.vendor) if detail)
-    return Text.assemble(
-        (package.state, _STYLES[package.state]), f" ({details})" if details else ""
-    )
+    state = (package.state, _STYLES[package.state])
+    return Text.assemble(state, f" ({details})" if details else "")

@@ -11,6 +11,7 @@ from compat._registry.signatures import ADAPTED
 from compat._registry.symbols import suggestions
 
 _JSON_VERSION = 1
+_LEFT_OUT = " It lies in a part that is left out, such as compiled code or transformers' models."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,20 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     check_name(options.name)
     found = histories(options.name)
-    error = "" if found else _why_unlisted(options.name)
+    if not found:  # before any JSON, since this raises for a name that cannot be one
+        hint = _LEFT_OUT if is_known(options.name) else suggestions(options.name)
+        print(f"The catalogue has no {options.name!r}.{hint}", file=sys.stderr)
     if options.json:
         objects = [_as_json(history) for history in found]
         print(json.dumps({"format_version": _JSON_VERSION, "objects": objects}, indent=2))
     elif found:
         print("\n\n".join("\n".join(_lines(history)) for history in found))
-    if error:
-        print(error, file=sys.stderr)
-    return 1 if error else 0
-
-
-def _why_unlisted(name: str) -> str:
-    left_out = " It lies in a part that is left out, such as compiled code or transformers' models."
-    return f"The catalogue has no {name!r}.{left_out if is_known(name) else suggestions(name)}"
+    return 0 if found else 1
 
 
 def _path(history: History) -> str:
@@ -72,14 +68,12 @@ def _lines(history: History) -> Iterator[str]:
         yield f"{_path(history)}: only in some builds of AMD's fork"
         return
     yield f"{name}: {history.kind} in {meaning.catalogue.title} {spell(meaning.releases)}"
-    signatures = [tokens for tokens, _ in history.signatures]
-    changes = map(_change, [None, *signatures], signatures)
+    earlier = [None, *(tokens for tokens, _ in history.signatures)]
+    steps = zip(earlier, history.signatures, strict=False)
     sections = {
         "Defined at": list(history.definitions.items()),
         "Exported as": list(history.exports.items()),
-        "Parameters": list(
-            zip(changes, (releases for _, releases in history.signatures), strict=True)
-        ),
+        "Parameters": [(_change(old, new), releases) for old, (new, releases) in steps],
     }
     width = max(len(spell(releases)) for rows in sections.values() for _, releases in rows)
     for title, rows in sections.items():

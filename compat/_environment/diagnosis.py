@@ -42,7 +42,7 @@ def _diagnose(package: str, failure: Failure, torch: Package) -> tuple[str, str]
     lacks_gpu = failure.description.startswith(WITHOUT_A_GPU) and torch.vendor != "cuda"
     if package == TE_PACKAGE and not lacks_gpu and (mismatch := _te_mismatch(te, torch)):
         return f"It {mismatch.cause} ({failure.description})", mismatch.remedy
-    culprit = _culprit(module, imported.get(module), te, torch)
+    culprit = symptoms.culprit_at(module, imported.get(module), te, torch)
     found = _cause(culprit, module, failure, te)
     if module == package or culprit.owner.name == owner_of(package).name:
         if not (found.cause or culprit.is_te):
@@ -97,12 +97,6 @@ def _te_mismatch(te: TransformerEngine, torch: Package) -> Diagnosis | None:
     if package_directory(TE_PACKAGE) is None:
         return Diagnosis("is incomplete: its Python package is missing", reinstall)
     return None
-
-
-def _culprit(module: str, file: Path | None, te: TransformerEngine, torch: Package) -> Culprit:
-    owner, is_te = owner_of(module, file), module == TE_PACKAGE
-    remedies = symptoms.te_remedies(te, torch) if is_te else symptoms.package_remedies(owner, torch)
-    return Culprit(owner, is_te, remedies, torch, symptoms.cuda_major(te, torch))
 
 
 def _cause(culprit: Culprit, module: str, failure: Failure, te: TransformerEngine) -> Diagnosis:

@@ -21,6 +21,7 @@ from compat._environment.report import Distribution
 
 # A pattern, since AMD adds a distribution name with nearly every ROCm release.
 _TE_NAME = re.compile(r"transformer-engine(-.+)?|tealite")
+TRITON_NAMES = ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
 
 
 def parse_version(spelling: object) -> Version | None:
@@ -32,23 +33,11 @@ def parse_version(spelling: object) -> Version | None:
         return Version(numbers[0]) if numbers else None
 
 
-def find_distribution(*names: str) -> Distribution | None:
-    """The first of these distributions that is installed."""
-    for name in names:
-        for found in metadata.distributions(name=name):
-            return Distribution(name, _metadata_field(found, "Version"))
-    return None
-
-
 @functools.cache
 def te_distributions() -> tuple[Distribution, ...]:
     """Every distribution that is a part of Transformer Engine, from either vendor, by name."""
-    versions: dict[str, str] = {}
-    for found in metadata.distributions():
-        name = canonicalize_name(_metadata_field(found, "Name"))
-        if _TE_NAME.fullmatch(name):
-            # The first on the path is the one in use.
-            versions.setdefault(name, _metadata_field(found, "Version"))
+    owners = reversed(installed_owners())  # the first on the path is the one in use, so it wins
+    versions = {owner.name: owner.version for owner in owners if _TE_NAME.fullmatch(owner.name)}
     return tuple(Distribution(*entry) for entry in sorted(versions.items()))
 
 
@@ -160,21 +149,18 @@ def top_module(file: Path) -> str:
 
 
 def is_met(requirement: Requirement) -> bool:
-    found = find_distribution(requirement.name)
+    found = owner_named(requirement.name)
     version = parse_version(found.version) if found else None
     return version is not None and requirement.specifier.contains(version, prereleases=True)
 
 
-def _metadata_field(distribution: metadata.Distribution, key: str) -> str:
-    try:
-        return str(distribution.metadata.get_all(key, [""])[0])
-    except (OSError, ValueError, TypeError):  # what an interrupted install leaves behind
-        return ""
-
-
 def _owner(installed: metadata.Distribution) -> Owner:
-    name = canonicalize_name(_metadata_field(installed, "Name"))
-    return Owner(name, _metadata_field(installed, "Version"), installed)
+    try:
+        fields = installed.metadata
+        name, version = (str(fields.get_all(key, [""])[0]) for key in ("Name", "Version"))
+    except (OSError, ValueError, TypeError):  # what an interrupted install leaves behind
+        name = version = ""
+    return Owner(canonicalize_name(name), version, installed)
 
 
 def _parts_in_site(file: Path) -> tuple[str, ...]:

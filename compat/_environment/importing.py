@@ -50,9 +50,8 @@ class Failure:
         while (cause := chain[-1].__cause__) is not None and cause not in chain:
             chain.append(cause)
         root = chain[-1]
-        parts = [
-            f"{type(link).__name__}: {link}".rstrip(": ") for link in dict.fromkeys((error, root))
-        ]
+        ends = dict.fromkeys((error, root))
+        parts = [f"{type(link).__name__}: {link}".rstrip(": ") for link in ends]
         frames = (frame for link in chain for frame, _ in traceback.walk_tb(link.__traceback__))
         files = [frame.f_code.co_filename for frame in frames if frame.f_code.co_name == "<module>"]
         # Compiled code has no frame. The loader names it, in the error or in its message.
@@ -71,12 +70,11 @@ class Failure:
             how = signal.strsignal(-status) or how
         last_lines = printed.decode(errors="replace").strip().splitlines()[-2:]
         description = ": ".join((f"it crashed the process ({how})", *map(str.strip, last_lines)))
-        return cls(description, files=_files_in_dump(stack.decode(errors="replace")))
+        return cls(description, files=_files_in_dump(stack))
 
     @classmethod
     def of_hang(cls, seconds: float, stack: bytes) -> "Failure":
-        files = _files_in_dump(stack.decode(errors="replace"))
-        return cls(f"it hung for {seconds:g} s", files=files)
+        return cls(f"it hung for {seconds:g} s", files=_files_in_dump(stack))
 
 
 # Each import is tried once: a retry would meet half-loaded libraries and hide the first cause.
@@ -144,7 +142,8 @@ def try_without_gpu(module: str) -> None:
         assume_failure(module, Failure(f"{WITHOUT_A_GPU}, {crash.description}", files=crash.files))
 
 
-def _files_in_dump(dump: str) -> tuple[str, ...]:
+def _files_in_dump(stack: bytes) -> tuple[str, ...]:
+    dump = stack.decode(errors="replace")
     frames = _DUMPED_FRAME.findall(dump)
     files = [file for file, _ in reversed(frames)]
     # An extension that dies while it loads shows only in the line that imports it.

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 _ROOT_VARIABLES = (
@@ -40,13 +41,10 @@ def installed_copies(name: str) -> list[Path]:
     return list(dict.fromkeys(filter(os.path.isfile, files)))
 
 
-def _loader_path() -> list[Path]:
-    return [Path(folder) for folder in os.getenv("LD_LIBRARY_PATH", "").split(":") if folder]
-
-
 def put_on_path(library: Path) -> str:
     """A shell command after which the loader takes this copy of a library."""
-    if library.parent in _loader_path()[:1]:  # already first, so an RPATH overrides it
+    folders = [Path(folder) for folder in os.getenv("LD_LIBRARY_PATH", "").split(":") if folder]
+    if library.parent in folders[:1]:  # already first, so an RPATH overrides it
         return f"export {_prepend('LD_PRELOAD', library)}"
     return f"export {_prepend('LD_LIBRARY_PATH', library.parent)}"
 
@@ -67,16 +65,13 @@ def _prepend(variable: str, path: Path) -> str:
 
 def _folders() -> Iterator[Path]:
     roots = [Path(root) for root in map(os.getenv, _ROOT_VARIABLES) if root]
-    roots += [
-        Path(tool).resolve().parents[1] for tool in map(shutil.which, ("nvcc", "hipcc")) if tool
-    ]
+    compilers = filter(None, map(shutil.which, ("nvcc", "hipcc")))
+    roots += [Path(compiler).resolve().parents[1] for compiler in compilers]
     for pattern in _SYSTEM_ROOTS:
         roots += _matches(Path("/"), pattern.lstrip("/"))
     sites = [Path(site).absolute() for site in map(str, sys.path)]
-    for bases, patterns in ((sites, _IN_SITE), (roots, _IN_ROOT)):
-        for base in bases:
-            for pattern in patterns:
-                yield from _matches(base, pattern)
+    for base, pattern in (*product(sites, _IN_SITE), *product(roots, _IN_ROOT)):
+        yield from _matches(base, pattern)
 
 
 def _matches(base: Path, pattern: str) -> list[Path]:

@@ -4,7 +4,7 @@ import functools
 import sys
 
 from compat._environment.diagnosis import diagnose
-from compat._environment.distributions import find_distribution, parse_version
+from compat._environment.distributions import TRITON_NAMES, owner_named, parse_version
 from compat._environment.importing import (
     import_failure,
     known_failure,
@@ -15,17 +15,14 @@ from compat._environment.report import Package, Vendor
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE, find_te
 from compat._utils.errors import Unavailable
 
-_DISTRIBUTION_NAMES = {
-    "triton": ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"),
-}
-
 
 def find_package(name: str) -> Package:
     """The package as its metadata describes it, without importing it."""
     if package_directory(name) is None:
         return Package("absent")
-    distribution = find_distribution(*_DISTRIBUTION_NAMES.get(name, (name,)))
-    return Package("installed", parse_version(distribution.version) if distribution else None)
+    names = TRITON_NAMES if name == "triton" else (name,)
+    owner = next(filter(None, map(owner_named, names)), None)
+    return Package("installed", parse_version(owner.version) if owner else None)
 
 
 @functools.cache
@@ -50,17 +47,12 @@ def load_package(name: str) -> Package:
 def require_torch(wanted_by: str) -> None:
     torch = load_package("torch")
     if torch.state == "absent":
-        raise Unavailable(
-            f"{wanted_by} needs torch, which is not installed. "
-            "Install your vendor's build, or te-compat's `torch` extra.",
-            name="torch",
-        )
-    if torch.state == "broken":
-        raise Unavailable(
-            f"{wanted_by} needs torch, which fails to import: {torch.problem}. "
-            f"To fix it: {torch.remedy}",
-            name="torch",
-        )
+        why = "is not installed. Install your vendor's build, or te-compat's `torch` extra."
+    elif torch.state == "broken":
+        why = f"fails to import: {torch.problem}. To fix it: {torch.remedy}"
+    else:
+        return
+    raise Unavailable(f"{wanted_by} needs torch, which {why}", name="torch")
 
 
 @functools.cache

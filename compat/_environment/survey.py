@@ -55,7 +55,8 @@ def find_blas() -> Blas | None:
         # hipblasLtGetVersion needs a handle, and so a context. The file's name has the version.
         path = loaded_library("libhipblaslt")
         return Blas("hipBLASLt", parse_version(path.partition(".so.")[2]) if path else None)
-    return _cpu_blas()
+    on_cpu = re.search(r"BLAS_INFO=(\w+)", sys.modules["torch"].__config__.show())
+    return Blas(on_cpu[1]) if on_cpu else None
 
 
 def _cublaslt_version() -> Version | None:
@@ -67,10 +68,3 @@ def _cublaslt_version() -> Version | None:
     except (OSError, AttributeError):  # replaced on disk since it was loaded, or a stub
         return None
     return Version(f"{number // 10000}.{number // 100 % 100}.{number % 100}")
-
-
-def _cpu_blas() -> Blas | None:
-    import torch
-
-    found = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
-    return Blas(found[1]) if found else None

@@ -13,12 +13,13 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 from compat._environment import libraries
-from compat._environment.distributions import Owner, is_met, owner_named, owner_of
+from compat._environment.distributions import TRITON_NAMES, Owner, is_met, owner_named, owner_of
 from compat._environment.importing import WITHOUT_A_GPU, module_file
 from compat._environment.report import Package, TransformerEngine
+from compat._environment.te_install import TE_PACKAGE
 
 INSTALL_GPU_TORCH = "pip install --force-reinstall torch  # from your GPU vendor's index"
-FROM_THE_VENDOR = ("torch", "triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
+FROM_THE_VENDOR = ("torch", *TRITON_NAMES)
 _BUILD = "pip install --no-build-isolation"
 _TE_SOURCES = {
     "cuda": "git+https://github.com/NVIDIA/TransformerEngine.git@stable",
@@ -67,7 +68,15 @@ def recognize(culprit: Culprit, description: str) -> Diagnosis | None:
     return None
 
 
-def package_remedies(owner: Owner, torch: Package) -> Remedies:
+def culprit_at(module: str, file: Path | None, te: TransformerEngine, torch: Package) -> Culprit:
+    owner, is_te = owner_of(module, file), module == TE_PACKAGE
+    remedies = te_remedies(te, torch) if is_te else _package_remedies(owner, torch)
+    names = " ".join(part.name for part in te.distributions)
+    cuda = re.search(r"cu(1\d)", f"{names} {torch.version}")
+    return Culprit(owner, is_te, remedies, torch, cuda[1] if cuda else "12")
+
+
+def _package_remedies(owner: Owner, torch: Package) -> Remedies:
     """Commands for any package but TE. `--no-deps` keeps pip from replacing a vendor's torch."""
     name = owner.name
     pinned = f"{name}=={owner.release}" if owner.release else name
@@ -119,12 +128,6 @@ def te_remedies(te: TransformerEngine, torch: Package) -> Remedies:
         upstream,
         f"{_BUILD} --upgrade {release.replace('==', '>')}",
     )
-
-
-def cuda_major(te: TransformerEngine, torch: Package) -> str:
-    names = " ".join(part.name for part in te.distributions)
-    found = re.search(r"cu(1\d)", f"{names} {torch.version}")
-    return found[1] if found else "12"
 
 
 def shadowed(owner: Owner, file: Path | None) -> Diagnosis | None:
@@ -187,9 +190,8 @@ def _missing_library(culprit: Culprit, match: re.Match[str]) -> Diagnosis:
     for copy in copies:
         if is_searched or copy.name == f"{name}.so{version}":
             remedy = libraries.show_to_te(copy) if is_searched else libraries.put_on_path(copy)
-            return Diagnosis(
-                f"{cause}, since {copy} is installed but off the loader's path", remedy
-            )
+            cause += f", since {copy} is installed but off the loader's path"
+            return Diagnosis(cause, remedy)
 
     stem = toolkit[0] if toolkit else match["name"].lower()
     wheel = f"nvidia-{_WHEEL_STEMS.get(stem, stem)}"
@@ -228,7 +230,7 @@ def _missing_module(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
     if module.startswith("transformer_engine"):
         return None
     if owner.installed and owner.damaged_files() == []:  # a build that left its extension out
-        rebuild = package_remedies(owner, culprit.torch).rebuild
+        rebuild = _package_remedies(owner, culprit.torch).rebuild
         return Diagnosis(f"{cause}, which this build of {owner} lacks", rebuild)
     if owner.installed:
         return Diagnosis(f"{cause}, which {owner} has lost", _restore(owner))
@@ -263,7 +265,7 @@ def _missing_name(culprit: Culprit, match: re.Match[str]) -> Diagnosis | None:
         if wanted.name == provider.name:
             return Diagnosis(f"needs {wanted}, and {provider} is installed", _install(wanted))
     # The error does not say which of the two is too old. An upgrade with nothing newer fails.
-    remedy = package_remedies(provider, culprit.torch).upgrade
+    remedy = _package_remedies(provider, culprit.torch).upgrade
     if not (culprit.is_te or culprit.owner.name in FROM_THE_VENDOR):
         remedy = f"{upgrade} || {remedy}"
     return Diagnosis(cause, f"{remedy}  # or install an older {provider.name}")

@@ -22,10 +22,12 @@ def find_te(torch_vendor: Vendor | None) -> TransformerEngine:
     directory, distributions = package_directory(TE_PACKAGE), te_distributions()
     if directory is None and not distributions:
         return TransformerEngine("absent")
+    # AMD's meta package is optional, and then any other part carries the version.
+    declared = getattr(sys.modules.get(TE_PACKAGE), "__version__", None)
+    spellings = (declared, *(part.version for part in distributions))
+    version = next(filter(None, map(_upstream_version, spellings)), None)
     vendor = _vendor(directory, distributions, torch_vendor)
-    return TransformerEngine(
-        "installed", _version(distributions), vendor, distributions=distributions
-    )
+    return TransformerEngine("installed", version, vendor, distributions=distributions)
 
 
 def mixed_parts(te: TransformerEngine) -> str:
@@ -34,13 +36,6 @@ def mixed_parts(te: TransformerEngine) -> str:
     versions = filter(None, (_upstream_version(part.version) for part in parts))
     is_mix = len({version.release for version in versions}) > 1
     return ", ".join(f"{part.name} {part.version}" for part in parts) if is_mix else ""
-
-
-def _version(distributions: tuple[Distribution, ...]) -> Version | None:
-    # AMD's meta package is optional, and then any other part carries the version.
-    declared = getattr(sys.modules.get(TE_PACKAGE), "__version__", None)
-    spellings = (declared, *(part.version for part in distributions))
-    return next(filter(None, map(_upstream_version, spellings)), None)
 
 
 def _upstream_version(spelling: object) -> Version | None:

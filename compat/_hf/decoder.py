@@ -9,6 +9,7 @@ from compat._utils.errors import InvalidType, Unsupported
 from compat._utils.modules import unwrapped
 
 _LAYER_LISTS = ("layers", "h", "blocks", "layer")
+_CONFIG_FIELDS = ("model_type", "num_hidden_layers", "layer_types")  # any one marks a config
 # Where custom code keeps the text config, beside the places that transformers knows.
 _TEXT_CONFIGS = ("llm_config", "language_config")
 
@@ -26,9 +27,7 @@ def text_config(model_or_config: Any) -> Any:
     if isinstance(config, nn.Module):
         configs = (vars(module).get("config") for module in unwrapped(config).modules())
         config = next((found for found in configs if found is not None), None)
-    if not any(
-        hasattr(config, name) for name in ("model_type", "num_hidden_layers", "layer_types")
-    ):
+    if not any(hasattr(config, name) for name in _CONFIG_FIELDS):
         raise InvalidType(
             f"A transformers model or config is needed, and this {type(model_or_config).__name__} "
             "is neither. Load one with from_pretrained or AutoConfig.for_model."
@@ -63,9 +62,8 @@ def find_decoder(model: nn.Module) -> Decoder:
 
 def index_of(layer: nn.Module | None) -> int | None:
     """The layer's place in the whole model, which its attention records for the cache."""
-    indices = (
-        (vars(module).get("layer_idx") for module in layer.modules()) if layer is not None else ()
-    )
+    modules = () if layer is None else layer.modules()
+    indices = (vars(module).get("layer_idx") for module in modules)
     return next((index for index in indices if isinstance(index, int)), None)
 
 

@@ -136,12 +136,9 @@ def _merged(config: Any, current: _Parameters, changes: _Parameters) -> _Paramet
     for key in {"rope_theta"} | ({"factor"} & merged.keys()) | ({"partial_rotary_factor"} & known):
         if not (isinstance(merged.get(key), int | float) and 0 < merged[key] < math.inf):
             raise InvalidValue(f"{key} must be a positive number; got {merged.get(key)!r}.")
-    if merged["rope_type"] == "default" and (
-        idle := changes.keys() & merged.keys() & {*_SCALING_KEYS}
-    ):
-        raise InvalidValue(
-            f"{sorted(idle)} would do nothing under rope_type='default'. Pass a type."
-        )
+    idle = sorted(changes.keys() & merged.keys() & {*_SCALING_KEYS})
+    if merged["rope_type"] == "default" and idle:
+        raise InvalidValue(f"{idle} would do nothing under rope_type='default'. Pass a type.")
     return merged
 
 
@@ -205,9 +202,8 @@ def _read_dict(config: Any) -> _Table:
     stored = config.rope_parameters
     if nested := {key: value for key, value in stored.items() if isinstance(value, dict)}:
         return {key: _normalized(value) for key, value in nested.items()}
-    return {
-        None: _normalized({"rope_theta": getattr(config, "rope_theta", None)} | _normalized(stored))
-    }
+    theta = {"rope_theta": getattr(config, "rope_theta", None)}
+    return {None: _normalized(theta | _normalized(stored))}
 
 
 def _slots(config: Any) -> dict[str | None, _Slot]:

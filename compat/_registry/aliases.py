@@ -18,9 +18,9 @@ from compat._registry.catalogue.by_hand import PACKAGE
 from compat._registry.catalogue.parameters import of_signature
 from compat._registry.catalogue.queries import Catalogue, load
 from compat._registry.catalogue.records import closest, path_of
-from compat._registry.locating import Home, find, find_in, locate, read, require_package
+from compat._registry.locating import Home, find, find_key, locate, read, require_package
 from compat._utils.errors import Unavailable
-from compat._utils.handle import Handle
+from compat._utils.handle import Handle, set_attribute
 
 _ALIAS_MODULE_DOC = "Names that compat.install_aliases() serves from their homes in this release."
 
@@ -118,7 +118,7 @@ def _is_called_differently(key: str, installed: Any) -> bool:
 
 def _module(name: str, changes: ExitStack) -> ModuleType:
     """Import the module, or create an empty one if this release lacks it."""
-    if find_in(name, ()):
+    if find_key(f"{name}:"):
         return sys.modules[name]
     outer, _, own = name.rpartition(".")
     parent = _module(outer, changes)
@@ -126,8 +126,7 @@ def _module(name: str, changes: ExitStack) -> ModuleType:
     module.__doc__ = _ALIAS_MODULE_DOC
     changes.callback(sys.modules.pop, name, None)
     if not hasattr(parent, own):
-        setattr(parent, own, module)
-        changes.callback(vars(parent).pop, own, None)
+        changes.callback(set_attribute(parent, own, module))
     return module
 
 
@@ -142,11 +141,6 @@ def _serve(module: ModuleType, homes: dict[str, Home], changes: ExitStack) -> No
             return own(name)
         raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
 
-    def restore() -> None:
-        vars(module).pop("__getattr__", None)
-        vars(module).update({"__getattr__": own} if own else {})
-
     if module.__doc__ == _ALIAS_MODULE_DOC:
         vars(module)["__all__"] = [name for name in homes if not name.startswith("_")]
-    vars(module)["__getattr__"] = get
-    changes.callback(restore)
+    changes.callback(set_attribute(module, "__getattr__", get))

@@ -124,9 +124,8 @@ def _call(steps: list[_Step]) -> Call:
         case [*earlier, _Step(op, holder), _Step("LOAD_ATTR", method)]:
             if op.startswith("CALL") and any(step.arg == "super" for step in earlier[-4:]):
                 return Call(SUPER, method)
-            return Call(
-                holder if op.startswith(("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")) else "", method
-            )
+            is_variable = op.startswith(("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF"))
+            return Call(holder if is_variable else "", method)
     return ANY
 
 

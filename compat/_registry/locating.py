@@ -10,7 +10,8 @@ from typing import Any
 from compat._environment.importing import Failure, import_failure
 from compat._environment.packages import load_package
 from compat._environment.report import Package
-from compat._environment.te_build import TE_MODULE, load_te
+from compat._environment.te_build import load_te
+from compat._environment.te_install import TE_MODULE, TE_PACKAGE
 from compat._registry import sources
 from compat._registry.catalogue.parameters import is_same_object
 from compat._registry.catalogue.queries import TITLES
@@ -47,7 +48,7 @@ def locate(name: str) -> Home | None:
             return home
     for key in _keys_to_try(meaning, package) if meaning else ():
         try:
-            home = attempt(path_of(key), partial(_find_key, key))
+            home = attempt(path_of(key), partial(find_key, key))
         except Broken as error:  # an abandoned home may fail, while the present one works
             failure = failure or error
             continue
@@ -67,7 +68,7 @@ def require_package(name: str, top: str) -> tuple[Package, str]:
     """Import the package, and return it with its name and version for messages."""
     is_te = top in TE_PACKAGES
     package = load_te() if is_te else load_package(top)
-    title = TITLES[TE_PACKAGES[0] if is_te else top]
+    title = TITLES[TE_PACKAGE if is_te else top]
     if package.state == "absent":
         extra = "te" if is_te else "hf"
         raise Unavailable(
@@ -113,9 +114,10 @@ def find(path: str) -> Home | None:
     return _if_readable(module, tuple(attributes))
 
 
-def find_in(module: str, attributes: tuple[str, ...]) -> Home | None:
-    """Like `find`, where it is known which part is the module."""
-    return _if_readable(module, attributes) if _imports(module) else None
+def find_key(key: str) -> Home | None:
+    """Like `find`, for a key of the catalogue, which tells which part is the module."""
+    module, _, name = key.partition(":")
+    return _if_readable(module, (name,) if name else ()) if _imports(module) else None
 
 
 def _if_readable(module: str, attributes: tuple[str, ...]) -> Home | None:
@@ -169,9 +171,7 @@ def _loaded_importers(meaning: Meaning) -> Iterator[str]:
         for key in catalogue.keys_by_name.get(name, ()):
             if key.partition(":")[0] in sys.modules and key not in meaning.lineage:
                 releases = indices(catalogue.listed_in(key))
-                if all(
-                    catalogue.definition(key, release) in meaning.lineage for release in releases
-                ):
+                if all(catalogue.definition(key, at) in meaning.lineage for at in releases):
                     yield key
 
 
@@ -203,22 +203,18 @@ def _look_alikes(meaning: Meaning, release: int) -> Iterator[str]:
 def _locate_unlisted(name: str) -> Home | None:
     """Search TE's files for a bare name that no listed release has: it is new, or a fork's."""
     bare, *attributes = name.split(".")
-    if load_te().state != "absent":
-        attempt = partial(_attempt, name, require_package(name, TE_PACKAGES[0])[1])
-        defined = list(sources.definitions(TE_PACKAGES[0], bare))
-        if defined and hasattr(sys.modules[TE_MODULE], bare):
-            defined = [f"{TE_MODULE}:{bare}"]
-        if len(defined) > 1:
-            raise ambiguity(bare, map(path_of, defined))
-        for path in (".".join((path_of(key), *attributes)) for key in defined):
-            if home := attempt(path, partial(find, path)):
-                return home
-    return None
-
-
-def _find_key(key: str) -> Home | None:
-    module, _, name = key.partition(":")
-    return find_in(module, (name,) if name else ())
+    if load_te().state == "absent":
+        return None
+    _, installed = require_package(name, TE_PACKAGE)
+    defined = list(sources.definitions(TE_PACKAGE, bare))
+    if not defined:
+        return None
+    if hasattr(sys.modules[TE_MODULE], bare):
+        defined = [f"{TE_MODULE}:{bare}"]
+    if len(defined) > 1:
+        raise ambiguity(bare, map(path_of, defined))
+    path = ".".join((path_of(defined[0]), *attributes))
+    return _attempt(name, installed, path, partial(find, path))
 
 
 def _attempt(name: str, installed: str, path: str, step: Callable[[], Home | None]) -> Home | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+from compat._environment.te_install import TE_MODULE, TE_PACKAGE
 from compat._registry.catalogue import by_hand
 from compat._registry.catalogue.coverage import OFFERS_COMPILED
 from compat._registry.catalogue.parameters import Parameters
@@ -14,12 +15,10 @@ from compat._registry.catalogue.queries import FOLDER, TITLES, UNKNOWN, Catalogu
 from compat._registry.catalogue.records import closest, indices, name_of, path_of, runs
 from compat._utils.errors import InvalidType, InvalidValue
 
-TE_PACKAGES = ("transformer_engine", "transformer_engine_torch")
+TE_PACKAGES = (TE_PACKAGE, "transformer_engine_torch")
 PACKAGES = (*TE_PACKAGES, "transformers", "peft")
 # Where a package's top-level exports are.
-TOP_LEVEL = {package: package for package in TITLES} | {
-    "transformer_engine": "transformer_engine.pytorch"
-}
+TOP_LEVEL = {package: package for package in TITLES} | {TE_PACKAGE: TE_MODULE}
 PINNED = FOLDER / "pinned.txt"
 
 
@@ -59,9 +58,8 @@ class Meaning(NamedTuple):
         replacements = (self.catalogue.definition(key, release) for key in self.lineage)
         home = next(homes, None) or next(filter(None, replacements), None)
         found = [self.catalogue.attributes(home, names, release) for names in self.spellings]
-        return next((key for key in found if key not in (None, UNKNOWN)), None) or (
-            UNKNOWN if UNKNOWN in found else None
-        )
+        described = (key for key in found if key not in (None, UNKNOWN))
+        return next(described, UNKNOWN if UNKNOWN in found else None)
 
     @property
     def releases(self) -> int:
@@ -135,20 +133,16 @@ def path_for(name: str) -> str | None:
 def bare_paths(name: str, catalogues: Iterable[Catalogue]) -> list[str]:
     """A path for each object that has the name, in the first package that has any."""
     for catalogue in catalogues:
-        top, imports = TOP_LEVEL[catalogue.package], _imports_named(catalogue, name)
-        keys = catalogue.definitions_named(name)
-        if f"{top}:{name}" in (*imports, *keys) or (
-            not keys and f"{top}.{name}:" in catalogue.entries
-        ):
+        top, keys = TOP_LEVEL[catalogue.package], catalogue.definitions_named(name)
+        imports = list(filter(catalogue.imported_in, catalogue.keys_by_name.get(name, ())))
+        is_submodule = not keys and f"{top}.{name}:" in catalogue.entries
+        if is_submodule or f"{top}:{name}" in (*imports, *keys):
             return [f"{top}.{name}"]
-        if (
-            catalogue.package == "transformers"
-            and not (keys or imports)
-            and _belongs_to_a_model(catalogue, name)
-        ):
-            return [f"{top}.{name}"]
-        if not keys and f"{OFFERS_COMPILED}:{name}" in catalogue.entries and not imports:
-            return [f"{OFFERS_COMPILED}.{name}"]
+        if not (keys or imports):
+            if catalogue.package == "transformers" and _belongs_to_a_model(catalogue, name):
+                return [f"{top}.{name}"]
+            if f"{OFFERS_COMPILED}:{name}" in catalogue.entries:
+                return [f"{OFFERS_COMPILED}.{name}"]
         # An alias for a module, as in `import ... as te`, does not count.
         keys = keys or [
             key for key in imports if not _meaning_of_key(catalogue, key).key.endswith(":")
@@ -163,16 +157,10 @@ def bare_paths(name: str, catalogues: Iterable[Catalogue]) -> list[str]:
     return []
 
 
-def _imports_named(catalogue: Catalogue, name: str) -> list[str]:
-    keys = catalogue.keys_by_name.get(name, [])
-    return [key for key in keys if any(entry.kind == "from" for entry in catalogue.entries[key])]
-
-
 def _belongs_to_a_model(catalogue: Catalogue, name: str) -> bool:
-    is_exported = f"{catalogue.root}{name}" in catalogue.entries
-    return is_exported or (
-        catalogue.may_belong_to_a_model(name) and name not in load("peft").keys_by_name
-    )
+    if f"{catalogue.root}{name}" in catalogue.entries:
+        return True
+    return catalogue.may_belong_to_a_model(name) and name not in load("peft").keys_by_name
 
 
 def _meaning_of_key(catalogue: Catalogue, key: str) -> Meaning:
@@ -210,9 +198,8 @@ def is_known(name: str) -> bool:
     meaning = meaning_of(path) if path else None
     if meaning is None:
         return path is not None
-    is_unlisted = meaning.key.endswith(":") and meaning.definition(
-        meaning.catalogue.releases.newest
-    )
+    newest = meaning.catalogue.releases.newest
+    is_unlisted = meaning.key.endswith(":") and meaning.definition(newest)
     return bool(meaning.is_rocm_only or meaning.releases or is_unlisted)
 
 

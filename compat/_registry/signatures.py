@@ -6,6 +6,7 @@ To add one, write its signature and docstring at the end of this file, under `@_
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from compat._registry.locating import locate, require_package
@@ -48,7 +49,7 @@ def adapt(name: str) -> Callable[..., Any]:
     An argument that the installed release cannot honor is an error, unless it has its default.
     """
     name = adapted_name(name)
-    _installed(name)
+    resolve(_installed_name(name))  # so that an absent one raises now
     return ADAPTED[name].function
 
 
@@ -87,19 +88,13 @@ def _adapted(route: Route) -> Callable[[_Function], _Function]:
         @functools.wraps(frozen)
         def function(*args: Any, **kwargs: Any) -> Any:
             frozen(*args, **kwargs)  # for Python's own errors; Dynamo cannot trace `bind`
-            return _call(
-                name, {**defaults, **{keys[at]: arg for at, arg in enumerate(args)}, **kwargs}
-            )
+            positional = {keys[at]: arg for at, arg in enumerate(args)}
+            return _call(name, {**defaults, **positional, **kwargs})
 
         ADAPTED[name] = Adapted(function, route, defaults)
         return cast(_Function, function)
 
     return register
-
-
-def _installed(name: str) -> Callable[..., Any]:
-    upstream: Callable[..., Any] = resolve(_installed_name(name))
-    return upstream
 
 
 def _call(name: str, arguments: Arguments) -> Any:
@@ -113,7 +108,7 @@ def _call(name: str, arguments: Arguments) -> Any:
             passed[route.former_keywords[key]] = value
         elif not _is_default(key, value, defaults[key]):
             raise _refusal(name, f"has no argument {key!r}. Leave it at its default")
-    return _installed(name)(**passed)
+    return resolve(_installed_name(name))(**passed)
 
 
 def _refusal(name: str, what: str) -> Unsupported:
@@ -133,7 +128,7 @@ def _first_present(names: tuple[str, ...]) -> str:
 
 @constant_when_compiled
 def _installed_parameters(name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    return _parameters(_installed(name))
+    return _parameters(resolve(_installed_name(name)))
 
 
 @functools.cache
@@ -218,22 +213,33 @@ def general_grouped_gemm(
     """TE's grouped GEMM, with the workspaces supplied where a release needs them."""
 
 
-def _cache_position(name: str, arguments: Arguments) -> Any:
-    embeds, mask, cache = (arguments[key] for key in ("inputs_embeds", "attention_mask", "cache"))
-    if (positions := cache_position(embeds, mask, cache)) is None:
+def _adapted_mask(frozen: _Function) -> _Function:
+    """`_adapted`, for the function of that name in transformers' `masking_utils`."""
+    name = frozen.__name__
+
+    def positions(given: Arguments) -> Any:
+        found = cache_position(given["inputs_embeds"], given["attention_mask"], given["cache"])
+        if found is not None:
+            return found
         raise _refusal(name, "needs a cache for a mask whose length is not the input's. Pass one")
-    return positions
 
-
-def _mask_route(name: str) -> Route:
-    return Route(
+    route = Route(
         (f"transformers.masking_utils.{name}",),
         former_keywords={"inputs_embeds": "input_embeds", "cache": "past_key_values"},
-        suppliers={"cache_position": lambda arguments: _cache_position(name, arguments)},
+        suppliers={"cache_position": positions},
     )
+    return _adapted(route)(frozen)
 
 
-@_adapted(_mask_route("create_causal_mask"))
+def _mask_like(other: Callable[..., Any], name: str, doc: str) -> Callable[..., Any]:
+    """Adapt a mask function that has the same signature as `other`."""
+    frozen = inspect.unwrap(other)
+    twin = FunctionType(frozen.__code__, globals(), name, frozen.__defaults__)
+    twin.__qualname__, twin.__doc__, twin.__annotations__ = name, doc, frozen.__annotations__
+    return _adapted_mask(twin)
+
+
+@_adapted_mask
 def create_causal_mask(
     config: Any,
     inputs_embeds: Any,
@@ -249,39 +255,19 @@ def create_causal_mask(
     """Each token sees itself and all before it."""
 
 
-@_adapted(_mask_route("create_sliding_window_causal_mask"))
-def create_sliding_window_causal_mask(
-    config: Any,
-    inputs_embeds: Any,
-    attention_mask: Any,
-    cache: Any,
-    position_ids: Any = None,
-    or_mask_function: Any = None,
-    and_mask_function: Any = None,
-    block_sequence_ids: Any = None,
-    layer_idx: int | None = None,
-    allow_is_causal_skip: bool = True,
-) -> Any:
-    """Each token sees the last `config.sliding_window` tokens."""
+create_sliding_window_causal_mask = _mask_like(
+    create_causal_mask,
+    "create_sliding_window_causal_mask",
+    "Each token sees the last `config.sliding_window` tokens.",
+)
+create_chunked_causal_mask = _mask_like(
+    create_causal_mask,
+    "create_chunked_causal_mask",
+    "Each token sees those before it in its chunk of `config.attention_chunk_size`.",
+)
 
 
-@_adapted(_mask_route("create_chunked_causal_mask"))
-def create_chunked_causal_mask(
-    config: Any,
-    inputs_embeds: Any,
-    attention_mask: Any,
-    cache: Any,
-    position_ids: Any = None,
-    or_mask_function: Any = None,
-    and_mask_function: Any = None,
-    block_sequence_ids: Any = None,
-    layer_idx: int | None = None,
-    allow_is_causal_skip: bool = True,
-) -> Any:
-    """Each token sees those before it in its chunk of `config.attention_chunk_size`."""
-
-
-@_adapted(_mask_route("create_bidirectional_mask"))
+@_adapted_mask
 def create_bidirectional_mask(
     config: Any,
     inputs_embeds: Any,
@@ -296,29 +282,21 @@ def create_bidirectional_mask(
     """Each token sees all that is not padding."""
 
 
-@_adapted(_mask_route("create_bidirectional_sliding_window_mask"))
-def create_bidirectional_sliding_window_mask(
-    config: Any,
-    inputs_embeds: Any,
-    attention_mask: Any,
-    encoder_hidden_states: Any = None,
-    cache: Any = None,
-    or_mask_function: Any = None,
-    and_mask_function: Any = None,
-    allow_is_bidirectional_skip: bool = True,
-    position_ids: Any = None,
-) -> Any:
-    """Each token sees `config.sliding_window` tokens on either side."""
+create_bidirectional_sliding_window_mask = _mask_like(
+    create_bidirectional_mask,
+    "create_bidirectional_sliding_window_mask",
+    "Each token sees `config.sliding_window` tokens on either side.",
+)
 
 
-@_adapted(_mask_route("create_recurrent_attention_mask"))
+@_adapted_mask
 def create_recurrent_attention_mask(
     config: Any, inputs_embeds: Any, attention_mask: Any, cache: Any = None
 ) -> Any:
     """The padding mask, for layers without attention."""
 
 
-@_adapted(_mask_route("create_masks_for_generate"))
+@_adapted_mask
 def create_masks_for_generate(
     config: Any,
     inputs_embeds: Any,

@@ -6,6 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,7 +26,6 @@ _CREATORS = {
     "chunked": "create_chunked_causal_mask",
 }
 _CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past", "cache_params")
-_CAUSAL_MASKS = ("full", "sliding", "chunked")
 _PADDING_KEYWORDS = ("conv_mask", "mamba_attention_mask")
 
 
@@ -52,43 +52,35 @@ def layer_masks(
     _require_usual_masks(decoder.config)
     masks = _Masks(decoder, inputs_embeds, attention_mask, cache, position_ids)
     pairs = list(zip(decoder.layers.values(), layers, strict=True))
-    masks.warn_if_mid_forward([module for module, layer in pairs if layer.mask in _CAUSAL_MASKS])
+    masks.warn_if_mid_forward([module for module, layer in pairs if layer.mask in _CREATORS])
     masks.mark_cache_as_used()
-    return [
-        {} if _is_placeholder(module) else _keywords(module, layer, decoder, masks)
-        for module, layer in pairs
-    ]
+    return [_keywords(module, layer, masks) for module, layer in pairs]
 
 
+@dataclass
 class _Masks:
     """The masks of one forward pass. Each kind is built on first use."""
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        inputs_embeds: Tensor,
-        attention_mask: Any,
-        cache: Any,
-        position_ids: Tensor | None,
-    ) -> None:
-        _check(inputs_embeds, attention_mask, position_ids)
-        self.cache = cache
-        self._stage_cache = _stage_view(cache, decoder)
-        self._decoder = decoder
-        self._embeds = inputs_embeds
-        self._attention_mask = attention_mask
-        self._position_ids = position_ids
+    decoder: Decoder
+    embeds: Tensor
+    attention_mask: Any
+    cache: Any
+    position_ids: Tensor | None
+
+    def __post_init__(self) -> None:
+        _check(self.embeds, self.attention_mask, self.position_ids)
+        self._stage_cache = _stage_view(self.cache, self.decoder)
         self._built: dict[Mask, Any] = {"none": None}
-        if _is_2d(attention_mask) and isinstance(seen := self._tokens_seen(), int):
-            length = inputs_embeds.shape[1]
-            if attention_mask.shape[1] < seen + length:
+        if _is_2d(self.attention_mask) and isinstance(seen := self._tokens_seen(), int):
+            covered, length = self.attention_mask.shape[1], self.embeds.shape[1]
+            if covered < seen + length:
                 raise InvalidValue(
-                    f"attention_mask covers {attention_mask.shape[1]} tokens, and there are {seen} "
+                    f"attention_mask covers {covered} tokens, and there are {seen} "
                     f"in the cache and {length} new ones. Pass a mask over them all."
                 )
 
     def get(self, mask: Mask, layer_type: str | None = None) -> Any:
-        if isinstance(self._attention_mask, Mapping) and mask != "none":
+        if isinstance(self.attention_mask, Mapping) and mask != "none":
             return self._prepared(mask, layer_type)
         if mask not in self._built:
             self._built[mask] = self._build(mask)
@@ -96,12 +88,12 @@ class _Masks:
 
     @functools.cached_property
     def cache_position(self) -> Tensor:
-        length, seen = self._embeds.shape[1], self._tokens_seen()
+        length, seen = self.embeds.shape[1], self._tokens_seen()
         if self.cache is not None and not hasattr(self.cache, "get_seq_length"):
             # Mamba's own caches count positions in the convolution's state, which a prompt fills.
-            width = getattr(self._decoder.config, "conv_kernel", length)
+            width = getattr(self.decoder.config, "conv_kernel", length)
             length, seen = (length, max(seen, width)) if seen else (width, 0)
-        positions: Tensor = torch.arange(length, device=self._embeds.device) + seen
+        positions: Tensor = torch.arange(length, device=self.embeds.device) + seen
         return positions
 
     def mark_cache_as_used(self) -> None:
@@ -112,14 +104,14 @@ class _Masks:
     def warn_if_mid_forward(self, attention_layers: list[Any]) -> None:
         """Warn if the first of these layers has cached the new tokens, and the last has not."""
         cached = getattr(self.cache, "layers", None)
-        shared_layers = getattr(self._decoder.config, "num_kv_shared_layers", 0)
+        shared_layers = getattr(self.decoder.config, "num_kv_shared_layers", 0)
         if not isinstance(cached, list) or shared_layers:
             return
         ends = map(index_of, [*attention_layers[:1], *attention_layers[-1:]])
         lengths = [_cached_length(cached, index) for index in ends if index is not None]
         # A static cache counts in tensors, which it would take a host sync to compare.
         are_known = len(lengths) == 2 and all(isinstance(length, int) for length in lengths)
-        if are_known and lengths[0] - lengths[1] == self._embeds.shape[1]:
+        if are_known and lengths[0] - lengths[1] == self.embeds.shape[1]:
             warnings.warn(
                 "Some layers have cached these tokens already, so the masks count them twice. Call "
                 "layer_masks once, before the first layer runs.",
@@ -135,40 +127,40 @@ class _Masks:
         if hasattr(self.cache, "get_seq_length"):
             with suppress(ValueError):  # raised by a cache that has no attention layer
                 return self._stage_cache.get_seq_length()
-        if _is_2d(self._attention_mask):
-            return self._attention_mask.shape[1] - self._embeds.shape[1]
+        if _is_2d(self.attention_mask):
+            return self.attention_mask.shape[1] - self.embeds.shape[1]
         raise InvalidValue(
             f"A {type(self.cache).__name__} does not count its tokens. "
             "Pass a 2-D attention_mask over the cached tokens and the new ones."
         )
 
     def _build(self, mask: Mask) -> Any:
-        inputs = (self._decoder.config, self._embeds, self._attention_mask, self._stage_cache)
+        inputs = (self.decoder.config, self.embeds, self.attention_mask, self._stage_cache)
         if mask == "counts":
             return resolve("transformers.masking_utils.create_compression_mask")(*inputs)
         if mask == "padding_2d":
-            length = self._embeds.shape[1]  # a token that is being generated is never padding
-            is_needed = _is_2d(self._attention_mask) and length > 1
-            return self._attention_mask[:, -length:].contiguous() if is_needed else None
-        if own := getattr(self._decoder.owners[-1], "_update_causal_mask", None):
+            length = self.embeds.shape[1]  # a token that is being generated is never padding
+            is_needed = _is_2d(self.attention_mask) and length > 1
+            return self.attention_mask[:, -length:].contiguous() if is_needed else None
+        if own := getattr(self.decoder.owners[-1], "_update_causal_mask", None):
             return self._from_older_code(own)
         # Under SDPA a plain causal mask is left as None, which an indexer cannot work with.
-        may_skip = "allow_is_causal_skip" not in evidence_for(self._decoder).names
+        may_skip = "allow_is_causal_skip" not in evidence_for(self.decoder).names
         return adapt(_CREATORS[mask])(
-            *inputs, position_ids=self._position_ids, allow_is_causal_skip=may_skip
+            *inputs, position_ids=self.position_ids, allow_is_causal_skip=may_skip
         )
 
     def _from_older_code(self, update_causal_mask: Any) -> Any:
         """Call the model's own mask method: its attention and cache expect that mask."""
-        if self._is_packed() and "flash" not in str(self._decoder.config._attn_implementation):
+        if self._is_packed() and "flash" not in str(self.decoder.config._attn_implementation):
             warnings.warn(
                 "position_ids mark packed sequences, but this model builds its mask without them, "
                 "so each sequence sees those before it. Pass a finished 4-D mask.",
                 stacklevel=1,
             )
         known = {
-            "attention_mask": self._attention_mask,
-            "input_tensor": self._embeds,
+            "attention_mask": self.attention_mask,
+            "input_tensor": self.embeds,
             "cache_position": self.cache_position,
             "past_key_values": self._stage_cache,
             "output_attentions": False,
@@ -179,8 +171,8 @@ class _Masks:
         return update_causal_mask(**{name: known[name] for name in known if name in taken})
 
     def _is_packed(self) -> bool:
-        positions = self._position_ids
-        if positions is None or self._attention_mask is not None or self.cache is not None:
+        positions = self.position_ids
+        if positions is None or self.attention_mask is not None or self.cache is not None:
             return False
         return bool((positions.diff() < 0).any())
 
@@ -190,10 +182,10 @@ class _Masks:
         if mask == "counts":
             keys.append("compression")
         for key in keys:
-            if key in self._attention_mask:
-                return self._attention_mask[key]
+            if key in self.attention_mask:
+                return self.attention_mask[key]
         raise InvalidValue(
-            f"attention_mask is a dict of {sorted(self._attention_mask)}, and a layer needs "
+            f"attention_mask is a dict of {sorted(self.attention_mask)}, and a layer needs "
             f"{layer_type or keys[1]!r}. Add that mask, or pass the 2-D padding mask."
         )
 
@@ -248,9 +240,11 @@ def _check(embeds: object, mask: object, position_ids: object) -> None:
         )
 
 
-def _keywords(module: Any, layer: Layer, decoder: Decoder, masks: _Masks) -> dict[str, Any]:
-    declared = _declared(module)
-    keywords = _mask_keywords(declared, layer, decoder, masks)
+def _keywords(module: nn.Module | None, layer: Layer, masks: _Masks) -> dict[str, Any]:
+    if module is None or isinstance(module, nn.Identity):  # a placeholder
+        return {}
+    declared, decoder = _declared(module), masks.decoder
+    keywords = _mask_keywords(declared, layer, masks)
     if masks.cache is not None:
         keywords[_cache_keyword(module, decoder)] = masks.cache
     # A layer that takes only **kwargs hands them on to an attention that needs the positions.
@@ -259,16 +253,14 @@ def _keywords(module: Any, layer: Layer, decoder: Decoder, masks: _Masks) -> dic
     return keywords
 
 
-def _mask_keywords(
-    declared: frozenset[str], layer: Layer, decoder: Decoder, masks: _Masks
-) -> dict[str, Any]:
+def _mask_keywords(declared: frozenset[str], layer: Layer, masks: _Masks) -> dict[str, Any]:
     if layer.mask == "none" and "attention_mask" not in declared:
         return {}
     main = masks.get(layer.mask, layer.declared)
     if "causal_mask" in declared:
         return {"causal_mask": main, "attention_mask": masks.get("padding_2d")}
-    keys = family_of(decoder.config).mask_keys
-    if keys and keys[1] in evidence_for(decoder).names:
+    keys = family_of(masks.decoder.config).mask_keys
+    if keys and keys[1] in evidence_for(masks.decoder).names:
         second = masks.get("counts" if keys[1] == "compression" else "padding_2d")
         main = {keys[0]: main, keys[1]: second}
     beside = {name: masks.get("padding_2d") for name in _PADDING_KEYWORDS if name in declared}
@@ -302,10 +294,6 @@ def _parameters(module_class: type) -> frozenset[str]:
             if names.intersection(("attention_mask", *_CACHE_KEYWORDS)):
                 return names
     return frozenset()
-
-
-def _is_placeholder(module: nn.Module | None) -> bool:
-    return module is None or isinstance(module, nn.Identity)
 
 
 def _require_usual_masks(config: Any) -> None:

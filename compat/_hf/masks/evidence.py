@@ -21,8 +21,11 @@ from compat._registry.symbols import resolve
 from compat._utils.errors import Unsupported
 
 _STOCK = "transformers.models."
-_CAUSAL = {
+_BUILDERS = {
     "create_causal_mask",
+    "create_sliding_window_causal_mask",
+    "create_chunked_causal_mask",
+    "create_compression_mask",
     "_update_causal_mask",
     "_prepare_4d_causal_attention_mask",
     "_prepare_decoder_attention_mask",
@@ -46,10 +49,6 @@ class Evidence(NamedTuple):
     is_stock: bool  # transformers' own code, whose every way to build a causal mask is known
 
     @property
-    def builds_full(self) -> bool:
-        return bool(self.names & _CAUSAL)
-
-    @property
     def builds_sliding(self) -> bool:
         return bool(self.names & _SLIDING)
 
@@ -63,8 +62,7 @@ class Evidence(NamedTuple):
 
     @property
     def builds_any(self) -> bool:
-        sliding = "create_sliding_window_causal_mask" in self.names
-        return self.builds_full or sliding or self.builds_chunked or self.builds_counts
+        return bool(self.names & _BUILDERS)
 
     @property
     def tells_layers_apart(self) -> bool:

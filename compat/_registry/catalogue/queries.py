@@ -29,6 +29,7 @@ TITLES = {
 }
 # Given in place of a key where something may exist that the catalogue does not describe.
 UNKNOWN = "?"
+_FAST_SUFFIXES = ("TokenizerFast", "ImageProcessorFast")
 
 
 @functools.cache
@@ -54,19 +55,18 @@ class Catalogue:
 
     def defined_in(self, key: str) -> int:
         """The releases in which the key is a definition, and not an import."""
-        return sum(
-            entry.releases for entry in self.entries.get(key, ()) if entry.kind in DEFINITIONS
-        )
+        entries = self.entries.get(key, ())
+        return sum(entry.releases for entry in entries if entry.kind in DEFINITIONS)
+
+    def imported_in(self, key: str) -> int:
+        return sum(entry.releases for entry in self.entries.get(key, ()) if entry.kind == "from")
 
     def listed_in(self, key: str) -> int:
         return sum(entry.releases for entry in self.entries.get(key, ()))
 
     def exported_in(self, key: str) -> int:
         """The releases in which the key is an import that a package's `__init__` makes."""
-        imported = sum(
-            entry.releases for entry in self.entries.get(key, ()) if entry.kind == "from"
-        )
-        return imported & self._packages.get(key.partition(":")[0], 0)
+        return self.imported_in(key) & self._packages.get(key.partition(":")[0], 0)
 
     def members(self, key: str) -> list[str]:
         """Keys of all that the module or class holds in any release."""
@@ -99,20 +99,16 @@ class Catalogue:
             return UNKNOWN
         if fact.kind == "module":
             member = child_key(key, name)
-            found = self.definition(member, release) or self.submodule(key, name, release)
-            is_ever_listed = member in self.entries or f"{path_of(member)}:" in self.entries
-            is_open = "open" in fact.tokens and (
-                key != self.root or self.may_belong_to_a_model(name)
-            )
-            is_unlisted = is_open or name.startswith("__")
+            if found := self.definition(member, release) or self.submodule(key, name, release):
+                return found
             # transformers' lazy modules answer to these with the class that lacks the "Fast".
-            is_made_up = (
-                name.endswith(("TokenizerFast", "ImageProcessorFast"))
-                and key[:-1] in self._packages
-            )
-            return found or (
-                UNKNOWN if is_made_up or (is_unlisted and not is_ever_listed) else None
-            )
+            if name.endswith(_FAST_SUFFIXES) and key[:-1] in self._packages:
+                return UNKNOWN
+            if member in self.entries or f"{path_of(member)}:" in self.entries:
+                return None  # other releases list it, so this one would too
+            may_be_open = key != self.root or self.may_belong_to_a_model(name)
+            is_unlisted = name.startswith("__") or ("open" in fact.tokens and may_be_open)
+            return UNKNOWN if is_unlisted else None
         ancestors = self.ancestors(key, release)
         members = (self.definition(child_key(base, name), release) for base in ancestors)
         is_unlisted = UNKNOWN in ancestors or not lists_member(self.package, name)
@@ -176,9 +172,7 @@ class Catalogue:
     def shape(self, key: str, release: int) -> Shape:
         kind = self.kind(key, release) or ""
         if kind in ("module", "class"):
-            defined = (
-                member for member in self.members(key) if self.defined_in(member) >> release & 1
-            )
+            defined = (part for part in self.members(key) if self.defined_in(part) >> release & 1)
             return shape_of(kind, map(name_of, defined))
         parameters = self.parameters(key, release)
         return shape_of(kind, parameters.keywords if parameters else ())
