@@ -80,8 +80,9 @@ def _skinny_gemm_kernel(
             mask = mask_m[:, None] & (offs_k[None, :] < K)
             a = tl.load(row_ptrs + offs_k[None, :], mask, 0)
             if permuted_ptr is not None:
-                is_first = local_tile % tiles_r == 0
-                tl.store(permuted_ptr + offs_m[:, None] * K + offs_k[None, :], a, mask & is_first)
+                # Not `&`: Triton's interpreter broadcasts a scalar comparison as an integer.
+                store_mask = tl.where(local_tile % tiles_r == 0, mask, False)
+                tl.store(permuted_ptr + offs_m[:, None] * K + offs_k[None, :], a, store_mask)
             b = load_weight(lora_a_ptr, group, offs_k, offs_r, mask_r, K, R, K_LAST)
             acc = tl.dot(a, b, acc)
         at = offs_m[:, None] * R + offs_r[None, :]

@@ -72,7 +72,8 @@ def test_an_output_that_a_subclass_keeps_is_left_alone():
 
 @pytest.mark.filterwarnings("ignore:.*(trace|jit)")
 def test_a_traced_model_holds_only_torch_s_operators():
-    assert "PythonOp" not in str(torch.jit.trace(adapted(), torch.randn(2, 32)).inlined_graph)
+    traced = torch.jit._trace.trace(adapted(), torch.randn(2, 32))  # torch 2.16 has no public name
+    assert "PythonOp" not in str(traced.inlined_graph)
 
 
 def test_an_input_that_needs_no_gradient_gets_none_computed():
