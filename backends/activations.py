@@ -41,9 +41,6 @@ class Activation(NamedTuple):
         return FUNCTIONS[self.function](gate * self.alpha) / self.alpha * (up + self.offset)
 
 
-Gate = Activation
-
-
 def recognize(
     function: Callable[[Tensor], Tensor], limits: Iterable[float], alphas: Iterable[float]
 ) -> Activation | None:

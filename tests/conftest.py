@@ -61,7 +61,7 @@ def few_slots(monkeypatch):
 
 @pytest.fixture
 def dirty_memory():
-    from compat._selftest.fixtures import recipes  # which needs torch
+    from compat._selftest.cases import recipes  # which needs torch
 
     with recipes.dirty_memory():
         assert torch.empty(1).isnan()

@@ -33,16 +33,11 @@ class TileConfig(NamedTuple):
     programs_per_unit: int = 1  # per SM, or per CU on AMD
 
 
-class Tiles(NamedTuple):
-    """`TileConfig` under the field names that `lora/gemm.py` uses."""
-
-    height: int
-    width: int
-    depth: int
-    warps: int
-    stages: int
-    programs_per_unit: int = 1
-
+DENSE_LORA = {  # by the kernel's name in `dense_lora`
+    "add": TileConfig(64, 128, 16, num_warps=4, num_stages=1, programs_per_unit=64),
+    "dgrad_wgrad": TileConfig(64, 512, 16, num_warps=8, num_stages=3),
+    "reduce_partials": TileConfig(8, 256, 16, num_warps=4, num_stages=1, programs_per_unit=4),
+}
 
 _TMA = TileConfig(128, 256, 64, num_warps=8, num_stages=4)
 # With so few rows, reading the weights is the whole cost, and more tiles keep more loads going.
@@ -128,7 +123,7 @@ def for_scaled(rows: int, groups: int, tma: bool) -> TileConfig:
 
 def for_rank(config: TileConfig, rank: int, gpu: Gpu | None) -> TileConfig:
     """A skinny kernel's config, widened to the rank."""
-    block_n = min(power_of_two_from(rank), _MAX_BLOCK_RANK)
+    block_n = min(next_power_of_2(rank), _MAX_BLOCK_RANK)
     if block_n > config.block_n and has_small_shared_memory(gpu):
         # With asynchronous copies, which AMD's TE can switch on, every stage has a buffer.
         config = config._replace(num_stages=2)
@@ -138,19 +133,19 @@ def for_rank(config: TileConfig, rank: int, gpu: Gpu | None) -> TileConfig:
 
 def for_quantize(row_length: int) -> TileConfig:
     """A tile holds whole rows."""
-    block_n = power_of_two_from(row_length)
+    block_n = next_power_of_2(row_length)
     block_m = max(_QUANTIZE_ELEMENTS // block_n, 1)
     num_warps = min(max(block_n // _QUANTIZE_ELEMENTS, 1) * 4, 16)
     return TileConfig(block_m, block_n, 1, num_warps, num_stages=1, programs_per_unit=64)
 
 
-def power_of_two_from(number: int) -> int:
+def next_power_of_2(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
 def _shrunk(config: TileConfig, m: int, n: int) -> TileConfig:
     """No larger than an `[m,n]` output needs, such as a LoRA matrix."""
-    block_m = min(config.block_m, max(_MIN_BLOCK, power_of_two_from(m)))
-    block_n = min(config.block_n, max(_MIN_BLOCK, power_of_two_from(n)))
+    block_m = min(config.block_m, max(_MIN_BLOCK, next_power_of_2(m)))
+    block_n = min(config.block_n, max(_MIN_BLOCK, next_power_of_2(n)))
     num_warps = 4 if block_m == _MIN_BLOCK else config.num_warps
     return config._replace(block_m=block_m, block_n=block_n, num_warps=num_warps)

@@ -39,7 +39,7 @@ def add(
 
 
 @triton.jit(do_not_specialize=["M"])
-def sweep(
+def dgrad_wgrad(
     grad_ptr: tl.tensor,
     xa_ptr: tl.tensor,
     lora_b_ptr: tl.tensor,
@@ -76,7 +76,7 @@ def sweep(
 
 
 @triton.jit(do_not_specialize=["M"])
-def finish(
+def reduce_partials(
     partials_ptr: tl.tensor,
     dlora_b_ptr: tl.tensor,
     dxa_ptr: tl.tensor,
@@ -90,7 +90,7 @@ def finish(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Reduces `sweep`'s partial sums, in a fixed order."""
+    """Reduces `dgrad_wgrad`'s partial sums, in a fixed order."""
     _reduce(dlora_b_ptr, partials_ptr, splits_m, N * R, scale, BLOCK_M, BLOCK_N)
     _reduce(dxa_ptr, partials_ptr + splits_m * N * R, splits_n, M * R, scale, BLOCK_M, BLOCK_N)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from compat._backends.kernels.configs import TMA_ALIGNMENT as TMA_ALIGNMENT
-from compat._backends.kernels.configs import TileConfig, Tiles
+from compat._backends.kernels.configs import TileConfig
 
 Repeat = Callable[..., None]
 Run = Callable[..., None]
@@ -60,7 +60,7 @@ class Launcher:
 
 def launch(
     kernel: Any,
-    config: TileConfig | Tiles,
+    config: TileConfig,
     device: torch.device,
     operands: Sequence[Any],
     *constants: Any,
@@ -89,7 +89,7 @@ def launch(
     return repeat if any(makers) else lambda *tensors: run(*tensors, *constants)
 
 
-def programs(config: TileConfig | Tiles, device: torch.device) -> int:
+def programs(config: TileConfig, device: torch.device) -> int:
     # The CPU is Triton's interpreter, where a few programs exercise the schedule as well as many.
     return 3 if device.type == "cpu" else _compute_units(device) * config.programs_per_unit
 

@@ -8,7 +8,7 @@ wrong values but never an access out of bounds.
 import triton
 import triton.language as tl
 
-from compat._backends.kernels.configs import power_of_two_from
+from compat._backends.kernels.configs import next_power_of_2
 
 # Tiles that run together are up to GROUP_M tiles tall, so that they share operands in L2.
 GROUP_M = tl.constexpr(16)
@@ -17,7 +17,7 @@ _MIN_BLOCK_E = 128  # spares most models a compile of their own
 
 def block_e(groups: int) -> int:
     """`BLOCK_E`: the length of a kernel's vectors over all groups."""
-    return max(_MIN_BLOCK_E, power_of_two_from(groups))
+    return max(_MIN_BLOCK_E, next_power_of_2(groups))
 
 
 @triton.jit

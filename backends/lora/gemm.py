@@ -17,7 +17,7 @@ from torch import Tensor
 
 from compat._backends.grouped_gemm.autograd import is_plain
 from compat._backends.kernels import launch
-from compat._backends.kernels.configs import Tiles, power_of_two_from
+from compat._backends.kernels.configs import DENSE_LORA, next_power_of_2
 from compat._backends.split_k import token_ranges, wgrad
 from compat._environment.gpus import torch_gpu
 from compat._registry.kernel_support import adapter_kernels_are_faster, triton_obstacles
@@ -28,11 +28,6 @@ _MIN_ROWS = 1024  # fewer gain too little to be worth a compile
 _MAX_ROWS = 2**24  # keeps offsets into `xa` within int32
 _MAX_RANK = 64
 _MAX_ONE_PASS_RANK = 32  # above it, the partial sums cost more traffic than a second pass
-_TILES = {  # by the kernel's name in `dense_lora`
-    "add": Tiles(64, 128, 16, warps=4, stages=1, programs_per_unit=64),
-    "sweep": Tiles(64, 512, 16, warps=8, stages=3),
-    "finish": Tiles(8, 256, 16, warps=4, stages=1, programs_per_unit=4),
-}
 
 
 def can_fuse(x: Tensor, lora_a: Tensor, lora_b: Tensor) -> bool:
@@ -125,13 +120,17 @@ class Plan:
     """The cached kernel launches for one N (or K) and one rank, at any M."""
 
     def __init__(self, device: torch.device, n: int, rank: int) -> None:
-        block_k = max(16, power_of_two_from(rank))
-        self._tiles = {name: tiles._replace(depth=block_k) for name, tiles in _TILES.items()}
-        tiles = self._tiles["sweep"]
-        tiles = self._tiles["sweep"] = tiles._replace(width=tiles.width * 16 // block_k)
+        block_k = max(16, next_power_of_2(rank))
+        self._configs = {
+            name: config._replace(block_k=block_k) for name, config in DENSE_LORA.items()
+        }
+        config = self._configs["dgrad_wgrad"]
+        config = self._configs["dgrad_wgrad"] = config._replace(
+            block_n=config.block_n * 16 // block_k
+        )
         self._device, self.n, self.rank = device, n, rank
-        self.splits_n = -(-n // tiles.width)
-        self.splits_m = max(1, launch.programs(tiles, device) // self.splits_n)
+        self.splits_n = -(-n // config.block_n)
+        self.splits_m = max(1, launch.programs(config, device) // self.splits_n)
         self._launches: dict[tuple[str, tuple[Any, ...]], Callable[..., None]] = {}
 
     def run(self, name: str, operands: tuple[Any, ...], *constants: Any) -> None:
@@ -140,8 +139,10 @@ class Plan:
             return
         from compat._backends.kernels import dense_lora  # late, since Triton may be missing
 
-        kernel, tiles, device = getattr(dense_lora, name), self._tiles[name], self._device
-        self._launches[name, constants] = launch.launch(kernel, tiles, device, operands, *constants)
+        kernel, config, device = getattr(dense_lora, name), self._configs[name], self._device
+        self._launches[name, constants] = launch.launch(
+            kernel, config, device, operands, *constants
+        )
 
 
 def plan_for(tensor: Tensor, rank: int) -> Plan | None:
@@ -181,9 +182,9 @@ def _dgrad_and_wgrad(
         n, splits_m, splits_n, rank = plan.n, plan.splits_m, plan.splits_n, plan.rank
         m, xa_grad, b_grad = grad.numel() // n, torch.empty_like(xa), torch.empty_like(lora_b)
         partials = grad.new_empty((splits_m * n + splits_n * m) * rank, dtype=torch.float32)
-        plan.run("sweep", (grad, xa, lora_b, partials, m), n, splits_m, rank)
+        plan.run("dgrad_wgrad", (grad, xa, lora_b, partials, m), n, splits_m, rank)
         operands = (partials, b_grad, xa_grad, float(scaling), m)
-        plan.run("finish", operands, n, splits_m, splits_n, rank)
+        plan.run("reduce_partials", operands, n, splits_m, splits_n, rank)
         return xa_grad, b_grad
     # With `beta=0` the first operand gives only the shape, and scaling costs no kernel.
     grad, xa_rows = as_rows(grad), as_rows(xa)

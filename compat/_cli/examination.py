@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from compat._environment.diagnosis import IMPORTS_BROKEN_TE, diagnose
 from compat._environment.gpus import CHECK_THE_DRIVER, find_gpus
 from compat._environment.importing import Failure, assume_failure
-from compat._environment.isolation import Accident, Steps, run_steps
+from compat._environment.isolation import Crash, Steps, run_steps
 from compat._environment.packages import load_package
 from compat._environment.report import Package, Report, TransformerEngine
 from compat._environment.survey import PYTHON, find_blas
@@ -68,7 +68,7 @@ def examine(timeout: float) -> Examination:
     while pending := [name for name in steps if name not in results]:
         guarded = {name: partial(_guarded, steps[name], fatal_imports) for name in pending}
         for name, result in run_steps(guarded, timeout).items():
-            if not isinstance(result, Accident):
+            if not isinstance(result, Crash):
                 results[name] = result
             elif name in _MODULES and _MODULES[name] not in fatal_imports:
                 fatal_imports[_MODULES[name]] = Failure(result.description, files=result.files)
@@ -82,7 +82,7 @@ def examine(timeout: float) -> Examination:
     return Examination(report, backends, capabilities, faults, _findings(report) + findings)
 
 
-def _unexamined(step: str, crash: Accident, torch: Package) -> Finding:
+def _unexamined(step: str, crash: Crash, torch: Package) -> Finding:
     """A finding for a crashed step. Blames the package being imported, or else the driver."""
     problem, remedy = crash.description, CHECK_THE_DRIVER
     if crash.files:

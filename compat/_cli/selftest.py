@@ -97,8 +97,8 @@ def _run_into(record: Run, options: argparse.Namespace, console: Console) -> Non
         return
     if record.is_bench:
         for shape in options.bench or _DEFAULT_SHAPES:
-            record.races.append(running.race(shape, options.timeout))
-            reporting.show_race(record.races[-1], console)
+            record.benches.append(running.run_bench(shape, options.timeout))
+            reporting.show_bench(record.benches[-1], console)
         return
     jobs = options.jobs or min(8, os.cpu_count() or 1)
     reporting.show_header(console)

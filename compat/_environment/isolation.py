@@ -17,7 +17,7 @@ Steps = Mapping[str, Callable[[], Any]]
 
 
 @dataclass(frozen=True)
-class Accident:
+class Crash:
     """A step that crashed, hung or raised. `files` are as in `Failure`."""
 
     description: str
@@ -25,7 +25,7 @@ class Accident:
 
 
 def run_steps(steps: Steps, timeout: float) -> dict[str, Any]:
-    """Each step's result, in order, up to the first that ends in an `Accident`."""
+    """Each step's result, in order, up to the first that ends in a `Crash`."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     results: dict[str, Any] = {}
@@ -42,12 +42,12 @@ def run_steps(steps: Steps, timeout: float) -> dict[str, Any]:
                         child.terminate()  # which makes it dump its stack
                         child.join(timeout=1)
                         hang = Failure.of_hang(timeout, stack.read())
-                        results[name] = Accident(hang.description, hang.files)
+                        results[name] = Crash(hang.description, hang.files)
                 except EOFError:
                     child.join(timeout)
                     crash = Failure.of_crash(child.exitcode, log.read(), stack.read())
-                    results[name] = Accident(crash.description, crash.files)
-                if isinstance(results[name], Accident):
+                    results[name] = Crash(crash.description, crash.files)
+                if isinstance(results[name], Crash):
                     break
         finally:
             child.kill()
@@ -68,5 +68,5 @@ def _serve(steps: Steps, sender: Connection, log: str, stack: str) -> None:
             sender.send(step())
         except Exception as error:
             failure = Failure.of(error)
-            sender.send(Accident(failure.description, failure.files))
+            sender.send(Crash(failure.description, failure.files))
             return

@@ -10,8 +10,8 @@ from torch.utils.benchmark import Timer
 import compat
 from compat._environment.gpus import current_gpu
 from compat._quant.formats import WEIGHT_FORMATS
-from compat._selftest.fixtures.grouped_gemm import GRADIENTS, reference
-from compat._selftest.fixtures.quantized import FORMATS
+from compat._selftest.cases.grouped_gemm import GRADIENTS, reference
+from compat._selftest.cases.quantized import FORMATS
 from compat._selftest.records import Shape, Timing
 from compat._selftest.suite import assert_within, error
 

@@ -19,20 +19,19 @@ from compat._environment.importing import Failure
 from compat._registry import capabilities
 from compat._registry.kernel_support import GEMM_LIBRARIES
 from compat._registry.precision import recipe_name
-from compat._selftest.cases import checkpoints, lora
+from compat._selftest.cases import checkpoints, experts, grouped_gemm, lora, quantized
 from compat._selftest.cases.experts import EXPERTS, QUANTIZED_EXPERTS
 from compat._selftest.cases.grouped_gemm import GEMMS
+from compat._selftest.cases.lora import USUAL
 from compat._selftest.cases.quantized import QUANTIZED
-from compat._selftest.cases.recipes import IN_RECIPE
-from compat._selftest.fixtures import experts, grouped_gemm, quantized
-from compat._selftest.fixtures.recipes import (
+from compat._selftest.cases.recipes import (
+    IN_RECIPE,
     STATELESS,
     dirty_memory,
     fresh_te,
     recipe_named,
     why_unsupported,
 )
-from compat._selftest.fixtures.te_modules import USUAL
 from compat._selftest.records import Need, Outcome, Plan
 from compat._selftest.suite import Suite
 

@@ -75,13 +75,13 @@ class Run:
     is_bench: bool
     report: Report | None = None
     groups: list[GroupResult] = field(default_factory=list)
-    races: list[Bench] = field(default_factory=list)
+    benches: list[Bench] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # beside the cases that failed
     seconds: float = 0.0
 
     @property
     def passed(self) -> bool:
-        timings = (timing for bench in self.races for timing in bench.timings.values())
+        timings = (timing for bench in self.benches for timing in bench.timings.values())
         statuses = [
             *(group.status for group in self.groups),
             *(timing.status for timing in timings),

@@ -40,7 +40,7 @@ def show_group(result: GroupResult, console: Console) -> None:
     )
 
 
-def show_race(bench: Bench, console: Console) -> None:
+def show_bench(bench: Bench, console: Console) -> None:
     console.print(f"{bench.shape!s:34}{'Forward':>12}{'And backward':>14}", style="bold")
     for name, timing in bench.timings.items():
         if timing.status == "passed":
@@ -102,7 +102,7 @@ def as_json(run: Run) -> str:
             bench.shape._asdict()
             | {"auto": bench.auto, "fastest": bench.fastest}
             | {"backends": {name: timing._asdict() for name, timing in bench.timings.items()}}
-            for bench in run.races
+            for bench in run.benches
         ]
     else:
         document["groups"] = [

@@ -8,7 +8,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from compat._environment.isolation import Accident, run_steps
+from compat._environment.isolation import Crash, run_steps
 from compat._environment.packages import require_torch
 from compat._environment.report import Report
 from compat._environment.survey import probe
@@ -26,7 +26,7 @@ def in_child(module: str, function: str, *arguments: object) -> Any:
 def survey(timeout: float) -> tuple[Report, list[Plan]]:
     found = run_steps({"report": probe, "plan": partial(in_child, "groups", "plan")}, timeout)
     for result in found.values():
-        if isinstance(result, Accident):
+        if isinstance(result, Crash):
             raise Unavailable(
                 f"No case could start: {result.description.rstrip('.')}. `compat doctor` says more."
             )
@@ -62,7 +62,7 @@ def _run_group(plan: Plan, timeout: float) -> GroupResult:
     start = time.perf_counter()
     ended = run_steps(steps, timeout)
     outcomes = [
-        Outcome(case, "failed", result.description) if isinstance(result, Accident) else result
+        Outcome(case, "failed", result.description) if isinstance(result, Crash) else result
         for case, result in ended.items()
     ]
     # Not tried in a new child: a backend that hangs would cost the time limit for each.
@@ -93,10 +93,10 @@ def coverage_problems(results: list[GroupResult], report: Report, vendor: str | 
     return problems or (["No case ran"] if len(skipped) == len(results) else [])
 
 
-def race(shape: Shape, timeout: float) -> Bench:
+def run_bench(shape: Shape, timeout: float) -> Bench:
     """Time every backend that can run this shape."""
     (found,) = run_steps({"": partial(in_child, "bench", "explain", shape)}, timeout).values()
-    if isinstance(found, Accident):
+    if isinstance(found, Crash):
         raise Unavailable(f"The operands of {shape} could not be made: {found.description}")
     auto, obstacles = found
     timings = {name: Timing("skipped", "; ".join(why)) for name, why in obstacles.items() if why}
@@ -115,7 +115,7 @@ def _rounds(shape: Shape, backends: list[str], timeout: float) -> dict[str, Timi
     }
     ended = run_steps(steps, timeout)
     step, last = list(ended.items())[-1]
-    if isinstance(last, Accident):
+    if isinstance(last, Crash):
         return {step.partition("/")[0]: Timing("failed", last.description)}
     turns = {name: [ended[f"{name}/{turn}"] for turn in range(_ROUNDS)] for name in backends}
     return {

@@ -7,8 +7,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import compat
-from compat._selftest.cases.checkpoints import MODELS
-from compat._selftest.fixtures.te_models import BF16, ROWS, Case, te
+from compat._selftest.cases.checkpoints import BF16, MODELS, ROWS, Case, te
 
 DATA = Path(__file__).parents[1] / "data" / "checkpoints"
 

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 import compat
-from compat._selftest.fixtures.recipes import forget_other_models
-from compat._selftest.fixtures.te_models import held_by
+from compat._selftest.cases.checkpoints import held_by
+from compat._selftest.cases.recipes import forget_other_models
 from tests.checkpoint import microscaled
 from tests.checkpoint.cases import CASES, Grouped, has_grouped_weights
 

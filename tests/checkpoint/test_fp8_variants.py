@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import compat
 from compat._cli import main
-from compat._selftest.fixtures.te_models import read_as_held
+from compat._selftest.cases.checkpoints import read_as_held
 from compat._selftest.suite import assert_same
 from tests.checkpoint.cases import DATA
 from tests.checkpoint.older_forms import delayed_fields, in_bytes_io, save_with_float8

@@ -11,7 +11,7 @@ from torch import nn
 import compat
 from compat._checkpoint.io.regions import Storage
 from compat._cli import main
-from compat._selftest.fixtures.te_models import read_as_held
+from compat._selftest.cases.checkpoints import read_as_held
 from compat._selftest.suite import assert_same
 from tests.checkpoint.cases import DATA, HOOKED, RECORDED, expected_for
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from compat._backends.activations import recognize
-from compat._selftest.fixtures.experts import ACTIVATIONS, halves
+from compat._selftest.cases.experts import ACTIVATIONS, halves
 
 
 @pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name != "unknown"])

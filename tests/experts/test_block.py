@@ -9,8 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from compat._selftest.cases.experts import EVERYTHING, EXPERTS
-from compat._selftest.fixtures.experts import Case, with_gradients
+from compat._selftest.cases.experts import EVERYTHING, EXPERTS, Case, with_gradients
 
 LORA = {"up_rank": 16, "down_rank": 16}
 

@@ -5,7 +5,7 @@ import compat
 from compat._backends.grouped_gemm import dispatch, triton_backend
 from compat._backends.kernels import configs
 from compat._environment.report import Gpu
-from compat._selftest.fixtures.grouped_gemm import Runner
+from compat._selftest.cases.grouped_gemm import Runner
 
 ON_CPU = ("auto", "torch", "registered")
 # `triton/ARCH` runs the kernels without TMA, in that GPU's tile configs, on the GPU at hand.

@@ -10,8 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compat
-from compat._selftest.cases.grouped_gemm import GEMMS
-from compat._selftest.fixtures.grouped_gemm import UNEVEN, assert_conforms, reference
+from compat._selftest.cases.grouped_gemm import GEMMS, UNEVEN, assert_conforms, reference
 from compat._selftest.suite import TOLERANCES, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deterministic", "ignore::RuntimeWarning")

@@ -11,7 +11,7 @@ from compat._backends.grouped_gemm import dispatch
 from compat._backends.problem import Problem
 from compat._environment.report import Blas, Gpu, TransformerEngine
 from compat._registry import capabilities
-from compat._selftest.fixtures.grouped_gemm import Runner, assert_conforms
+from compat._selftest.cases.grouped_gemm import Runner, assert_conforms
 from tests.grouped_gemm.conftest import careless_matmul, careless_wgrad
 from tests.real_installs import B200, H100, MI355X
 

@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 import compat
-from compat._backends.activations import Gate
+from compat._backends.activations import Activation
 from compat._backends.grouped_gemm import dispatch
 from compat._backends.kernels import launch
 from compat._backends.lora import gemm
@@ -263,7 +263,7 @@ def test_the_expert_block_is_fused_unless_torch_has_a_kernel_for_the_gpu(install
         Projection(SimpleNamespace(shape=(128, *sizes), device=device, is_meta=False))
         for sizes in ((1536, 2048), (2048, 768))
     )
-    experts = Experts(up, Gate("silu", "halves"), down)
+    experts = Experts(up, Activation("silu", "halves"), down)
     expected = {"triton": None, "torch": "its grouped GEMM is torch"}[install.plain]
     assert block.why_unfused(experts, torch.bfloat16, "auto") == expected
     assert block.why_unfused(experts, torch.float16, "auto") is None

@@ -7,7 +7,7 @@ import torch
 
 import compat
 from compat._backends.kernels.configs import TileConfig
-from compat._selftest.fixtures.grouped_gemm import spread
+from compat._selftest.cases.grouped_gemm import spread
 from tests.grouped_gemm.test_on_gpu import BAD_OFFSETS
 
 pytest.importorskip("triton")

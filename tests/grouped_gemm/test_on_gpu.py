@@ -12,7 +12,7 @@ import compat
 from compat._backends.grouped_gemm import groups
 from compat._backends.grouped_gemm.dispatch import choose
 from compat._backends.problem import Problem
-from compat._selftest.fixtures.grouped_gemm import (
+from compat._selftest.cases.grouped_gemm import (
     UNEVEN,
     Runner,
     assert_conforms,

@@ -12,8 +12,8 @@ from compat._backends import split_k, te_linear
 from compat._backends.grouped_gemm.groups import PaddedGroups
 from compat._environment.report import Blas, Gpu
 from compat._registry import kernel_support
-from compat._selftest.fixtures.grouped_gemm import Runner, assert_conforms
-from compat._selftest.fixtures.recipes import STATELESS, recipe_named
+from compat._selftest.cases.grouped_gemm import Runner, assert_conforms
+from compat._selftest.cases.recipes import STATELESS, recipe_named
 from tests.grouped_gemm.conftest import ON_GPU, careless_matmul
 from tests.grouped_gemm.split_k import (
     COUNTS,

@@ -16,7 +16,7 @@ from compat._backends.problem import Problem
 from compat._environment.report import Gpu
 from compat._quant.formats import FORMATS
 from compat._registry.kernel_support import te_drops_split_k_tail
-from compat._selftest.fixtures.grouped_gemm import Runner, assert_conforms
+from compat._selftest.cases.grouped_gemm import Runner, assert_conforms
 from compat._te.recipes import quantizers_of, rowwise_quantizer
 from tests.grouped_gemm.split_k import last_row_gradients, pose_as_faulty
 

@@ -5,7 +5,6 @@ import functools
 import pytest
 import torch
 import transformers
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 import compat
@@ -16,37 +15,6 @@ RELEASE = Version(transformers.__version__)
 TYPES = zoo.decoder_only_types()
 # For the quick run: full, sliding, chunked and no attention, a legacy layout, and a refusal.
 QUICK = {"llama", "gemma2", "llama4_text", "jamba", "gpt2", "xlnet"}
-
-# The types that transformers itself cannot run this small: on which releases, and why.
-COMPOSITE = "its causal LM reads the text model's fields from the composite config"
-NO_PAD_TOKEN = "its model reads a pad_token_id that its config lacks"
-DRAFTER = "it drafts tokens from another model's hidden states and cache"
-AUDIO = "it needs the configs of a text encoder and an audio encoder"
-CANNOT_RUN = {
-    "emu3": ("<5.8", COMPOSITE),
-    "exaone4": (">=5,<5.3", NO_PAD_TOKEN),
-    "gemma4_assistant": ("", DRAFTER),
-    "gemma4_unified_assistant": ("", DRAFTER),
-    "jetmoe": (">=5,<5.3", NO_PAD_TOKEN),
-    "llama4": ("<5.8", COMPOSITE),
-    "mllama": ("<5", "its rotary embedding fails on the default config"),
-    "musicgen": ("", AUDIO),
-    "musicgen_melody": ("", AUDIO),
-    "phi": (">=5,<5.3", NO_PAD_TOKEN),
-    "phi4_multimodal": ("<5.3", "its default config lacks the vision config"),
-    "qwen3_5": ("<5.8", COMPOSITE),
-    "qwen3_5_moe": ("<5.8", COMPOSITE),
-    "speech_to_text_2": ("<5", "its positional embedding fails to initialize"),
-    "stablelm": (">=5,<5.3", NO_PAD_TOKEN),
-    "transfo-xl": ("<5", "its vocabulary cutoffs exceed the small vocabulary"),
-    "xlstm": ("<5.3", "its head sizes disagree at this width"),
-    "zamba2": (">=5,<5.8", "its shared layers fail to tie or to find their rotary embedding"),
-}
-EXPECTED_FAILURES = {
-    model_type: reason
-    for model_type, (releases, reason) in CANNOT_RUN.items()
-    if RELEASE.base_version in SpecifierSet(releases)
-}
 
 NO_KINDS = {
     "bert-generation": "attends both ways unless is_decoder is set",
@@ -81,13 +49,13 @@ def observed(model_type, **fields):
         model = zoo.small_model(model_type, **fields)
         return model, observe(model, **zoo.tokens(), use_cache=False)
     except Exception:
-        if model_type not in EXPECTED_FAILURES:
+        if model_type not in zoo.EXPECTED_FAILURES:
             raise
-        pytest.skip(EXPECTED_FAILURES[model_type])
+        pytest.skip(zoo.EXPECTED_FAILURES[model_type])
 
 
 def test_nearly_every_type_runs():
-    assert len(set(TYPES) - EXPECTED_FAILURES.keys()) >= 0.88 * len(TYPES)
+    assert len(set(TYPES) - zoo.EXPECTED_FAILURES.keys()) >= 0.88 * len(TYPES)
 
 
 # Most families ignore a `sliding_window` that they do not declare.

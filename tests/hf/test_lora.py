@@ -37,8 +37,10 @@ def test_all_linear_merges_to_what_trained(model_type):
     try:
         model = zoo.small_model(model_type)
         base = logits(model).detach()
-    except Exception as error:
-        pytest.skip(f"transformers cannot run it this small: {error!r}")
+    except Exception:
+        if model_type not in zoo.EXPECTED_FAILURES:
+            raise
+        pytest.skip(zoo.EXPECTED_FAILURES[model_type])
     compat.apply_lora(model, "all-linear")
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import compat
 from compat._backends.integrations import transformers as quantizing
-from compat._selftest.fixtures.quantized import FORMATS
+from compat._selftest.cases.quantized import FORMATS
 from tests.hf import zoo
 from tests.hf.test_experts import IDS, assert_close, experts_in, step
 from tests.hf.test_experts_lora import base, logits

@@ -6,6 +6,8 @@ import inspect
 import pytest
 import torch
 import transformers
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 from transformers.models.auto import modeling_auto
 
 WINDOW = 4
@@ -123,3 +125,35 @@ def tokens(length=12):
 def needs(model_type):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+
+
+# The types that transformers itself cannot run this small: on which releases, and why.
+COMPOSITE = "its causal LM reads the text model's fields from the composite config"
+NO_PAD_TOKEN = "its model reads a pad_token_id that its config lacks"
+DRAFTER = "it drafts tokens from another model's hidden states and cache"
+AUDIO = "it needs the configs of a text encoder and an audio encoder"
+CANNOT_RUN = {
+    "emu3": ("<5.8", COMPOSITE),
+    "exaone4": (">=5,<5.3", NO_PAD_TOKEN),
+    "gemma4_assistant": ("", DRAFTER),
+    "gemma4_unified_assistant": ("", DRAFTER),
+    "jetmoe": (">=5,<5.3", NO_PAD_TOKEN),
+    "llama4": ("<5.8", COMPOSITE),
+    "mllama": ("<5", "its rotary embedding fails on the default config"),
+    "musicgen": ("", AUDIO),
+    "musicgen_melody": ("", AUDIO),
+    "phi": (">=5,<5.3", NO_PAD_TOKEN),
+    "phi4_multimodal": ("<5.3", "its default config lacks the vision config"),
+    "qwen3_5": ("<5.8", COMPOSITE),
+    "qwen3_5_moe": ("<5.8", COMPOSITE),
+    "speech_to_text_2": ("<5", "its positional embedding fails to initialize"),
+    "stablelm": (">=5,<5.3", NO_PAD_TOKEN),
+    "transfo-xl": ("<5", "its vocabulary cutoffs exceed the small vocabulary"),
+    "xlstm": ("<5.3", "its head sizes disagree at this width"),
+    "zamba2": (">=5,<5.8", "its shared layers fail to tie or to find their rotary embedding"),
+}
+EXPECTED_FAILURES = {
+    model_type: reason
+    for model_type, (releases, reason) in CANNOT_RUN.items()
+    if Version(transformers.__version__).base_version in SpecifierSet(releases)
+}

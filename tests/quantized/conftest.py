@@ -8,7 +8,7 @@ from compat._backends.grouped_gemm import dispatch, triton_backend
 from compat._backends.kernels.launch import Launcher
 from compat._environment.gpus import torch_gpu
 from compat._environment.report import Gpu
-from compat._selftest.fixtures.quantized import FORMATS, Runner
+from compat._selftest.cases.quantized import FORMATS, Runner
 
 # `triton/ARCH` runs that GPU's kernels and tiles on an H100, with its scaled instruction emulated.
 ON_GPU = (

@@ -10,7 +10,7 @@ from torch import nn
 import compat
 from compat._backends.quantized import weight
 from compat._cli import main
-from compat._selftest.fixtures.quantized import FORMATS
+from compat._selftest.cases.quantized import FORMATS
 
 DATA = Path(__file__).parents[1] / "data" / "quantized"
 every_file = pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import compat
-from compat._selftest.fixtures.quantized import GROUPS, Runner, uneven
+from compat._selftest.cases.quantized import GROUPS, Runner, uneven
 from tests.quantized.comparing import same_bytes
 
 pytestmark = pytest.mark.gpu

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import compat
-from compat._selftest.fixtures.quantized import uneven, values
+from compat._selftest.cases.quantized import uneven, values
 
 dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -11,7 +11,7 @@ from torch import nn
 
 import compat
 from compat._quant import packed
-from compat._selftest.fixtures.quantized import FORMATS, Runner, uneven, values
+from compat._selftest.cases.quantized import FORMATS, Runner, uneven, values
 from compat._te import export
 from tests.quantized.comparing import same_bytes
 

@@ -12,10 +12,9 @@ from compat._backends.grouped_gemm import blaslt_backend
 from compat._backends.grouped_gemm.groups import PaddedGroups
 from compat._registry.kernel_support import GEMM_LIBRARIES
 from compat._registry.precision import needs_power_of_two_scales, padding_multiple
-from compat._selftest.cases.recipes import IN_RECIPE
-from compat._selftest.fixtures.grouped_gemm import Runner, reference
-from compat._selftest.fixtures.quantized import GROUPS, uneven, values
-from compat._selftest.fixtures.recipes import RECIPES, STATELESS, recipe_named
+from compat._selftest.cases.grouped_gemm import Runner, reference
+from compat._selftest.cases.quantized import GROUPS, uneven, values
+from compat._selftest.cases.recipes import IN_RECIPE, RECIPES, STATELESS, recipe_named
 from compat._selftest.suite import assert_close
 from compat._te import export
 from compat._te.export import to_te

@@ -9,7 +9,7 @@ import triton
 
 import compat._backends
 from compat._backends.kernels import configs
-from compat._backends.kernels.configs import TileConfig, Tiles
+from compat._backends.kernels.configs import TileConfig
 from compat._quant.formats import WEIGHT_FORMATS
 from compat._registry.kernel_support import adapter_kernels_are_faster, has_ragged_tma
 from tools.compile_kernels.launches import short
@@ -33,7 +33,7 @@ _ONLY_WHERE = {
     "scaled_gemm.": _has_fp8,
     "quantize.": _has_fp8,
     "dense_lora.": adapter_kernels_are_faster,
-    "gemm._TILES": adapter_kernels_are_faster,
+    "configs.DENSE_LORA": adapter_kernels_are_faster,
 }
 
 
@@ -52,7 +52,7 @@ def _runs(name, gpu):
 def _members():
     for path in sorted(_ROOT.rglob("*.py")):
         module = ".".join(("compat._backends", *path.relative_to(_ROOT).with_suffix("").parts))
-        if any(word in path.read_text() for word in ("triton.jit", "TileConfig(", "Tiles(")):
+        if any(word in path.read_text() for word in ("triton.jit", "TileConfig(")):
             for name, value in vars(importlib.import_module(module)).items():
                 yield f"{module}.{name}", value
 
@@ -76,6 +76,6 @@ def _tiles(gpu):
         if value is configs._WIDE:
             value = value.get(gpu.arch)
         for key, config in value.items() if isinstance(value, dict) else [("", value)]:
-            if isinstance(config, TileConfig | Tiles):
+            if isinstance(config, TileConfig):
                 found[f"{name} {key}".strip()] = config[:5]
     return found

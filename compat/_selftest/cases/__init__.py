@@ -1,1 +1,1 @@
-"""What must hold on every GPU, one suite a file."""
+"""One file a topic: its operands, its reference, and then its cases."""

@@ -1,21 +1,138 @@
-"""The contract of `grouped_mm`, for every backend."""
+"""The contract of `grouped_mm` on every backend, against float64."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
+import compat
 from compat._backends.grouped_gemm.dispatch import choose
 from compat._backends.problem import Problem
-from compat._selftest.fixtures.grouped_gemm import (
-    UNEVEN,
-    Runner,
-    assert_conforms,
-    assert_graph_follows_new_offsets,
-    obstacles_of,
-    spread,
-)
 from compat._selftest.suite import Suite, assert_close, expect, skip_for, skip_if
+
+Operands = tuple[Tensor, Tensor, Tensor, Any]  # x, weight, offs, and a bias or None
+UNEVEN = [13, 0, 200, 1, 51]
+GRADIENTS = ("x's gradient", "the weight's gradient", "the bias's gradient")
+
+
+@dataclass(frozen=True)
+class Runner:
+    backend: str
+    device: str
+    dtype: torch.dtype  # the 16-bit type to use where the case is not about dtypes
+
+    def __call__(
+        self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        return compat.grouped_mm(x, weight, offs, bias=bias, backend=self.backend)
+
+    def operands(
+        self,
+        sizes: Sequence[int],
+        k: int = 64,
+        n: int = 48,
+        *,
+        unused: int = 0,
+        dtype: torch.dtype | None = None,
+        transposed: bool = False,
+        bias: bool = True,
+    ) -> Operands:
+        """Rows in no group are NaN, which must spread nowhere."""
+
+        def random(*shape: int) -> Tensor:
+            return torch.randn(shape, device=self.device).to(dtype or self.dtype)
+
+        torch.manual_seed(0)
+        x = random(sum(sizes) + unused, k)
+        x[sum(sizes) :] = torch.nan
+        weight = random(len(sizes), n, k).mT if transposed else random(len(sizes), k, n)
+        biases = random(len(sizes), n).requires_grad_() if bias else None
+        return x.requires_grad_(), weight.requires_grad_(), ends_of(sizes, self.device), biases
+
+
+def ends_of(sizes: Sequence[int], device: str) -> Tensor:
+    return torch.tensor(sizes, device=device, dtype=torch.int32).cumsum(0).int()
+
+
+def obstacles_of(backend: str, operands: Operands, recipe: object = None) -> list[str]:
+    explanation = compat.explain_grouped_mm(*operands[:3], backend=backend, recipe=recipe)
+    return [] if explanation.backend else [*explanation.obstacles.get(backend, [str(explanation)])]
+
+
+def spread(tensor: Tensor, dim: int, step: int = 1, margin: int = 0) -> Tensor:
+    """The same values, as a view into a larger buffer of NaN."""
+    shape = list(tensor.shape)
+    shape[dim] = shape[dim] * step + 2 * margin
+    window = [slice(None)] * tensor.ndim
+    window[dim] = slice(margin, shape[dim] - margin, step)
+    filler = torch.nan if tensor.is_floating_point() else -1
+    view = tensor.new_full(shape, filler)[tuple(window)].copy_(tensor.detach())
+    return view.requires_grad_(tensor.requires_grad)
+
+
+def reference(x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
+    ends = offs.tolist()
+    pieces = [
+        x[start:end] @ weight[group] + (0 if bias is None else bias[group])
+        for group, (start, end) in enumerate(pairwise([0, *ends]))
+    ]
+    return torch.cat([*pieces, x.new_zeros(len(x) - max(ends, default=0), weight.shape[2])])
+
+
+def random_gradient(out: Tensor, offs: Tensor) -> Tensor:
+    grad = torch.randn_like(out)
+    grad[max(offs.tolist(), default=0) :] = torch.nan
+    return grad
+
+
+def assert_conforms(
+    function: Callable[..., Tensor],
+    x: Tensor,
+    weight: Tensor,
+    offs: Tensor,
+    bias: Any,
+    tolerance: float | None = None,
+) -> tuple[Tensor, ...]:
+    """Check the result and each operand's gradient, and return the gradients."""
+    out = function(x, weight, offs, bias)
+    grad, operands = random_gradient(out, offs), [x, weight, bias]
+    exact: list[Any] = [o if o is None else o.detach().double().requires_grad_() for o in operands]
+    expected = reference(exact[0], exact[1], offs, exact[2])
+    expect(out.is_contiguous(), "the result is not contiguous")
+    assert_close(out, expected, tolerance)
+
+    wanted = [
+        at for at, tensor in enumerate(operands) if tensor is not None and tensor.requires_grad
+    ]
+    grads = torch.autograd.grad(out, [operands[at] for at in wanted], grad)
+    exact_grads = torch.autograd.grad(expected, [exact[at] for at in wanted], grad.double())
+    for at, actual, exact_grad in zip(wanted, grads, exact_grads, strict=True):
+        assert_close(actual, exact_grad, tolerance, GRADIENTS[at])
+    return grads
+
+
+def step(function: Callable[..., Tensor], operands: Operands, grad: Tensor) -> list[Tensor]:
+    x, weight, _, bias = operands
+    out = function(*operands)
+    return [out, *torch.autograd.grad(out, [x, weight, bias], grad)]
+
+
+def assert_graph_follows_new_offsets(run: Runner, operands: Operands) -> None:
+    x, weight, offs, bias = operands
+    grad, graph = torch.randn(len(x), weight.shape[2]).to(x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(run, operands, grad)
+    x, weight, bias = (tensor.detach().double().requires_grad_() for tensor in (x, weight, bias))
+    for _ in range(2):
+        offs.copy_(torch.randint(len(x), offs.shape).sort().values)
+        graph.replay()
+        expected = step(reference, (x, weight, offs, bias), grad.double())
+        for name, actual, wanted in zip(("the result", *GRADIENTS), results, expected, strict=True):
+            assert_close(actual, wanted, name=name)
+
 
 GEMMS = Suite()
 _STORED = {"[E,K,N]": False, "[E,N,K]": True}

@@ -1,10 +1,113 @@
-"""Every backend and format against float64 on the dequantized operands."""
+"""Every backend and format, against float64 on the dequantized operands."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import compat
-from compat._selftest.fixtures.quantized import GROUPS, Runner, uneven, values
-from compat._selftest.suite import Suite, assert_within, error, expect, skip_if
+from compat._backends.problem import gpu_of
+from compat._quant.formats import WEIGHT_FORMATS
+from compat._selftest.cases.grouped_gemm import (
+    GRADIENTS,
+    Operands,
+    ends_of,
+    random_gradient,
+    reference,
+)
+from compat._selftest.suite import (
+    TOLERANCES,
+    Suite,
+    assert_close,
+    assert_within,
+    error,
+    expect,
+    skip_if,
+)
+
+FORMATS = tuple(WEIGHT_FORMATS)
+GROUPS = [0, 1, 13, 0, 51]
+
+
+def uneven(*shape: int, device: str = "cpu", dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """`[E,K,N]` in which each expert, column and block has a magnitude of its own."""
+    groups, k, n = shape
+    powers = 3 * torch.rand(groups, 1, 1) + 2 * torch.rand(groups, 1, n)
+    powers = powers + 3 * torch.rand(groups, -(-k // 16), n).repeat_interleave(16, 1)[:, :k]
+    return (torch.randn(shape, device=device) * (powers.to(device) - 8).exp2()).to(dtype)
+
+
+def values(weight: Tensor) -> Tensor:
+    return compat.dequantize(weight, dtype=torch.float64)
+
+
+class Runner(NamedTuple):
+    backend: str
+    device: str
+    dtype: torch.dtype
+    format: str
+
+    def __call__(
+        self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        return compat.grouped_mm(x, weight, offs, bias=bias, backend=self.backend)
+
+    def operands(
+        self,
+        sizes: Sequence[int] = GROUPS,
+        k: int = 160,
+        n: int = 48,
+        *,
+        unused: int = 0,
+        bias: bool = True,
+    ) -> Operands:
+        """Rows in no group are NaN, which must spread nowhere."""
+        torch.manual_seed(0)
+        like: dict[str, Any] = {"device": self.device, "dtype": self.dtype}
+        x = uneven(1, k, sum(sizes) + unused, **like)[0].T.contiguous() * 4
+        x[sum(sizes) :] = torch.nan
+        weight = compat.quantize(uneven(len(sizes), k, n, **like), self.format)
+        biases = torch.randn(len(sizes), n, **like).requires_grad_() if bias else None
+        return x.requires_grad_(), weight, ends_of(sizes, self.device), biases
+
+    def as_gemm_input(self, x: Tensor, weight: Any, offs: Tensor) -> Tensor:
+        """x's values once the backend has quantized it, if it does."""
+        backend = compat.explain_grouped_mm(x, weight, offs, backend=self.backend).backend
+        has_units = WEIGHT_FORMATS[self.format].has_matrix_units(gpu_of(x))
+        if backend == "torch" or (backend == "triton" and not has_units) or weight._k_last:
+            return x.double()
+        if backend != "triton" and self.format == "nvfp4":  # TE's second scale is a group's
+            groups = (x[a:b].T[None] for a, b in pairwise([0, *offs.tolist(), len(x)]))
+            return torch.cat([values(compat.quantize(rows, "nvfp4"))[0].T for rows in groups])
+        return values(compat.quantize(x[:, :, None], self.format))[:, :, 0]
+
+    def check(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        offs: Tensor,
+        bias: Tensor | None,
+        function: Callable[..., Tensor] | None = None,
+    ) -> None:
+        """Check the result and the gradients, which pass straight through x's quantization."""
+        out = (function or self)(x, weight, offs, bias)
+        grad = random_gradient(out, offs)
+        given = [x] if bias is None else [x, bias]
+        exact = [self.as_gemm_input(x.detach(), weight, offs), *(b.double() for b in given[1:])]
+        exact = [tensor.detach().requires_grad_() for tensor in exact]
+        expected = reference(exact[0], values(weight), offs, *exact[1:])
+        expect(out.dtype == x.dtype and out.is_contiguous(), "the result is not laid out like x")
+        # Hopper sums FP8 products in about 14 bits.
+        tolerance = max(TOLERANCES[x.dtype], 4e-3 if x.is_cuda and self.format == "fp8" else 0)
+        assert_close(out, expected, tolerance)
+        grads = torch.autograd.grad(out, given, grad)
+        seen = self.as_gemm_input(grad, weight.mT, offs), grad.double()
+        for name, ours, wrt, exact_grad in zip(GRADIENTS[::2], grads, exact, seen, strict=False):
+            (theirs,) = torch.autograd.grad(expected, wrt, exact_grad, retain_graph=True)
+            assert_close(ours, theirs, tolerance, name)
+
 
 QUANTIZED = Suite()
 

@@ -1,19 +1,85 @@
-"""`grouped_mm` in one of TE's recipes, which each case is given by name, on the vendor's BLAS."""
+"""`grouped_mm` in each of TE's recipes, on the vendor's BLAS."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 import compat
-from compat._selftest.fixtures.grouped_gemm import (
+from compat._registry.precision import recipe_name
+from compat._selftest.cases.grouped_gemm import (
     GRADIENTS,
     Operands,
     Runner,
     obstacles_of,
     random_gradient,
 )
-from compat._selftest.fixtures.quantized import GROUPS
-from compat._selftest.fixtures.recipes import is_fp4, recipe_named
+from compat._selftest.cases.quantized import GROUPS
 from compat._selftest.suite import Suite, assert_close, assert_within, error, skip_for
+
+FP8_RECIPES = ("DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling")
+RECIPES = (*FP8_RECIPES, "MXFP8BlockScaling", "NVFP4BlockScaling")  # for TE's modules
+STATELESS = (*RECIPES[1:], "MXFP4BlockScaling")  # for `grouped_mm`
+
+
+def is_fp4(name: str) -> bool:
+    return "FP4" in name
+
+
+def why_unsupported(name: str) -> list[str]:
+    answer = compat.supports(str(recipe_name(name)))
+    return [] if answer else [answer.reason]
+
+
+def recipe_named(name: str, **options: Any) -> Any:
+    """Skips the case where the recipe cannot run."""
+    skip_for(why_unsupported(name))
+    if name == "NVFP4BlockScaling":  # whose gradients are otherwise rounded at random
+        options["disable_stochastic_rounding"] = True
+    return compat.resolve(name)(**options)
+
+
+def precision(recipe: Any) -> AbstractContextManager[None]:
+    """`recipe` is TE's object, its class's name, or None for BF16."""
+    recipe = recipe_named(recipe) if isinstance(recipe, str) else recipe
+    scope: AbstractContextManager[None] = compat.adapt("autocast")(bool(recipe), recipe=recipe)
+    return scope
+
+
+def weights_held_in(recipe: Any) -> AbstractContextManager[None]:
+    """For building a module. `recipe` is as for `precision`."""
+    recipe = recipe_named(recipe) if isinstance(recipe, str) else recipe
+    return compat.adapt("quantized_model_init")(recipe=recipe) if recipe else nullcontext()
+
+
+@contextmanager
+def dirty_memory() -> Iterator[None]:
+    """torch fills every new buffer with NaN, so that an element left unwritten shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def fresh_te() -> Iterator[None]:
+    try:
+        # TE would compile its fused GELU for each case, and turns it off under its checkpoint.
+        with patch.dict(os.environ, NVTE_BIAS_GELU_NVFUSION="0"):
+            yield
+    finally:
+        forget_other_models()
+
+
+def forget_other_models() -> None:
+    """TE goes on updating the scales of every module that it has ever run."""
+    compat.resolve("FP8GlobalStateManager").reset()
+
 
 IN_RECIPE = Suite()
 

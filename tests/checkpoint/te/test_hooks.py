@@ -20,8 +20,8 @@ from torch.distributed.tensor import DTensor
 
 import compat
 from compat._cli import main
-from compat._selftest.fixtures.recipes import forget_other_models
-from compat._selftest.fixtures.te_models import ROWS, Case, held_by, linear, read_as_held, te
+from compat._selftest.cases.checkpoints import ROWS, Case, held_by, linear, read_as_held, te
+from compat._selftest.cases.recipes import forget_other_models
 from compat._selftest.suite import assert_same
 from tests.checkpoint.cases import CASES, HOOKED, expected_for
 from tests.ranks import on_two_ranks

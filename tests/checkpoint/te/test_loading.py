@@ -5,18 +5,20 @@ import torch
 from torch import nn
 
 import compat
-from compat._selftest.cases.checkpoints import MODELS, OF_TE, round_trip
-from compat._selftest.fixtures.recipes import forget_other_models
-from compat._selftest.fixtures.te_models import (
+from compat._selftest.cases.checkpoints import (
     BF16,
+    MODELS,
+    OF_TE,
     ROWS,
     Case,
     Modules,
     held_by,
     linear,
     read_as_held,
+    round_trip,
     te,
 )
+from compat._selftest.cases.recipes import forget_other_models
 from compat._selftest.suite import assert_same, error
 from compat._te import weights
 from tests.checkpoint import older_forms

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import compat
-from compat._selftest.fixtures.te_models import read_as_held
+from compat._selftest.cases.checkpoints import read_as_held
 from compat._selftest.suite import assert_same
 from tests.checkpoint import microscaled
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import compat
-from compat._selftest.fixtures.recipes import forget_other_models
-from compat._selftest.fixtures.te_models import BF16, Case, held_by, te
+from compat._selftest.cases.checkpoints import BF16, Case, held_by, te
+from compat._selftest.cases.recipes import forget_other_models
 from compat._selftest.suite import assert_same
 from tests.checkpoint.cases import CASES
 

@@ -1,6 +1,6 @@
 import pytest
 
-from compat._selftest.fixtures.recipes import fresh_te
+from compat._selftest.cases.recipes import fresh_te
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import compat
-from compat._selftest.fixtures.recipes import precision
-from compat._selftest.fixtures.te_modules import (
+from compat._selftest.cases.lora import (
     LEAVES,
     Reference,
     build,
@@ -16,6 +15,7 @@ from compat._selftest.fixtures.te_modules import (
     trained,
     with_large_updates,
 )
+from compat._selftest.cases.recipes import precision
 from compat._selftest.suite import error
 
 peft = pytest.importorskip("peft")

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compat
-from compat._selftest.fixtures.recipes import precision
-from compat._selftest.fixtures.te_modules import BF16
+from compat._selftest.cases.lora import BF16
+from compat._selftest.cases.recipes import precision
 from compat._selftest.suite import error
 from tests.lora.models import as_if_trained, lora_weights, snapshot, two_blocks
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import compat
-from compat._selftest.fixtures.recipes import FP8_RECIPES
-from compat._selftest.fixtures.te_modules import (
+from compat._selftest.cases.lora import (
     LEAVES,
     USUAL,
     Reference,
@@ -16,6 +15,7 @@ from compat._selftest.fixtures.te_modules import (
     trained,
     under,
 )
+from compat._selftest.cases.recipes import FP8_RECIPES
 from compat._selftest.suite import error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]

@@ -10,13 +10,13 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import compat
-from compat._selftest.cases.lora import IN_BF16, ON_TE, limit_for
-from compat._selftest.fixtures.recipes import precision, weights_held_in
-from compat._selftest.fixtures.te_modules import (
+from compat._selftest.cases.lora import (
     ACTIVATIONS,
     BF16,
+    IN_BF16,
     INNER,
     LEAVES,
+    ON_TE,
     SPLITS,
     USUAL,
     Reference,
@@ -24,12 +24,14 @@ from compat._selftest.fixtures.te_modules import (
     build,
     call,
     errors_of,
+    limit_for,
     results,
     sample,
     trained,
     truth,
     under,
 )
+from compat._selftest.cases.recipes import precision, weights_held_in
 from compat._selftest.suite import error
 from tests.lora.models import snapshot
 

@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import compat
-from compat._selftest.fixtures.recipes import precision
-from compat._selftest.fixtures.te_modules import (
+from compat._selftest.cases.lora import (
     BF16,
     HIDDEN,
     INNER,
@@ -21,6 +20,7 @@ from compat._selftest.fixtures.te_modules import (
     trained,
     with_large_updates,
 )
+from compat._selftest.cases.recipes import precision
 from compat._selftest.suite import error
 from tests.ranks import on_two_ranks
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import compat
-from compat._selftest.fixtures.te_modules import (
+from compat._selftest.cases.lora import (
     BF16,
     GROUPS,
     HEADS,
