@@ -46,10 +46,10 @@ def run_module(
 def experts_of(module: Any, updates: Updates | None = None) -> Experts:
     up, down = (_projection(module, name, updates or {}) for name in expert_weight_names(module))
     norm = _post_norm(module) if getattr(module, "has_post_expert_norm", False) else None
-    return Experts(up, gate_of(module), down, module.is_transposed, norm)
+    return Experts(up, activation_of(module), down, module.is_transposed, norm)
 
 
-def gate_of(module: Any) -> Any:
+def activation_of(module: Any) -> Any:
     """The module's activation: an `Activation` if one matches it, or else its own function."""
     cached_key, activation = getattr(module, _ACTIVATION, (None, None))
     if not torch.compiler.is_compiling():
@@ -61,11 +61,11 @@ def gate_of(module: Any) -> Any:
             activation = _recognize(module, numbers)
             state[_ACTIVATION] = (key, activation)
     elif cached_key is None:  # recognizing runs the function, which cannot be traced
-        return torch.compiler.disable(gate_of)(module)
+        return torch.compiler.disable(activation_of)(module)
     return _own_activation(module) if activation is None else activation
 
 
-def forget_unused_gate(module: nn.Module) -> None:
+def forget_unused_activation(module: nn.Module) -> None:
     """Drop the cached activation, unless `use_experts` or an adapter still runs the module."""
     if BACKEND not in vars(module) and module._modules.keys().isdisjoint(ADAPTER_CHILDREN):
         vars(module).pop(_ACTIVATION, None)

@@ -17,7 +17,7 @@ from compat._backends.expert_modules import (
     BACKEND,
     expert_weight_names,
     experts_of,
-    forget_unused_gate,
+    forget_unused_activation,
     is_experts,
     run_module,
 )
@@ -27,7 +27,7 @@ from compat._backends.quantized.weight import QuantizedWeight, quantize
 from compat._quant.formats import weight_format
 from compat._registry.symbols import resolve
 from compat._te.tensors import dequantize
-from compat._te.weights import values_off_gpu
+from compat._te.weights import dequantize_to_cpu
 from compat._utils.distributed import is_fsdp_unit, is_sharded
 from compat._utils.errors import InvalidValue, Unsupported
 from compat._utils.handle import Handle, set_attribute
@@ -35,7 +35,7 @@ from compat._utils.modules import (
     FROZEN_BY_LORA,
     FROZEN_BY_QUANTIZING,
     base_modules,
-    is_packed,
+    is_quantized_weight,
     unwrapped,
 )
 from compat._utils.torch import active_ddp
@@ -79,7 +79,7 @@ def use_experts(
     modules = {} if model is None else _experts_modules(model)
     with ExitStack() as restore:
         for module in modules.values():
-            restore.callback(forget_unused_gate, module)
+            restore.callback(forget_unused_activation, module)
         if model is not None and quantize is not None:
             _quantize_experts(model, modules, quantize, restore)
         reasons = {
@@ -217,7 +217,7 @@ def _warn_if_replaced(
 ) -> None:
     """Warn when `load_state_dict(assign=True)` is about to make a quantized weight plain."""
     if metadata.get("assign_to_params_buffers") and any(
-        is_packed(getattr(module, name)) and not is_packed(state[prefix + name])
+        is_quantized_weight(getattr(module, name)) and not is_quantized_weight(state[prefix + name])
         for name in expert_weight_names(module)
         if prefix + name in state
     ):
@@ -234,7 +234,7 @@ def _save_values(
 ) -> Any:
     """`save_pretrained` with the weights dequantized, since its files hold only plain tensors."""
     state = model.state_dict() if state_dict is None else state_dict
-    plain = {key: values_off_gpu(v) if is_packed(v) else v for key, v in state.items()}
+    plain = {key: dequantize_to_cpu(v) if is_quantized_weight(v) else v for key, v in state.items()}
     return save(*args, state_dict=plain, **options)
 
 

@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from compat._backends.expert_modules import forget_unused_gate, gate_of
+from compat._backends.expert_modules import activation_of, forget_unused_activation
 from compat._backends.lora import idle_warnings
 from compat._backends.lora.factors import new_holders
 from compat._backends.lora.forwards import FORWARDS, fast_path, has_fast_path
@@ -235,7 +235,7 @@ def detach(layer: nn.Module, name: str) -> dict[str, Adapter]:
         unwrap_forward(layer, _adapted_forward)
         for attribute in (*ADAPTER_CHILDREN, ADAPTERS):
             delattr(layer, attribute)
-        forget_unused_gate(layer)
+        forget_unused_activation(layer)
     return parts
 
 
@@ -246,7 +246,9 @@ def _patch(layer: nn.Module) -> Adapters:
         layer.add_module(child, nn.ModuleDict().train(layer.training))
     wrap_forward(layer, _adapted_forward, innermost=True)  # so that recomputation replays it
     if adapters.kind == "experts":
-        gate_of(layer)  # recognize the activation now, since the first forward may be compiled
+        activation_of(
+            layer
+        )  # recognize the activation now, since the first forward may be compiled
     # torch's fused encoder layer reads weights directly, unless some module in it has a hook.
     getattr(layer, ADAPTER_CHILDREN[0]).register_forward_pre_hook(_do_nothing)
     return adapters

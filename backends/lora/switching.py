@@ -18,7 +18,7 @@ from compat._utils.modules import (
     FROZEN_BY_LORA,
     FROZEN_BY_QUANTIZING,
     base_modules,
-    is_packed,
+    is_quantized_weight,
     one_or_many,
 )
 
@@ -83,7 +83,9 @@ def freeze_base(model: nn.Module) -> None:
         frozen_by_quantizing = vars(module).get(FROZEN_BY_QUANTIZING, ())
         reset = getattr(type(module), _RESET, None)
         for name, parameter in module.named_parameters(recurse=False):
-            if parameter.requires_grad or (is_packed(parameter) and name in frozen_by_quantizing):
+            if parameter.requires_grad or (
+                is_quantized_weight(parameter) and name in frozen_by_quantizing
+            ):
                 parameter.requires_grad_(False)
                 vars(module).setdefault(FROZEN_BY_LORA, set()).add(name)
             if parameter.is_meta and reset and not reset.__module__.startswith("torch."):
@@ -94,7 +96,7 @@ def unfreeze_base(model: nn.Module) -> None:
     for module in base_modules(model).values():
         frozen = vars(module).pop(FROZEN_BY_LORA, ())
         for name, parameter in module.named_parameters(recurse=False):
-            if name in frozen and not is_packed(parameter):
+            if name in frozen and not is_quantized_weight(parameter):
                 parameter.requires_grad_(True)
         if getattr(vars(module).get(_RESET), "func", None) is _reset_and_keep_frozen:
             del vars(module)[_RESET]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from compat._hf.skeleton import build_skeleton
 from compat._te.tensors import is_quantized, members_of
-from compat._utils.distributed import is_sharded, local_part
+from compat._utils.distributed import is_sharded, local_shard
 from compat._utils.modules import base_modules
 
 # What PEFT adds to the path of a module that it wraps.
@@ -35,7 +35,7 @@ class _Buffer(NamedTuple):
 
     @property
     def tensor(self) -> Tensor:
-        tensor: Tensor = local_part(getattr(self.module, self.name))
+        tensor: Tensor = local_shard(getattr(self.module, self.name))
         return tensor
 
 
@@ -190,7 +190,7 @@ def _is_doubtful(buffer: _Buffer, is_blank: bool, has_garbage_weights: bool) -> 
 
 
 def _has_garbage_weights(model: nn.Module) -> bool:
-    weights = map(local_part, _plain_parameters(model))
+    weights = map(local_shard, _plain_parameters(model))
     return any(_is_garbage(weight) for weight in weights if weight.ndim > 1 and weight.numel())
 
 

@@ -14,11 +14,11 @@ from compat._checkpoint.io.extra_state import KEY, decode_in_memory, is_embedded
 from compat._te import fp8_state, weights
 from compat._te.fp8_state import Fp8State, has_extra_state, slot_counts
 from compat._te.tensors import as_quantized, dequantize, is_quantized, members_of
-from compat._utils.distributed import is_sharded, local_part
+from compat._utils.distributed import is_sharded, local_shard
 from compat._utils.errors import InvalidValue
 from compat._utils.handle import Handle, set_attribute
 from compat._utils.lazy import Lazy
-from compat._utils.modules import is_packed, unwrapped
+from compat._utils.modules import is_quantized_weight, unwrapped
 
 _LOAD = "_load_from_state_dict"
 _MARK = "_compat_state_dict_hooks"
@@ -90,8 +90,8 @@ def _torch_hooks(module: nn.Module) -> dict[str, Any]:
 def _save_torch(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     type(module)._save_to_state_dict(module, state, prefix, keep_vars)
     for key in (prefix + name for name in module._parameters if not keep_vars):
-        if is_packed(state.get(key)):
-            state[key] = weights.values_off_gpu(state[key])
+        if is_quantized_weight(state.get(key)):
+            state[key] = weights.dequantize_to_cpu(state[key])
 
 
 def _load_torch(module: nn.Module, state: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -106,7 +106,9 @@ def _load_torch(module: nn.Module, state: dict[str, Any], prefix: str, *args: An
 
 def _dequantize_parameters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
     for key in (prefix + name for name in module._parameters):
-        if is_quantized(state.get(key)) and not is_packed(getattr(module, key[len(prefix) :])):
+        if is_quantized(state.get(key)) and not is_quantized_weight(
+            getattr(module, key[len(prefix) :])
+        ):
             state[key] = dequantize(state[key])
 
 
@@ -146,7 +148,7 @@ def _get_extra_state(module: nn.Module, size: int) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     scales = {}
     for name, weight in _te_weights(module).items():
-        local = local_part(weight)
+        local = local_shard(weight)
         if not local.is_meta and (scale := weights.scale_of(as_quantized(local))):
             scales[name] = scale
     state = fp8_state.state_of(module)
@@ -237,7 +239,7 @@ def _restore(module: nn.Module, state: Fp8State | None, name: str) -> bool:
 def _write(weight: Any, values: Any, scale: float | None) -> None:
     if is_sharded(values) and is_sharded(weight):
         values = values.redistribute(placements=weight.placements)
-        weight, values = local_part(weight), local_part(values)
+        weight, values = local_shard(weight), local_shard(values)
     source = as_quantized(values) or Lazy.of(dequantize(values))
     if weights.needs_new_scales(source, weight):
         warnings.warn(f"A block-FP8 weight is {weights.REQUANTIZED}.", stacklevel=2)

@@ -17,7 +17,7 @@ from compat._checkpoint.load_checks import describe_overflow, overflow_warning
 from compat._checkpoint.loading import LoadReport, ModelLoad
 from compat._te.objects import is_te
 from compat._te.tensors import as_quantized
-from compat._utils.distributed import is_sharded, local_part, reshard, sharded_like, share_of
+from compat._utils.distributed import is_sharded, local_shard, reshard, shard_of, sharded_like
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported, some
 from compat._utils.lazy import Lazy
 from compat._utils.modules import unwrapped, without_wrappers
@@ -119,7 +119,7 @@ class _OptimizerLoad:
                 values = entry.read()
                 values = values if values.dtype == torch.int16 else values.float()
                 if is_sharded(parameter):
-                    values = share_of(parameter, values)
+                    values = shard_of(parameter, values)
                 if optimizer.name_to_dtype_map[name] != torch.float32:  # scaled by a kernel
                     values = values.to(parameter.device)
                 optimizer.set_scaled_state(parameter, name, values)
@@ -224,7 +224,7 @@ class _OptimizerLoad:
         for name, entry in self._states[position].items():
             values = with_tensors_read(entry)
             if is_sharded(parameter) and getattr(values, "shape", None) == parameter.shape:
-                values = sharded_like(parameter, share_of(parameter, values).clone())
+                values = sharded_like(parameter, shard_of(parameter, values).clone())
             staged[name] = values
         return staged
 
@@ -256,7 +256,7 @@ class _TransposeCheck:
 
 
 def _has_stale_transpose(parameter: Tensor) -> bool:
-    local = local_part(parameter)
+    local = local_shard(parameter)
     weight = None if getattr(local, "_transpose_invalid", True) else as_quantized(local)
     if not (weight and weight.rowwise and weight.columnwise):
         return False

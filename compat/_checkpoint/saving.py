@@ -25,7 +25,7 @@ from compat._utils.distributed import (
     claim,
     is_first_rank,
     is_sharded,
-    local_part,
+    local_shard,
     on_first_rank,
 )
 from compat._utils.errors import some
@@ -106,7 +106,7 @@ def _gathered(tensor: Any, is_writer: bool) -> Any:
     whole = dequantize(tensor).full_tensor()  # type: ignore[attr-defined]
     if not is_writer:
         return None
-    whole, shard = whole.cpu(), as_quantized(local_part(tensor))
+    whole, shard = whole.cpu(), as_quantized(local_shard(tensor))
     quantized = shard and weights.recover_qdata(whole, shard.format, weights.scale_of(shard))
     return quantized or Lazy.of(whole)
 

@@ -16,7 +16,7 @@ from compat._registry.keywords import accepts
 from compat._registry.symbols import resolve
 from compat._te.objects import SLOTS_PER_GEMM, forget_cached_weights, is_te
 from compat._te.tensors import dequantize, gpu_uses_fnuz, is_quantized
-from compat._utils.distributed import local_part
+from compat._utils.distributed import local_shard
 from compat._utils.errors import InvalidValue
 
 DIRECTIONS = ("fwd", "bwd")
@@ -196,7 +196,7 @@ def follow_new_weights(module: Any, has_new_state: bool) -> None:
     split_names = getattr(module, "weight_names", ())
     for name, weight in module.named_parameters(recurse=False):
         if name in split_names or re.fullmatch(r"(fc\d_)?weight\d*", name):  # not norms or biases
-            values: Tensor = dequantize(local_part(weight))
+            values: Tensor = dequantize(local_shard(weight))
             if values.numel() and not values.is_meta:
                 widen_delayed_scale(module, name, values)
 
@@ -256,7 +256,7 @@ def _start_delayed(module: Any, recipe: Any) -> None:
     # A history of a new length is a new tensor, and a quantized weight has a view of the old one.
     state = _delayed_states(module).get("fwd")
     for weight in module.parameters(recurse=False) if state else ():
-        quantizer = getattr(local_part(weight), "_quantizer", None)
+        quantizer = getattr(local_shard(weight), "_quantizer", None)
         scale = getattr(quantizer, "scale", None)
         if state and quantizer and scale is not None and scale._base is state.scale:
             quantizer.amax = state.amax_history[0][scale.storage_offset()]

@@ -16,10 +16,10 @@ from compat._quant.scale_layouts import unswizzled
 from compat._quant.tensor import Layout, Quantized, matrix_shape
 from compat._registry.precision import fp8_format, gpu_at
 from compat._te.objects import is_te
-from compat._utils.distributed import is_sharded, local_part, sharded_like
+from compat._utils.distributed import is_sharded, local_shard, sharded_like
 from compat._utils.errors import InvalidType, Refusal
 from compat._utils.lazy import Lazy
-from compat._utils.modules import is_packed
+from compat._utils.modules import is_quantized_weight
 
 Fields = Mapping[str, Any]
 _KINDS = {
@@ -32,8 +32,8 @@ SWIZZLED = "with_gemm_swizzled_scales"
 
 def is_quantized(t: object) -> bool:
     """Whether it is quantized, by `quantize` or by TE. It may be sharded or grouped."""
-    local = local_part(t)
-    if is_packed(local):
+    local = local_shard(t)
+    if is_quantized_weight(local):
         return True
     if is_te(local, "GroupedTensor"):
         return local.quantizer is not None
@@ -53,10 +53,12 @@ def dequantize(t: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
         return torch.stack([dequantize(member, dtype=dtype) for member in members]).view(t.shape)
     if not is_quantized(t):
         return t if dtype is None else t.to(dtype)
-    if is_packed(t) and t.is_meta:
+    if is_quantized_weight(t) and t.is_meta:
         return torch.empty(t.shape, dtype=dtype or t.dtype, device="meta")
     # TE's kernels need a GPU, and most of them the row-wise layout.
-    if (quantized := as_quantized(t)) and (is_packed(t) or not (quantized.rowwise and t.is_cuda)):
+    if (quantized := as_quantized(t)) and (
+        is_quantized_weight(t) or not (quantized.rowwise and t.is_cuda)
+    ):
         return quantized.read(dtype)
     values: Tensor = tensor.dequantize() if dtype is None else tensor.dequantize(dtype=dtype)
     return values
@@ -73,7 +75,7 @@ def gpu_uses_fnuz() -> bool:
 
 def as_quantized(tensor: Any) -> Quantized | None:
     """A `Quantized` that views the tensor's buffers. None if it is plain or of an unknown form."""
-    if is_packed(tensor):
+    if is_quantized_weight(tensor):
         quantized: Quantized = tensor._as_quantized()
         return quantized
     names = (cls.__name__ for cls in type(tensor).__mro__)

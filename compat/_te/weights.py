@@ -21,9 +21,9 @@ from compat._registry.precision import needs_power_of_two_scales
 from compat._te.fp8_state import weight_scaling, widen_delayed_scale
 from compat._te.objects import forget_cached_weights, is_te
 from compat._te.tensors import SWIZZLED, as_quantized, dequantize, is_quantized, members_of
-from compat._utils.distributed import copy_into, is_sharded, local_part, share_of
+from compat._utils.distributed import copy_into, is_sharded, local_shard, shard_of
 from compat._utils.lazy import Lazy
-from compat._utils.modules import is_packed
+from compat._utils.modules import is_quantized_weight
 
 Source = Lazy | Quantized
 REQUANTIZED = "quantized again, since TE needs scales that are powers of two here"
@@ -38,14 +38,14 @@ def load_into(target: Any, source: Source, scale: float | None = None) -> None:
     if (members := members_of(target)) is not None:
         for member, values in zip(members, source.read(), strict=True):
             load_into(member, Lazy.of(values))
-    elif is_packed(target):
+    elif is_quantized_weight(target):
         target._write(source)
     elif not is_quantized(target):
         with torch.inference_mode() if target.is_inference() else nullcontext():
             copy_into(target, source.read())
     elif is_sharded(target):
-        share = Lazy.of(share_of(target, source.read()))
-        load_into(local_part(target), share, scale_of(source) or scale)
+        share = Lazy.of(shard_of(target, source.read()))
+        load_into(local_shard(target), share, scale_of(source) or scale)
     else:
         _load_quantized(target, source, scale)
         _refresh_initial_values(target, source.read)
@@ -117,14 +117,14 @@ def values_of(weight: Any, dtype: torch.dtype) -> Tensor:
     return values.to(dtype, copy=True)
 
 
-def values_off_gpu(weight: Tensor) -> Tensor:
+def dequantize_to_cpu(weight: Tensor) -> Tensor:
     """Dequantize to the CPU, since the GPU may have no room for all experts' values."""
     return dequantize(weight).to("meta" if weight.is_meta else "cpu")
 
 
 def in_target_variant(source: Source, target: Tensor) -> Source:
     """Convert to the target's FP8 variant, if the qdata can then be copied as it is."""
-    current = as_quantized(local_part(target))
+    current = as_quantized(local_shard(target))
     if current and isinstance(source, Quantized):
         converted = fnuz.in_variant(source, current.format.is_fnuz)
         return converted if converted.format == current.format else source
@@ -133,7 +133,7 @@ def in_target_variant(source: Source, target: Tensor) -> Source:
 
 def describe_conversion(source: Source, target: Tensor) -> str | None:
     """How loading changes the dtype or format, in words. None if it does not."""
-    current = as_quantized(local_part(target))
+    current = as_quantized(local_shard(target))
     before = source.format if isinstance(source, Quantized) else source.dtype
     fallback = type(target).__name__ if is_quantized(target) else target.dtype
     after = current.format if current else fallback
@@ -149,7 +149,7 @@ def needs_new_scales(source: Source, target: Tensor) -> bool:
     """
     if not (isinstance(source, Quantized) and source.format.scheme in ("block_1d", "block_2d")):
         return False
-    if is_packed(target) or not is_quantized(target):
+    if is_quantized_weight(target) or not is_quantized(target):
         return False
     if not (is_sharded(target) or needs_power_of_two_scales(target.device)):
         return False

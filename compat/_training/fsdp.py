@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from compat._training.fsdp_plan import Plan, Trace, Unfixable, Unit, trace
 from compat._utils.distributed import is_fsdp_unit, is_sharded
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported, did_you_mean
-from compat._utils.modules import has_forward, is_packed, repeated_blocks, unwrapped
+from compat._utils.modules import has_forward, is_quantized_weight, repeated_blocks, unwrapped
 
 
 def fsdp_units(model: nn.Module, units: Iterable[Any], sample: Any) -> list[Any]:
@@ -40,7 +40,9 @@ def apply_fsdp(
 
     _require_unsharded(model)
     ignored = set(options.get("ignored_params") or ())
-    if quantized := set(filter(is_packed, model.parameters())):  # frozen, and whole on every rank
+    if quantized := set(
+        filter(is_quantized_weight, model.parameters())
+    ):  # frozen, and whole on every rank
         ignored = options["ignored_params"] = ignored | quantized
     _require_shardable(model, ignored)
     planned = None if units is None else _as_units(model, _as_list(units))

@@ -20,11 +20,11 @@ def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def local_part(tensor: Any) -> Any:
+def local_shard(tensor: Any) -> Any:
     return local_tensor(tensor) if is_sharded(tensor) else tensor
 
 
-def share_of(sharded: Any, whole: Tensor) -> Tensor:
+def shard_of(sharded: Any, whole: Tensor) -> Tensor:
     """This rank's shard of `whole`, placed like `sharded`, with no communication."""
     from torch.distributed.tensor import distribute_tensor
 
@@ -41,7 +41,7 @@ def sharded_like(sharded: Any, local: Tensor) -> Tensor:
 
 def copy_into(tensor: Tensor, whole: Tensor) -> None:
     """Copy `whole` into `tensor`. If that is a DTensor, each rank fills its own shard."""
-    tensor.copy_(sharded_like(tensor, share_of(tensor, whole)) if is_sharded(tensor) else whole)
+    tensor.copy_(sharded_like(tensor, shard_of(tensor, whole)) if is_sharded(tensor) else whole)
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:

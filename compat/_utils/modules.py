@@ -61,7 +61,7 @@ def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def is_packed(tensor: object) -> bool:
+def is_quantized_weight(tensor: object) -> bool:
     """Whether `quantize` made it. Its class is in a layer above."""
     return hasattr(type(tensor), "_as_quantized")
 

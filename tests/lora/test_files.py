@@ -253,3 +253,10 @@ def test_the_first_pattern_that_matches_counts(saved, patterns, alphas):
     set_tensors({})(saved)
     set_config(alpha_pattern=patterns)(saved)
     assert [layer.alpha for layer in compat.load_adapter(two_blocks(), saved).layers] == alphas
+
+
+@pytest.mark.parametrize("copy", ["{}", "[]", "{"])
+def test_a_damaged_copy_of_the_config_is_named(saved, copy):
+    set_tensors({}, {"te_compat_adapter_config": copy})(saved)
+    with pytest.raises(compat.Error, match="damaged"):
+        compat.load_adapter(two_blocks(), saved)

@@ -135,6 +135,8 @@ def _require_same_save(
             raise InvalidValue(f"{mixed}. Copy both files from the same save.")
         return
     saved = json.loads(metadata[_CONFIG_KEY])
+    if not (isinstance(saved, dict) and saved.keys() >= set(_SCALING_FIELDS)):
+        raise InvalidValue(f"{directory / _TENSORS} has damaged metadata. Copy or save it again.")
     changed = [key for key in _SCALING_FIELDS if (config.get(key) or None) != (saved[key] or None)]
     if digest != digest_of(saved) and (changed or digest is not None):
         raise InvalidValue(
