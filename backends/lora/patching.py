@@ -21,12 +21,6 @@ from compat._backends.lora.adapter import (
     require_adapters,
 )
 from compat._backends.lora.merging import forget_originals, originals_of
-from compat._backends.lora.obstacles import (
-    DTYPES,
-    require_adaptable,
-    require_no_dropout_on_experts,
-    te_backend_obstacle,
-)
 from compat._backends.lora.sites import Site
 from compat._backends.lora.switching import (
     activate,
@@ -34,7 +28,16 @@ from compat._backends.lora.switching import (
     remove_unused_hooks,
     unfreeze_base,
 )
-from compat._backends.lora.targets import Target, find_sites, value_per_site, warn_of_missed_experts
+from compat._backends.lora.targets import (
+    DTYPES,
+    Target,
+    find_sites,
+    require_adaptable,
+    require_no_dropout_on_experts,
+    te_backend_obstacle,
+    value_per_site,
+    warn_of_missed_experts,
+)
 from compat._backends.lora.tensor_parallel import parallel_mode
 from compat._registry.symbols import resolve
 from compat._utils.distributed import reshard

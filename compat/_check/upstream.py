@@ -7,10 +7,9 @@ from itertools import accumulate
 
 from compat._check.values import Upstream
 from compat._registry.catalogue.by_hand import ROCM_ONLY
-from compat._registry.catalogue.coverage import is_left_out
 from compat._registry.catalogue.parameters import Parameters
 from compat._registry.catalogue.queries import UNKNOWN, load
-from compat._registry.catalogue.records import child_key, indices, path_of
+from compat._registry.catalogue.records import child_key, indices, is_left_out, path_of
 
 # The releases of each outcome: a definition's key, UNKNOWN, or None where the name is missing.
 Outcomes = dict[str | None, int]

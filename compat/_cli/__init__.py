@@ -9,8 +9,7 @@ from typing import NoReturn
 
 from compat import __version__
 from compat._cli import check, checkpoint, doctor, selftest, where
-from compat._utils.errors import InvalidValue, MissingFile
-from compat._utils.printable import printable
+from compat._utils.errors import InvalidValue, MissingFile, printable
 
 # Each module has `add_arguments` and `run`, and its docstring is the command's help.
 _COMMANDS = {

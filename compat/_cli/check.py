@@ -13,7 +13,7 @@ from compat._check.project import FileResult, check_files
 from compat._check.settings import Group, group_by_settings
 from compat._check.values import PACKAGES, VENDORS
 from compat._registry.catalogue.queries import TITLES, load
-from compat._utils.printable import printable
+from compat._utils.errors import printable
 
 _JSON_VERSION = 1
 _NOT_IN_JSON = ("end_line", "end_column")

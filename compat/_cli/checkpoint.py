@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from compat._environment.packages import require_torch
-from compat._utils.errors import Error, MissingFile
-from compat._utils.printable import printable
+from compat._utils.errors import Error, MissingFile, printable
 
 _JSON_VERSION = 1
 _LARGE = 2**28  # bytes, from which progress is shown

@@ -11,7 +11,7 @@ from rich.text import Text
 from compat._cli.common import PlainConsole, seconds
 from compat._cli.examination import Examination, examine
 from compat._environment.report import Package
-from compat._utils.printable import printable, printable_lines
+from compat._utils.errors import printable, printable_lines
 
 _TITLES = {"te": "Transformer Engine", "triton": "Triton", "peft": "PEFT"}
 _STYLES = {"ready": "green", "broken": "bold red", "absent": "dim"}

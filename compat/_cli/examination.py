@@ -9,11 +9,11 @@ from compat._environment.diagnosis import IMPORTS_BROKEN_TE, diagnose
 from compat._environment.gpus import CHECK_THE_DRIVER, find_gpus
 from compat._environment.importing import Failure, assume_failure
 from compat._environment.isolation import Crash, Steps, run_steps
-from compat._environment.packages import load_package
+from compat._environment.packages import load_package, load_te
 from compat._environment.report import Package, Report, TransformerEngine
 from compat._environment.survey import PYTHON, find_blas
 from compat._environment.symptoms import INSTALL_GPU_TORCH
-from compat._environment.te_build import TE_MODULE, load_te
+from compat._environment.te_install import TE_MODULE
 from compat._registry.capabilities import Answer, faults_on, supports
 from compat._registry.capability_table import CAPABILITIES
 from compat._registry.faults import Fault

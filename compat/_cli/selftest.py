@@ -14,10 +14,9 @@ from compat._cli.common import PlainConsole, seconds
 from compat._environment.report import Vendor
 from compat._quant.formats import WEIGHT_FORMATS
 from compat._selftest import reporting, running
-from compat._selftest.records import Run, Shape
+from compat._selftest.running import Run, Shape
 from compat._utils.atomic import replace_files
-from compat._utils.errors import FileFailure, InvalidValue, Unavailable
-from compat._utils.printable import printable
+from compat._utils.errors import FileFailure, InvalidValue, Unavailable, printable
 
 _PRECISIONS = ("bfloat16", "float16", "float32", *WEIGHT_FORMATS)
 # The up projections of Qwen3-30B at 8192 and 512 tokens, of gpt-oss-20b and of Mixtral.

@@ -1,9 +1,10 @@
-"""Describes torch and the packages that build on it, other than Transformer Engine."""
+"""Imports torch, Transformer Engine and the packages on top of them, and describes their state."""
 
 import functools
 import sys
+from dataclasses import replace
 
-from compat._environment.diagnosis import diagnose
+from compat._environment.diagnosis import describe_mix, diagnose
 from compat._environment.distributions import TRITON_NAMES, owner_named, parse_version
 from compat._environment.importing import (
     import_failure,
@@ -11,7 +12,7 @@ from compat._environment.importing import (
     package_directory,
     try_without_gpu,
 )
-from compat._environment.report import Package, Vendor
+from compat._environment.report import Package, TransformerEngine, Vendor
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE, find_te
 from compat._utils.errors import Unavailable
 
@@ -83,3 +84,21 @@ def _torch_vendor() -> Vendor | None:
     if getattr(build, "hip", None):
         return "rocm"
     return "cuda" if getattr(build, "cuda", None) else None
+
+
+@functools.cache
+def load_te() -> TransformerEngine:
+    """Import Transformer Engine if it is there, and say how that went."""
+    if (te := find_te(None)).state == "absent":
+        return te
+    # torch comes first: it loads pip's NCCL, which TE 2.21 needs and cannot find alone.
+    torch = load_package("torch")
+    te_crashes()
+    failure = import_failure("torch") or import_failure(TE_MODULE)
+    te = find_te(torch.vendor)
+    if failure:
+        problem, remedy = diagnose(TE_PACKAGE, failure, torch)
+        return replace(te, state="broken", problem=problem, remedy=remedy)
+    if mix := describe_mix(te, torch):
+        return replace(te, state="ready", problem=f"It {mix.cause}", remedy=mix.remedy)
+    return replace(te, state="ready")

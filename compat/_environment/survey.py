@@ -12,9 +12,8 @@ from compat._environment.distributions import parse_version
 from compat._environment.gpus import CHECK_THE_DRIVER, find_gpus
 from compat._environment.importing import Failure
 from compat._environment.libraries import loaded_library
-from compat._environment.packages import find_package, load_package
+from compat._environment.packages import find_package, load_package, load_te
 from compat._environment.report import Blas, Report
-from compat._environment.te_build import load_te
 
 PYTHON = Version(".".join(map(str, sys.version_info[:3])))
 

@@ -127,7 +127,8 @@ def _merged(config: Any, current: _Parameters, changes: _Parameters) -> _Paramet
         )
     if changes.get("rope_type", current["rope_type"]) != current["rope_type"]:
         types = {"default", *resolve("transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS")}
-        if changes["rope_type"] not in types and not _is_custom(config):
+        is_custom = changes["rope_type"] is not None and _is_custom(config)
+        if changes["rope_type"] not in types and not is_custom:
             raise InvalidValue(
                 f"rope_type={changes['rope_type']!r} is unknown. Use one of {sorted(types)}."
             )

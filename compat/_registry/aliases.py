@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from compat._environment.importing import Failure
-from compat._environment.te_build import load_te
+from compat._environment.packages import load_te
 from compat._registry.catalogue.by_hand import PACKAGE
 from compat._registry.catalogue.parameters import of_signature
 from compat._registry.catalogue.queries import Catalogue, load

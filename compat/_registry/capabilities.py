@@ -9,9 +9,9 @@ from packaging.version import Version
 
 from compat._environment.gpus import current_gpu
 from compat._environment.importing import Failure
+from compat._environment.packages import load_te
 from compat._environment.report import Gpu
 from compat._environment.survey import find_blas
-from compat._environment.te_build import load_te
 from compat._registry.capability_table import CAPABILITIES, Capability
 from compat._registry.faults import FAULTS, SOUND_CUBLAS, Fault
 from compat._registry.keywords import accepts

@@ -56,7 +56,7 @@ SPLIT_K_TAIL = Fault(
 )
 SUBNORMAL_BLOCK_SCALES = Fault(
     "fp8_block_scaling",
-    "before 2.12, a block with a tiny amax corrupts its neighbours' scales on Blackwell; "
+    "before 2.12, a block with a tiny amax corrupts its neighbors' scales on Blackwell; "
     "`grouped_mm` avoids that, but Transformer Engine's own modules do not",
     source=f"{_NVIDIA}, pull request 2589",
     archs=("sm_10", "sm_11", "sm_12"),

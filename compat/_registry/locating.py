@@ -8,9 +8,8 @@ from types import ModuleType
 from typing import Any
 
 from compat._environment.importing import Failure, import_failure
-from compat._environment.packages import load_package
+from compat._environment.packages import load_package, load_te
 from compat._environment.report import Package
-from compat._environment.te_build import load_te
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE
 from compat._registry import sources
 from compat._registry.catalogue.parameters import is_same_object

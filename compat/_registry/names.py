@@ -9,10 +9,16 @@ from packaging.version import Version
 
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE
 from compat._registry.catalogue import by_hand
-from compat._registry.catalogue.coverage import OFFERS_COMPILED
 from compat._registry.catalogue.parameters import Parameters
 from compat._registry.catalogue.queries import FOLDER, TITLES, UNKNOWN, Catalogue, load
-from compat._registry.catalogue.records import closest, indices, name_of, path_of, runs
+from compat._registry.catalogue.records import (
+    OFFERS_COMPILED,
+    closest,
+    indices,
+    name_of,
+    path_of,
+    runs,
+)
 from compat._utils.errors import InvalidType, InvalidValue
 
 TE_PACKAGES = (TE_PACKAGE, "transformer_engine_torch")

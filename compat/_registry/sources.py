@@ -21,8 +21,8 @@ from zipimport import zipimporter
 
 from compat._environment import bytecode
 from compat._environment.importing import package_directory
-from compat._registry.catalogue.coverage import is_left_out
 from compat._registry.catalogue.parameters import Shape, shape_of
+from compat._registry.catalogue.records import is_left_out
 
 UNREADABLE = shape_of("unreadable", ())
 # Finds the few files worth parsing. Indented lines count, for what is defined under an `if`.

@@ -11,8 +11,8 @@ from rich.text import Text
 
 from compat import __version__
 from compat._environment.report import Report
-from compat._selftest.records import Bench, GroupResult, Outcome, Run, Status
-from compat._utils.printable import printable, printable_lines
+from compat._selftest.running import Bench, GroupResult, Outcome, Run, Status
+from compat._utils.errors import printable, printable_lines
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "dim"}
 _COUNTED: tuple[Status, ...] = ("passed", "failed", "skipped")

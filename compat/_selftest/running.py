@@ -1,30 +1,112 @@
-"""Gives each group or benchmark a child process. Only the children import torch."""
+"""The parent's side: a child process for each group or benchmark, and what they send back."""
 
 import statistics
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from compat._environment.isolation import Crash, run_steps
 from compat._environment.packages import require_torch
 from compat._environment.report import Report
 from compat._environment.survey import probe
-from compat._selftest.records import Bench, GroupResult, Outcome, Plan, Shape, Timing
 from compat._utils.errors import InvalidValue, Unavailable, did_you_mean
 
+Status = Literal["passed", "failed", "skipped"]
+Need = Literal["always", "with TE"] | None  # when `--require` insists on a group
 _ROUNDS = 3
 
 
-def in_child(module: str, function: str, *arguments: object) -> Any:
+class Plan(NamedTuple):
+    name: str
+    cases: tuple[str, ...]
+    obstacle: str  # empty if it can run
+    needed: Need
+
+
+class Outcome(NamedTuple):
+    name: str
+    status: Status
+    reason: str = ""
+    seconds: float = 0.0
+    traceback: str = ""
+
+
+class GroupResult(NamedTuple):
+    plan: Plan
+    outcomes: list[Outcome]
+    seconds: float = 0.0
+
+    def having(self, status: Status) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.status == status]
+
+    @property
+    def status(self) -> Status:
+        return (
+            "failed" if self.having("failed") else "passed" if self.having("passed") else "skipped"
+        )
+
+
+class Shape(NamedTuple):
+    """For `--bench`. `precision` is a dtype's name, or the format of a quantized weight."""
+
+    experts: int
+    k: int
+    n: int
+    rows: int
+    precision: str = "bfloat16"
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+
+class Timing(NamedTuple):
+    status: Status
+    reason: str = ""
+    forward_ms: float | None = None
+    training_ms: float | None = None
+
+
+class Bench(NamedTuple):
+    shape: Shape
+    auto: str | None
+    timings: dict[str, Timing]
+
+    @property
+    def fastest(self) -> str | None:
+        times = {name: t.training_ms for name, t in self.timings.items() if t.training_ms}
+        return min(times, key=times.__getitem__, default=None)
+
+
+@dataclass
+class Run:
+    is_bench: bool
+    report: Report | None = None
+    groups: list[GroupResult] = field(default_factory=list)
+    benches: list[Bench] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # beside the cases that failed
+    seconds: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        timings = (timing for bench in self.benches for timing in bench.timings.values())
+        statuses = [
+            *(group.status for group in self.groups),
+            *(timing.status for timing in timings),
+        ]
+        return not self.problems and "failed" not in statuses
+
+
+def in_child(function: str, *arguments: object) -> Any:
     require_torch("compat selftest")
-    return getattr(import_module(f"compat._selftest.{module}"), function)(*arguments)
+    return getattr(import_module("compat._selftest.groups"), function)(*arguments)
 
 
 def survey(timeout: float) -> tuple[Report, list[Plan]]:
-    found = run_steps({"report": probe, "plan": partial(in_child, "groups", "plan")}, timeout)
+    found = run_steps({"report": probe, "plan": partial(in_child, "plan")}, timeout)
     for result in found.values():
         if isinstance(result, Crash):
             raise Unavailable(
@@ -58,7 +140,7 @@ def run_groups(plans: list[Plan], timeout: float, jobs: int) -> Iterator[GroupRe
 def _run_group(plan: Plan, timeout: float) -> GroupResult:
     if plan.obstacle:
         return GroupResult(plan, [Outcome(case, "skipped", plan.obstacle) for case in plan.cases])
-    steps = {case: partial(in_child, "groups", "run_case", plan.name, case) for case in plan.cases}
+    steps = {case: partial(in_child, "run_case", plan.name, case) for case in plan.cases}
     start = time.perf_counter()
     ended = run_steps(steps, timeout)
     outcomes = [
@@ -95,7 +177,7 @@ def coverage_problems(results: list[GroupResult], report: Report, vendor: str | 
 
 def run_bench(shape: Shape, timeout: float) -> Bench:
     """Time every backend that can run this shape."""
-    (found,) = run_steps({"": partial(in_child, "bench", "explain", shape)}, timeout).values()
+    (found,) = run_steps({"": partial(in_child, "explain", shape)}, timeout).values()
     if isinstance(found, Crash):
         raise Unavailable(f"The operands of {shape} could not be made: {found.description}")
     auto, obstacles = found
@@ -109,7 +191,7 @@ def _rounds(shape: Shape, backends: list[str], timeout: float) -> dict[str, Timi
     """Each backend's median times. If one fails, only that failure, since it ends the process."""
     # They take turns, since a GPU at its power limit slows down as it warms up.
     steps = {
-        f"{name}/{turn}": partial(in_child, "bench", "measure", shape, name)
+        f"{name}/{turn}": partial(in_child, "measure", shape, name)
         for turn in range(_ROUNDS)
         for name in backends[turn:] + backends[:turn]
     }

@@ -8,7 +8,7 @@ from itertools import compress, count
 from traceback import walk_tb
 from typing import Any
 
-from compat._environment.te_build import TE_MODULE
+from compat._environment.te_install import TE_MODULE
 from compat._registry.symbols import resolve
 
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from compat._environment.te_build import TE_MODULE
+from compat._environment.te_install import TE_MODULE
 from compat._registry.symbols import resolve
 
 # A GEMM's scales. Forward: input, weight, output. Backward: grad_output, grad_input.

@@ -1,4 +1,4 @@
-"""Every error that the package raises. Each is also the built-in that a caller would catch."""
+"""The package's errors, each also the built-in that a caller would catch, and their wording."""
 
 import difflib
 from collections.abc import Collection, Iterable
@@ -51,3 +51,18 @@ def some(keys: Collection[str], count: int = 5) -> str:
     """The first `count` keys, quoted, and how many more there are."""
     more = f" and {len(keys) - count} more" if len(keys) > count else ""
     return ", ".join(map(repr, list(keys)[:count])) + more
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, line breaks and bytes that no encoding could decode."""
+    return "".join(char if char.isprintable() else _escape(char) for char in text)
+
+
+def printable_lines(text: str) -> str:
+    """Keeps a message's line breaks, and indents what follows them."""
+    return "\n  ".join(map(printable, text.split("\n")))
+
+
+def _escape(char: str) -> str:
+    is_raw_byte = "\udc80" <= char <= "\udcff"  # as os.fsdecode keeps it
+    return f"\\x{ord(char) & 0xFF:02x}" if is_raw_byte else ascii(char)[1:-1]

@@ -162,6 +162,8 @@ def test_custom_code_that_reads_the_old_fields():
     compat.set_rope_parameters(config, rope_theta=50.0, rope_type="linear", factor=2.0)
     assert config.rope_theta == compat.rope_parameters(config)["rope_theta"] == 50.0
     assert (config.rope_scaling["type"], config.rope_scaling["factor"]) == ("linear", 2.0)
+    with pytest.raises(ValueError, match="rope_type=None is unknown"):
+        compat.set_rope_parameters(config, rope_type=None)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,15 @@ import pytest
 
 import compat
 from compat._environment.report import Gpu, Package, TransformerEngine
-from compat._selftest.records import GroupResult, Outcome, Plan
-from compat._selftest.running import chosen, coverage_problems, machine_problems, run_groups
+from compat._selftest.running import (
+    GroupResult,
+    Outcome,
+    Plan,
+    chosen,
+    coverage_problems,
+    machine_problems,
+    run_groups,
+)
 
 PLANS = [
     Plan("fp8/triton", ("case",), "", "always"),

@@ -5,14 +5,16 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
-from compat._registry.catalogue.coverage import (
+from compat._registry.catalogue.queries import UNKNOWN
+from compat._registry.catalogue.records import (
+    DEFINITIONS,
+    Fact,
     is_left_out,
     is_named_after,
     lists_member,
     model_names,
+    name_of,
 )
-from compat._registry.catalogue.queries import UNKNOWN
-from compat._registry.catalogue.records import DEFINITIONS, Fact, name_of
 from tools.catalogue.modules import Module, read_module
 
 _NEUTRAL_BASES = {"object", "abc.ABC", "enum.Enum", "typing.Generic", "typing.Protocol"}

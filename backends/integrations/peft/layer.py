@@ -18,8 +18,8 @@ from compat._backends.lora.forwards import FORWARDS
 from compat._backends.lora.io.loading import STOCK_MEANINGS, stock_adapter_error
 from compat._backends.lora.io.peft_config import require_computable
 from compat._backends.lora.merging import Backup, back_up, merge_site, require_mergeable
-from compat._backends.lora.obstacles import obstacle
 from compat._backends.lora.sites import PLAIN_KEY, Site, kind_of, parts_of, site_name
+from compat._backends.lora.targets import obstacle
 from compat._backends.lora.tensor_parallel import parallel_mode
 from compat._backends.lora.update import Update
 from compat._registry.symbols import resolve

@@ -16,10 +16,10 @@ from compat._backends.lora.io import peft_config, peft_experts, shards, storage
 from compat._backends.lora.io.saving import require_storable
 from compat._backends.lora.io.storage import Entry, Pair
 from compat._backends.lora.io.unfused import Layouts, Unfused
-from compat._backends.lora.obstacles import require_adaptable, require_no_dropout_on_experts
 from compat._backends.lora.patching import LoraReport, build_adapters, install, make_report
 from compat._backends.lora.sites import MLP_PARTS, PLAIN_KEY, Site, possible_sites, site_name
 from compat._backends.lora.subclasses import needs_merged_weight
+from compat._backends.lora.targets import require_adaptable, require_no_dropout_on_experts
 from compat._backends.lora.tensor_parallel import full_shape
 from compat._checkpoint.io.opening import as_path
 from compat._utils.distributed import reshard

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from compat._registry.catalogue.by_hand import ADVICE, RENAMES
-from compat._registry.catalogue.coverage import is_named_after, lists_member, model_names
 from compat._registry.catalogue.parameters import Parameters, Shape, shape_of
 from compat._registry.catalogue.records import (
     DEFINITIONS,
@@ -14,6 +13,9 @@ from compat._registry.catalogue.records import (
     Records,
     child_key,
     indices,
+    is_named_after,
+    lists_member,
+    model_names,
     name_of,
     parent_key,
     parse,

@@ -1,4 +1,4 @@
-"""The catalogue's text form, and the records that it holds. A set of releases is a bit mask.
+"""The catalogue's text form, its records and what it leaves out. A set of releases is a bit mask.
 
 A key is `module:name`, `module:Class.member`, or `module:` for the module itself. In the file,
 indentation gives the nesting, and modules are relative to the package:
@@ -21,8 +21,9 @@ Lines that start with `>` give the old and the new key of a definition that move
 """
 
 import functools
+import re
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
@@ -32,6 +33,12 @@ _FORMAT = "te-compat catalogue 1"
 DEFINITIONS = ("module", "class", "def", "method", "value")
 _KINDS = dict(zip("Mcdmvfo", (*DEFINITIONS, "from", "outside"), strict=True))
 _LETTERS = {kind: letter for letter, kind in _KINDS.items()}
+_LEFT_OUT = re.compile(
+    r"transformers\.(models\.(?!auto\b)|utils\.dummy_)|transformer_engine\.jax\b"
+)
+# The one package whose imports from outside are exports: kernels of TE's compiled extension.
+OFFERS_COMPILED = "transformer_engine.pytorch.optimizers"
+_SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]|\d")
 
 
 class Releases:
@@ -198,3 +205,24 @@ def _ranges(present: int, releases: Releases) -> str:
 
 def _brief(version: Version) -> str:
     return str(version).removesuffix(".0")
+
+
+def is_left_out(module: str) -> bool:
+    """True of transformers' models and its placeholders, and of TE's JAX side."""
+    return _LEFT_OUT.match(module) is not None
+
+
+def lists_member(package: str, name: str) -> bool:
+    """Whether a class's attribute of this name is listed."""
+    return not name.startswith("__" if package == "transformer_engine" else "_")
+
+
+def model_names(modules: Iterable[str]) -> frozenset[str]:
+    folders = (module for module in modules if module.startswith("transformers.models."))
+    return frozenset(name.split(".")[2].replace("_", "") for name in folders if is_left_out(name))
+
+
+def is_named_after(name: str, models: frozenset[str]) -> bool:
+    """Whether it starts with a model's name, as `Qwen3MoeConfig` does. Those are not listed."""
+    syllables = _SYLLABLE.findall(re.sub("^(TF|Flax)", "", name))
+    return name[:1].isupper() and any(start.lower() in models for start in accumulate(syllables))
