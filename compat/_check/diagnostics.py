@@ -4,7 +4,7 @@ import ast
 import functools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from compat._check.scope import Failure, Module, Note
@@ -33,16 +33,13 @@ _KEYWORD_KINDS = ("keyword", "ignored")
 class Diagnostic:
     """A finding or a warning, as plain data.
 
-    Lines and columns count from 1, and columns count UTF-8 bytes, as in `ast`. The end is
-    exclusive. An unreadable file or cell has no syntax tree, so there the range is empty.
+    Lines and columns count from 1, and columns count UTF-8 bytes, as in `ast`.
     """
 
     file: str
     cell: int | None  # in a notebook, where the lines then count from the cell's start
     line: int
     column: int
-    end_line: int = field(compare=False)
-    end_column: int = field(compare=False)
     kind: str
     message: str
     replacement: str
@@ -87,7 +84,7 @@ def unreadable(
     path: Path, error: Unreadable, subject: str = "It", advice: str = "Fix it, or exclude it."
 ) -> Diagnostic:
     message, line = f"{subject} was not checked, since {error}.", error.line
-    start = ast.Pass(lineno=line, col_offset=0, end_lineno=line, end_col_offset=0)
+    start = ast.Pass(lineno=line, col_offset=0)
     return _at_node(path, start, "unreadable", message, advice)
 
 
@@ -104,8 +101,6 @@ def _at_node(path: Path, node: ast.AST, kind: str, message: str, replacement: st
         cell=None,
         line=getattr(node, "lineno", 1),
         column=getattr(node, "col_offset", 0) + 1,
-        end_line=getattr(node, "end_lineno", 1),
-        end_column=getattr(node, "end_col_offset", 0) + 1,
         kind=kind,
         message=message,
         replacement=replacement,
@@ -119,9 +114,8 @@ def _in_cell(diagnostic: Diagnostic, notebook: Notebook) -> Diagnostic:
         return "the gate in cell {}, line {},".format(*notebook.locate(int(match[1])))
 
     cell, line = notebook.locate(diagnostic.line)
-    _, end_line = notebook.locate(diagnostic.end_line)
     message = re.sub(r"the gate on line (\d+)", gate, diagnostic.message)
-    return replace(diagnostic, cell=cell, line=line, end_line=end_line, message=message)
+    return replace(diagnostic, cell=cell, line=line, message=message)
 
 
 def _describe(path: Path, failure: Failure, space: InstallSpace) -> Diagnostic:

@@ -16,7 +16,6 @@ from compat._registry.catalogue.queries import TITLES, load
 from compat._utils.errors import printable
 
 _JSON_VERSION = 1
-_NOT_IN_JSON = ("end_line", "end_column")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,8 +56,8 @@ def run(options: argparse.Namespace) -> int:
             "format_version": _JSON_VERSION,
             "files": files,
             "checked": checked,
-            "findings": list(map(_as_json, findings)),
-            "warnings": list(map(_as_json, warnings)),
+            "findings": list(map(asdict, findings)),
+            "warnings": list(map(asdict, warnings)),
         }
         print(json.dumps(document, indent=2))
     else:
@@ -103,10 +102,6 @@ def _unread_notes(groups: list[Group], results: list[FileResult]) -> Iterator[st
             yield f"no file was read: `exclude` leaves out {_count(excluded, 'file')}."
         for result in results:
             yield f"no file was read: the kernel of {result.path} is not Python."
-
-
-def _as_json(diagnostic: Diagnostic) -> dict[str, object]:
-    return {key: value for key, value in asdict(diagnostic).items() if key not in _NOT_IN_JSON}
 
 
 def _as_text(diagnostic: Diagnostic) -> str:

@@ -1,4 +1,4 @@
-"""A diagnostic holds the source range of what fails, which the JSON leaves out."""
+"""A diagnostic points at what fails."""
 
 import json
 from pathlib import Path
@@ -25,21 +25,20 @@ def only_diagnostic(name):
         ("print('é', te.autocast())", "te.autocast"),
         ("te.Linear(1, 2, bais=True)", "bais=True"),
         ("import compat; compat.supports('fp4')", "compat.supports('fp4')"),
-        ("def (:", ""),
     ],
 )
-def test_the_range_covers_what_fails(checkout, line, marked):
+def test_the_column_is_that_of_what_fails(checkout, line, marked):
     checkout.write("code.py", IMPORT + line)
     diagnostic = only_diagnostic("code.py")
-    assert (diagnostic.line, diagnostic.end_line) == (2, 2)
-    assert line.encode()[diagnostic.column - 1 : diagnostic.end_column - 1] == marked.encode()
+    assert diagnostic.line == 2
+    assert line.encode()[diagnostic.column - 1 :].startswith(marked.encode())
 
 
-def test_a_range_in_a_notebook_counts_from_its_cell(checkout):
+def test_a_line_in_a_notebook_counts_from_its_cell(checkout):
     cells = [{"cell_type": "code", "source": code} for code in (IMPORT, "(te\n.autocast)")]
     checkout.write("n.ipynb", json.dumps({"cells": cells}).encode())
     diagnostic = only_diagnostic("n.ipynb")
-    assert (diagnostic.cell, diagnostic.line, diagnostic.end_line) == (2, 1, 2)
+    assert (diagnostic.cell, diagnostic.line) == (2, 1)
 
 
 def test_the_json_has_the_fields_of_format_1(checkout):
