@@ -260,7 +260,8 @@ def _(size, build):
 @case("use_te")
 def _(size):
     compat.resolve("Linear")
-    return partial(compat.use_te, Stack(size).cuda())
+    wide_enough = Stack(size, lambda *_, bias: nn.Linear(16, 16, bias=bias))  # for FP8
+    return partial(compat.use_te, wide_enough.cuda())
 
 
 @case("use_experts", quantize=None)
