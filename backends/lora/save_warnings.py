@@ -2,6 +2,7 @@
 
 import traceback
 import warnings
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -77,10 +78,15 @@ def _new_head_parameters(model: Any) -> list[str]:
     }
     if any(getattr(parameter, _LOADED, False) for parameter in base.values()):
         return [name for name, parameter in heads.items() if not getattr(parameter, _LOADED, False)]
-    # A copy has lost the marks, and a model from a config never had them.
-    if type(model).__name__ in (model.config.architectures or ()):
-        return []
-    return [name for name in heads if name.partition(".")[0] in _TASK_HEADS]
+    # transformers 4 sets no marks, a copy has lost them, and a model from a config never had any.
+    task_heads, config = [name for name in heads if name.split(".")[0] in _TASK_HEADS], model.config
+    if not task_heads or type(model).__name__ not in (config.architectures or ()):
+        return task_heads
+    with suppress(OSError, ValueError):  # the config may have come from no file
+        saved, _ = config.get_config_dict(config.name_or_path, local_files_only=True)
+        if saved and len(saved.get("id2label") or range(2)) != config.num_labels:
+            return task_heads
+    return []
 
 
 def _is_guard(save: Any) -> bool:

@@ -34,6 +34,8 @@ def logits(model):
     ],
 )
 def test_all_linear_merges_to_what_trained(model_type):
+    if model_type == "recurrent_gemma" and transformers.__version__.startswith("4."):
+        pytest.skip("its recurrent state holds on to the last step's graph")
     try:
         model = zoo.small_model(model_type)
         base = logits(model).detach()
@@ -90,7 +92,12 @@ def test_trainer_warns_only_when_it_saves_the_adapters_into_the_model(tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(LoRA|adapter)")
         compat.apply_lora(model, "all-linear")
-        trainer = train(model, tmp_path, learning_rate=0.01, gradient_checkpointing=True)
+        # transformers 4 defaults to the reentrant form, which refuses a frozen embedding.
+        checkpointing = {
+            "gradient_checkpointing": True,
+            "gradient_checkpointing_kwargs": {"use_reentrant": False},
+        }
+        trainer = train(model, tmp_path, learning_rate=0.01, **checkpointing)
     with pytest.warns(UserWarning, match="Trainer.save_model.*save_adapter"):
         trainer.save_model()
     with warnings.catch_warnings():
