@@ -149,6 +149,9 @@ def as_integers(parts: Iterable[str]) -> tuple[int, ...]:
 def _check_call(call: Call, callee: Upstream, installs: Installs) -> None:
     scope, keywords = call.scope, _keywords_of(call)
     failure = Failure("arguments", "TypeError", callee.path, call.node, reached_on=installs)
+    for keyword in scope.space.restrict(keywords, installs):
+        if gate := dict(keyword.gates).get(callee.package):
+            scope.module.gated_keywords.setdefault(gate, set()).add((callee, keyword.name))
     for parameters, releases in upstream.signatures(callee):
         subset = scope.space.only(installs, callee.package, releases)
         if not subset or parameters is None:

@@ -1,5 +1,6 @@
 """The driver: checks each file, and resolves its imports from the other files of its project."""
 
+import ast
 import functools
 import gc
 import os
@@ -53,7 +54,7 @@ def check_files(files: list[Path], space: InstallSpace) -> list[FileResult]:
 
 
 def _check_shard(files: list[Path], space: InstallSpace) -> list[FileResult]:
-    project, thresholds = _Project(space), gc.get_threshold()
+    project, thresholds = Project(space), gc.get_threshold()
     gc.set_threshold(200_000)  # collecting among syntax trees would take half of the time
     try:
         return list(map(project.check, files))
@@ -61,7 +62,7 @@ def _check_shard(files: list[Path], space: InstallSpace) -> list[FileResult]:
         gc.set_threshold(*thresholds)
 
 
-class _Project:
+class Project:
     """Interprets each module at most once, whether it is checked or imported first."""
 
     def __init__(self, space: InstallSpace) -> None:
@@ -88,9 +89,18 @@ class _Project:
         except Unreadable as error:
             return FileResult(path, {unreadable(path, error)})
 
+    def may_reach_upstream(self, path: Path, text: str) -> bool:
+        return self._mentions_upstream(path) or bool(self._indirect_names(path, text))
+
+    def analyze(self, path: Path, text: str, tree: ast.Module) -> tuple[Scope, list[Failure]]:
+        """The top-level scope and the failures of a text that may replace the file's own."""
+        scope = self._new_scope(path, text)
+        visit_block(scope, tree.body)
+        return scope, list(_all_failures(scope))
+
     def _check_module(self, path: Path, absolute: Path) -> FileResult:
         text = read_source(path)
-        if not (self._mentions_upstream(absolute) or self._indirect_names(absolute, text)):
+        if not self.may_reach_upstream(absolute, text):
             check_syntax(text)
             return FileResult(path, set())
         scope = self._scopes.get(absolute) or self._interpret(absolute, text)

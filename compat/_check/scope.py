@@ -18,6 +18,7 @@ from compat._check.values import (
     Installs,
     InstallSpace,
     UnknownVersion,
+    Upstream,
     Value,
     fold,
     is_mutable_flag,
@@ -149,6 +150,8 @@ class Module:
     assignments: Counter[str] = field(default_factory=Counter)  # by name
     functions: list[Function] = field(default_factory=list)
     patched: set[tuple[str, str]] = field(default_factory=set)  # upstream's (key, attribute)
+    # The keywords that are passed to upstream behind a gate, by the gate's line.
+    gated_keywords: dict[int, set[tuple[Upstream, str]]] = field(default_factory=dict)
     notes: set[Note] = field(default_factory=set)
     evaluates_annotations: bool = True
 
