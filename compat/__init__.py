@@ -14,6 +14,7 @@ _add_former_modules()
 _EXPORTS = {
     "_utils.errors": ["Error", "Unavailable"],
     "_environment.survey": ["probe"],
+    "_environment.versions": ["installed"],
     "_registry.symbols": ["resolve"],
     "_registry.signatures": ["adapt"],
     "_registry.keywords": ["accepts"],
@@ -75,6 +76,7 @@ if _TYPE_CHECKING:
     from compat._checkpoint.resuming import low_memory_resume as low_memory_resume
     from compat._checkpoint.saving import save_checkpoint as save_checkpoint
     from compat._environment.survey import probe as probe
+    from compat._environment.versions import installed as installed
     from compat._hf.casting import disable_input_dtype_casting as disable_input_dtype_casting
     from compat._hf.masks.building import layer_masks as layer_masks
     from compat._hf.masks.kinds import mask_kinds as mask_kinds

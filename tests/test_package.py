@@ -22,7 +22,7 @@ def test_importing_loads_nothing_heavy_and_changes_nothing():
 import os, sys
 before = dict(os.environ)
 import compat
-compat.resolve, compat.adapt, compat.probe, compat.Error
+compat.resolve, compat.adapt, compat.probe, compat.Error, compat.installed("torch", ">=2")
 heavy = {"torch", "triton", "transformer_engine", "transformers", "peft", "rich", "safetensors"}
 print(sorted(heavy & set(sys.modules)), before == os.environ)
 """
@@ -69,6 +69,7 @@ def test_the_api_page_has_each_attribute_of_what_is_returned(tmp_path):
         Aliases(print, (), {}),
         Conversion({}, {}),
         ExpertsHandle(print, (), {}),
+        compat.installed("torch"),
         compat.supports("fp8"),
         compat.fp8_format(),
         *differences([(0, "a", {"te": "1"}), (1, "b", {"te": "2"})]),

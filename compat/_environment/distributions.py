@@ -20,7 +20,7 @@ from packaging.version import InvalidVersion, Version
 from compat._environment.report import Distribution
 
 # A pattern, since AMD adds a distribution name with nearly every ROCm release.
-_TE_NAME = re.compile(r"transformer-engine(-.+)?|tealite")
+TE_NAME = re.compile(r"transformer-engine(-.+)?|tealite")
 TRITON_NAMES = ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
 
 
@@ -37,7 +37,7 @@ def parse_version(spelling: object) -> Version | None:
 def te_distributions() -> tuple[Distribution, ...]:
     """Every distribution that is a part of Transformer Engine, from either vendor, by name."""
     owners = reversed(installed_owners())  # the first on the path is the one in use, so it wins
-    versions = {owner.name: owner.version for owner in owners if _TE_NAME.fullmatch(owner.name)}
+    versions = {owner.name: owner.version for owner in owners if TE_NAME.fullmatch(owner.name)}
     return tuple(Distribution(*entry) for entry in sorted(versions.items()))
 
 
@@ -91,10 +91,14 @@ class Owner:
 
     def is_hidden_by(self, file: Path) -> bool:
         """Whether the module was loaded from this file in place of the one that pip installed."""
-        if not (self.installed and self._lists(top_module(file))):
-            return False
-        own = self.installed.locate_file("/".join(_parts_in_site(file)))
-        return Path(str(own)).resolve() != file.resolve()
+        tops = (top_module(file), _parts_in_site(file)[0])  # the second may be a namespace
+        return any(map(self._lists, tops)) and not self._is_beside(file)
+
+    def has_installed(self, file: Path) -> bool:
+        """Whether pip put this module's file there for it, as source or as bytecode."""
+        return self._is_beside(file) and self._lists(
+            "/".join(_parts_in_site(file)).removesuffix(file.suffix)
+        )
 
     def source(self) -> str | None:
         """The arguments that make pip build it again from the same checkout or commit."""
@@ -106,6 +110,13 @@ class Owner:
             if os.path.isdir(folder):  # noqa: PTH112 (Path's can raise)
                 return "-e " * bool(origin["dir_info"].get("editable")) + shlex.quote(folder)
         return None
+
+    def _is_beside(self, file: Path) -> bool:
+        """Whether the file is in the site folder that holds this distribution."""
+        if self.installed is None:
+            return False
+        own = self.installed.locate_file("/".join(_parts_in_site(file)))
+        return Path(str(own)).resolve() == file.resolve()
 
     def _lists(self, path: str) -> bool:
         """Whether its record has this module, package or file."""

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import traceback
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from compat._environment.bytecode import code_in
@@ -106,18 +107,30 @@ def assume_failure(module: str, failure: Failure) -> None:
 
 
 def module_file(module: str) -> Path | None:
-    """The file of a top-level module. A bare folder, as an uninstall leaves, has none."""
+    """A module's file, found without an import. A bare folder, as an uninstall leaves, has none."""
+    top, *parts = module.split(".")
     try:
-        spec = importlib.util.find_spec(module)
+        spec = importlib.util.find_spec(top)
+        for part in parts:  # `find_spec` would import the parents
+            folders = list(spec.submodule_search_locations or ()) if spec else []
+            spec = PathFinder.find_spec(part, folders)
     except (ImportError, ValueError):
         return None
     return Path(spec.origin) if spec and spec.origin else None
 
 
 def package_directory(package: str) -> Path | None:
-    """Where a top-level package lives."""
+    """Where a package lives."""
     file = module_file(package)
     return file.parent if file else None
+
+
+def text_of(file: Path) -> str:
+    """A file's text, or nothing if it cannot be read."""
+    try:
+        return file.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
 
 
 def try_without_gpu(module: str) -> None:

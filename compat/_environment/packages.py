@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 
 from compat._environment.diagnosis import describe_mix, diagnose
-from compat._environment.distributions import TRITON_NAMES, owner_named, parse_version
+from compat._environment.distributions import parse_version
 from compat._environment.importing import (
     import_failure,
     known_failure,
@@ -14,16 +14,14 @@ from compat._environment.importing import (
 )
 from compat._environment.report import Package, TransformerEngine, Vendor
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE, find_te
+from compat._environment.versions import find_install
 from compat._utils.errors import Unavailable
 
 
 def find_package(name: str) -> Package:
-    """The package as its metadata describes it, without importing it."""
-    if package_directory(name) is None:
-        return Package("absent")
-    names = TRITON_NAMES if name == "triton" else (name,)
-    owner = next(filter(None, map(owner_named, names)), None)
-    return Package("installed", parse_version(owner.version) if owner else None)
+    """The package as its files describe it, without importing it."""
+    found = find_install(name) if package_directory(name) else None
+    return Package("installed", found.version) if found else Package("absent")
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from compat._environment.distributions import parse_version, te_distributions
-from compat._environment.importing import package_directory
+from compat._environment.importing import package_directory, text_of
 from compat._environment.report import Distribution, TransformerEngine, Vendor
 
 TE_PACKAGE = "transformer_engine"
@@ -25,7 +25,7 @@ def find_te(torch_vendor: Vendor | None) -> TransformerEngine:
     # AMD's meta package is optional, and then any other part carries the version.
     declared = getattr(sys.modules.get(TE_PACKAGE), "__version__", None)
     spellings = (declared, *(part.version for part in distributions))
-    version = next(filter(None, map(_upstream_version, spellings)), None)
+    version = next(filter(None, map(upstream_version, spellings)), None)
     vendor = _vendor(directory, distributions, torch_vendor)
     return TransformerEngine("installed", version, vendor, distributions=distributions)
 
@@ -33,12 +33,12 @@ def find_te(torch_vendor: Vendor | None) -> TransformerEngine:
 def mixed_parts(te: TransformerEngine) -> str:
     """Lists its parts if they are from different releases, and is empty otherwise."""
     parts = [part for part in te.distributions if _PART.fullmatch(part.name)]
-    versions = filter(None, (_upstream_version(part.version) for part in parts))
+    versions = filter(None, (upstream_version(part.version) for part in parts))
     is_mix = len({version.release for version in versions}) > 1
     return ", ".join(f"{part.name} {part.version}" for part in parts) if is_mix else ""
 
 
-def _upstream_version(spelling: object) -> Version | None:
+def upstream_version(spelling: object) -> Version | None:
     """The version in NVIDIA's numbering: a fork's "0.1.0+te2.9.0" is "2.9.0+fork0.1.0"."""
     version = parse_version(spelling)
     base = re.search(r"\bte\.?v?(\d+\.\d+(\.\d+)?)", version.local or "") if version else None
@@ -59,7 +59,7 @@ def _vendor(
         return "cuda"
     if directory is None:
         return torch_vendor or "cuda"
-    if "ROCM_VERSION:" in _text(directory / "build_info.txt"):
+    if "ROCM_VERSION:" in text_of(directory / "build_info.txt"):
         return "rocm"
     if _is_amd_source(directory):  # which also builds for CUDA
         return torch_vendor or "rocm"
@@ -71,12 +71,5 @@ def _is_amd_source(directory: Path) -> bool:
         (directory / "pytorch/triton_kernels").is_dir()
         or (directory / "lib/ck_jit").is_dir()
         # Bytecode holds its names as plain text too.
-        or any("te_rocm_build" in _text(file) for file in directory.glob("common/__init__.py*"))
+        or any("te_rocm_build" in text_of(file) for file in directory.glob("common/__init__.py*"))
     )
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""
