@@ -11,7 +11,7 @@ from compat._registry.signatures import ADAPTED
 from compat._registry.symbols import suggestions
 
 _JSON_VERSION = 1
-_LEFT_OUT = " It lies in a part that is left out, such as compiled code or transformers' models."
+_LEFT_OUT = " It lies in a part that is left out, such as compiled code or a newer model."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

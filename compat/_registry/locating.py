@@ -14,7 +14,7 @@ from compat._environment.te_install import TE_MODULE, TE_PACKAGE
 from compat._registry import sources
 from compat._registry.catalogue.parameters import is_same_object
 from compat._registry.catalogue.queries import TITLES
-from compat._registry.catalogue.records import closest, indices, name_of, path_of
+from compat._registry.catalogue.records import closest, indices, model_of, name_of, path_of
 from compat._registry.names import TE_PACKAGES, Meaning, ambiguity, is_path, meaning_of, path_for
 from compat._utils.errors import Unavailable
 
@@ -160,7 +160,8 @@ def _keys_to_try(meaning: Meaning, package: Package) -> Iterator[str]:
     yield from sorted(lineage, key=distance)
     if not meaning.key.endswith(":"):
         yield from _loaded_importers(meaning)
-    yield from _look_alikes(meaning, release)
+    if not model_of(meaning.key):  # models share too many names with each other
+        yield from _look_alikes(meaning, release)
 
 
 def _loaded_importers(meaning: Meaning) -> Iterator[str]:

@@ -15,6 +15,8 @@ from compat._registry.catalogue.records import (
     OFFERS_COMPILED,
     closest,
     indices,
+    is_left_out,
+    model_of,
     name_of,
     path_of,
     runs,
@@ -23,8 +25,9 @@ from compat._utils.errors import InvalidType, InvalidValue
 
 TE_PACKAGES = (TE_PACKAGE, "transformer_engine_torch")
 PACKAGES = (*TE_PACKAGES, "transformers", "peft")
-# Where a package's top-level exports are.
-TOP_LEVEL = {package: package for package in TITLES} | {TE_PACKAGE: TE_MODULE}
+# The packages that have bare names, in the order in which they get one that they share, and where
+# their top-level exports are.
+TOP_LEVEL = {TE_PACKAGE: TE_MODULE, "transformers": "transformers", "peft": "peft"}
 PINNED = FOLDER / "pinned.txt"
 
 
@@ -124,7 +127,7 @@ def path_for(name: str) -> str | None:
     if is_path(name):
         return name
     bare, *attributes = name.split(".")
-    paths = [_pinned()[bare]] if bare in _pinned() else bare_paths(bare, map(load, TITLES))
+    paths = [_pinned()[bare]] if bare in _pinned() else bare_paths(bare, map(load, TOP_LEVEL))
     if len(paths) > 1:
         raise ambiguity(bare, paths)
     # It can only be a module, such as `te` or `apex`, which no later release would bring either.
@@ -164,7 +167,7 @@ def bare_paths(name: str, catalogues: Iterable[Catalogue]) -> list[str]:
 
 
 def _belongs_to_a_model(catalogue: Catalogue, name: str) -> bool:
-    if f"{catalogue.root}{name}" in catalogue.entries:
+    if f"{catalogue.root}{name}" in catalogue.main.entries:
         return True
     return catalogue.may_belong_to_a_model(name) and name not in load("peft").keys_by_name
 
@@ -180,7 +183,7 @@ def meaning_of(path: str, version: Version | None = None) -> Meaning | None:
     None if no release has the path.
     """
     parts = path.split(".")
-    if parts[0] not in TITLES:
+    if parts[0] not in TITLES or (parts[0] == "megatron" and is_left_out(path)):
         return None
     catalogue = load(parts[0])
     near = catalogue.releases.most_like(version)
@@ -204,9 +207,14 @@ def is_known(name: str) -> bool:
     meaning = meaning_of(path) if path else None
     if meaning is None:
         return path is not None
-    newest = meaning.catalogue.releases.newest
-    is_unlisted = meaning.key.endswith(":") and meaning.definition(newest)
-    return bool(meaning.is_rocm_only or meaning.releases or is_unlisted)
+    catalogue = meaning.catalogue
+    is_unlisted = meaning.key.endswith(":") and meaning.definition(catalogue.releases.newest)
+    # Each release of transformers brings new models, and new classes for old ones.
+    is_exported = meaning.key == catalogue.root and meaning.attributes
+    is_models = model_of(str(path)) or (
+        is_exported and catalogue.may_belong_to_a_model(meaning.attributes[0])
+    )
+    return bool(meaning.is_rocm_only or meaning.releases or is_unlisted or is_models)
 
 
 def ambiguity(name: str, paths: Iterable[str]) -> InvalidValue:
@@ -235,7 +243,7 @@ def read_pins(text: str) -> dict[str, str]:
 def histories(name: str) -> list[History]:
     """A history for each object that the name may mean."""
     bare, *attributes = name.split(".")
-    starts = [bare] if is_path(name) else bare_paths(bare, map(load, TITLES))
+    starts = [bare] if is_path(name) else bare_paths(bare, map(load, TOP_LEVEL))
     meanings = filter(None, (meaning_of(".".join((start, *attributes))) for start in starts))
     return [history(meaning) for meaning in meanings if meaning.releases or meaning.is_rocm_only]
 
@@ -267,7 +275,7 @@ def _exports(meaning: Meaning) -> dict[str, int]:
     """The packages and former homes that import it. Other modules' imports are no exports."""
     catalogue, found = meaning.catalogue, {}
     for name in dict.fromkeys(map(name_of, meaning.lineage)):
-        for key in catalogue.keys_by_name.get(name, ()):
+        for key in catalogue.keys_near(meaning.key, name):
             imported = catalogue.listed_in(key) & ~catalogue.defined_in(key)
             offered = indices(imported if key in meaning.lineage else catalogue.exported_in(key))
             same = (at for at in offered if catalogue.definition(key, at) in meaning.lineage)

@@ -22,7 +22,7 @@ from zipimport import zipimporter
 from compat._environment import bytecode
 from compat._environment.importing import package_directory
 from compat._registry.catalogue.parameters import Shape, shape_of
-from compat._registry.catalogue.records import is_left_out
+from compat._registry.catalogue.records import is_left_out, model_of
 
 UNREADABLE = shape_of("unreadable", ())
 # Finds the few files worth parsing. Indented lines count, for what is defined under an `if`.
@@ -72,7 +72,8 @@ def _walk(folder: _Folder, package: str) -> Iterator[tuple[str, _File]]:
         for entry in folder.iterdir():
             stem, _, suffix = entry.name.partition(".")
             module = f"{package}.{stem}".removesuffix(".__init__")
-            if not stem.isidentifier() or stem == "__pycache__" or is_left_out(module):
+            is_skipped = is_left_out(module) or model_of(module)
+            if not stem.isidentifier() or stem == "__pycache__" or is_skipped:
                 continue
             if suffix in ("py", "pyc"):
                 yield module, _File(folder, stem)

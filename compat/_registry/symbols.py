@@ -7,10 +7,10 @@ from typing import Any
 
 from compat._environment.te_install import TE_PACKAGE
 from compat._registry import sources
-from compat._registry.catalogue.queries import TITLES, load
+from compat._registry.catalogue.queries import load
 from compat._registry.catalogue.records import child_key, name_of, path_of
 from compat._registry.locating import Broken, Home, locate, read, require_package
-from compat._registry.names import PACKAGES, check_name, meaning_of, path_for
+from compat._registry.names import PACKAGES, TOP_LEVEL, check_name, meaning_of, path_for
 from compat._utils.compiling import constant_when_compiled
 from compat._utils.errors import Unavailable, did_you_mean
 
@@ -111,7 +111,7 @@ def suggestions(name: str) -> str:
     """A sentence that suggests similar names, with a leading space. Empty if there are none."""
     path = path_for(name)
     if path is None:
-        known = (n for c in map(load, TITLES) for n in c.keys_by_name if c.definitions_named(n))
+        known = (n for c in map(load, TOP_LEVEL) for n in c.keys_by_name if c.definitions_named(n))
         return did_you_mean(name.partition(".")[0], known)
     meaning = meaning_of(path)
     if meaning is None or not meaning.attributes:

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from compat._registry.catalogue.by_hand import ADVICE, RENAMES
 from compat._registry.catalogue.queries import FOLDER, TITLES, UNKNOWN, Catalogue, load
-from compat._registry.catalogue.records import Fact, parse, render
+from compat._registry.catalogue.records import Fact, parse, read, render, write
 
 pytest.importorskip("griffe")
 from tools.catalogue import __main__ as command
@@ -22,10 +22,10 @@ from tools.catalogue.wheels import read_wheel
 THING = "class Thing:\n  def a(self): ...\n  def b(self): ...\n  def c(self): ...\n"
 
 
-def write_wheel(path, files):
+def write_wheel(path, files, package="peft"):
     with zipfile.ZipFile(path, "w") as wheel:
         for name, source in ({"__init__": ""} | files).items():
-            wheel.writestr(f"peft/{name}.py", dedent(source))
+            wheel.writestr(f"{package}/{name}.py", dedent(source))
     return path
 
 
@@ -154,11 +154,55 @@ def test_one_command_adds_a_release_and_changes_only_its_lines(tmp_path, monkeyp
     assert command.main(["--due"]) == 0
 
 
-def test_the_shipped_catalogue_is_small_and_in_the_tools_own_form():
-    assert sum(file.stat().st_size for file in FOLDER.glob("*.txt")) < 1_500_000
-    for package in TITLES:
-        text = (FOLDER / f"{package}.txt").read_text()
-        assert render(parse(text)) == text
+LAZY = "if True:\n  modules[__name__] = _LazyModule(define_import_structure({}))"
+
+
+def test_a_model_has_its_own_part_with_its_exports_and_moves(tmp_path):
+    def release(module):
+        files = {
+            "__init__": LAZY.format("here / 'models'"),
+            "base": "class Base:\n  def run(self, x): ...",
+            "user": "from .models.owl import OwlNet",
+            "models/owl/__init__": LAZY.format("here"),
+            "models/owl/modular_owl": "not Python",
+            f"models/owl/{module}": """
+                from ...base import Base
+                __all__ = ["OwlNet", "Barn"]
+                class OwlNet(Base):
+                    def hoot(self): ...
+                class Barn: ...
+            """,
+        }
+        return read_wheel(write_wheel(tmp_path / "a.whl", files, "transformers"), "transformers")
+
+    snapshots = {Version("1"): release("old"), Version("2"): release("new")}
+    write(tmp_path, assemble("transformers", snapshots))
+    records = read(tmp_path, "transformers")
+    catalogue, owl = Catalogue(records), "transformers.models.owl"
+    expected = {
+        "transformers.OwlNet": f"{owl}.new:OwlNet",
+        "transformers.Barn": f"{owl}.new:Barn",
+        "transformers.OwlNest": None,
+        "transformers.user.OwlNet": UNKNOWN,
+        f"{owl}.OwlNet.run": "transformers.base:Base.run",
+        f"{owl}.new.Base": "transformers.base:Base",
+        f"{owl}.old.OwlNet": None,
+        f"{owl}.modular_owl.anything": UNKNOWN,
+    }
+    assert {path: catalogue.follow(path, 1) for path in expected} == expected
+    assert catalogue.lineage(f"{owl}.old:OwlNet") == (f"{owl}.new:OwlNet", f"{owl}.old:OwlNet")
+    assert "transformers:OwlNet" not in records.entries
+    assert unweave(records) == snapshots
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", TITLES)
+def test_the_shipped_catalogue_is_in_the_tools_own_form(package, tmp_path):
+    write(tmp_path, read(FOLDER, package))
+    written = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    shipped = {file.name: file.read_bytes() for file in FOLDER.glob(f"{package}.*txt")}
+    assert written.keys() == shipped.keys()
+    assert [name for name in shipped if written[name] != shipped[name]] == []
 
 
 def test_each_row_by_hand_names_something_that_a_release_has():

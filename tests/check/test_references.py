@@ -13,7 +13,7 @@ CASES = {
         from transformer_engine.pytorch import no_such_name  # import 2.8-2.21
         from transformers.modeling_utils import no_init_weights  # import 5.0-5.27.1
         from transformers.modeling_attn_mask_utils import AttentionMaskConverter  # import 5.24-5.24
-        from transformers.models.gemma4.modeling_gemma4 import A, B  # import 5.0-5.4
+        from transformers.models.gemma4.modeling_gemma4 import Gemma4Model  # import 5.0-5.4
         from transformers import AdamW  # import 5.0-5.27.1
         from transformers import AutoModelForVision2Seq  # import 5.0-5.27.1
     """,
@@ -24,7 +24,7 @@ CASES = {
         from transformer_engine.pytorch.module.base import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer
         from transformers import GPT2Model, LlamaForCausalLM, Speech2TextModel, __version__
-        from transformers.models.llama.modeling_llama import anything
+        from transformers.models.gemma.modular_gemma import anything
         from transformers.tokenization_utils import PreTrainedTokenizer
         from transformers.pipelines import TextGenerationPipeline
         from .transformers import own_name

@@ -162,7 +162,7 @@ def has_unseen_namesake(name):
 
 
 def test_every_bare_name(history, release):
-    packages = list(queries.TITLES)
+    packages = list(names.TOP_LEVEL)
     earlier = [queries.load(package) for package in packages[: packages.index(PACKAGE)]]
     own = [name for name in history.homes if not names.bare_paths(name, earlier)]
     assert_none({name: fault_of_bare_name(history, release, name) for name in own})

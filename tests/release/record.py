@@ -3,6 +3,7 @@
 Run it once for each release, with that release first on the path.
 """
 
+import gzip
 import json
 import sys
 from pathlib import Path
@@ -84,6 +85,8 @@ def main(folder):
         part.__name__: part() for part in (surface.signatures, surface.flags, surface.attributes)
     }
     (folder / "api.json").write_text(json.dumps(api, indent=1) + "\n")
+    bare_names = json.dumps(surface.bare_names()).encode()
+    (folder / "bare-names.json.gz").write_bytes(gzip.compress(bare_names, mtime=0))
     for name, build in MODELS.items():
         torch.manual_seed(0)
         model = build()

@@ -11,6 +11,8 @@ import torch
 
 import compat
 from compat._cli import main
+from compat._registry.catalogue.queries import load
+from compat._registry.names import TOP_LEVEL, bare_paths
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -57,6 +59,16 @@ def _flags(parser):
                 "choices": action.choices and list(action.choices),
             }
     yield parser.prog, own
+
+
+def bare_names():
+    """The path of each unambiguous one, among the catalog's names and transformers' exports."""
+    import transformers
+
+    catalogs = [load(package) for package in TOP_LEVEL]
+    names = {*dir(transformers), *(name for known in catalogs for name in known.keys_by_name)}
+    found = {name: bare_paths(name, catalogs) for name in sorted(filter(str.isidentifier, names))}
+    return {name: paths[0] for name, paths in found.items() if len(paths) == 1}
 
 
 def attributes():

@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from compat._registry.catalogue.queries import FOLDER, Catalogue
-from compat._registry.catalogue.records import parse, render
-from compat._registry.names import PINNED, read_pins
+from compat._registry.catalogue.records import read, write
+from compat._registry.names import PINNED, TOP_LEVEL, read_pins
 from tools.catalogue import index
 from tools.catalogue.pins import new_pins
 from tools.catalogue.weaving import assemble, unweave
@@ -22,7 +22,7 @@ def main(arguments=None):
     parser.add_argument("--wheels", type=Path, metavar="DIR", help="where to keep the downloads")
     options = parser.parse_args(arguments)
 
-    before = {name: parse((FOLDER / f"{name}.txt").read_text("utf-8")) for name in index.COVERED}
+    before = {name: read(FOLDER, name) for name in index.COVERED}
     due = {
         package: sorted(set(index.published(package)) - set(records.releases.versions))
         for package, records in before.items()
@@ -37,9 +37,9 @@ def main(arguments=None):
         for package, records in before.items():
             wanted = [*due[package], *(records.releases.versions if options.again else ())]
             wheels = {v: index.wheel(package, v, options.wheels or Path(temporary)) for v in wanted}
-            read = {version: read_wheel(wheel, package) for version, wheel in wheels.items()}
-            if read:
-                after[package] = assemble(package, unweave(records) | read)
+            if wheels:
+                new = {version: read_wheel(wheel, package) for version, wheel in wheels.items()}
+                after[package] = assemble(package, unweave(records) | new)
     _write(before, after)
     return 0
 
@@ -47,15 +47,19 @@ def main(arguments=None):
 def _write(before, after):
     """Write the files. Called last, so that a failure leaves the old catalogue in place."""
     pinned = PINNED.read_text("utf-8")
-    pins = new_pins(
-        *([Catalogue(records) for records in side.values()] for side in (before, after))
-    )
+    bare = [package for package in TOP_LEVEL if package in before]
+    pins = new_pins(*([Catalogue(side[package]) for package in bare] for side in (before, after)))
     lines = [f"{name} {path}\n" for name, path in pins.items() if name not in read_pins(pinned)]
     PINNED.write_text("".join((pinned, *lines)), "utf-8")
     for package, records in after.items():
-        (FOLDER / f"{package}.txt").write_text(render(records), "utf-8")
-        for old, new in sorted(set(records.moves) - set(before[package].moves)):
-            print(f"moved: {old} to {new}")
+        if records is not before[package]:
+            for old, new in sorted(_moves(records) - _moves(before[package])):
+                print(f"moved: {old} to {new}")
+            write(FOLDER, records)
+
+
+def _moves(records):
+    return {move for part in (records, *records.models.values()) for move in part.moves}
 
 
 if __name__ == "__main__":

@@ -18,8 +18,8 @@ def find_moves(catalogue: Catalogue, snapshots):
             gone[name_of(key)][key] = release - 1
         for key in now - was:
             gone[name_of(key)].pop(key, None)
-        shared = before.keys() & after.keys()
-        moves += _match(catalogue, release, gone, now - was, shared)
+        if arrived := now - was:
+            moves += _match(catalogue, release, gone, arrived, before.keys() & after.keys())
     return sorted({move for move in moves if move[::-1] not in moves or move[0] < move[1]})
 
 

@@ -8,12 +8,12 @@ def new_pins(before, after):
     pins = {}
     for name in sorted({name for catalogue in before for name in catalogue.keys_by_name}):
         old, new = bare_paths(name, before), bare_paths(name, after)
-        if len(old) == 1 and old != new and not _is_one_object(old + new, after):
+        if len(old) == 1 and old != new and not is_one_object(old + new, after):
             pins[name] = old[0]
     return pins
 
 
-def _is_one_object(paths, catalogues):
+def is_one_object(paths, catalogues):
     lineages = set()
     for path in paths:
         catalogue = next(known for known in catalogues if path.startswith(f"{known.package}."))

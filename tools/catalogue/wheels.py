@@ -1,8 +1,11 @@
 """Reads a wheel into a snapshot: what each key is in that release."""
 
+import functools
 import re
+import sys
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import accumulate
 from pathlib import Path
 
 from compat._registry.catalogue.queries import UNKNOWN
@@ -10,57 +13,64 @@ from compat._registry.catalogue.records import (
     DEFINITIONS,
     Fact,
     is_left_out,
-    is_named_after,
     lists_member,
-    model_names,
-    name_of,
+    model_of,
 )
 from tools.catalogue.modules import Module, read_module
 
 _NEUTRAL_BASES = {"object", "abc.ABC", "enum.Enum", "typing.Generic", "typing.Protocol"}
 _HOOKS = ("__init__", "__new__", "__call__", "__init_subclass__")
+_COMPILED = re.compile(r"cpython-[\w-]+\.so")
+_IMAGE_PROCESSING = re.compile(r"transformers\.models\.(?!auto)\w+\.image_processing_(?!pil_)\w+")
 _UNREAD = Module({}, [], None, [], {}, lazy_folder="")
 
 
 def read_wheel(path: Path, package: str) -> dict[str, Fact]:
-    modules, of_models = {}, set()
+    modules = {}
     with zipfile.ZipFile(path) as wheel:
         for file in wheel.namelist():
-            parts = file.removesuffix(".py").split("/")
-            if not (file.endswith(".py") and parts[0] == package):
+            stem, _, suffix = file.partition(".")
+            parts = stem.split("/")
+            if not (parts[0] == package and (suffix == "py" or _COMPILED.fullmatch(suffix))):
                 continue
             is_package = parts[-1] == "__init__"
             name = ".".join(parts[:-1] if is_package else parts)
             if not all(map(str.isidentifier, parts)) or parts[-1] == "__main__":
                 continue
-            if not is_left_out(name):
+            if suffix == "py" and not is_left_out(name):
                 modules[name] = read_module(name, is_package, wheel.read(file))
+            elif package == "megatron" and is_left_out(name):  # other distributions add to these
+                continue
             elif not is_left_out(name.rpartition(".")[0]):
                 modules[name] = _UNREAD
-            elif name.startswith("transformers.models."):
-                of_models.update(_listed_exports(wheel.read(file).decode()))
     for name in list(modules):  # folders with no `__init__.py` import too
         while name := name.rpartition(".")[0]:
             modules.setdefault(name, _UNREAD._replace(lazy_folder=None))
-    models = model_names(modules)
-    odd = (name for name in of_models if not is_named_after(name, models))
-    outside = {f"{package}:{name}": Fact("outside") for name in odd}
-    return outside | _Linker(package, modules).snapshot()
+    facts = _Linker(package, modules).snapshot()
+    return {sys.intern(key): _shared(fact) for key, fact in facts.items()}
 
 
-def _listed_exports(source):
-    listing = re.search(r"^__all__ = \[(.*?)\]", source, re.MULTILINE | re.DOTALL)
-    return re.findall(r'"(\w+)"', listing[1]) if listing else []
+@functools.cache
+def _shared(fact):
+    """One object for equal facts, of which transformers' releases have millions."""
+    return fact
 
 
 def _without_obvious_targets(facts):
-    """Most imports are of the only definition with their name, and need not change if it moves."""
-    defined = Counter(key.partition(":")[2] for key in facts if facts[key].kind in DEFINITIONS)
+    """Most imports are of the only definition with their name, and need not change if it moves.
+
+    Within a model, the model's definitions count too.
+    """
+    definitions = (key for key, fact in facts.items() if fact.kind in DEFINITIONS)
+    defined = Counter((model_of(key), key.partition(":")[2]) for key in definitions)
 
     def is_obvious(key, fact):
-        name = name_of(key)
-        is_plain_import = fact.kind == "from" and fact.tokens[0].endswith(f":{name}")
-        return is_plain_import and defined[name] == 1 and fact.tokens[0] in facts
+        name = key.partition(":")[2].rpartition(".")[2]
+        if not (fact.kind == "from" and name and fact.tokens[0].endswith(f":{name}")):
+            return False
+        near = {None, model_of(key)}
+        is_near = fact.tokens[0] in facts and model_of(fact.tokens[0]) in near
+        return is_near and sum(defined[model, name] for model in near) == 1
 
     return {key: Fact("from") if is_obvious(key, fact) else fact for key, fact in facts.items()}
 
@@ -71,11 +81,20 @@ class _Linker:
     def __init__(self, package, modules):
         self.package, self.modules = package, modules
         self.open = {name for name, module in modules.items() if module.lazy_folder is not None}
+        self.open |= {"megatron"}  # a namespace package
         self.legacy = {
             f"{name}.{old}": f"{name}.{new}"
             for name, module in modules.items()
             for old, new in module.legacy.items()
         }
+        # With this one, transformers also began to serve its models' former fast image processors.
+        if "transformers.image_processing_utils_fast" in self.legacy:
+            served = filter(_IMAGE_PROCESSING.fullmatch, modules)
+            self.legacy |= {f"{new}_fast": new for new in served if f"{new}_fast" not in modules}
+        self.under = defaultdict(list)
+        for name in modules:
+            for folder in accumulate(name.split(".")[:-1], "{}.{}".format):
+                self.under[folder].append(name)
         self.scopes = {}
 
     def snapshot(self):
@@ -87,7 +106,9 @@ class _Linker:
                 if is_listed and (not classes or f"{module}:{'.'.join(classes)}" in facts):
                     linked = self._link(f"{module}:{name}", fact)
                     facts |= {f"{module}:{name}": linked} if linked else {}
-            facts[f"{module}:"] = Fact("module", ("open",) if module in self.open else ())
+            # A model's lazy package has no more than its modules' `__all__` lists.
+            is_open = module in self.open and not (model_of(module) and self.under[module])
+            facts[f"{module}:"] = Fact("module", ("open",) if is_open else ())
         return _without_obvious_targets(facts)
 
     def _scope(self, name):
@@ -111,18 +132,19 @@ class _Linker:
             yield from ((source, export) for export in self.modules[source].exports or list(public))
         if module.lazy_folder is not None:
             folder = f"{name}.{module.lazy_folder}".rstrip(".")
-            for source in self._modules_under(folder):
+            for source in self.under[folder]:
+                if name == "transformers.models" and model_of(source):  # it stays open for those
+                    continue
                 yield from ((source, export) for export in self.modules[source].exports or ())
         for served in module.served:
             for folder in (name, name.rpartition(".")[0]):
                 homes = [
-                    inner for inner in self._modules_under(folder) if self._defines(inner, served)
+                    inner
+                    for inner in self.under[folder]
+                    if model_of(inner) == model_of(name) and self._defines(inner, served)
                 ]
                 if len(homes) == 1:
                     yield homes[0], served
-
-    def _modules_under(self, folder):
-        return (module for module in self.modules if module.startswith(f"{folder}."))
 
     def _defines(self, module, name):
         return self.modules[module].facts.get(name, Fact("from")).kind != "from"
@@ -130,11 +152,11 @@ class _Linker:
     def _link(self, key, fact):
         if fact.kind == "class":
             bases = (base for base in fact.tokens if base not in _NEUTRAL_BASES)
-            found = (self._follow(base) or UNKNOWN for base in bases)
+            found = (self._target(key, base) or UNKNOWN for base in bases)
             return Fact("class", tuple(base if base != key else UNKNOWN for base in found))
         if fact.kind not in ("from", "copy"):
             return fact
-        target = self._follow(fact.tokens[0])
+        target = self._target(key, fact.tokens[0])
         if fact.kind == "copy" and not (self._is_class_or_function(target) and target != key):
             return Fact("value")
         if target is None or target == f"{key.replace(':', '.')}:":  # dangling, or a submodule
@@ -142,6 +164,13 @@ class _Linker:
         if target == UNKNOWN:
             return Fact("outside")
         return Fact("from", (target,))
+
+    def _target(self, key, path):
+        """As `_follow`, but only the top level leads into a model from outside the models."""
+        target = self._follow(path)
+        enters_a_model = target and model_of(target) and not model_of(key)
+        is_hidden = enters_a_model and not key.startswith("transformers:") and target.count(".") > 2
+        return UNKNOWN if is_hidden else target
 
     def _is_class_or_function(self, key):
         module, _, name = (key or "").partition(":")

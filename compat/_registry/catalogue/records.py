@@ -15,15 +15,20 @@ none is given it is that of the enclosing line, so a new release changes only th
     m method          the same, after `self`
     v value
     f from            the definition's key; none if it is the release's only one of that name
-    o outside         none: it is imported from another package, or from a model
+    o outside         none: it is imported from another package, or from a model by what is no model
 
 Lines that start with `>` give the old and the new key of a definition that moved.
+
+transformers' models are in a file of their own, in which a line `= folder` starts each one's part.
+A part also holds the top-level exports that are named after its model.
 """
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate, groupby
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
@@ -34,8 +39,10 @@ DEFINITIONS = ("module", "class", "def", "method", "value")
 _KINDS = dict(zip("Mcdmvfo", (*DEFINITIONS, "from", "outside"), strict=True))
 _LETTERS = {kind: letter for letter, kind in _KINDS.items()}
 _LEFT_OUT = re.compile(
-    r"transformers\.(models\.(?!auto\b)|utils\.dummy_)|transformer_engine\.jax\b"
+    r"transformers\.(models\.[\w.]+\.(modular|convert)_|utils\.dummy_)"
+    r"|transformer_engine\.jax\b|megatron\.(?!core\b)"
 )
+_MODEL = re.compile(r"transformers\.models\.(?!auto\b)(\w+)")
 # The one package whose imports from outside are exports: kernels of TE's compiled extension.
 OFFERS_COMPILED = "transformer_engine.pytorch.optimizers"
 _SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]|\d")
@@ -92,6 +99,7 @@ class Records(NamedTuple):
     releases: Releases
     entries: dict[str, list[Entry]]
     moves: list[tuple[str, str]]  # the old key and the new key of one object
+    models: Mapping[str, "Records"] = {}  # by folder
 
 
 def indices(releases: int) -> Iterator[int]:
@@ -127,11 +135,47 @@ def name_of(key: str) -> str:
     return path_of(key).rpartition(".")[2]
 
 
+def read(folder: Path, package: str) -> Records:
+    """A package's records. Those of a model are read when they are asked for."""
+    records = parse((folder / f"{package}.txt").read_text(encoding="utf-8"))
+    models = folder / f"{package}.models.txt"
+    return records._replace(models=_Models(models, records)) if models.exists() else records
+
+
+def write(folder: Path, records: Records) -> None:
+    (folder / f"{records.package}.txt").write_text(render(records), "utf-8")
+    if records.models:
+        parts = ((f"= {name}", *_lines(records.models[name])) for name in sorted(records.models))
+        text = "".join(f"{line}\n" for part in ([_FORMAT], *parts) for line in part)
+        (folder / f"{records.package}.models.txt").write_text(text, "utf-8")
+
+
+class _Models(Mapping[str, Records]):
+    def __init__(self, file: Path, main: Records) -> None:
+        self._file, self._main = file, main
+
+    def __getitem__(self, name: str) -> Records:
+        with self._file.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as text:
+            if (start := text.find(f"\n= {name}\n".encode())) < 0:
+                raise KeyError(name)
+            part = text[start + 1 : text.find(b"\n= ", start + 1)]
+        return _parse_lines(self._main.package, self._main.releases, part.decode().splitlines()[1:])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(re.findall(r"\n= (\w+)", self._file.read_text(encoding="utf-8")))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 def parse(text: str) -> Records:
     form, package, listing, *lines = text.splitlines()
     if form != _FORMAT:
         raise ValueError(f"The catalogue starts with {form!r}, not {_FORMAT!r}.")
-    releases = Releases(listing.split())
+    return _parse_lines(package, Releases(listing.split()), lines)
+
+
+def _parse_lines(package: str, releases: Releases, lines: list[str]) -> Records:
     index = {_brief(version): at for at, version in enumerate(releases.versions)}
 
     @functools.cache
@@ -167,7 +211,8 @@ def parse(text: str) -> Records:
 
 
 def render(records: Records) -> str:
-    return "".join(f"{line}\n" for line in _lines(records))
+    head = (_FORMAT, records.package, " ".join(map(str, records.releases.versions)))
+    return "".join(f"{line}\n" for line in (*head, *_lines(records)))
 
 
 def _lines(records: Records) -> Iterator[str]:
@@ -181,7 +226,6 @@ def _lines(records: Records) -> Iterator[str]:
         module, _, name = key.partition(":")
         return [module, *name.split(".")]
 
-    yield from (_FORMAT, package, " ".join(map(str, releases.versions)))
     for key in sorted(records.entries, key=order):
         outer = parent_key(key)
         outer_releases = records.entries[outer][-1].releases if outer else releases.all
@@ -208,21 +252,28 @@ def _brief(version: Version) -> str:
 
 
 def is_left_out(module: str) -> bool:
-    """True of transformers' models and its placeholders, and of TE's JAX side."""
+    """True of transformers' scripts and placeholders, TE's JAX side, and Megatron beyond Core."""
     return _LEFT_OUT.match(module) is not None
 
 
 def lists_member(package: str, name: str) -> bool:
     """Whether a class's attribute of this name is listed."""
-    return not name.startswith("__" if package == "transformer_engine" else "_")
+    return not name.startswith("_" if package in ("transformers", "peft") else "__")
 
 
-def model_names(modules: Iterable[str]) -> frozenset[str]:
-    folders = (module for module in modules if module.startswith("transformers.models."))
-    return frozenset(name.split(".")[2].replace("_", "") for name in folders if is_left_out(name))
+def model_of(path: str) -> str | None:
+    """The folder of the model that a module, path or key is in. The Auto classes are no model."""
+    match = _MODEL.match(path)
+    return match[1] if match else None
 
 
-def is_named_after(name: str, models: frozenset[str]) -> bool:
-    """Whether it starts with a model's name, as `Qwen3MoeConfig` does. Those are not listed."""
-    syllables = _SYLLABLE.findall(re.sub("^(TF|Flax)", "", name))
-    return name[:1].isupper() and any(start.lower() in models for start in accumulate(syllables))
+def model_names(modules: Iterable[str]) -> dict[str, str]:
+    """Each model's folder, by its name without underscores."""
+    return {name.replace("_", ""): name for name in sorted(filter(None, map(model_of, modules)))}
+
+
+def named_after(name: str, models: Mapping[str, str]) -> str | None:
+    """The folder of the longest model name that it starts with, as `Qwen3MoeConfig` does."""
+    syllables = _SYLLABLE.findall(re.sub("^(TF|Flax)", "", name)) if name[:1].isupper() else ()
+    starts = [start.lower() for start in accumulate(syllables)]
+    return next((models[start] for start in reversed(starts) if start in models), None)
