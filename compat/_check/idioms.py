@@ -32,7 +32,7 @@ from compat._registry.capabilities import check_capability
 from compat._registry.capability_table import CAPABILITIES
 from compat._registry.catalogue.queries import UNKNOWN
 from compat._registry.catalogue.records import indices
-from compat._registry.names import Meaning, check_name, meaning_of, path_for
+from compat._registry.names import Meaning, check_name, may_be_a_package, meaning_of, path_for
 from compat._registry.signatures import adapted_name
 from compat._registry.symbols import suggestions
 from compat._utils.errors import InvalidValue, did_you_mean
@@ -313,6 +313,8 @@ def _look_up(call: Call, name: str) -> tuple[str, Meaning] | None:
         return None
     path = path_for(name)
     if path and path.partition(".")[0] not in call.scope.space.ranges:
+        return None
+    if path is None and may_be_a_package(name):
         return None
     meaning = meaning_of(path) if path else None
     if path and meaning and meaning.releases:

@@ -2,20 +2,22 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import MethodType
 from typing import Any, cast
 
 from compat._registry.catalogue.parameters import Parameters, of_signature
 from compat._registry.kwargs_uses import SUPER, Call, uses_of_kwargs
 from compat._registry.names import is_known
-from compat._registry.symbols import resolve, unknown_name
+from compat._registry.symbols import owner_of, resolve, unknown_name
 from compat._utils.compiling import constant_when_compiled
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported
 
 _AUTOGRAD_MODULES = ("torch.autograd.function", "torch._C")  # compiled from torch 2.14
 # The homes of `object`, `Module` and `Tensor`, whose constructors show `**kwargs` and refuse them.
 _TAKE_NO_KEYWORDS = ("builtins", "torch.nn.modules.module", "torch._C")
+_PYBIND_SIGNATURE = re.compile(r"\w+\((\) -> |(\*, )?\w+: |\*args, \*\*kwargs\)\s+Overloaded)")
 
 
 @constant_when_compiled
@@ -89,11 +91,14 @@ def _called_function(function: Any) -> Any:
 
 
 def _docstring_lists(function: Any, keyword: str) -> bool:
-    """For compiled code, whose signature pybind11 puts in the docstring."""
-    docstring = function.__doc__ or ""
-    if "(" not in docstring:
-        raise _cannot_tell(function, keyword)
-    return any(f"{start}{keyword}: " in docstring for start in ("(", ", "))
+    """For compiled code. pybind11's docstring has the whole signature, and torch's a part."""
+    docstring = (function.__doc__ or "").strip()
+    if _PYBIND_SIGNATURE.match(docstring):
+        return any(f"{start}{keyword}: " in docstring for start in ("(", ", "))
+    signature = re.match(r"[\w.]+\([^\0]*?(\n\n|$)", docstring)
+    if signature and re.search(rf"[(\s]{keyword}=", signature[0]):
+        return True
+    raise _cannot_tell(function, keyword)
 
 
 def _cannot_tell(function: Any, keyword: str) -> Unsupported:
@@ -127,8 +132,13 @@ def _definitions(cls: type, method: str) -> list[Any]:
     return [getattr(base, method) for base in bases if method in vars(base)]
 
 
+def _parameters(function: Any) -> Parameters | None:
+    is_hashable = isinstance(function, Hashable)  # pybind11's methods are not
+    return _read_parameters(function) if is_hashable else _read_parameters.__wrapped__(function)
+
+
 @functools.cache
-def _parameters(function: Callable[..., Any]) -> Parameters | None:
+def _read_parameters(function: Callable[..., Any]) -> Parameters | None:
     try:
         return of_signature(inspect.signature(function))
     except (TypeError, ValueError):
@@ -141,8 +151,7 @@ def _receivers(function: Any, name: str) -> Iterator[Any]:
         yield from _autograd_receivers(function.__self__)
         return
     yield function
-    outer = name.rpartition(".")[0]
-    owner = getattr(function, "__self__", None) or (resolve(outer, None) if outer else None)
+    owner = getattr(function, "__self__", None) or owner_of(name)
     cls = owner if isinstance(owner, type) else type(owner)
     yield from _definitions(cls, function.__name__)[1:]
 

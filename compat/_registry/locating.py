@@ -3,11 +3,15 @@
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from itertools import accumulate
 from types import ModuleType
 from typing import Any
 
-from compat._environment.importing import Failure, import_failure
+from compat._environment.importing import Failure, import_failure, module_file
 from compat._environment.packages import load_package, load_te
 from compat._environment.report import Package
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE
@@ -15,12 +19,23 @@ from compat._registry import sources
 from compat._registry.catalogue.parameters import is_same_object
 from compat._registry.catalogue.queries import TITLES
 from compat._registry.catalogue.records import closest, indices, model_of, name_of, path_of
-from compat._registry.names import TE_PACKAGES, Meaning, ambiguity, is_path, meaning_of, path_for
+from compat._registry.names import (
+    ALSO_PACKAGES,
+    TE_PACKAGES,
+    TOP_LEVEL,
+    Meaning,
+    ambiguity,
+    meaning_of,
+    path_for,
+    path_from_bare,
+)
 from compat._utils.errors import Unavailable
 
 # A loaded module's name, and the attributes to read from it. A plain tuple, which Dynamo can
 # treat as a constant.
 Home = tuple[str, tuple[str, ...]]
+_MEGATRON = "megatron.core"
+_TITLES = {TE_MODULE: TITLES[TE_PACKAGE], "peft": TITLES["peft"], _MEGATRON: TITLES["megatron"]}
 
 
 class Broken(Unavailable):
@@ -31,16 +46,26 @@ class Broken(Unavailable):
 
 def locate(name: str) -> Home | None:
     """Find a name wherever it has moved. None if absent; raises if its package is unusable."""
-    path = path_for(name)
+    path, (first, *_) = path_for(name), name.split(".")
     if path is None:
-        return _locate_unlisted(name)
-    top = path.partition(".")[0]
-    package, installed = require_package(name, top)
+        is_package = module_file(first) and not sources.definitions(TE_PACKAGE, first)
+        return _locate_path(name, name) if is_package else _locate_unlisted(name)
+    if path != name or first not in ALSO_PACKAGES:
+        return _locate_path(name, path)
+    if _exists(first) and (home := _locate_path(name, name)):
+        return home
+    with suppress(Unavailable):  # it may be new in the module that has this bare name
+        return _locate_path(name, str(path_from_bare(name)))
+    return None
+
+
+def _locate_path(name: str, path: str) -> Home | None:
+    package, installed = require_package(name, path)
     attempt = partial(_attempt, name, installed)
-    if is_path(name) and (home := attempt(path, partial(find, path))):
+    if path == name and (home := attempt(path, partial(find, path))):
         return home
     meaning, failure = meaning_of(path, package.version), None
-    if meaning and not is_path(name) and not _is_definition(path, meaning):
+    if meaning and path != name and not _is_definition(path, meaning):
         home = attempt(path, partial(find, path))
         # Importing a submodule can put it in the place of an export of the same name.
         if home and not isinstance(read(home), ModuleType):
@@ -63,25 +88,43 @@ def locate(name: str) -> Home | None:
     return None
 
 
-def require_package(name: str, top: str) -> tuple[Package, str]:
-    """Import the package, and return it with its name and version for messages."""
-    is_te = top in TE_PACKAGES
-    package = load_te() if is_te else load_package(top)
-    title = TITLES[TE_PACKAGE if is_te else top]
+def require_package(name: str, path: str) -> tuple[Package, str]:
+    """Import the path's package, and return it with its name and version for messages."""
+    is_te = path.partition(".")[0] in TE_PACKAGES
+    module = TE_MODULE if is_te else _package_of(path)
+    package, title = load_te() if is_te else _load(module), _TITLES.get(module, module)
     if package.state == "absent":
-        extra = "te" if is_te else "hf"
-        raise Unavailable(
-            f"{name!r} needs {title}, which is not installed. "
-            f"Install it, or te-compat's `{extra}` extra.",
-            name=name,
-        )
+        extra = "te" if is_te else "hf" if module in TOP_LEVEL else None
+        remedy = f"Install it, or te-compat's `{extra}` extra." if extra else "Install it."
+        raise Unavailable(f"{name!r} needs {title}, which is not installed. {remedy}", name=name)
     installed = f"{title} {package.version or '(unknown version)'}"
     installed += f" for {package.vendor}" if package.vendor else ""
     if package.state == "broken":
-        failure = import_failure(TE_MODULE if is_te else top)
+        failure = import_failure(module)
         cause = f"{installed} is broken. {package.problem}.\nTo fix it: {package.remedy}"
         raise _broken(name, cause) from (failure.error if failure else None)
     return package, installed
+
+
+def _package_of(path: str) -> str:
+    """The top-level package, or within a namespace such as `megatron` the first regular one."""
+    starts = list(accumulate(path.split("."), "{}.{}".format))
+    return _MEGATRON if _MEGATRON in starts else next(filter(module_file, starts), starts[0])
+
+
+def _load(module: str) -> Package:
+    if module in TOP_LEVEL:
+        return load_package(module)
+    if module_file(module) is None:  # not cached, since launchers add checkouts to `sys.path`
+        return Package("ready" if _exists(module) else "absent")
+    package = load_package(module)
+    # An import cycle through the caller fails once, and may have been imported since.
+    return package if sys.modules.get(module) is None else replace(package, state="ready")
+
+
+def _exists(module: str) -> bool:
+    """Unlike `module_file`, also true of a namespace and of a module that a program has made."""
+    return sys.modules.get(module) is not None or ("." not in module and bool(find_spec(module)))
 
 
 def read(home: Home) -> Any:

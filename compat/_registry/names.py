@@ -1,5 +1,6 @@
 """What a name means by the catalogue alone: the object, and its paths in each release."""
 
+import difflib
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from packaging.version import Version
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE
 from compat._registry.catalogue import by_hand
 from compat._registry.catalogue.parameters import Parameters
-from compat._registry.catalogue.queries import FOLDER, TITLES, UNKNOWN, Catalogue, load
+from compat._registry.catalogue.queries import FOLDER, TITLES, UNKNOWN, Catalogue, load, names_in
 from compat._registry.catalogue.records import (
     OFFERS_COMPILED,
     closest,
@@ -24,11 +25,23 @@ from compat._registry.catalogue.records import (
 from compat._utils.errors import InvalidType, InvalidValue
 
 TE_PACKAGES = (TE_PACKAGE, "transformer_engine_torch")
-PACKAGES = (*TE_PACKAGES, "transformers", "peft")
+PACKAGES = (*TE_PACKAGES, "transformers", "peft", "megatron")
 # The packages that have bare names, in the order in which they get one that they share, and where
 # their top-level exports are.
 TOP_LEVEL = {TE_PACKAGE: TE_MODULE, "transformers": "transformers", "peft": "peft"}
 PINNED = FOLDER / "pinned.txt"
+# Bare names that are also other packages. A path from one means the package, unless it is listed.
+ALSO_PACKAGES = ("kernels", "logging", "onnx", "tqdm", "triton")
+# What `import ... as` usually binds. Taken for a package, each would be absent in silence.
+_ALIASES = {
+    "te": TE_MODULE,
+    "tex": "transformer_engine_torch",
+    "mcore": "megatron.core",
+    "nn": "torch.nn",
+    "dist": "torch.distributed",
+    "tl": "triton.language",
+    "np": "numpy",
+}
 
 
 class Meaning(NamedTuple):
@@ -126,17 +139,36 @@ def path_for(name: str) -> str | None:
     """The name as a full path. None for a bare name that our data lacks."""
     if is_path(name):
         return name
+    first, dot, rest = name.partition(".")
+    path = path_from_bare(name)
+    if not dot or not first.islower():
+        return path
+    if path is None and first in _ALIASES:
+        raise InvalidValue(
+            f"{name!r} starts with {first!r}, which is an alias and no package. Give a bare name, "
+            f"such as 'Linear', or a full path, such as '{_ALIASES[first]}.{rest}'."
+        )
+    if path and first in ALSO_PACKAGES:
+        meaning = meaning_of(path)
+        return path if meaning and meaning.releases else name
+    return path or name
+
+
+def path_from_bare(name: str) -> str | None:
+    """The full path, if the name starts with a bare name that our data has."""
     bare, *attributes = name.split(".")
-    paths = [_pinned()[bare]] if bare in _pinned() else bare_paths(bare, map(load, TOP_LEVEL))
+    # TE has names by hand, and a model's are in no list. Other names spare us a catalog or two.
+    asked = (p for p in TOP_LEVEL if p == TE_PACKAGE or bare[0].isupper() or bare in names_in(p))
+    paths = [_pinned()[bare]] if bare in _pinned() else bare_paths(bare, map(load, asked))
     if len(paths) > 1:
         raise ambiguity(bare, paths)
-    # It can only be a module, such as `te` or `apex`, which no later release would bring either.
-    if not paths and attributes and bare.islower():
-        raise InvalidValue(
-            f"{name!r} starts with {bare!r}, which is no name that te-compat knows. Give a bare "
-            f"name, such as 'Linear', or a full path that starts with one of {', '.join(PACKAGES)}."
-        )
     return ".".join((paths[0], *attributes)) if paths else None
+
+
+def may_be_a_package(name: str) -> bool:
+    """Whether a name that our data lacks looks like a package's, and not like a typo."""
+    known = (other for package in TOP_LEVEL for other in names_in(package) if other != name)
+    return name.islower() and not difflib.get_close_matches(name, known, n=1, cutoff=0.9)
 
 
 def bare_paths(name: str, catalogues: Iterable[Catalogue]) -> list[str]:

@@ -60,6 +60,7 @@ def is_searchable(package: str) -> bool:
 
 @functools.cache
 def _files(package: str) -> dict[str, _File]:
+    package = "megatron.core" if package == "megatron" else package  # the rest is other packages
     if (root := package_directory(package)) is None:
         return {}
     if isinstance(finder := pkgutil.get_importer(str(root)), zipimporter):

@@ -10,7 +10,7 @@ from compat._registry import sources
 from compat._registry.catalogue.queries import load
 from compat._registry.catalogue.records import child_key, name_of, path_of
 from compat._registry.locating import Broken, Home, locate, read, require_package
-from compat._registry.names import PACKAGES, TOP_LEVEL, check_name, meaning_of, path_for
+from compat._registry.names import TOP_LEVEL, check_name, meaning_of, path_for
 from compat._utils.compiling import constant_when_compiled
 from compat._utils.errors import Unavailable, did_you_mean
 
@@ -30,8 +30,9 @@ _searching = threading.RLock()
 
 
 def resolve(name: str, default: Any = _REQUIRED) -> Any:
-    """Return upstream's own object for a bare name, or for any dotted path that it has had.
+    """Return upstream's own object for a bare name, or for a dotted path in any package.
 
+    A name of Transformer Engine, transformers, PEFT or Megatron Core is followed if it has moved.
     Raises `Unavailable` if the name or its package is absent or broken. With `default`, returns
     that instead, and warns once of a broken package.
     """
@@ -43,6 +44,12 @@ def resolve(name: str, default: Any = _REQUIRED) -> Any:
     except (AttributeError, KeyError):  # deleted since
         _homes.pop(name, None)
     return resolve(name, default)
+
+
+def owner_of(name: str) -> Any:
+    """The module, class or object that holds a name which has just resolved."""
+    module, attributes = _homes[name]
+    return read((module, attributes[:-1]))
 
 
 @constant_when_compiled
@@ -72,10 +79,10 @@ def _home(name: str, is_required: bool) -> Home | None:
 
 def _why_absent(name: str) -> str:
     """The error message for a name that `locate` did not find."""
-    path = path_for(name)
+    path = path_for(name) or (name if name.partition(".")[0] in sys.modules else None)
     if path is None:
         return unknown_name(name) + _not_searched(TE_PACKAGE)
-    package, installed = require_package(name, path.partition(".")[0])
+    package, installed = require_package(name, path)
     meaning = meaning_of(path, package.version)
     if meaning and meaning.is_rocm_only:
         why = " Only some builds of AMD's fork have it."
@@ -102,8 +109,8 @@ def _not_searched(package: str) -> str:
 
 def unknown_name(name: str) -> str:
     return (
-        f"{name!r} is not a name that te-compat knows.{suggestions(name)} "
-        f"A full path that starts with one of {', '.join(PACKAGES)} works for any name."
+        f"{name!r} is not a name that te-compat knows, nor in an installed package."
+        f"{suggestions(name)} A full path works for any name in any package."
     )
 
 

@@ -117,9 +117,9 @@ def test_what_is_no_name_is_refused_even_with_a_default(name, error):
         compat.resolve(name, None)
 
 
-@pytest.mark.parametrize("name", ["te.Linear", "tex.rmsnorm_fwd", "apex.optimizers.FusedAdam"])
-def test_a_path_from_a_nickname_or_another_package_is_refused_even_with_a_default(name):
-    with pytest.raises(ValueError, match="a full path that starts with one of transformer_engine"):
+@pytest.mark.parametrize("name", ["te.Linear", "tex.rmsnorm_fwd"])
+def test_a_path_from_an_alias_is_refused_even_with_a_default(name):
+    with pytest.raises(ValueError, match="a full path, such as 'transformer_engine"):
         compat.resolve(name, None)
 
 

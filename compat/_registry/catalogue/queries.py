@@ -1,6 +1,7 @@
 """Answers questions about one package's releases. A release is an index into `releases`."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -41,6 +42,13 @@ _SUBSTITUTED = ("Tokenizer", "TokenizerFast", "ImageProcessorFast")
 @functools.cache
 def load(package: str) -> "Catalogue":
     return Catalogue(read(FOLDER, package))
+
+
+@functools.cache
+def names_in(package: str) -> frozenset[str]:
+    """What its main part defines or re-exports, and its top modules. Far quicker than `load`."""
+    text = (FOLDER / f"{package}.txt").read_text(encoding="utf-8")
+    return frozenset(re.findall(r"\n(?: [cdvf] |M \.)(\w+)", text))
 
 
 class Part:
@@ -167,7 +175,8 @@ class Catalogue:
 
     def exported_in(self, key: str) -> int:
         """The releases in which the key is an import that a package's `__init__` makes."""
-        return self.imported_in(key) & self.part(key).packages.get(key.partition(":")[0], 0)
+        module = key.partition(":")[0]
+        return self.imported_in(key) & self.part(f"{module}:").packages.get(module, 0)
 
     def members(self, key: str) -> list[str]:
         """Keys of all that the module or class holds in any release."""
