@@ -22,6 +22,7 @@ from compat._registry.catalogue.records import (
     path_of,
     runs,
 )
+from compat._registry.catalogue.successors import advice_for
 from compat._utils.errors import InvalidType, InvalidValue
 
 TE_PACKAGES = (TE_PACKAGE, "transformer_engine_torch")
@@ -111,7 +112,11 @@ class Meaning(NamedTuple):
 
     @property
     def advice(self) -> str:
-        return next((by_hand.ADVICE[key] for key in self.lineage if key in by_hand.ADVICE), "")
+        """What to use where it is absent. Empty if nothing is known."""
+        if by_row := [by_hand.ADVICE[key] for key in self.lineage if key in by_hand.ADVICE]:
+            return by_row[0]
+        keys = dict.fromkeys(str(self.definition(release)) for release in indices(self.releases))
+        return next(filter(None, (advice_for(self.catalogue, key) for key in keys)), "")
 
 
 class History(NamedTuple):

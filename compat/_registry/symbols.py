@@ -87,9 +87,9 @@ def _why_absent(name: str) -> str:
     if meaning and meaning.is_rocm_only:
         why = " Only some builds of AMD's fork have it."
     elif meaning and (releases := meaning.releases):
-        why = f" It is in {meaning.catalogue.releases.spell(releases)}. {meaning.advice}"
+        why = f" It is in {meaning.catalogue.releases.spell(releases)}. {meaning.advice}".rstrip()
         if releases >> meaning.catalogue.releases.most_like(package.version) & 1:
-            why += "This build has removed it, or defines it only under some condition."
+            why += " This build has removed it, or defines it only under some condition."
     else:
         parent, _, last = name.rpartition(".")
         why = did_you_mean(last, dir(sys.modules[parent])) if parent in sys.modules else ""
