@@ -153,7 +153,7 @@ def te(session, install):
         "torch_env",
         session,
         *("pytest", "-q", "-n", "2", "-m", "(te or install) and not gpu"),
-        *("tests/registry", "tests/grouped_gemm/test_te_wiring.py", REFERENCES),
+        *("tests/registry", "tests/check", "tests/grouped_gemm/test_te_wiring.py", REFERENCES),
         *session.posargs,
         PYTHONPATH=str(root / "site"),
         TE_INSTALL=install,

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from compat._check.scope import Failure, Module, Note
+from compat._check.scope import Failure, Module
 from compat._check.sources import Notebook, Unreadable
 from compat._check.values import InstallSpace
 from compat._registry.catalogue.queries import load
@@ -26,6 +26,7 @@ _MESSAGES = {
     "arguments": "{path} {argument} in {releases}",
     "unsatisfied": "The guarded import of {path} works nowhere in {releases}",
 }
+FAILURE_KINDS = ("import", "attribute", "keyword", "arguments", "gate", "unsatisfied")
 _KEYWORD_KINDS = ("keyword", "ignored")
 
 
@@ -57,14 +58,14 @@ def diagnose(path: Path, module: Module, failures: Iterable[Failure]) -> set[Dia
     """The diagnostics for a module's failures and notes, except the suppressed ones."""
     merged: dict[object, Failure] = {}  # one node may fail once for each signature or caller
     for failure in failures:
-        if not _is_suppressed(failure, module.lines):
+        if not is_suppressed(module.lines, failure.node, failure.statement):
             key = (failure.node, failure.kind, failure.path, failure.argument)
             first = merged.get(key, failure)
             merged[key] = first._replace(installs=first.installs | failure.installs)
     return {_describe(path, failure, module.space) for failure in merged.values()} | {
-        _at_node(path, note.node, note.kind, note.message, note.replacement)
+        at_node(path, note.node, note.kind, note.message, note.replacement)
         for note in module.notes
-        if not _is_suppressed(note, module.lines)
+        if not is_suppressed(module.lines, note.node, note.statement)
     }
 
 
@@ -85,17 +86,17 @@ def unreadable(
 ) -> Diagnostic:
     message, line = f"{subject} was not checked, since {error}.", error.line
     start = ast.Pass(lineno=line, col_offset=0)
-    return _at_node(path, start, "unreadable", message, advice)
+    return at_node(path, start, "unreadable", message, advice)
 
 
-def _is_suppressed(fault: Failure | Note, lines: list[str]) -> bool:
-    numbers = [getattr(node, "lineno", 1) for node in (fault.node, fault.statement)]
-    if isinstance(fault.node, ast.Attribute):  # in a chain over several lines, its name is last
-        numbers.append(fault.node.end_lineno or 1)
+def is_suppressed(lines: list[str], *nodes: ast.AST | None) -> bool:
+    numbers = [getattr(node, "lineno", 1) for node in nodes]
+    # In a chain over several lines, an attribute's name is last.
+    numbers += (node.end_lineno or 1 for node in nodes if isinstance(node, ast.Attribute))
     return any(_SUPPRESSION.search(lines[number - 1]) for number in numbers)
 
 
-def _at_node(path: Path, node: ast.AST, kind: str, message: str, replacement: str) -> Diagnostic:
+def at_node(path: Path, node: ast.AST, kind: str, message: str, replacement: str) -> Diagnostic:
     return Diagnostic(
         file=str(path),
         cell=None,
@@ -131,7 +132,7 @@ def _describe(path: Path, failure: Failure, space: InstallSpace) -> Diagnostic:
         kind, message = "gate", f"{message}, which the gate on line {failure.gate} lets through"
     advice = _replacement(failure, failing, reached=space.choices(failure.reached_on, package))
     return replace(
-        _at_node(path, failure.node, kind, f"{message}.", advice),
+        at_node(path, failure.node, kind, f"{message}.", advice),
         package=package,
         name=name,
         releases=tuple(str(catalog.releases.versions[release]) for release in indices(failing)),

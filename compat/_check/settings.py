@@ -33,6 +33,7 @@ class Group(NamedTuple):
     """The paths that share their settings."""
 
     space: InstallSpace
+    specifiers: dict[str, SpecifierSet]  # by package, as given: they may outlast the catalog
     files: list[Path]  # also the folders that cannot be listed, so that reading reports them
     excluded: int
     empty: list[Path]  # the given folders that hold no file to check or to exclude
@@ -52,7 +53,7 @@ def group_by_settings(paths: Sequence[Path], options: Mapping[str, Any]) -> list
         root, table = (file.parent, table_of(file) or {}) if file else (Path.cwd(), {})
         given = {key: options[key] for key in _TYPES if options.get(key) is not None}
         exclude = [*table.get("exclude", ()), *given.get("exclude", ())]
-        groups.append(_find_files(members, _install_space(table | given), exclude, root))
+        groups.append(_find_files(members, table | given, exclude, root))
     return groups
 
 
@@ -77,34 +78,43 @@ def _read_table(file: Path) -> dict[str, Any] | None:
     return table
 
 
-def _install_space(chosen: Mapping[str, Any]) -> InstallSpace:
+def _specifiers(chosen: Mapping[str, Any]) -> dict[str, SpecifierSet]:
     """Only the packages that have a range are checked. If none has, all releases of all are."""
     wanted = {key: chosen[key] for key in PACKAGES if key in chosen} or dict.fromkeys(PACKAGES, "")
-    ranges = {PACKAGES[key]: _releases(key, text) for key, text in wanted.items()}
-    vendor = chosen.get("vendor", "any")
-    if vendor not in VENDORS:
-        raise InvalidValue(f"vendor is one of {', '.join(VENDORS)}; got {vendor!r}.")
-    return InstallSpace(ranges, vendor)
+    return {PACKAGES[key]: _specifier(key, text) for key, text in wanted.items()}
 
 
-def _releases(key: str, text: str) -> int:
+def _specifier(key: str, text: str) -> SpecifierSet:
     catalog = load(PACKAGES[key])
     try:
-        releases = catalog.releases.matching(SpecifierSet(text))
+        specifier = SpecifierSet(text)
     except InvalidSpecifier as error:
         raise InvalidValue(
             f"{key}: {text!r} is not a range, such as '>=2.8,<2.16' or '==2.9.*'."
         ) from error
-    if not releases:
+    if not catalog.releases.matching(specifier):
         known = catalog.releases.spell(catalog.releases.all)
         raise InvalidValue(
             f"{key}: no release that te-compat knows is in {text!r}. It knows {catalog.title} "
             f"{known}; widen the range, or upgrade te-compat."
         )
-    return releases
+    return specifier
 
 
-def _find_files(paths: list[Path], space: InstallSpace, exclude: list[str], root: Path) -> Group:
+def _install_space(specifiers: Mapping[str, SpecifierSet], vendor: str) -> InstallSpace:
+    if vendor not in VENDORS:
+        raise InvalidValue(f"vendor is one of {', '.join(VENDORS)}; got {vendor!r}.")
+    ranges = {
+        package: load(package).releases.matching(specifiers[package]) for package in specifiers
+    }
+    return InstallSpace(ranges, vendor)
+
+
+def _find_files(
+    paths: list[Path], chosen: Mapping[str, Any], exclude: list[str], root: Path
+) -> Group:
+    specifiers = _specifiers(chosen)
+    space = _install_space(specifiers, chosen.get("vendor", "any"))
     patterns = [os.path.normpath(pattern) for pattern in exclude]
 
     def is_excluded(path: Path) -> bool:
@@ -129,7 +139,7 @@ def _find_files(paths: list[Path], space: InstallSpace, exclude: list[str], root
     inits = ((link, Path(os.path.realpath(link / "__init__.py"))) for link in links)
     unread = [link for link, init in inits if os.access(init, os.F_OK) and init not in found]
     links = [link for link in unread if not is_excluded(link)]
-    return Group(space, list(found.values()), excluded, empty, links)
+    return Group(space, specifiers, list(found.values()), excluded, empty, links)
 
 
 def _walk(top: Path, links: list[Path]) -> Iterator[Path]:

@@ -31,6 +31,14 @@ class Checkout:
         assert status == bool(findings)
         return findings
 
+    def fixed(self, source, *arguments):
+        """The text after `--fix`, which a second run must leave alone."""
+        self.write("code.py", source)
+        arguments = ("code.py", "--fix", "--te", ">=2.8", "--transformers", ">=4.57", *arguments)
+        assert self.run(*arguments)[0] < 2
+        assert "applied 0 fixes" in self.run(*arguments)[2]
+        return (self.root / "code.py").read_text()
+
     def assert_marked(self, source, *arguments):
         """Each line that ends in `# kind first-last` must have that finding, and no other any."""
         self.write("code.py", source)

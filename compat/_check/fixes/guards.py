@@ -1,0 +1,273 @@
+"""Fixes for guards: a `try` around imports, or a gate that chooses between import paths.
+
+A guard becomes one `resolve` a name, and an `if` with the rest of the `try` and with its handler.
+"""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from compat._check.fixes.context import (
+    Context,
+    bound_name,
+    count_bindings,
+    exits,
+    spell,
+    walk_scope,
+)
+from compat._check.fixes.edits import Branch, Fix, Keep, Part, Write
+from compat._check.fixes.gates import read_gate
+from compat._check.fixes.imports import Import, read_imports, wrap, write_resolves
+from compat._check.sources import last_name
+
+_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
+_ANY_ERROR = {"Exception", "BaseException"}
+_SIMPLE = (ast.Assign, ast.Return, ast.Pass, ast.Name, ast.Constant, ast.expr_context)
+
+
+class Body(NamedTuple):
+    """A block that starts with imports from upstream."""
+
+    imports: list[Import]
+    rest: list[ast.stmt]
+
+    def is_like(self, other: "Body") -> bool:
+        """Whether the two differ only in the paths by which they reach the same objects."""
+
+        def outline(body: Body) -> object:
+            names = {item.name: item.identity for item in body.imports}
+            return names, list(map(ast.dump, body.rest))
+
+        return all(item.name for item in self.imports) and outline(self) == outline(other)
+
+    def either(self, other: "Body") -> "Body":
+        """This body, as working wherever one of two like bodies does."""
+        works_on = {item.name: item.works_on for item in other.imports}
+        imports = [i._replace(works_on=i.works_on | works_on[i.name]) for i in self.imports]
+        return Body(imports, self.rest)
+
+
+def _split(context: Context, block: list[ast.stmt]) -> Body:
+    imports: list[Import] = []
+    count = 0
+    while count < len(block) and (more := read_imports(context, block[count])):
+        imports, count = imports + more, count + 1
+    return Body(imports, block[count:])
+
+
+def fix_choice_of_paths(context: Context, node: ast.If) -> Fix | None:
+    """For `if gate: from new import X`, with `else: from old import X`."""
+    body, other = _split(context, node.body), _split(context, node.orelse)
+    if not (body.imports and body.is_like(other) and read_gate(context, node.test)):
+        return None
+    is_elif = context.source.lines[node.lineno - 1].lstrip().startswith("elif")
+    if is_elif or not all(map(context.source.has_own_lines, (*node.body, *node.orelse))):
+        return None
+    parts = [*write_resolves(body.imports, node.col_offset), *_keep(body.rest)]
+    return _describe(node, parts, body.imports, "")
+
+
+def fix_guard(context: Context, node: ast.Try) -> Fix | None:
+    body = _split(context, node.body)
+    if not (body.imports and _is_plain_guard(context, node, body)):
+        return None
+    fallback = node.handlers[0].body
+    # A handler may try the same objects again under other paths, and so may its own.
+    while len(fallback) == 1 and isinstance(inner := fallback[0], ast.Try) and not node.orelse:
+        again = _split(context, inner.body)
+        if inner.orelse or not (body.is_like(again) and _is_plain_guard(context, inner, again)):
+            break
+        body, fallback = body.either(again), inner.handlers[0].body
+    ranges = context.source.scope.space.ranges
+    # What no release in the range has stays a finding: it may be a typo.
+    if not all(item.resolves_on & ranges[item.package] for item in body.imports):
+        return None
+    if not node.orelse and body.is_like(_split(context, fallback)):
+        parts = [*write_resolves(body.imports, node.col_offset), *_keep(body.rest)]
+        return _describe(node, parts, body.imports, "")
+    body = body._replace(rest=[*body.rest, *node.orelse])
+    if not all(_can_become_none(context, node, item, body, fallback) for item in body.imports):
+        return None
+    parts = _write_guard(context, node, body, fallback)
+    is_tested = len(parts) > len(body.imports)
+    return _describe(node, parts, body.imports, next(_risks(context, body.imports, is_tested), ""))
+
+
+def _describe(node: ast.stmt, parts: list[Part], imports: list[Import], risk: str) -> Fix:
+    first = imports[0]
+    message = f"The guarded import of {first.path} can be a lookup."
+    return Fix(
+        "guard", node, parts, first.package, first.path, message, "Use compat.resolve.", risk
+    )
+
+
+# Which guards mean the same as a lookup
+
+
+def _is_plain_guard(context: Context, node: ast.Try, body: Body) -> bool:
+    """Whether its one handler runs just when the imports fail, and needs no exception."""
+    if len(node.handlers) != 1 or node.finalbody:
+        return False
+    handler = node.handlers[0]
+    errors = set(map(last_name, getattr(handler.type, "elts", [handler.type])))
+    if handler.type and not errors & (_IMPORT_ERRORS | _ANY_ERROR):
+        return False
+    if not all(map(context.source.has_own_lines, (*node.body, *handler.body, *node.orelse))):
+        return False
+    for part in ast.walk(handler):
+        is_reraise = isinstance(part, ast.Raise) and part.exc is None
+        name = last_name(part) if isinstance(part, ast.expr) else ""
+        reads_traceback = re.fullmatch(r"exception|exc_info|(print|format)_exc", name)
+        is_logged = isinstance(part, ast.keyword) and part.arg == "exc_info"
+        if is_reraise or reads_traceback or is_logged or name == handler.name:
+            return False
+    parts = list(_run_at_once(body.rest))
+    if not errors <= _IMPORT_ERRORS:
+        return all(isinstance(part, _SIMPLE) for part in parts)
+    return not any(_may_import(context, part) for part in parts)
+
+
+def _run_at_once(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes that the statements evaluate, which leaves out the bodies of functions."""
+    for node in nodes:
+        yield node
+        children = list(ast.iter_child_nodes(node))
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            children = [child for child in children if not isinstance(child, ast.stmt)]
+        yield from _run_at_once(children)
+
+
+def _may_import(context: Context, node: ast.AST) -> bool:
+    match node:
+        case ast.Call(callee, arguments):
+            name = ast.unparse(callee)
+            has_default = name in ("compat.resolve", "getattr") and len(arguments) > 1
+            only_asks = name in ("compat.accepts", "hasattr", "inspect.signature")
+            return not (has_default or only_asks or read_gate(context, node))
+    is_decorated = bool(getattr(node, "decorator_list", None))
+    return is_decorated or isinstance(node, ast.Import | ast.ImportFrom | ast.Raise | ast.With)
+
+
+def _can_become_none(
+    context: Context, node: ast.Try, item: Import, body: Body, fallback: list[ast.stmt]
+) -> bool:
+    """Whether it is harmless that a failed lookup binds the name, which a failed import did not."""
+    name = item.name
+    is_rebound = name in count_bindings(fallback)
+    if _has_earlier_value(context, node, item):
+        uses = (part for statement in fallback for part in ast.walk(statement))
+        is_read = any(
+            isinstance(use, ast.Name) and use.id == name != bound_name(use) for use in uses
+        )
+        is_replaced = any(name in _assigned(statement) for statement in fallback)
+        return not is_read and (is_replaced or isinstance(fallback[-1], ast.Raise))
+    if not name or is_rebound or exits(fallback):
+        return True
+    # Code may go by whether the name exists, above all if the guard leaves no other trace.
+    leaves_trace = body.rest or not all(isinstance(part, ast.Pass) for part in fallback)
+    return bool(leaves_trace) and name not in context.source.probed
+
+
+def _has_earlier_value(context: Context, node: ast.Try, item: Import) -> bool:
+    """Whether the name may hold something other than None or the same object before the guard."""
+    harmless: set[ast.AST] = set()
+    bindings: list[ast.AST] = []
+    for part in walk_scope([*context.parameters, *context.block]):
+        if getattr(part, "lineno", node.lineno) >= node.lineno:
+            continue
+        if bound_name(part) in (item.name, "*") or item.name in getattr(part, "names", ()):
+            bindings.append(part)
+        match part:
+            case ast.Assign(targets, ast.Constant(None)):
+                harmless.update(targets)
+            case ast.Assign(targets, ast.Call(_, [ast.Constant(item.path), *_])):
+                harmless.update(targets)
+            case ast.Import(aliases) | ast.ImportFrom(_, aliases):
+                if (item.name, item.path) in (other[:2] for other in read_imports(context, part)):
+                    harmless.update(aliases)
+    return bool(item.name) and not harmless.issuperset(bindings)
+
+
+def _risks(context: Context, imports: list[Import], is_tested: bool) -> Iterator[str]:
+    for item in imports:
+        if gained := context.releases[item.package] & item.resolves_on & ~item.works_on:
+            yield f"turns on code that the guard keeps off in {spell(item.package, gained)}"
+    for item in imports:
+        if is_tested and item.may_be_none:
+            yield f"takes the variable {item.name} for missing if its value is None"
+
+
+# The replacement
+
+
+def _write_guard(
+    context: Context, node: ast.Try, body: Body, fallback: list[ast.stmt]
+) -> list[Part]:
+    column, rest = node.col_offset, body.rest
+    subjects = [item.name or f'compat.resolve("{item.path}", None)' for item in body.imports]
+    subjects = list(dict.fromkeys(subjects))
+    tests = {
+        True: [f"{'and ' * bool(i)}{name} is not None" for i, name in enumerate(subjects)],
+        False: [f"{'or ' * bool(i)}{name} is None" for i, name in enumerate(subjects)],
+    }
+    parts = write_resolves(body.imports, column, default="None")
+    # A comment in the handler describes the failure, so it needs its branch.
+    if "#" not in context.source.text(node.handlers[0].lineno + 1, fallback[-1].end_lineno):
+        only = subjects[0] if len(subjects) == 1 else None
+        flag_tests = {}
+        for success, failure in _opposite_assignments(rest, fallback):
+            match success, failure.value:
+                case ast.Assign([ast.Name(flag)], ast.Constant(bool(on))), ast.Constant(off) if (
+                    off is (not on)
+                ):
+                    parts.append(Write(wrap(f"{flag} = ", tests[on], "", column), success.lineno))
+                    flag_tests = {on: [flag], off: [f"not {flag}"]}
+                case ast.Assign(_, ast.Name(name)), ast.Constant(None) if name == only:
+                    parts.append(Keep(success.lineno))
+                case _:
+                    continue
+            rest = [statement for statement in rest if statement is not success]
+            fallback = [statement for statement in fallback if statement is not failure]
+        tests = flag_tests or tests
+        implied = ("pass", f"{only} = None") if len(fallback) == 1 else (f"{only} = None",)
+        if count_bindings(fallback)[str(only)] < 2:
+            fallback = [part for part in fallback if ast.unparse(part) not in implied]
+
+    def test(truth: bool) -> str:
+        return wrap("if ", tests[truth], ":", column).removeprefix("if ").removesuffix(":")
+
+    if fallback and (not rest or exits(fallback)):
+        return [*parts, Branch(test(False), _keep(fallback)), *_keep(rest)]
+    return [*parts, Branch(test(True), _keep(rest), _keep(fallback))] if rest else parts
+
+
+def _opposite_assignments(
+    first: list[ast.stmt], second: list[ast.stmt]
+) -> Iterator[tuple[ast.Assign, ast.Assign]]:
+    """The pairs of statements that are each block's only use of one name."""
+
+    def by_name(block: list[ast.stmt]) -> dict[str, ast.Assign]:
+        names = [part.id for part in _run_at_once(block) if isinstance(part, ast.Name)]
+        bindings = count_bindings(block)
+        assignments = {}
+        for statement in block:
+            match statement:
+                case ast.Assign([ast.Name(name)]) if names.count(name) == bindings[name] == 1:
+                    assignments[name] = statement
+            if any(isinstance(part, ast.Return | ast.Raise) for part in walk_scope([statement])):
+                break
+        return assignments
+
+    ours, theirs = by_name(first), by_name(second)
+    return ((ours[name], theirs[name]) for name in ours if name in theirs)
+
+
+def _assigned(statement: ast.stmt) -> set[str]:
+    """The names that a statement binds whenever it runs."""
+    is_certain = isinstance(statement, ast.Assign | ast.Import | ast.ImportFrom | ast.FunctionDef)
+    return set(count_bindings([statement])) if is_certain else set()
+
+
+def _keep(block: list[ast.stmt]) -> list[Part]:
+    return [Keep(statement.lineno) for statement in block]

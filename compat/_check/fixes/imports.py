@@ -1,0 +1,118 @@
+"""Reads a statement as imports from upstream, and writes each as a call of `resolve`."""
+
+import ast
+from typing import NamedTuple
+
+from compat._check import upstream
+from compat._check.fixes.context import Context
+from compat._check.fixes.edits import Fix, KeepImport, Part, Write
+from compat._check.values import Upstream
+from compat._environment.te_install import TE_PACKAGE
+from compat._registry.catalogue.queries import UNKNOWN
+from compat._registry.catalogue.records import indices
+from compat._registry.names import TE_PACKAGES, meaning_of
+
+_LINE_LENGTH = 100
+
+
+class Import(NamedTuple):
+    name: str  # that it binds. Empty for `import a.b`, which binds `a` by a second Import
+    path: str
+    package: str
+    line: int
+    works_on: int  # the releases on which it does as it is written
+    resolves_on: int
+    identity: object  # equal for the paths of one object
+    may_be_none: bool = False
+
+
+def read_imports(context: Context, node: ast.stmt) -> list[Import]:
+    """Empty unless the statement only imports from the checked packages."""
+    found: list[Import | None] = []
+    match node:
+        case ast.Import(aliases):
+            for alias in aliases:
+                top, dot, _ = alias.name.partition(".")
+                if dot and not alias.asname:
+                    found.append(_read(context, node, top, top))
+                found.append(_read(context, node, alias.asname or top * (not dot), alias.name))
+        case ast.ImportFrom(str(module), aliases, 0) if aliases[0].name != "*":
+            found += (_read(context, node, a.asname or a.name, module, a.name) for a in aliases)
+        case ast.Assign([ast.Name(name)], ast.Call(callee, [ast.Constant(str(path))], [])):
+            if ast.unparse(callee) == "compat.resolve":
+                item = _read(context, node, name, path)
+                found.append(item and item._replace(works_on=item.resolves_on))
+    imports = list(filter(None, found))
+    return imports if len(imports) == len(found) else []
+
+
+def _read(
+    context: Context, node: ast.stmt, name: str, module: str, member: str = ""
+) -> Import | None:
+    top, path = module.partition(".")[0], f"{module}.{member}".removesuffix(".")
+    package = TE_PACKAGE if top in TE_PACKAGES else top
+    if package not in context.releases:
+        return None
+    if top != package:  # TE's compiled extension, which the catalog does not list
+        return Import(name, path, package, node.lineno, -1, -1, path)
+    works_on = 0
+    for key, releases in upstream.module(module).items():
+        if key and key != UNKNOWN and member:
+            releases &= ~upstream.attribute(Upstream(key, module), member).get(None, 0)
+        works_on |= releases if key else 0
+    meaning = meaning_of(path)
+    if meaning is None:
+        return Import(name, path, package, node.lineno, works_on, works_on, path)
+    kind = meaning.catalogue.kind
+    is_variable = any(
+        kind(str(meaning.definition(release)), release) == "value"
+        for release in indices(meaning.releases)
+    )
+    # Code reaches the module of `import a.b` by its path, so its new place would not help.
+    resolves_on = works_on | meaning.releases if name else works_on
+    identity = (meaning.lineage, meaning.attributes)
+    return Import(name, path, package, node.lineno, works_on, resolves_on, identity, is_variable)
+
+
+def write_resolves(imports: list[Import], column: int, default: str = "") -> list[Part]:
+    """An assignment for each name. The first of a statement gets that statement's comments."""
+    parts: list[Part] = []
+    lines: set[int] = set()
+    for item in imports:
+        if item.name:
+            arguments = f'"{item.path}"' + (f", {default}" if default else "")
+            code = wrap(f"{item.name} = compat.resolve(", [arguments], ")", column)
+            parts.append(Write(code, None if item.line in lines else item.line))
+            lines.add(item.line)
+    return parts
+
+
+def wrap(start: str, pieces: list[str], end: str, column: int) -> str:
+    """One line if it fits, and otherwise the pieces on lines of their own, in parentheses."""
+    inner = " ".join(pieces)
+    if column + len(start + inner + end) <= _LINE_LENGTH:
+        return start + inner + end
+    lines = [inner] if column + 4 + len(inner) <= _LINE_LENGTH else pieces
+    opening, closing = (start, end) if start.endswith("(") else (f"{start}(", f"){end}")
+    return "\n    ".join((opening, *lines)) + f"\n{closing}"
+
+
+def fix_moved_import(context: Context, node: ast.Import | ast.ImportFrom) -> Fix | None:
+    """For the names that fail, unguarded, only on releases which have them elsewhere."""
+    imports = read_imports(context, node)
+    if len(imports) != len(node.names) or not context.source.has_own_lines(node):
+        return None
+    moved, kept = [], []
+    for position, (alias, item) in enumerate(zip(node.names, imports, strict=True)):
+        failing = context.source.failing.get((alias.lineno, alias.col_offset), 0)
+        if failing and not failing & ~item.resolves_on:
+            moved.append(item)
+        else:
+            kept.append(position)
+    if not moved:
+        return None
+    parts = write_resolves(moved, node.col_offset)
+    if kept:
+        without_comments = (Write(part.code) for part in parts if isinstance(part, Write))
+        parts = [KeepImport(node.lineno, kept), *without_comments]
+    return Fix("import", node, parts, moved[0].package, moved[0].path)
