@@ -12,7 +12,8 @@ A file flows through these modules:
 3. `sources` reads and parses it. A notebook becomes one Python text.
 4. `statements` visits the syntax tree, and `expressions` evaluates each expression to an abstract
    value. They hand a call to `calls`, which knows some functions by name (`idioms`), such as gates
-   and `hasattr`. `summaries` interprets each of the file's own functions, and caches its effect.
+   and `hasattr`. Those that take names as strings are modeled in `lookups`.
+   `summaries` interprets each of the file's own functions, and caches its effect.
 5. `references` and `calls` check every use of upstream against the registry's catalog, which
    `upstream` queries. A failure goes to the enclosing `except`, or else is recorded.
 6. `diagnostics` turns the recorded failures into plain data, which the command prints.

@@ -8,9 +8,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from compat._check import upstream
-from compat._check.idioms import Call, recognize
+from compat._check.idioms import recognize
 from compat._check.references import fail_missing, get_member, is_rocm_only
-from compat._check.scope import UNKNOWN_GATE, Failure, Scope, add_gates
+from compat._check.scope import UNKNOWN_GATE, Call, Failure, Scope, add_gates
 from compat._check.sources import last_name
 from compat._check.values import (
     ANY,
@@ -44,10 +44,10 @@ _DICT_METHODS = ("update", "setdefault", "pop", "clear")
 def evaluate_call(call: Call, callee: Value) -> Value:
     scope, node, arguments = call.scope, call.node, call.arguments
     name = last_name(node.func)
-    paths = [atom.path for atom in callee if isinstance(atom, Imported)]
+    paths = [atom.path for atom in callee if isinstance(atom, Imported | Upstream)]
     path = paths[0] if paths else name if isinstance(node.func, ast.Name) else f".{name}"
     idiom, package = recognize(path)
-    if idiom and (result := idiom(call._replace(package=package))) is not None:
+    if idiom and (result := idiom(call._replace(callee=callee, package=package))) is not None:
         return result
     if paths == ["compat.probe"]:
         return scope.value(Imported("compat.probe()", ""))
@@ -198,8 +198,9 @@ def _fail_keyword(scope: Scope, callee: Upstream, keyword: Keyword, failure: Fai
         scope.warn_of_unknown_gate(keyword.node, f"{callee.path}({keyword.name})")
         return
     failure = failure._replace(
-        argument=keyword.name, node=keyword.node, gate=gate, is_optional=keyword.is_optional
+        argument=keyword.name, node=keyword.node, gate=gate, options=keyword.options
     )
+    failure = failure._replace(is_typo=in_no_release)
     may_be_rocm = in_no_release and is_rocm_only(scope, failure.installs)
     is_rocm = may_be_rocm or upstream.is_rocm_keyword(callee, keyword.name)
     fail_missing(scope, failure, failure.installs, is_rocm)
@@ -235,7 +236,7 @@ def keyword_of(scope: Scope, node: ast.keyword | ast.expr) -> Value:
     match node:
         case ast.keyword(str(name)) | ast.Constant(str(name)):
             gates = tuple(scope.env.gates.items())
-            return scope.value(Keyword(name, node, gates, scope.env.is_optional))
+            return scope.value(Keyword(name, node, gates, scope.env.options))
     return {}
 
 

@@ -24,9 +24,11 @@ _MESSAGES = {
     "keyword": "{path} takes no keyword {argument!r} in {releases}",
     "ignored": "{path} silently drops the keyword {argument!r} in {releases}",
     "arguments": "{path} {argument} in {releases}",
+    "optional": "{path} exists only if {argument}() in {releases}",
+    "patch": "Setting {path} replaces nothing in {releases}",
     "unsatisfied": "The guarded import of {path} works nowhere in {releases}",
 }
-FAILURE_KINDS = ("import", "attribute", "keyword", "arguments", "gate", "unsatisfied")
+FAILURE_KINDS = ("import", "attribute", "keyword", "arguments", "patch", "gate", "unsatisfied")
 _KEYWORD_KINDS = ("keyword", "ignored")
 
 
@@ -128,7 +130,9 @@ def _describe(path: Path, failure: Failure, space: InstallSpace) -> Diagnostic:
     kind, name = failure.kind, failure.path
     if kind in _KEYWORD_KINDS:
         kind, name = "keyword", f"{failure.path}({failure.argument})"
-    if failure.gate and not failure.needs_rocm and _works_somewhere(failure):
+    if kind == "optional":
+        kind = "import" if failure.error == "ImportError" else "attribute"
+    elif failure.gate and not failure.needs_rocm and _works_somewhere(failure):
         kind, message = "gate", f"{message}, which the gate on line {failure.gate} lets through"
     advice = _replacement(failure, failing, reached=space.choices(failure.reached_on, package))
     return replace(
@@ -151,6 +155,8 @@ def _replacement(failure: Failure, failing: int, reached: int) -> str:
     """What to write instead, given the releases that reach the code and those that fail there."""
     if failure.needs_rocm:
         return "Only AMD's fork has it: guard it, or check with --vendor rocm."
+    if failure.kind == "optional":
+        return "Import it from the package that defines it, or make the same test first."
     meaning = meaning_of(failure.path)
     if meaning is None or not meaning.releases:
         return f"No release that te-compat knows has it.{suggestions(failure.path)}"

@@ -7,19 +7,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from compat._check.calls import as_integers, evaluate_call, keyword_of
-from compat._check.idioms import Call
-from compat._check.references import get_attribute, get_member, has_keyword
-from compat._check.scope import Condition, Scope, join
-from compat._check.sources import parameters_of
+from compat._check.references import get_attribute, get_item, get_member, has_parameter
+from compat._check.scope import Call, Condition, Scope, join
+from compat._check.sources import last_name, parameters_of
 from compat._check.values import (
     ANY,
+    NOT_NONE,
+    TRUE,
     Constant,
     Function,
     Gates,
+    Installs,
+    Items,
     Keyword,
+    Options,
     SignatureOf,
     SkipMarker,
     UnknownVersion,
+    Upstream,
     Value,
     atoms_of_type,
     fold,
@@ -42,6 +47,7 @@ _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
     ast.NotIn: lambda item, collection: item not in collection,
 }
 _MAX_FOLDED_ITEMS = 4  # of a tuple: enough for a version
+_MAX_TEXT = 500  # characters that an f-string keeps: enough for a dotted path
 
 
 def evaluate(scope: Scope, node: ast.AST) -> Value:
@@ -79,10 +85,19 @@ def evaluate(scope: Scope, node: ast.AST) -> Value:
             return scope.fold(operator.not_, _definitions_as_true(value))
         case ast.UnaryOp(ast.USub(), operand):
             return scope.fold(operator.neg, evaluate(scope, operand))
-        case ast.UnaryOp() | ast.JoinedStr():  # a text that only mentions a version is no gate
+        case ast.UnaryOp():
             visit_children(scope, node)
             return scope.unknown()
+        case ast.JoinedStr(parts):
+            texts = [evaluate(scope, part) for part in parts]
+            if version_of(*texts):  # a text that only mentions a version is no gate
+                return scope.unknown()
+            return scope.fold(lambda *strings: "".join(strings)[:_MAX_TEXT], *texts)
+        case ast.FormattedValue(inner, conversion=-1, format_spec=None):
+            return evaluate(scope, inner)
         case ast.Lambda(parameters, body):
+            for default in filter(None, (*parameters.defaults, *parameters.kw_defaults)):
+                evaluate(scope, default)
             _visit_nested(scope, [parameter.arg for parameter in parameters_of(parameters)], [body])
             return scope.unknown()
     return visit_children(scope, node)
@@ -90,6 +105,16 @@ def evaluate(scope: Scope, node: ast.AST) -> Value:
 
 def evaluate_condition(scope: Scope, node: ast.expr) -> Condition:
     return scope.condition(evaluate(scope, node), node.lineno)
+
+
+def options_of(scope: Scope, test: ast.expr, undecided_on: Installs) -> Options:
+    """What a test reads, such as `fp8` for `self.config.fp8`, unless the install decides it."""
+    nodes = [node for node in ast.walk(test) if isinstance(node, ast.expr)] if undecided_on else []
+    qualifiers = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+    qualifiers |= {node.func for node in nodes if isinstance(node, ast.Call) and node.args}
+    names = (last_name(node) for node in nodes if node not in qualifiers)
+    options = {name.strip("_") for name in names if name}
+    return frozenset(options.union(*(scope.module.copied_from.get(name, ()) for name in options)))
 
 
 def visit_children(scope: Scope, node: ast.AST) -> Value:
@@ -134,12 +159,11 @@ def _visit_call(scope: Scope, node: ast.Call) -> Value:
     return evaluate_call(Call(scope, node, arguments, keywords, unpacked, receiver), callee)
 
 
-def _definitions_as_true(value: Value) -> Value:
+def _definitions_as_true(value: Value, *others: str) -> Value:
     """Replace modules, classes and functions with True, so that `not` and `is None` fold."""
-    return union(
-        {Constant(True) if truthiness(atom) and not isinstance(atom, Constant) else atom: installs}
-        for atom, installs in value.items()
-    )
+    definitions = (atom for atom in value if truthiness(atom) and not isinstance(atom, Constant))
+    true = {*definitions, *others}
+    return union({TRUE if atom in true else atom: installs} for atom, installs in value.items())
 
 
 def _visit_bool_op(scope: Scope, node: ast.BoolOp) -> Value:
@@ -176,10 +200,10 @@ def _mark_as_gated(scope: Scope, value: Value, earlier: Gates) -> Value:
 
 def _visit_if_exp(scope: Scope, node: ast.IfExp) -> Value:
     true, false, gates = evaluate_condition(scope, node.test)
-    before, is_optional = scope.env, bool(scope.space.meet(true, false))
+    before, options = scope.env, options_of(scope, node.test, scope.space.meet(true, false))
     results, ends = [], []
     for reachable, side in ((true, node.body), (false, node.orelse)):
-        scope.env = before.branch(reachable, gates, is_optional)
+        scope.env = before.branch(reachable, gates, options)
         results.append(evaluate(scope, side))
         ends.append(scope.env)
     scope.env = join(scope.space, before, *ends)
@@ -193,14 +217,10 @@ def _visit_compare(scope: Scope, node: ast.Compare) -> Value:
     ]
     match node.ops, node.left, node.comparators:
         case [ast.Is() | ast.IsNot()], _, [ast.Constant(None)]:
-            left = _definitions_as_true(left)
+            left = _definitions_as_true(left, NOT_NONE)
         case [ast.In() | ast.NotIn() as op], ast.Constant(str(name)), _:
-            answers = [
-                has_keyword(scope, signature.callable, installs, name)
-                for signature, installs in atoms_of_type(others[0], SignatureOf).items()
-            ]
-            if answers:
-                return scope.fold(bool if isinstance(op, ast.In) else operator.not_, union(answers))
+            if answer := has_parameter(scope, atoms_of_type(others[0], SignatureOf), name):
+                return scope.fold(bool if isinstance(op, ast.In) else operator.not_, answer)
     tests = [_COMPARISONS[type(op)] for op in node.ops]
 
     def compare(*operands: Any) -> bool:
@@ -216,6 +236,11 @@ def _visit_sequence(scope: Scope, node: ast.Tuple | ast.List) -> Value:
     # A list can change, so only one that holds a version is worth following.
     if len(items) > _MAX_FOLDED_ITEMS or (isinstance(node, ast.List) and not version_of(*items)):
         return opaque(scope.env.reachable, *items)
+    atoms = [atom for item in items for atom in item]
+    is_flat = not any(isinstance(atom, Items | Keyword) for atom in atoms)
+    if is_flat and any(isinstance(atom, Upstream) for atom in atoms):
+        is_unpacked = any(isinstance(item, ast.Starred) for item in node.elts)
+        return scope.unknown() if is_unpacked else scope.value(Items(items))
     return fold(scope.space, scope.env.reachable, lambda *constants: constants, *items)
 
 
@@ -223,6 +248,9 @@ def _visit_subscript(scope: Scope, node: ast.Subscript) -> Value:
     value = evaluate(scope, node.value)
     if not isinstance(node.slice, ast.Slice):
         index = evaluate(scope, node.slice)
+        match node.slice:
+            case ast.Constant(int(position)) if atoms_of_type(value, Items):
+                return get_item(scope, value, position)
         return scope.fold(operator.getitem, value, index) if version_of(value) else scope.unknown()
     parts = (node.slice.lower, node.slice.upper, node.slice.step)
     bounds = [evaluate(scope, part) if part else scope.value(Constant(None)) for part in parts]

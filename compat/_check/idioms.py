@@ -8,17 +8,17 @@ import ast
 import functools
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 from packaging.version import Version
 
-from compat._check import upstream
-from compat._check.references import get_attribute, has_keyword, import_upstream, is_rocm_only
-from compat._check.scope import Failure, Handler, Note, Scope
+from compat._check import lookups, upstream
+from compat._check.references import has_keyword, has_parameter, import_upstream, is_rocm_only
+from compat._check.scope import Call, Failure, Note
 from compat._check.values import (
     ANY,
+    FALSE,
     PACKAGES,
-    Constant,
+    TRUE,
     SignatureOf,
     SkipMarker,
     UnknownVersion,
@@ -28,6 +28,7 @@ from compat._check.values import (
     installs_of,
     union,
 )
+from compat._environment.versions import clauses_of, meets
 from compat._registry.capabilities import check_capability
 from compat._registry.capability_table import CAPABILITIES
 from compat._registry.catalogue.queries import UNKNOWN
@@ -37,32 +38,8 @@ from compat._registry.signatures import adapted_name
 from compat._registry.symbols import suggestions
 from compat._utils.errors import InvalidValue, did_you_mean
 
-_PACKAGE = "(te|transformer_engine|transformers|peft)"
-_TRUE, _FALSE = Constant(True), Constant(False)
-
-
-class Call(NamedTuple):
-    """A call, with its arguments evaluated."""
-
-    scope: Scope
-    node: ast.Call
-    arguments: list[Value]
-    keywords: dict[str, Value]
-    unpacked: list[Value]  # for each `**`, the keywords that it may bring
-    receiver: Value | None = None  # of a method
-    package: str = ""  # that an idiom's name mentions, as `get_te_version` does
-
-    def text(self, position: int) -> str | None:
-        """The argument, if it is one known string."""
-        match list(self.arguments[position]) if position < len(self.arguments) else []:
-            case [Constant(str(text))]:
-                return text
-        return None
-
-    def argument(self, position: int, keyword: str) -> Value | None:
-        if position < len(self.arguments):
-            return self.arguments[position]
-        return self.keywords.get(keyword) or None
+_PACKAGE = "(te|transformer_engine|transformers|peft|mcore|megatron_core)"
+_SPELLINGS = PACKAGES | {"mcore": "megatron", "megatron_core": "megatron"}
 
 
 Idiom = Callable[[Call], Value | None]
@@ -76,18 +53,7 @@ def recognize(path: str) -> tuple[Idiom | None, str]:
     """
     idiom = next((_IDIOMS[pattern] for pattern in _IDIOMS if re.fullmatch(pattern, path)), None)
     mention = re.search(rf"(?:^|[._]){_PACKAGE}_(?:min_)?version$", path)
-    return idiom, PACKAGES.get(mention[1], mention[1]) if mention else ""
-
-
-def _attempt(scope: Scope, step: Callable[[], Value], default: Value) -> Value:
-    """The step's result on the installs where it works, and the default where it raises."""
-    handler, reachable, count = Handler({"Exception"}), scope.env.reachable, len(scope.failures)
-    scope.handlers.append(handler)
-    value = step()
-    scope.handlers.pop()
-    scope.env.reachable = reachable
-    del scope.failures[count:]  # asking is no fault, even where the answer is always no
-    return union((value, *(dict.fromkeys(default, env.reachable) for env in handler.entries)))
+    return idiom, _SPELLINGS.get(mention[1], mention[1]) if mention else ""
 
 
 # Versions
@@ -126,61 +92,13 @@ def _unknown_version_helper(call: Call) -> Value | None:
 
 def _named_package(call: Call) -> str:
     """The package in the first argument, which is a distribution's name or a requirement."""
-    name = re.split(r"[^\w-]", (call.text(0) or "").lower())[0].replace("-", "_")
+    name = re.split(r"[^\w.-]", (call.text(0, "package") or "").lower())[0].replace("-", "_")
+    if name in ("megatron_core", "megatron.core", "megatron"):
+        return "" if name == "megatron" else "megatron"  # alone, it is only a namespace
     return "transformer_engine" if name.startswith("transformer_engine") else name
 
 
 # Introspection
-
-
-def _import_module(call: Call) -> Value | None:
-    path = _upstream_module(call)
-    return import_upstream(call.scope, path, call.node) if path else None
-
-
-def _find_spec(call: Call) -> Value | None:
-    scope, path = call.scope, _upstream_module(call)
-    if path is None:
-        return None
-    missing = scope.value(Constant(None))
-    module = _attempt(scope, lambda: import_upstream(scope, path, call.node), missing)
-    return union({atom if atom in missing else _TRUE: own} for atom, own in module.items())
-
-
-def _upstream_module(call: Call) -> str | None:
-    """The first argument, if it is a dotted path in a package that is checked."""
-    path = call.text(0) or ""
-    is_dotted = all(part.isidentifier() for part in path.split("."))
-    return path if is_dotted and path.partition(".")[0] in call.scope.space.ranges else None
-
-
-def _getattr(call: Call) -> Value | None:
-    name = call.text(1)
-    if name is None or not name.isidentifier():
-        return None
-    step = functools.partial(get_attribute, call.scope, call.arguments[0], name, call.node)
-    return _attempt(call.scope, step, call.arguments[2]) if len(call.arguments) > 2 else step()
-
-
-def _hasattr(call: Call) -> Value | None:
-    scope, name = call.scope, call.text(1)
-    if name is None or not name.isidentifier():
-        return None
-    owners = scope.follow_imports(call.arguments[0])
-    constants = atoms_of_type(owners, Constant)
-    others = {atom: installs for atom, installs in owners.items() if atom not in constants}
-    step = functools.partial(get_attribute, scope, others, name, call.node)
-    answers: list[Value] = []
-    for atom, installs in _attempt(scope, step, scope.value(_FALSE)).items():
-        is_known = isinstance(atom, Upstream | Constant)
-        answers.append({Constant(atom != _FALSE) if is_known else ANY: installs})
-    answers += ({Constant(hasattr(atom.value, name)): own} for atom, own in constants.items())
-    return union(answers)
-
-
-def _setattr(call: Call) -> None:
-    for owner in atoms_of_type(call.arguments[0], Upstream) if call.arguments else ():
-        call.scope.module.patched.add((owner.key, call.text(1) or ""))
 
 
 def _callable(call: Call) -> Value | None:
@@ -202,14 +120,33 @@ def _collect_parameters(call: Call) -> Value | None:
     return call.arguments[0] if is_signature else None
 
 
+def _get_parameter(call: Call) -> Value | None:
+    """`signature.parameters.get(name)`, with True in place of the parameter."""
+    name, signatures = call.text(0), atoms_of_type(call.receiver or {}, SignatureOf)
+    if not (name and signatures and len(call.arguments) == 1):
+        return None
+    return call.scope.fold(lambda has: has or None, has_parameter(call.scope, signatures, name))
+
+
+def _are_parameters(call: Call) -> Value | None:
+    """`{"a", "b"}.issubset(signature.parameters)`."""
+    scope, signatures = call.scope, atoms_of_type(call.argument(0, "") or {}, SignatureOf)
+    match call.node.func:
+        case ast.Attribute(ast.Set(items)) if signatures:
+            names = [item.value for item in items if isinstance(item, ast.Constant)]
+            answers = [has_parameter(scope, signatures, str(name)) for name in names]
+            return scope.fold(lambda *has: all(has), *answers) if len(names) == len(items) else None
+    return None
+
+
 # Skipped tests
 
 
 def _importorskip(call: Call) -> Value | None:
-    scope, path = call.scope, _upstream_module(call)
+    scope, path = call.scope, lookups.upstream_path(call.scope, call.text(0))
     if path is None:
         return None
-    module = _attempt(scope, lambda: import_upstream(scope, path, call.node), {})
+    module = lookups.attempt(scope, lambda: import_upstream(scope, path, call.node), {})
     scope.narrow(installs_of(module))
     if (minimum := call.argument(1, "minversion")) is not None:
         package = path.partition(".")[0]
@@ -232,12 +169,29 @@ def _exit(call: Call) -> Value:
 # te-compat's own calls. They take names as strings, so a typo in one is reported too.
 
 
+def _installed(call: Call) -> Value | None:
+    scope, package = call.scope, _named_package(call)
+    specifier = call.text(1, "specifier") if call.argument(1, "specifier") else ""
+    if specifier and _is_invalid(call, specifier, clauses_of):
+        return None
+    if package not in scope.space.ranges:
+        return scope.unknown()
+    if specifier is None:
+        return scope.value(UnknownVersion(package))
+    if not (clauses := clauses_of(specifier)):
+        return scope.value(TRUE)
+    version = scope.space.version(scope.env.reachable, package)
+    return scope.fold(lambda release: all(meets(release, clause) for clause in clauses), version)
+
+
 def _resolve(call: Call) -> Value | None:
     name, defaults = call.text(0), [*call.arguments[1:], *call.keywords.values()]
     if name is None:
         return None
     step = functools.partial(_resolve_name, call, name)
-    return _attempt(call.scope, step, defaults[0]) if defaults else step()
+    if not defaults:
+        return step()
+    return lookups.attempt(call.scope, lambda: lookups.as_found(step()), defaults[0])
 
 
 def _accepts(call: Call) -> Value | None:
@@ -265,7 +219,7 @@ def _supports(call: Call) -> Value | None:
         return None
     answers = [_is_available(call, *need) for need in CAPABILITIES[capability].needs]
     is_built = call.scope.fold(lambda *present: all(present), *answers)
-    return union({atom if atom == _FALSE else ANY: own} for atom, own in is_built.items())
+    return union({atom if atom == FALSE else ANY: own} for atom, own in is_built.items())
 
 
 def _require(call: Call) -> Value | None:
@@ -298,12 +252,12 @@ def _resolve_name(call: Call, name: str) -> Value:
 def _is_available(call: Call, name: str, keyword: str) -> Value:
     """Whether the name resolves, and takes the keyword if one is given."""
     scope, answers = call.scope, []
-    resolved = _attempt(scope, lambda: _resolve_name(call, name), scope.value(_FALSE))
+    resolved = lookups.attempt(scope, lambda: _resolve_name(call, name), scope.value(FALSE))
     for atom, installs in resolved.items():
         if keyword and isinstance(atom, Upstream):
             answers.append(has_keyword(scope, atom, installs, keyword))
         else:
-            answers.append({_TRUE if isinstance(atom, Upstream) else atom: installs})
+            answers.append({TRUE if isinstance(atom, Upstream) else atom: installs})
     return union(answers)
 
 
@@ -312,7 +266,7 @@ def _look_up(call: Call, name: str) -> tuple[str, Meaning] | None:
     if _is_invalid(call, name, check_name, path_for):
         return None
     path = path_for(name)
-    if path and path.partition(".")[0] not in call.scope.space.ranges:
+    if path and not call.scope.is_checked(path):
         return None
     if path is None and may_be_a_package(name):
         return None
@@ -355,18 +309,25 @@ _IDIOMS: dict[str, Idiom] = {
     rf"(.*\.)?_?get_{_PACKAGE}_version": _get_version,
     r"importlib[._]metadata\.version": _metadata_version,
     r"(.*\.)?check_min_version": _check_min_version,
-    r"importlib\.import_module": _import_module,
-    r"importlib\.util\.find_spec": _find_spec,
-    r"getattr": _getattr,
-    r"hasattr": _hasattr,
-    r"(.*\.)?setattr": _setattr,
+    r"importlib\.import_module": lookups.import_module,
+    r"__import__": lookups.builtin_import,
+    r"importlib\.util\.find_spec": lookups.find_spec,
+    r"(.*\.)?(safe|gpu_only|cpu_only)_import(_from)?": lookups.safe_import,
+    r"(.*\.)?safe_import_te": functools.partial(lookups.safe_import, module="transformer_engine"),
+    r"getattr": lookups.getattr_,
+    r"hasattr": lookups.hasattr_,
+    r"setattr": lookups.setattr_,
+    r"((unittest\.)?mock)?\.patch(\.object)?|\.(object|setattr|delattr|spy)": lookups.patch,
     r"callable": _callable,
     r"inspect\.(signature|getfullargspec)": _signature,
     r"set|list|frozenset": _collect_parameters,
+    r"\.get": _get_parameter,
+    r"\.issubset": _are_parameters,
     r"pytest\.importorskip": _importorskip,
     r"pytest\.mark\.skipif|unittest\.skipIf": functools.partial(_skip_marker, runs_if=False),
     r"unittest\.skipUnless": functools.partial(_skip_marker, runs_if=True),
     r"pytest\.(skip|xfail|fail)|(sys\.)?exit|\.skipTest": _exit,
+    r"compat\.installed": _installed,
     r"compat\.resolve": _resolve,
     r"compat\.accepts": _accepts,
     r"compat\.supports": _supports,

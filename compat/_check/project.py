@@ -25,13 +25,16 @@ from compat._check.sources import (
 from compat._check.statements import visit_block
 from compat._check.summaries import summarize
 from compat._check.values import Class, Imported, InstallSpace, Upstream, Value
+from compat._registry.catalogue.queries import load
 
 _FILES_PER_PROCESS = 200  # fewer are not worth starting one
 _MAX_PROCESSES = 8
 # Most files never reach upstream. These patterns tell so far more cheaply than a parse.
 _IMPORT = re.compile(r"^(?:from ([\w.]+) )?import (\([^)]*|[^#\n]*)", re.MULTILINE)
 _REBOUND = re.compile(r" (?:global|nonlocal) ([\w, ]+)")
-_GATE = re.compile(r"\b\w+_(?:te|transformer_engine|transformers|peft)_(?:min_)?version")
+_GATE = re.compile(
+    r"\b\w+_(?:te|transformer_engine|transformers|peft|mcore|megatron_core)_(?:min_)?version"
+)
 # A flag is followed even through a file that does not name upstream.
 _FLAG = re.compile(r"_?(HAVE|HAS)_\w+|\w+_(AVAILABLE|SUPPORTED)")
 
@@ -76,6 +79,7 @@ class Project:
         # Cached here and not by decorators, since files may change between runs in one process.
         self._locate = functools.cache(self._find_module)
         self._roots = functools.cache(self._find_roots)
+        self._own_packages = functools.cache(self._find_own_packages)
         self._imports_of = functools.cache(lambda path: _scan_imports(read_source(path)))
         self._mentions_upstream = functools.cache(self._scan_for_upstream)
 
@@ -139,6 +143,7 @@ class Project:
             import_value=self._import_value,
             summarize=summarize,
             relevant_words=self._packages.union(gates, ours, self._indirect_names(path, text)),
+            own_packages=self._own_packages(str(path.parent)),
             rebound=set(re.findall(r"\w+", " ".join(_REBOUND.findall(text)))),
         )
         return Scope(module, Environment(self._space.all, {}))
@@ -198,6 +203,14 @@ class Project:
         ]
         return here if above == folder else here + self._roots(top, above)
 
+    def _find_own_packages(self, folder: str) -> frozenset[str]:
+        """The checked packages that the project is, or has a copy of, as seen from the folder."""
+        return frozenset(
+            package
+            for package in self._space.ranges
+            if any(_holds_copy(Path(root), package) for root in self._roots(package, folder))
+        )
+
     def _find_module(self, module: str, folder: str) -> Path | None:
         """The file of a module that is imported from the folder."""
         name = module.lstrip(".")
@@ -208,6 +221,26 @@ class Project:
         bases = (f"{root}/{name.replace('.', '/')}" for root in roots)
         files = (base + end for base in bases for end in (".py", "/__init__.py"))
         return next(map(Path, filter(os.path.isfile, files)), None)
+
+
+@functools.cache
+def _top_modules(package: str) -> tuple[str, list[str]]:
+    """The package's folder, and the modules directly in it in the newest release."""
+    catalog, top = load(package), "megatron.core" if package == "megatron" else package
+    modules = (key[:-1] for key in catalog.entries if key.endswith(":"))
+    parts = (module.rpartition(".") for module in modules)
+    names = [name for parent, _, name in parts if parent == top]
+    newest = catalog.releases.newest
+    return top.replace(".", "/"), [name for name in names if catalog.fact(f"{top}.{name}:", newest)]
+
+
+def _holds_copy(root: Path, package: str) -> bool:
+    """Whether the folder holds the package's source, and not only a folder named after it."""
+    if root.name in ("site-packages", "dist-packages") or (root / "__init__.py").exists():
+        return False
+    folder, names = _top_modules(package)
+    paths = (f"{root}/{folder}/{name}" for name in names)
+    return 2 * sum(any(map(os.path.exists, (path, f"{path}.py"))) for path in paths) >= len(names)
 
 
 def _all_failures(scope: Scope) -> Iterator[Failure]:

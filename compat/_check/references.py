@@ -17,9 +17,11 @@ from compat._check.values import (
     Imported,
     Installs,
     Instance,
+    Items,
     SignatureOf,
     Upstream,
     Value,
+    atoms_of_type,
     depends_on_install,
     installs_of,
     opaque,
@@ -34,6 +36,8 @@ _VENDOR_CONSTANTS: dict[str, dict[str, object]] = {
     "compat.probe().te.vendor": {"cuda": "cuda", "rocm": "rocm"},
 }
 _PROBED_VERSIONS = {f"compat.probe().{key}.version": package for key, package in PACKAGES.items()}
+_VERSIONED_MODULES = {f"{package}:" for package in PACKAGES.values()} - {"megatron:"}
+_VERSIONED_MODULES |= {"megatron.core:", "megatron.core.package_info:"}
 _VERSION_FIELDS = ("major", "minor", "micro", "release", "base_version", "public", "local")
 
 
@@ -83,7 +87,7 @@ def get_attribute(scope: Scope, value: Value, name: str, node: ast.AST) -> Value
     reached_on, results = scope.env.reachable, []
     for owner, installs in scope.follow_imports(value).items():
         match owner:
-            case Upstream() if name == "__version__" and owner.key == f"{owner.package}:":
+            case Upstream() if name == "__version__" and owner.key in _VERSIONED_MODULES:
                 result = scope.space.version(installs, owner.package, as_text=True)
             case Upstream():
                 failure = Failure("attribute", "AttributeError", owner.path, node, reached_on)
@@ -102,6 +106,20 @@ def get_attribute(scope: Scope, value: Value, name: str, node: ast.AST) -> Value
     return union(results)
 
 
+def set_attribute(scope: Scope, value: Value, name: str, node: ast.AST | None) -> None:
+    """Evaluate `value.name = ...`. With a node, fail where upstream no longer reads that name."""
+    for owner, installs in atoms_of_type(scope.follow_imports(value), Upstream).items():
+        path, package = f"{owner.path}.{name}", owner.package
+        removed = scope.space.only(installs, package, upstream.removed_in(owner, name))
+        # Code that has asked for the name, or runs only where it is gone, puts it back on purpose.
+        is_restored = path in scope.module.probed or (
+            removed == installs and package in scope.env.gates
+        )
+        if node and not is_restored:
+            scope.fail(Failure("patch", "", path, node, reached_on=installs, installs=removed))
+        scope.module.patched.add((owner.key, name))
+
+
 def get_member(scope: Scope, classes: list[Value], name: str, installs: Installs) -> Value:
     """Look a name up along the classes and their bases, as an instance would."""
     if not classes:
@@ -117,6 +135,18 @@ def get_member(scope: Scope, classes: list[Value], name: str, installs: Installs
         else:
             results.append({ANY: subset})
     return union(results) or {ANY: installs}
+
+
+def get_item(scope: Scope, value: Value, index: int) -> Value:
+    """Evaluate `value[index]`."""
+    value = scope.follow_imports(value)
+    tuples = atoms_of_type(value, Items)
+    others = {atom: installs for atom, installs in value.items() if atom not in tuples}
+    results = [scope.fold(operator.itemgetter(index), others)]
+    for items, installs in tuples.items():
+        item = items.values[index] if 0 <= index < len(items.values) else {ANY: installs}
+        results.append(scope.space.restrict(item, installs))
+    return union(results)
 
 
 def _read_member(scope: Scope, member: Value) -> Value:
@@ -142,6 +172,11 @@ def _upstream_attribute(scope: Scope, value: Value, name: str, failure: Failure 
         path = f"{owner.path}.{name}"
         failure = failure and failure._replace(path=path)
         outcomes, is_rocm = upstream.attribute(owner, name), upstream.is_rocm_attribute(owner, name)
+        # Behind any other test, the code may well have asked for the optional package itself.
+        if failure and not scope.env.options and not scope.handler_for(failure.error):
+            for test, releases in upstream.optional_in(owner, name).items():
+                lacking = scope.space.only(installs, owner.package, releases)
+                scope.fail(failure._replace(kind="optional", installs=lacking, argument=test))
         results.append(
             _value_of_outcomes(scope, outcomes, installs, failure, path, is_rocm, owner.is_instance)
         )
@@ -163,6 +198,8 @@ def _value_of_outcomes(
         subset = scope.space.only(installs, path.partition(".")[0], releases)
         if subset and key is None:
             may_be_rocm = is_rocm or (len(outcomes) == 1 and is_rocm_only(scope, subset))
+            if failure and failure.kind == "attribute":
+                failure = failure._replace(is_typo=len(outcomes) == 1)
             subset = fail_missing(scope, failure, subset, may_be_rocm)
         if subset:
             atom = Upstream(key, path, is_bound=is_bound) if key and key != UNKNOWN else ANY
@@ -176,13 +213,19 @@ def fail_missing(
     """Fail on the installs, except the ROCm ones if AMD's fork has the name. Returns those."""
     lacking = scope.space.only(installs, VENDOR, VENDORS["cuda"]) if is_rocm else installs
     if failure and lacking:
-        scope.fail(failure._replace(installs=lacking, needs_rocm=is_rocm))
+        is_typo = failure.is_typo and not is_rocm
+        scope.fail(failure._replace(installs=lacking, needs_rocm=is_rocm, is_typo=is_typo))
     return scope.space.only(installs, VENDOR, VENDORS["rocm"]) if is_rocm else 0
 
 
 def is_rocm_only(scope: Scope, installs: Installs) -> bool:
     """Whether all are AMD's fork. We know only some of its names, so an unknown one may exist."""
     return scope.space.choices(installs, VENDOR) == VENDORS["rocm"]
+
+
+def has_parameter(scope: Scope, signatures: Value, name: str) -> Value:
+    """Evaluate `name in signature.parameters`, for a value whose atoms are signatures."""
+    return union(has_keyword(scope, atom.callable, own, name) for atom, own in signatures.items())
 
 
 def has_keyword(scope: Scope, callee: Upstream, installs: Installs, keyword: str) -> Value:

@@ -17,6 +17,7 @@ from compat._check.values import (
     Imported,
     Installs,
     InstallSpace,
+    Options,
     UnknownVersion,
     Upstream,
     Value,
@@ -42,12 +43,17 @@ class Failure(NamedTuple):
     argument: str = ""  # the keyword, or what is wrong with the arguments
     statement: ast.stmt | None = None
     gate: int | None = None
-    is_optional: bool = False
+    options: Options = frozenset()
     needs_rocm: bool = False  # the vendor decides it, and not the release
+    is_typo: bool = False  # no release has the name
 
     @property
     def package(self) -> str:
         return self.path.partition(".")[0]
+
+    @property
+    def is_optional(self) -> bool:
+        return bool(self.options)
 
 
 class Note(NamedTuple):
@@ -67,7 +73,7 @@ class Summary(NamedTuple):
     returns_on: Installs
     gates: Gates  # those that every return has passed
     failures: list[Failure]
-    rejected: int  # as in Scope
+    rejected: set[tuple[Options, int]]  # as in Scope
     attributes: dict[str, Value]  # what it stores on `self`
 
 
@@ -86,13 +92,13 @@ class Environment:
     reachable: Installs
     names: dict[str, Value]
     gates: Gates = field(default_factory=dict)
-    is_optional: bool = False  # it is behind a condition that the install does not decide
+    options: Options = frozenset()
 
     def branch(
-        self, reachable: Installs, gates: Gates | None = None, is_optional: bool = False
+        self, reachable: Installs, gates: Gates | None = None, options: Options = frozenset()
     ) -> "Environment":
         gates = add_gates(self.gates, gates) if gates else self.gates
-        return Environment(reachable, dict(self.names), gates, self.is_optional or is_optional)
+        return Environment(reachable, dict(self.names), gates, self.options | options)
 
     def copy(self) -> "Environment":
         return self.branch(self.reachable)
@@ -108,7 +114,7 @@ def join(space: InstallSpace, before: Environment, *branches: Environment) -> En
     alive = [branch for branch in branches if branch.reachable]
     if len(alive) < 2:
         only = alive[0] if alive else before.branch(0, branches[0].gates if branches else None)
-        return replace(only, is_optional=before.is_optional)
+        return replace(only, options=before.options)
     first, *others = alive
     names, reachable = first.names, first.reachable
     for other in others:
@@ -117,7 +123,7 @@ def join(space: InstallSpace, before: Environment, *branches: Environment) -> En
             ours = space.restrict(names.get(name, {}), reachable)
             names[name] = union((ours, space.restrict(other.names.get(name, {}), other.reachable)))
         reachable |= other.reachable
-    return Environment(reachable, names, before.gates, before.is_optional)
+    return Environment(reachable, names, before.gates, before.options)
 
 
 @dataclass
@@ -147,9 +153,12 @@ class Module:
     summarize: Callable[["Scope", Function, tuple[Hashable, ...]], Summary | None]
     relevant_words: frozenset[str]  # a function with one of these may reach upstream
     rebound: set[str]  # named by `global` or `nonlocal`
+    own_packages: frozenset[str]  # those of upstream that an import finds in the project itself
     assignments: Counter[str] = field(default_factory=Counter)  # by name
     functions: list[Function] = field(default_factory=list)
     patched: set[tuple[str, str]] = field(default_factory=set)  # upstream's (key, attribute)
+    copied_from: dict[str, set[str]] = field(default_factory=dict)  # each name's options
+    probed: set[str] = field(default_factory=set)  # the paths whose absence the file handles
     # The keywords that are passed to upstream behind a gate, by the gate's line.
     gated_keywords: dict[int, set[tuple[Upstream, str]]] = field(default_factory=dict)
     notes: set[Note] = field(default_factory=set)
@@ -177,10 +186,17 @@ class Scope:
         self.returns: list[tuple[Value, Environment]] = []
         self.loop_exits: list[Environment] = []
         self.failures: list[Failure] = []  # that no handler caught
-        # The bits of the releases that the code turns away under some option. We cannot match
-        # one test of an option with another, so optional code is trusted not to run on them.
-        self.rejected = 0
+        # The bits of the releases that the code turns away under some options. Other code that
+        # tests one of those options is trusted not to run on them.
+        self.rejected: set[tuple[Options, int]] = set()
         self._entered_on = env.reachable
+
+    def is_checked(self, path: str) -> bool:
+        """Whether the catalog decides the dotted path: its package has a range, and is no copy."""
+        package, _, rest = path.partition(".")
+        if package == "megatron" and rest.partition(".")[0] not in ("core", ""):
+            return False  # other projects add to this namespace
+        return package in self.space.ranges and package not in self.module.own_packages
 
     # Values
 
@@ -259,15 +275,15 @@ class Scope:
         """Continue only on these installs: the code bails out on all others."""
         before, after = self.env.reachable, self.space.meet(self.env.reachable, installs)
         self.env.reachable = after
-        if self.env.is_optional and after:
-            self.rejected |= before & ~after
+        if self.env.options and after and after != before:
+            self.rejected.add((self.env.options, before & ~after))
 
     def bail_out(self) -> None:
         """End this path, as the code does by raising, skipping a test or returning False."""
-        if self.env.is_optional:
+        if options := self.env.options:
             for package in self.space.ranges:
                 if self.space.choices(self.env.reachable ^ self._entered_on, package):
-                    self.rejected |= self.env.reachable & self.space.masks[package]
+                    self.rejected.add((options, self.env.reachable & self.space.masks[package]))
         self.env.reachable = 0
 
     # Failures
@@ -286,20 +302,31 @@ class Scope:
             installs=installs,
             statement=failure.statement or self.statement,
             gate=failure.gate or gate,
-            is_optional=failure.is_optional or self.env.is_optional,
+            options=failure.options | self.env.options,
         )
-        is_rejected = not self.space.choices(installs & ~self.rejected, package)
-        is_raised = failure.kind not in ("unsatisfied", "ignored")
+        is_raised = failure.kind not in ("unsatisfied", "ignored", "patch")
         if is_raised and (handler := self.handler_for(failure.error)):
             handler.entries.append(self.env.branch(installs))
             handler.failures.append(failure)
+            self.module.probed.add(failure.path)
+            if failure.is_typo and handler.catches("Exception") and not handler.expects_errors:
+                self.failures.append(failure)  # the handler was not written for it, and hides it
             dimension = VENDOR if failure.needs_rocm else package
             others = ~self.space.choices(installs, dimension)
             self.env.reachable = self.space.only(self.env.reachable, dimension, others)
         elif gate == UNKNOWN_GATE:
             self.warn_of_unknown_gate(failure.node, failure.path)
-        elif not (is_rejected and failure.is_optional):
+        elif not self._is_rejected(failure):
             self.failures.append(failure)
+
+    def _is_rejected(self, failure: Failure) -> bool:
+        """Whether the code has refused one of the failure's options on all its releases."""
+        mask, unexplained = self.space.masks[failure.package], failure.installs
+        for options, releases in self.rejected:
+            # A refusal of all releases that get here is not about releases.
+            if options & failure.options and self.env.reachable & mask & ~releases:
+                unexplained &= ~releases
+        return not unexplained & mask
 
     def warn(self, node: ast.AST, message: str) -> None:
         """Note code that may fail, where we cannot tell."""
@@ -309,3 +336,28 @@ class Scope:
     def warn_of_unknown_gate(self, node: ast.AST, use: str) -> None:
         gate = "a version gate that cannot be evaluated"
         self.warn(node, f"{use} fails on some releases, and is behind {gate}.")
+
+
+class Call(NamedTuple):
+    """A call, with its arguments evaluated."""
+
+    scope: Scope
+    node: ast.Call
+    arguments: list[Value]
+    keywords: dict[str, Value]
+    unpacked: list[Value]  # for each `**`, the keywords that it may bring
+    receiver: Value | None = None  # of a method
+    callee: Value | None = None
+    package: str = ""  # that an idiom's name mentions, as `get_te_version` does
+
+    def text(self, position: int, keyword: str = "") -> str | None:
+        """The argument, if it is one known string."""
+        match list(self.scope.follow_imports(self.argument(position, keyword) or {})):
+            case [Constant(str(text))]:
+                return text
+        return None
+
+    def argument(self, position: int, keyword: str) -> Value | None:
+        if position < len(self.arguments):
+            return self.arguments[position]
+        return self.keywords.get(keyword) or None

@@ -26,6 +26,7 @@ else:
 
 _TABLE = "[tool.compat.check]"
 _TYPES = {**dict.fromkeys(PACKAGES, str), "vendor": str, "exclude": list}
+_DEFAULT_RANGES = {"te": "", "transformers": "", "peft": ""}
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 
 
@@ -79,8 +80,8 @@ def _read_table(file: Path) -> dict[str, Any] | None:
 
 
 def _specifiers(chosen: Mapping[str, Any]) -> dict[str, SpecifierSet]:
-    """Only the packages that have a range are checked. If none has, all releases of all are."""
-    wanted = {key: chosen[key] for key in PACKAGES if key in chosen} or dict.fromkeys(PACKAGES, "")
+    """Only the packages that have a range are checked. If none has, all but Megatron are."""
+    wanted = {key: chosen[key] for key in PACKAGES if key in chosen} or _DEFAULT_RANGES
     return {PACKAGES[key]: _specifier(key, text) for key, text in wanted.items()}
 
 

@@ -1,12 +1,18 @@
 """The statement visitor: binds names, and branches and joins the environment along control flow."""
 
 import ast
-import operator
 from collections.abc import Iterable, Iterator
 
 from compat._check.calls import add_key, add_keywords, remove_key
-from compat._check.expressions import evaluate, evaluate_condition, visit_children
-from compat._check.references import get_attribute, get_member, import_other, import_upstream
+from compat._check.expressions import evaluate, evaluate_condition, options_of, visit_children
+from compat._check.references import (
+    get_attribute,
+    get_item,
+    get_member,
+    import_other,
+    import_upstream,
+    set_attribute,
+)
 from compat._check.scope import Environment, Handler, Scope, add_gates, join
 from compat._check.sources import callee_name, is_wrapped, last_name, parameters_of
 from compat._check.values import (
@@ -22,10 +28,13 @@ from compat._check.values import (
     atoms_of_type,
     installs_of,
     is_mutable_flag,
+    opaque,
 )
 
 _ERROR_SWALLOWERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
 _TryStar: type[ast.Try] = getattr(ast, "TryStar", ast.Try)  # from Python 3.11
+_ALWAYS = ast.Constant(True, lineno=1)
+_AFTER_AN_ERROR = frozenset({"except"})  # stands for the options of a handler
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -43,6 +52,7 @@ def _visit(scope: Scope, node: ast.stmt) -> None:
             value = evaluate(scope, source)
             for target in targets:
                 _bind(scope, target, value)
+                _note_copy(scope, target, source)
                 if isinstance(target, ast.Name) and target.id == "pytestmark":
                     scope.env.reachable, scope.env.gates = _apply_markers(scope, [value])
         case ast.AnnAssign():
@@ -50,18 +60,27 @@ def _visit(scope: Scope, node: ast.stmt) -> None:
                 _visit_annotations(scope, [node.annotation])
             if node.value:
                 _bind(scope, node.target, evaluate(scope, node.value))
+                _note_copy(scope, node.target, node.value)
         case ast.AugAssign(ast.Name(name), ast.BitOr(), source):
             add_keywords(scope, name, evaluate(scope, source))
         case ast.AugAssign(target, _, source):
+            evaluate(scope, target)
             evaluate(scope, source)
-            if not isinstance(target, ast.Subscript):
+            if isinstance(target, ast.Name) or last_name(target.value) == "self":
                 _bind(scope, target, scope.unknown())
         case ast.Delete(targets):
             for target in targets:
                 if isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
                     remove_key(scope, target.value.id, target.slice)
-        case ast.Assert(test):
-            scope.assume(evaluate(scope, test), test.lineno)
+                evaluate(scope, target)
+        case ast.Assert(test, message):
+            value, before = evaluate(scope, test), scope.env
+            if message:
+                _, false, gates = scope.condition(value, test.lineno)
+                scope.env = before.branch(false, gates)
+                evaluate(scope, message)
+                scope.env = before
+            scope.assume(value, test.lineno)
         case ast.Return():
             value = evaluate(scope, node.value) if node.value else scope.value(Constant(None))
             scope.returns.append((scope.taint(value), scope.env.copy()))
@@ -124,7 +143,7 @@ def _visit_import_from(scope: Scope, node: ast.ImportFrom) -> None:
         if module == "__future__" and alias.name == "annotations":
             scope.module.evaluates_annotations = False
         name = "" if alias.name == "*" else alias.name
-        if not name and module.partition(".")[0] in scope.space.ranges:
+        if not name and scope.is_checked(module):
             scope.warn(alias, f"the names that `from {module} import *` brings are not checked.")
         scope.env.names[alias.asname or alias.name] = _import(scope, module, alias, name)
 
@@ -132,8 +151,8 @@ def _visit_import_from(scope: Scope, node: ast.ImportFrom) -> None:
 def _import(scope: Scope, module: str, node: ast.alias, name: str = "") -> Value:
     if not scope.env.reachable:
         return {}
-    if module.partition(".")[0] not in scope.space.ranges:
-        path = f"{module}{'' if module.endswith('.') or not name else '.'}{name}"
+    path = f"{module}{'' if module.endswith('.') or not name else '.'}{name}"
+    if not scope.is_checked(path):
         return import_other(scope, path, str(scope.module.path.parent), scope.env.reachable)
     if name == "__version__":
         return get_attribute(scope, import_upstream(scope, module, node), name, node)
@@ -152,17 +171,27 @@ def _bind(scope: Scope, target: ast.expr, value: Value) -> None:
             changed_later = scope.unknown() if is_mutable_flag(value) else {}
             scope.env.names[f"self.{name}"] = value | changed_later
         case ast.Attribute(owner, name):
-            owners = atoms_of_type(evaluate(scope, owner), Upstream)
-            scope.module.patched.update((atom.key, name) for atom in owners)
+            set_attribute(scope, evaluate(scope, owner), name, target)
         case ast.Subscript(ast.Name(name), ast.Constant() as key):
             add_key(scope, name, key)
         case ast.Starred(inner):
             _bind(scope, inner, scope.unknown())
         case ast.Tuple(parts) | ast.List(parts):
             for index, part in enumerate(parts):
-                _bind(scope, part, scope.fold(operator.itemgetter(index), value))
+                _bind(scope, part, get_item(scope, value, index))
+                if isinstance(part, ast.Starred):  # the later positions are not known
+                    value = opaque(scope.env.reachable, value)
         case _:
             visit_children(scope, target)
+
+
+def _note_copy(scope: Scope, target: ast.expr, source: ast.expr) -> None:
+    """After `self.fused = config.use_fuser`, a test of either is a test of the same option."""
+    if last_name(target) and isinstance(
+        source, ast.Name | ast.Attribute | ast.BoolOp | ast.Compare
+    ):
+        options = options_of(scope, source, scope.env.reachable)
+        scope.module.copied_from.setdefault(last_name(target).strip("_"), set()).update(options)
 
 
 def _visit_annotations(scope: Scope, annotations: Iterable[ast.expr | None]) -> None:
@@ -176,8 +205,7 @@ def _visit_annotations(scope: Scope, annotations: Iterable[ast.expr | None]) -> 
 
 def _visit_function(scope: Scope, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
     """Bind the function. Its body is interpreted when its summary is first needed."""
-    decorators = [evaluate(scope, decorator) for decorator in node.decorator_list]
-    reachable, gates = _apply_markers(scope, decorators)
+    reachable, gates = _visit_decorators(scope, node.decorator_list)
     for default in filter(None, (*node.args.defaults, *node.args.kw_defaults)):
         evaluate(scope, default)
     _visit_annotations(scope, (node.returns, *(arg.annotation for arg in parameters_of(node.args))))
@@ -189,9 +217,10 @@ def _visit_function(scope: Scope, node: ast.FunctionDef | ast.AsyncFunctionDef) 
 
 
 def _visit_class(scope: Scope, node: ast.ClassDef) -> None:
-    decorators = [evaluate(scope, decorator) for decorator in node.decorator_list]
-    reachable, gates = _apply_markers(scope, decorators)
-    cls = Class([evaluate(scope, base) for base in node.bases], is_decorated=bool(decorators))
+    reachable, gates = _visit_decorators(scope, node.decorator_list)
+    cls = Class([evaluate(scope, base) for base in node.bases], bool(node.decorator_list))
+    for keyword in node.keywords:
+        evaluate(scope, keyword.value)
     for base in cls.bases:
         reachable = scope.space.meet(reachable, installs_of(base))
     before, outer_class, scope.open_class = scope.env, scope.open_class, cls
@@ -213,6 +242,19 @@ def _member_names(block: list[ast.stmt]) -> set[str]:
     return names
 
 
+def _visit_decorators(scope: Scope, decorators: list[ast.expr]) -> tuple[Installs, Gates]:
+    """Where the decorated test runs, and its gates. `mock.patch` looks its target up only there."""
+    patches = [node for node in decorators if callee_name(node) in ("patch", "object")]
+    markers = [evaluate(scope, node) for node in decorators if node not in patches]
+    reachable, gates = _apply_markers(scope, markers)
+    before = scope.env
+    for patch in patches:
+        scope.env = before.branch(reachable, gates)
+        evaluate(scope, patch)
+    scope.env = before
+    return reachable, gates
+
+
 def _apply_markers(scope: Scope, markers: list[Value]) -> tuple[Installs, Gates]:
     """Where a test with these markers runs, and the gates that it has then passed."""
     reachable, gates = scope.env.reachable, scope.env.gates
@@ -228,9 +270,9 @@ def _apply_markers(scope: Scope, markers: list[Value]) -> tuple[Installs, Gates]
 
 def _visit_if(scope: Scope, node: ast.If) -> None:
     true, false, gates = evaluate_condition(scope, node.test)
-    before, is_optional = scope.env, bool(scope.space.meet(true, false))
-    body = _visit_branch(scope, before.branch(true, gates, is_optional), node.body)
-    orelse = _visit_branch(scope, before.branch(false, gates, is_optional), node.orelse)
+    before, options = scope.env, options_of(scope, node.test, scope.space.meet(true, false))
+    body = _visit_branch(scope, before.branch(true, gates, options), node.body)
+    orelse = _visit_branch(scope, before.branch(false, gates, options), node.orelse)
     scope.env = join(scope.space, before, body, orelse)
     # Only after an early exit does the gate also guard the code below it.
     exits_early = (true and not body.reachable) or (false and not orelse.reachable)
@@ -240,24 +282,40 @@ def _visit_if(scope: Scope, node: ast.If) -> None:
 
 def _visit_match(scope: Scope, node: ast.Match) -> None:
     evaluate(scope, node.subject)
-    before = scope.env
-    ends = [
-        _visit_branch(scope, before.branch(before.reachable, is_optional=True), case.body)
-        for case in node.cases
-    ]
-    scope.env = join(scope.space, before, *ends, before.copy())
+    before, unmatched, ends = scope.env, scope.env.copy(), []
+    for case in node.cases:
+        scope.env = unmatched.copy()
+        for part in ast.walk(case.pattern):
+            match part:
+                case ast.MatchValue(name) | ast.MatchClass(name):
+                    evaluate(scope, name)
+                case ast.MatchAs(name=str(bound)) | ast.MatchStar(str(bound)):
+                    scope.assign(bound, scope.unknown())
+        true, false, gates = evaluate_condition(scope, case.guard or _ALWAYS)
+        ends.append(
+            _visit_branch(
+                scope,
+                scope.env.branch(true, gates, options_of(scope, node.subject, true)),
+                case.body,
+            )
+        )
+        if isinstance(case.pattern, ast.MatchAs) and not case.pattern.pattern:  # it always matches
+            unmatched = unmatched.branch(false, gates)
+    scope.env = join(scope.space, before, *ends, unmatched)
 
 
 def _visit_loop(scope: Scope, node: ast.For | ast.AsyncFor | ast.While) -> None:
     """Visit the body once. Widening stands in for the later iterations."""
     _widen(scope.env, node.body)
     if isinstance(node, ast.While):
-        evaluate(scope, node.test)
+        true, _, gates = evaluate_condition(scope, node.test)
+        start = scope.env.branch(true, gates)
     else:
         evaluate(scope, node.iter)
         _bind(scope, node.target, scope.unknown())
+        start = scope.env.copy()
     before, outer_exits, scope.loop_exits = scope.env, scope.loop_exits, []
-    end = _visit_branch(scope, before.copy(), node.body)
+    end = _visit_branch(scope, start, node.body)
     exits, scope.loop_exits = scope.loop_exits, outer_exits
     finished = join(scope.space, before, end, before.copy())
     scope.env = join(scope.space, before, _visit_branch(scope, finished, node.orelse), *exits)
@@ -289,6 +347,9 @@ def _visit_try(scope: Scope, node: ast.Try) -> None:
     for handler, clause in zip(handlers, node.handlers, strict=True):
         entry = _handler_entry(scope, before, handler, node.body)
         entry.names[clause.name or ""] = {ANY: entry.reachable}
+        if clause.type:
+            scope.env = entry
+            evaluate(scope, clause.type)
         if _reraises(scope, clause, handler):
             scope.env = before.copy()
             for failure in handler.failures:
@@ -342,7 +403,7 @@ def _handler_entry(
     """The environment in a handler. A fallback runs where upstream fails; any other, anywhere."""
     if handler.entries or (handler.guards_import and handler.catches("ModuleNotFoundError")):
         return join(scope.space, before.branch(0), *handler.entries)
-    return _widen(before.branch(before.reachable, is_optional=True), guarded)
+    return _widen(before.branch(before.reachable, options=_AFTER_AN_ERROR), guarded)
 
 
 def _error_names(node: ast.expr | None) -> set[str]:

@@ -1,6 +1,7 @@
 """Cached queries of the catalog: what an import, an attribute or a call does on each release."""
 
 import functools
+from abc import ABCMeta
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import accumulate
@@ -9,7 +10,7 @@ from compat._check.values import Upstream
 from compat._registry.catalogue.by_hand import ROCM_ONLY
 from compat._registry.catalogue.parameters import Parameters
 from compat._registry.catalogue.queries import UNKNOWN, load
-from compat._registry.catalogue.records import child_key, indices, is_left_out, path_of
+from compat._registry.catalogue.records import child_key, indices, is_left_out, name_of, path_of
 
 # The releases of each outcome: a definition's key, UNKNOWN, or None where the name is missing.
 Outcomes = dict[str | None, int]
@@ -47,15 +48,38 @@ def attribute(owner: Upstream, name: str) -> Outcomes:
     outcomes = _by_outcome(owner.package, look_up)
     if owner.key.endswith(":"):  # a module
         return outcomes
-    # Attributes can be set on an instance, or later on a class, so only a known one can be missing.
+    if name.isupper() and name[0] != "_" and outcomes.keys() <= {None, UNKNOWN}:
+        # No base from another package has constants: not `str`, and none of torch's.
+        members = map(name_of, catalog.members(owner.key))
+        if not owner.is_instance and any(map(str.isupper, members)) and UNKNOWN in outcomes:
+            return {None: catalog.releases.all}
     keys = (child_key(home, name) for home in catalog.lineage(owner.key))
     is_known = any(map(catalog.listed_in, keys)) or outcomes.keys() - {None, UNKNOWN}
     entries = (entry for key in outcomes for entry in catalog.entries.get(str(key), ()))
-    # A property may become a field, which the catalog does not list.
+    # An instance gets attributes at run time, and a property may become a field, which the catalog
+    # does not list. So of an instance, only a known method can be missing.
     is_method = {entry.kind for entry in entries} <= {"method", "def"}
-    if (is_known or is_rocm_attribute(owner, name)) and (is_method or not owner.is_instance):
+    if owner.is_instance:
+        is_decided = (is_known or is_rocm_attribute(owner, name)) and is_method
+    else:
+        is_decided = not hasattr(ABCMeta, name)
+    if is_decided:
         return outcomes
     return _by_outcome(owner.package, lambda release: look_up(release) or UNKNOWN)
+
+
+@functools.cache
+def optional_in(owner: Upstream, name: str) -> dict[str, int]:
+    """The releases in which a module binds the name only if an optional package is there.
+
+    They are by the name of the function that tests for the package.
+    """
+    found: dict[str, int] = defaultdict(int)
+    for entry in load(owner.package).entries.get(owner.key, ()):
+        for token, releases in entry.tokens if entry.kind == "module" else ():
+            if token.startswith(f"{name}?"):
+                found[token.partition("?")[2]] |= releases or entry.releases
+    return dict(found)
 
 
 @functools.cache
@@ -69,13 +93,26 @@ def signatures(callee: Upstream) -> list[tuple[Parameters | None, int]]:
             key = next((method for method in methods if method and method != UNKNOWN), UNKNOWN)
         tokens = catalog.parameter_tokens(key, release)
         is_bound = callee.is_instance or callee.is_bound
-        if tokens is not None and catalog.kind(key, release) == "method" and not is_bound:
+        kind = catalog.kind(key, release)
+        if tokens is not None and kind == "method" and not is_bound:
             tokens = ("self", *tokens)
+        elif tokens and kind == "def" and is_bound and "." not in key.partition(":")[2]:
+            # A module's function that a class imports or assigns is a method of that class.
+            tokens = tokens if tokens[0].startswith("*") else tokens[1:]
         by_tokens[tokens] |= 1 << release
     return [
         (None if tokens is None else Parameters.read(tokens), releases)
         for tokens, releases in by_tokens.items()
     ]
+
+
+def removed_in(owner: Upstream, name: str) -> int:
+    """The releases that lack the attribute, though an earlier one has it."""
+    outcomes = attribute(owner, name)
+    catalog, missing = load(owner.package), outcomes.get(None, 0)
+    present = sum(releases for key, releases in outcomes.items() if key not in (None, UNKNOWN))
+    present |= catalog.listed_in(child_key(owner.key, name))
+    return missing & -(present & -present)  # from the lowest bit of `present` up
 
 
 def is_class(callee: Upstream) -> bool:

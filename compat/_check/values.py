@@ -20,11 +20,18 @@ if TYPE_CHECKING:
     from compat._check.scope import Scope, Summary
 
 Installs = int  # a bit set; see InstallSpace
-Value = dict[Any, Installs]  # by atom: ANY, or an instance of one of the classes below
+Value = dict[Any, Installs]  # by atom: ANY, NOT_NONE or an instance of one of the classes below
 Gates = dict[str, int]  # by package, the line of the last version gate that was passed
+Options = frozenset[str]  # the names in the enclosing tests that the install does not decide
 
 ANY = "any"  # the atom about which nothing is known
-PACKAGES = {"te": "transformer_engine", "transformers": "transformers", "peft": "peft"}  # by option
+NOT_NONE = "not None"  # nor about this one, which a lookup found in place of its default
+PACKAGES = {  # by option
+    "te": "transformer_engine",
+    "transformers": "transformers",
+    "peft": "peft",
+    "megatron": "megatron",
+}
 VENDOR = "vendor"
 VENDORS = {"cuda": 0b01, "rocm": 0b10, "any": 0b11}
 _MAX_COMBINATIONS = 256
@@ -84,6 +91,9 @@ class Constant:
     version_of: str | None = None  # the package from whose version it was computed
 
 
+TRUE, FALSE, NONE = Constant(True), Constant(False), Constant(None)
+
+
 @dataclass(frozen=True)
 class UnknownVersion:
     """Computed from a package's version, in a way that we cannot follow."""
@@ -130,7 +140,7 @@ class Keyword:
     name: str
     node: ast.AST
     gates: tuple[tuple[str, int], ...]
-    is_optional: bool
+    options: Options
 
 
 @dataclass(frozen=True)
@@ -139,6 +149,13 @@ class SkipMarker:
 
     runs_on: Installs
     gates: tuple[tuple[str, int], ...]
+
+
+@dataclass(eq=False)
+class Items:
+    """A tuple that holds one of upstream's objects, such as a module and its flag."""
+
+    values: list[Value]
 
 
 @dataclass(eq=False)
@@ -190,11 +207,14 @@ def installs_of(value: Value) -> Installs:
 def depends_on_install(value: Value) -> bool:
     """Whether it differs between installs. Only such a value is trusted outside its function."""
     everywhere = installs_of(value)
+    if FALSE in value and any(installs != everywhere for installs in value.values()):
+        return True  # it can be true only on some
     return any(
         isinstance(atom, Upstream | UnknownVersion | SignatureOf)
         or (isinstance(atom, Constant) and bool(atom.version_of))
         or (isinstance(atom, Constant | Keyword) and installs != everywhere)
         or (isinstance(atom, Keyword) and bool(atom.gates))
+        or (isinstance(atom, Items) and any(map(depends_on_install, atom.values)))
         for atom, installs in value.items()
     )
 
@@ -262,6 +282,7 @@ def fold(
 
 
 def opaque(installs: Installs, *operands: Value) -> Value:
-    """The result of an operation that we do not model. It still remembers a version operand."""
-    package = version_of(*operands)
+    """The result of an operation that we do not model. It still depends on the release."""
+    signatures = (atom for value in operands for atom in value if isinstance(atom, SignatureOf))
+    package = version_of(*operands) or next((atom.callable.package for atom in signatures), None)
     return {UnknownVersion(package) if package else ANY: installs}

@@ -85,19 +85,19 @@ def _compare(package: str, specifier: str, search_path: tuple[str, ...]) -> tupl
             f"{package!r} is not a package's name. Give the name alone and any specifier after "
             "it, as in installed('torch', '>=2.8')."
         )
-    clauses = _clauses(specifier)
+    clauses = clauses_of(specifier)
     found = find_install(package)
     if found is None:
         return False, f"{package} is not installed"
     if found.version is None:
         return not clauses, f"{found.name} is installed, but its version is unknown"
     state = f"{found.name} {found.version} is installed"
-    if unmet := [str(clause) for clause in clauses if not _meets(found.version, clause)]:
+    if unmet := [str(clause) for clause in clauses if not meets(found.version, clause)]:
         return False, f"{state}, which does not meet {','.join(unmet)}"
     return True, state
 
 
-def _clauses(specifier: str) -> list[Specifier]:
+def clauses_of(specifier: str) -> list[Specifier]:
     try:
         return [Specifier(clause) for clause in specifier.split(",") if clause.strip()]
     except InvalidSpecifier:
@@ -107,7 +107,7 @@ def _clauses(specifier: str) -> list[Specifier]:
         ) from None
 
 
-def _meets(version: Version, clause: Specifier) -> bool:
+def meets(version: Version, clause: Specifier) -> bool:
     """Compares only the kinds of suffix that the clause has.
 
     AMD ships releases as ".dev0" and NVIDIA's containers as "a0", which by PEP 440 would meet

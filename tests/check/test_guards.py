@@ -258,6 +258,73 @@ CASES = {
                 te.ops.GroupedLinear  # attribute 2.8-2.12
             te.autocast  # attribute 2.8-2.8
     """,
+    "an option that is refused does not excuse another": """
+        def forward(self, config, other):
+            if not is_te_min_version("2.9"):
+                raise RuntimeError
+            if other is None:
+                raise ValueError
+            self.is_fused = config.fuser
+            if config.fuser:
+                assert is_te_min_version("2.13")
+            if self.is_fused:
+                te.ops.GroupedLinear
+            if config.recompute and is_te_min_version("2.12"):
+                te.ops.GroupedLinear  # gate 2.12-2.12
+            if other:
+                te.module.base.get_workspace  # gate 2.10-2.21
+    """,
+    "gates in loops and cases": """
+        while pending and is_te_min_version("2.9"):
+            te.autocast
+            te.ops.GroupedLinear  # gate 2.9-2.12
+        match mode:
+            case "new" if is_te_min_version("2.9"):
+                te.autocast
+            case "any":
+                te.autocast  # attribute 2.8-2.8
+            case _ if not is_te_min_version("2.9"):
+                pass
+            case _:
+                te.autocast
+        te.autocast  # attribute 2.8-2.8
+    """,
+    "ways to ask a signature": """
+        parameters = inspect.signature(te.DotProductAttention).parameters
+        def takes_it():
+            try:
+                found = inspect.signature(te.DotProductAttention).parameters.get("return_max_logit")
+            except ValueError:
+                return False
+            return found is not None and found.kind != found.POSITIONAL_ONLY
+        if takes_it() or {"return_max_logit", "softmax_scale"}.issubset(parameters):
+            te.DotProductAttention(1, 2, return_max_logit=True)
+        if parameters.get("softmax_scale"):
+            te.DotProductAttention(1, 2, return_max_logit=True)  # keyword 2.8-2.8
+    """,
+    "installed is a gate": """
+        if compat.installed("transformer_engine", ">=2.9"): te.autocast
+        if compat.installed("transformer-engine", specifier=">=2.9,<3"):
+            te.ops.GroupedLinear  # gate 2.9-2.12
+        if not compat.installed("transformers", "<5.4"): transformers.image_processing_backends
+        if compat.installed("transformer_engine"): te.autocast  # attribute 2.8-2.8
+        if compat.installed("torch", ">=2.9"): te.autocast  # attribute 2.8-2.8
+        if compat.installed("transformer_engine", wanted): te.autocast
+    """,
+    "resolve with a default is a guard": """
+        autocast = compat.resolve("transformer_engine.pytorch.autocast", None)
+        HAVE_AUTOCAST = autocast is not None
+        variable = compat.resolve("transformer_engine.pytorch.module.base._cublas_workspace", None)
+        def run():
+            if HAVE_AUTOCAST:
+                te.quantized_model_init
+                te.ops.GroupedLinear  # attribute 2.9-2.12
+            else:
+                te.module.base.get_workspace
+            te.quantized_model_init if autocast is not None else te.module.base.get_workspace
+            te.module.base.get_workspace if variable is not None else te.autocast
+        compat.resolve("transformer_engine", None).pytorch.autocast  # attribute 2.8-2.8
+    """,
     "tests that skip": """
         needs_new = pytest.mark.skipif(not is_te_min_version("2.9"), reason="old")
         @needs_new

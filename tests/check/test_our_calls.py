@@ -20,6 +20,7 @@ IMPORTS = "import compat, compat as ours, pytest\nfrom compat import resolve\n"
         ("compat.accepts('Lineer', 'bias')", "Did you mean 'Linear'"),
         ("compat.accepts('Linear', 'delay_wgrad')", "Did you mean 'delay_wgrad_compute'"),
         ("compat.accepts('DotProductAttention', 'num_splits')", "# compat: ignore"),  # forward's
+        ("compat.installed('torch', '2.9')", "such as '>=2.9'"),
         ("compat.supports('fp4')", "Did you mean 'nvfp4'"),
         ("compat.require('FP8')", "Did you mean 'fp8'"),
         ("compat.adapt('fp8_autocast')", "use compat.adapt('autocast')"),

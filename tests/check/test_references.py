@@ -158,6 +158,50 @@ CASES = {
         compat.resolve("autocast")  # import 2.8-2.8
         compat.resolve("GroupedLinear")(1, 2, 3, single_grouped_weight=1)  # keyword 2.8-2.13
     """,
+    "misspelled attributes of a class": """
+        from transformers import AutoConfig, PreTrainedModel
+        from transformers.utils import PaddingStrategy
+        AutoConfig.from_pretraind  # attribute 5.0-5.27.1
+        PaddingStrategy.LONGER  # attribute 5.0-5.27.1
+        AutoConfig.mro, AutoConfig.__name__, PaddingStrategy.LONGEST, PaddingStrategy.upper
+        PreTrainedModel.load_state_dict, AutoConfig().set_later
+    """,
+    "every place where an expression can stand": """
+        import transformer_engine.pytorch as te
+        class Ours(metaclass=te.autocast): ...  # attribute 2.8-2.8
+        assert ready, te.autocast  # attribute 2.8-2.8
+        assert hasattr(te, "Linear"), te.never_evaluated
+        counts[te.autocast] += 1  # attribute 2.8-2.8
+        del counts[te.autocast]  # attribute 2.8-2.8
+        te.fp8.FP8GlobalStateManager.FP8_ENABLED |= True  # attribute 2.15-2.21
+        lambda enter=te.autocast: enter  # attribute 2.8-2.8
+        try:
+            run()
+        except te.NoSuchError:  # attribute 2.8-2.21
+            pass
+        match thing:
+            case te.QuantizedTensor():  # attribute 2.8-2.8
+                pass
+            case [te.autocast, *te]:  # attribute 2.8-2.8
+                te.anything
+    """,
+    "a broad handler does not hide a name that never existed": """
+        import pytest, transformer_engine.pytorch as te
+        def run():
+            try:
+                te.autocast
+                te.Lineer  # attribute 2.9-2.21
+            except Exception:
+                pass
+        def ask():
+            try:
+                te.next_years_name
+            except AttributeError:
+                pass
+            with pytest.raises(Exception):
+                te.Lineer
+            hasattr(te, "Lineer"), getattr(te, "Lineer", None)
+    """,
     "suppression": """
         from transformer_engine.pytorch import autocast  # compat: ignore
         from transformer_engine.pytorch import (  # compat: ignore
@@ -179,6 +223,20 @@ def test_findings(checkout, case):
 def test_for_rocm_alone_the_forks_names_are_no_finding(checkout):
     source = "from transformer_engine.common.recipe import MXFP4BlockScaling"
     checkout.assert_marked(source, "--te", ">=2.8", "--vendor", "rocm")
+
+
+def test_a_function_that_a_class_imports_is_a_method(checkout):
+    source = """
+        from transformers import Trainer
+        trainer = Trainer()
+        trainer.save_metrics("train", {}), trainer.save_state()
+        Trainer.save_metrics(trainer, "train", {})
+        trainer.log_metrics("train")  # arguments 4.57.1-4.57.6
+        class Ours(Trainer):
+            def finish(self):
+                self.save_metrics("train", {}), super().save_state()
+    """
+    checkout.assert_marked(source, "--transformers", "<5")
 
 
 def test_peft(checkout):

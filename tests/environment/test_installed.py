@@ -62,7 +62,7 @@ def test_opposite_clauses_get_opposite_answers(release, suffix, local, bound, bo
     version = Version(release + suffix + local)
     for pair in ((">=", "<"), (">", "<="), ("==", "!=")):
         clauses = (Specifier(operator + bound + bound_suffix) for operator in pair)
-        assert {versions._meets(version, clause) for clause in clauses} == {True, False}
+        assert {versions.meets(version, clause) for clause in clauses} == {True, False}
 
 
 @pytest.mark.parametrize(
