@@ -18,6 +18,8 @@ A file flows through these modules:
    `upstream` queries. A failure goes to the enclosing `except`, or else is recorded.
 6. `diagnostics` turns the recorded failures into plain data, which the command prints.
 
+`fixes` builds on that to rewrite code, and `baseline` hides the findings of an earlier run.
+
 Steps 4 and 5 are plain functions that take a `Scope`. `scope` defines that mutable state, and
 `values` the abstract values. Read those two first.
 """
