@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -14,6 +13,8 @@ from compat._check.values import Value
 from compat._registry.catalogue.queries import load
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+# By name, what binds it: an assignment or an import as a whole, or else the name's own node.
+Bindings = dict[str, list[ast.AST]]
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,7 @@ class Source:
 @dataclass(frozen=True)
 class Context:
     source: Source
-    block: list[ast.stmt]  # the body of the enclosing module, class or function
-    parameters: list[ast.arg]  # of that function
+    bindings: Bindings  # of the enclosing module, class or function
     names: dict[str, Value]  # what shadows or overrides the top level's values
     releases: Mapping[str, int]  # by package, those that may get here
     present: frozenset[str] = frozenset()  # the packages without which nothing gets here
@@ -84,8 +84,19 @@ def bound_name(node: ast.AST) -> str | None:
     return getattr(node, "name", None)  # definitions, `except ... as` and patterns
 
 
-def count_bindings(nodes: Iterable[ast.AST]) -> Counter[str]:
-    return Counter(filter(None, map(bound_name, walk_scope(nodes))))
+def find_bindings(nodes: Iterable[ast.AST]) -> Bindings:
+    """`global` and `nonlocal` count, since other code then binds the name."""
+    bindings: Bindings = {}
+    statements: dict[ast.AST, ast.AST] = {}
+    for node in walk_scope(nodes):
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            for declared in node.names:
+                bindings.setdefault(declared, []).append(node)
+        elif isinstance(node, ast.Assign | ast.Import | ast.ImportFrom):
+            statements |= dict.fromkeys(ast.iter_child_nodes(node), node)
+        elif name := bound_name(node):
+            bindings.setdefault(name, []).append(statements.get(node, node))
+    return bindings
 
 
 def exits(block: list[ast.stmt]) -> bool:

@@ -5,14 +5,15 @@ A guard becomes one `resolve` a name, and an `if` with the rest of the `try` and
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from compat._check.fixes.context import (
     Context,
     bound_name,
-    count_bindings,
     exits,
+    find_bindings,
     spell,
     walk_scope,
 )
@@ -154,7 +155,7 @@ def _can_become_none(
 ) -> bool:
     """Whether it is harmless that a failed lookup binds the name, which a failed import did not."""
     name = item.name
-    is_rebound = name in count_bindings(fallback)
+    is_rebound = name in find_bindings(fallback)
     if _has_earlier_value(context, node, item):
         uses = (part for statement in fallback for part in ast.walk(statement))
         is_read = any(
@@ -171,22 +172,20 @@ def _can_become_none(
 
 def _has_earlier_value(context: Context, node: ast.Try, item: Import) -> bool:
     """Whether the name may hold something other than None or the same object before the guard."""
-    harmless: set[ast.AST] = set()
-    bindings: list[ast.AST] = []
-    for part in walk_scope([*context.parameters, *context.block]):
-        if getattr(part, "lineno", node.lineno) >= node.lineno:
-            continue
-        if bound_name(part) in (item.name, "*") or item.name in getattr(part, "names", ()):
-            bindings.append(part)
-        match part:
-            case ast.Assign(targets, ast.Constant(None)):
-                harmless.update(targets)
-            case ast.Assign(targets, ast.Call(_, [ast.Constant(item.path), *_])):
-                harmless.update(targets)
-            case ast.Import(aliases) | ast.ImportFrom(_, aliases):
-                if (item.name, item.path) in (other[:2] for other in read_imports(context, part)):
-                    harmless.update(aliases)
-    return bool(item.name) and not harmless.issuperset(bindings)
+    for binding in (*context.bindings.get(item.name, ()), *context.bindings.get("*", ())):
+        match binding:
+            case _ if getattr(binding, "lineno", 0) >= node.lineno:
+                pass
+            case ast.Assign(_, ast.Constant(None) | ast.Call(_, [ast.Constant(item.path), *_])):
+                pass
+            case ast.Import() | ast.ImportFrom() if any(
+                (other.name, other.path) == (item.name, item.path)
+                for other in read_imports(context, binding)
+            ):
+                pass
+            case _:
+                return bool(item.name)
+    return False
 
 
 def _risks(context: Context, imports: list[Import], is_tested: bool) -> Iterator[str]:
@@ -231,7 +230,7 @@ def _write_guard(
             fallback = [statement for statement in fallback if statement is not failure]
         tests = flag_tests or tests
         implied = ("pass", f"{only} = None") if len(fallback) == 1 else (f"{only} = None",)
-        if count_bindings(fallback)[str(only)] < 2:
+        if len(find_bindings(fallback).get(str(only), ())) < 2:
             fallback = [part for part in fallback if ast.unparse(part) not in implied]
 
     def test(truth: bool) -> str:
@@ -248,12 +247,12 @@ def _opposite_assignments(
     """The pairs of statements that are each block's only use of one name."""
 
     def by_name(block: list[ast.stmt]) -> dict[str, ast.Assign]:
-        names = [part.id for part in _run_at_once(block) if isinstance(part, ast.Name)]
-        bindings = count_bindings(block)
+        uses = Counter(part.id for part in _run_at_once(block) if isinstance(part, ast.Name))
+        bindings = find_bindings(block)
         assignments = {}
         for statement in block:
             match statement:
-                case ast.Assign([ast.Name(name)]) if names.count(name) == bindings[name] == 1:
+                case ast.Assign([ast.Name(name)]) if uses[name] == len(bindings[name]) == 1:
                     assignments[name] = statement
             if any(isinstance(part, ast.Return | ast.Raise) for part in walk_scope([statement])):
                 break
@@ -266,7 +265,7 @@ def _opposite_assignments(
 def _assigned(statement: ast.stmt) -> set[str]:
     """The names that a statement binds whenever it runs."""
     is_certain = isinstance(statement, ast.Assign | ast.Import | ast.ImportFrom | ast.FunctionDef)
-    return set(count_bindings([statement])) if is_certain else set()
+    return set(find_bindings([statement])) if is_certain else set()
 
 
 def _keep(block: list[ast.stmt]) -> list[Part]:

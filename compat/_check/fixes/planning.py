@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import reduce
@@ -11,9 +10,8 @@ from operator import or_
 from compat._check.fixes.context import (
     Context,
     Source,
-    bound_name,
-    count_bindings,
     exits,
+    find_bindings,
     walk_scope,
 )
 from compat._check.fixes.edits import Branch, Fix, Keep, Part
@@ -31,10 +29,11 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 def plan(source: Source, tree: ast.Module) -> list[Fix]:
     # The checker kept only the last value of a name that the top level assigns twice.
-    stores = (node for node in walk_scope(tree.body) if isinstance(node, ast.Name))
-    counts = Counter(filter(None, map(bound_name, stores)))
-    names = {name: source.scope.unknown() for name, count in counts.items() if count > 1}
-    context = Context(source, tree.body, [], names, source.scope.space.ranges)
+    bindings, names = find_bindings(tree.body), {}
+    for name, nodes in bindings.items():
+        if sum(not isinstance(node, ast.Import | ast.ImportFrom) for node in nodes) > 1:
+            names[name] = source.scope.unknown()
+    context = Context(source, bindings, names, source.scope.space.ranges)
     return list(_visit_block(context, tree.body))
 
 
@@ -54,8 +53,7 @@ def _after(context: Context, node: ast.stmt) -> Context:
         case ast.If(test, body, orelse) if exits(body) != exits(orelse):
             return assume(context, test, exits(orelse))
         case ast.Assign([ast.Name(name)], value) if "version" in name.lower():
-            is_local = name in context.names
-            if is_local and count_bindings([*context.parameters, *context.block])[name] == 1:
+            if name in context.names and len(context.bindings[name]) == 1:
                 return replace(context, names=context.names | {name: context.evaluate(value)})
     return context.having(item.package for item in read_imports(context, node))
 
@@ -128,8 +126,9 @@ def _inside(
     for base in getattr(node, "bases", ()):
         value = replace(context, names={}).evaluate(base) if isinstance(base, ast.Attribute) else {}
         context = context.having(atom.package for atom in value if isinstance(atom, Upstream))
-    local = dict.fromkeys(count_bindings([*parameters, *node.body]), context.source.scope.unknown())
-    return replace(context, block=node.body, parameters=parameters, names=context.names | local)
+    bindings = find_bindings([*parameters, *node.body])
+    local = dict.fromkeys(bindings, context.source.scope.unknown())
+    return replace(context, bindings=bindings, names=context.names | local)
 
 
 def _visit_children(context: Context, node: ast.AST, guarded: list[ast.stmt]) -> Iterator[Fix]:
