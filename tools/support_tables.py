@@ -4,6 +4,7 @@ Each table stands between `<!-- generated: NAME -->` and `<!-- end -->`. A set o
 bit mask over the catalog's versions.
 """
 
+import inspect
 import re
 from itertools import product
 from pathlib import Path
@@ -66,20 +67,23 @@ def alignments():
 
 def adapted():
     yield "Signature", "Releases", "Arguments that only some honor"
-    for name, (_, route, defaults) in ADAPTED.items():
+    for name, (function, route, defaults) in sorted(ADAPTED.items(), key=_by_package):
         package = path_for(route.names[0]).partition(".")[0]
         mask = _releases_with_any(route.names, [""])
         limited = []
-        for keyword in defaults:
+        for keyword in (keyword for keyword in defaults if keyword not in route.emulated):
             spellings = {keyword, route.former_keywords.get(keyword, keyword)}
             accepting = _releases_with_any(route.names, spellings)
             if accepting != mask:
                 limited.append(f"`{keyword}` {_describe(package, accepting)}")
-        signature = ", ".join(
-            keyword if isinstance(value, type) else f"{keyword}={value!r}"
-            for keyword, value in defaults.items()
-        )
-        yield f"`{name}({signature})`", _describe(package, mask), "; ".join(limited)
+        parameters = inspect.signature(function).parameters.values()
+        signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+        yield f"`{name}{signature}`", _describe(package, mask), "; ".join(limited)
+
+
+def _by_package(entry):
+    name, (_, route, _) = entry
+    return path_for(route.names[0]).partition(".")[0], name
 
 
 def _releases_with_any(names, keywords):

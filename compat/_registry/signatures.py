@@ -1,46 +1,27 @@
 """`adapt`: one frozen signature for a callable on every release.
 
-To add one, write its signature and docstring at the end of this file, under `@_adapted`.
+To add one, write its signature and docstring at the end of this file, under `@routed`. If its
+behavior changed too, write it out in `te_calls.py`.
 """
 
-import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any
 
-from compat._registry.locating import locate, require_package
-from compat._registry.names import is_path, path_for
+from compat._registry import te_calls  # noqa: F401 (registers its functions)
+from compat._registry.names import is_path
+from compat._registry.routes import ADAPTED as ADAPTED
+from compat._registry.routes import Arguments, Function, Route, installed_name, refusal, routed
 from compat._registry.symbols import resolve
-from compat._utils.compiling import constant_when_compiled
-from compat._utils.errors import InvalidValue, Unsupported, did_you_mean
+from compat._utils.errors import InvalidValue, did_you_mean
 from compat._utils.positions import cache_position
 
-Arguments = dict[str, Any]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _GEMM = "transformer_engine.pytorch.cpp_extensions.gemm"
 _WORKSPACES = {
     "workspace": lambda _: resolve("get_workspace")(),
     "workspaces": lambda _: resolve("get_multi_stream_cublas_workspace")(),
 }
-
-
-class Route(NamedTuple):
-    """How a frozen signature maps to the installed function."""
-
-    names: tuple[str, ...]  # the current one, then any former one
-    former_keywords: Mapping[str, str] = {}
-    # For each parameter that only old releases require, how to compute it from the arguments.
-    suppliers: Mapping[str, Callable[[Arguments], Any]] = {}
-
-
-class Adapted(NamedTuple):
-    function: Callable[..., Any]
-    route: Route
-    defaults: Arguments
-
-
-ADAPTED: dict[str, Adapted] = {}
 
 
 def adapt(name: str) -> Callable[..., Any]:
@@ -49,7 +30,7 @@ def adapt(name: str) -> Callable[..., Any]:
     An argument that the installed release cannot honor is an error, unless it has its default.
     """
     name = adapted_name(name)
-    resolve(_installed_name(name))  # so that an absent one raises now
+    resolve(installed_name(name))  # so that an absent one raises now
     return ADAPTED[name].function
 
 
@@ -77,75 +58,7 @@ def _why_not(name: object) -> str:
     )
 
 
-def _adapted(route: Route) -> Callable[[_Function], _Function]:
-    """Register a bare signature, and replace it with a function that calls upstream's."""
-
-    def register(frozen: _Function) -> _Function:
-        name, parameters = frozen.__name__, inspect.signature(frozen).parameters
-        defaults = {key: parameter.default for key, parameter in parameters.items()}
-        keys = tuple(parameters)
-
-        @functools.wraps(frozen)
-        def function(*args: Any, **kwargs: Any) -> Any:
-            frozen(*args, **kwargs)  # for Python's own errors; Dynamo cannot trace `bind`
-            positional = {keys[at]: arg for at, arg in enumerate(args)}
-            return _call(name, {**defaults, **positional, **kwargs})
-
-        ADAPTED[name] = Adapted(function, route, defaults)
-        return cast(_Function, function)
-
-    return register
-
-
-def _call(name: str, arguments: Arguments) -> Any:
-    _, route, defaults = ADAPTED[name]
-    taken, required = _installed_parameters(name)
-    passed = {key: make(arguments) for key, make in route.suppliers.items() if key in required}
-    for key, value in arguments.items():
-        if key in taken:
-            passed[key] = value
-        elif route.former_keywords.get(key) in taken:
-            passed[route.former_keywords[key]] = value
-        elif not _is_default(key, value, defaults[key]):
-            raise _refusal(name, f"has no argument {key!r}. Leave it at its default")
-    return resolve(_installed_name(name))(**passed)
-
-
-def _refusal(name: str, what: str) -> Unsupported:
-    package = str(path_for(ADAPTED[name].route.names[0])).partition(".")[0]
-    return Unsupported(f"{name} in {require_package(name, package)[1]} {what}, or upgrade.")
-
-
-@constant_when_compiled
-def _installed_name(name: str) -> str:
-    return _first_present(ADAPTED[name].route.names)
-
-
-@functools.cache
-def _first_present(names: tuple[str, ...]) -> str:
-    return next((name for name in names[:-1] if locate(name)), names[-1])
-
-
-@constant_when_compiled
-def _installed_parameters(name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    return _parameters(resolve(_installed_name(name)))
-
-
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names of all parameters, and of the required ones."""
-    parameters = inspect.signature(function).parameters
-    required = (name for name, p in parameters.items() if p.default is p.empty)
-    return tuple(parameters), tuple(required)
-
-
-def _is_default(key: str, value: Any, default: Any) -> bool:
-    if key == "quantization_params":  # None, or a None for each group
-        return value is None or (isinstance(value, list | tuple) and all(q is None for q in value))
-    return value is default or (isinstance(value, int | float) and value == default)
-
-
-@_adapted(
+@routed(
     Route(
         ("autocast", "fp8_autocast"),
         former_keywords={"recipe": "fp8_recipe", "amax_reduction_group": "fp8_group"},
@@ -161,14 +74,14 @@ def autocast(
     """A context in which TE's modules compute in the recipe's low precision."""
 
 
-@_adapted(Route(("quantized_model_init", "fp8_model_init")))
+@routed(Route(("quantized_model_init", "fp8_model_init")))
 def quantized_model_init(
     enabled: bool = True, recipe: Any = None, preserve_high_precision_init_val: bool = False
 ) -> Any:
     """A context in which new TE modules hold their weights quantized."""
 
 
-@_adapted(Route((f"{_GEMM}.general_gemm",), suppliers=_WORKSPACES))
+@routed(Route((f"{_GEMM}.general_gemm",), suppliers=_WORKSPACES))
 def general_gemm(
     A: Any,
     B: Any,
@@ -192,7 +105,7 @@ def general_gemm(
     """TE's GEMM, with the workspace supplied where a release needs one."""
 
 
-@_adapted(Route((f"{_GEMM}.general_grouped_gemm",), suppliers=_WORKSPACES))
+@routed(Route((f"{_GEMM}.general_grouped_gemm",), suppliers=_WORKSPACES))
 def general_grouped_gemm(
     A: Any,
     B: Any,
@@ -213,22 +126,36 @@ def general_grouped_gemm(
     """TE's grouped GEMM, with the workspaces supplied where a release needs them."""
 
 
-def _adapted_mask(frozen: _Function) -> _Function:
-    """`_adapted`, for the function of that name in transformers' `masking_utils`."""
+@routed(Route(("cast_master_weights_to_fp8",)))
+def cast_master_weights_to_fp8(
+    model_weights: Any,
+    master_weights: Any,
+    start_offsets: Any,
+    group: Any,
+    fsdp_shard_model_weights: Any = None,
+    manual_post_all_gather_processing: bool = False,
+) -> Any:
+    """Quantize each rank's shards of the master weights into the model's FP8 weights."""
+
+
+def _adapted_mask(frozen: Function) -> Function:
+    """`routed`, for the function of that name in transformers' `masking_utils`."""
     name = frozen.__name__
 
     def positions(given: Arguments) -> Any:
         found = cache_position(given["inputs_embeds"], given["attention_mask"], given["cache"])
         if found is not None:
             return found
-        raise _refusal(name, "needs a cache for a mask whose length is not the input's. Pass one")
+        raise refusal(
+            name, "needs a cache for a mask whose length is not the input's. Pass one, or upgrade"
+        )
 
     route = Route(
         (f"transformers.masking_utils.{name}",),
         former_keywords={"inputs_embeds": "input_embeds", "cache": "past_key_values"},
         suppliers={"cache_position": positions},
     )
-    return _adapted(route)(frozen)
+    return routed(route)(frozen)
 
 
 def _mask_like(other: Callable[..., Any], name: str, doc: str) -> Callable[..., Any]:
