@@ -13,7 +13,15 @@ from compat._cli.examination import Examination, examine
 from compat._environment.report import Package
 from compat._utils.errors import printable, printable_lines
 
-_TITLES = {"te": "Transformer Engine", "triton": "Triton", "peft": "PEFT"}
+_TITLES = {
+    "te": "Transformer Engine",
+    "torch": "torch",
+    "triton": "Triton",
+    "transformers": "transformers",
+    "peft": "PEFT",
+    "flash_attn": "flash-attn",
+    "megatron_core": "Megatron Core",
+}
 _STYLES = {"ready": "green", "broken": "bold red", "absent": "dim"}
 _JSON_VERSION = 1
 
@@ -60,11 +68,13 @@ def _show(examination: Examination, console: Console) -> None:
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     table.add_row("Python", str(report.python))
-    for name in ("te", "torch", "triton", "transformers", "peft"):
-        table.add_row(_TITLES.get(name, name), _describe(getattr(report, name)))
-        for part in report.te.distributions if name == "te" else ():
+    for name, heading in _TITLES.items():
+        package = getattr(report, name)
+        table.add_row(heading, _describe(package))
+        for part in getattr(package, "distributions", ()):
             table.add_row("", Text(printable(f"{part.name} {part.version}"), "dim"))
     table.add_row("BLAS", f"{report.blas.name} {report.blas.version or ''}" if report.blas else "-")
+    table.add_row("cuDNN", str(report.cudnn or "-"))
     for index, gpu in enumerate(report.gpus):
         table.add_row(f"GPU {index}", f"{gpu.name} ({gpu.arch})")
     if not report.gpus:
@@ -99,5 +109,5 @@ def _add_verdicts(table: Table, title: str, verdicts: dict[str, tuple[str, ...]]
 
 def _describe(package: Package) -> Text:
     details = ", ".join(str(detail) for detail in (package.version, package.vendor) if detail)
-    state = (package.state, _STYLES[package.state])
+    state = (package.state, _STYLES.get(package.state, ""))
     return Text.assemble(state, f" ({details})" if details else "")

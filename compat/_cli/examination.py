@@ -9,9 +9,9 @@ from compat._environment.diagnosis import IMPORTS_BROKEN_TE, diagnose
 from compat._environment.gpus import CHECK_THE_DRIVER, find_gpus
 from compat._environment.importing import Failure, assume_failure
 from compat._environment.isolation import Crash, Steps, run_steps
-from compat._environment.packages import load_package, load_te
-from compat._environment.report import Package, Report, TransformerEngine
-from compat._environment.survey import PYTHON, find_blas
+from compat._environment.packages import find_flash_attn, find_package, load_package, load_te
+from compat._environment.report import FlashAttention, Package, Report, TransformerEngine
+from compat._environment.survey import PYTHON, find_blas, find_cudnn
 from compat._environment.symptoms import INSTALL_GPU_TORCH
 from compat._environment.te_install import TE_MODULE
 from compat._registry.capabilities import Answer, faults_on, supports
@@ -31,6 +31,8 @@ _UNKNOWN = {
     "te": TransformerEngine("broken"),
     "gpus": (),
     "blas": None,
+    "flash_attn": FlashAttention("broken"),
+    "cudnn": None,
     "backends": {},
     "capabilities": {},
     "faults": [],
@@ -58,6 +60,9 @@ def examine(timeout: float) -> Examination:
         **{name: load_te if name == "te" else partial(load_package, name) for name in _MODULES},
         "gpus": find_gpus,
         "blas": find_blas,
+        "flash_attn": find_flash_attn,
+        "cudnn": find_cudnn,
+        "megatron_core": partial(find_package, "megatron.core"),
         "backends": _backend_obstacles,
         "capabilities": _capabilities,
         "faults": _faults,

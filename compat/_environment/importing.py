@@ -10,7 +10,7 @@ import sys
 import tempfile
 import traceback
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from compat._environment.bytecode import code_in
@@ -108,15 +108,22 @@ def assume_failure(module: str, failure: Failure) -> None:
 
 def module_file(module: str) -> Path | None:
     """A module's file, found without an import. A bare folder, as an uninstall leaves, has none."""
-    top, *parts = module.split(".")
+    name, *parts = module.split(".")
     try:
-        spec = importlib.util.find_spec(top)
+        spec = importlib.util.find_spec(name)
         for part in parts:  # `find_spec` would import the parents
             folders = list(spec.submodule_search_locations or ()) if spec else []
-            spec = PathFinder.find_spec(part, folders)
+            name = f"{name}.{part}"
+            spec = PathFinder.find_spec(part, folders) or _editable_spec(name)
     except (ImportError, ValueError):
         return None
     return Path(spec.origin) if spec and spec.origin else None
+
+
+def _editable_spec(module: str) -> ModuleSpec | None:
+    """setuptools maps an editable part of a namespace, as `megatron.core` is, in its own finder."""
+    finders = (finder for finder in sys.meta_path if "__editable__" in repr(finder))
+    return next(filter(None, (finder.find_spec(module, None) for finder in finders)), None)
 
 
 def package_directory(package: str) -> Path | None:

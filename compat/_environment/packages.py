@@ -5,14 +5,20 @@ import sys
 from dataclasses import replace
 
 from compat._environment.diagnosis import describe_mix, diagnose
-from compat._environment.distributions import parse_version
+from compat._environment.distributions import owner_named, parse_version
 from compat._environment.importing import (
     import_failure,
     known_failure,
     package_directory,
     try_without_gpu,
 )
-from compat._environment.report import Package, TransformerEngine, Vendor
+from compat._environment.report import (
+    Distribution,
+    FlashAttention,
+    Package,
+    TransformerEngine,
+    Vendor,
+)
 from compat._environment.te_install import TE_MODULE, TE_PACKAGE, find_te
 from compat._environment.versions import find_install
 from compat._utils.errors import Unavailable
@@ -22,6 +28,13 @@ def find_package(name: str) -> Package:
     """The package as its files describe it, without importing it."""
     found = find_install(name) if package_directory(name) else None
     return Package("installed", found.version) if found else Package("absent")
+
+
+def find_flash_attn() -> FlashAttention:
+    """The module `flash_attn`, and the distributions of later generations that TE also uses."""
+    found, owners = find_package("flash_attn"), map(owner_named, ("flash-attn-3", "flash-attn-4"))
+    later = tuple(Distribution(owner.name, owner.version) for owner in owners if owner)
+    return FlashAttention("installed" if later else found.state, found.version, distributions=later)
 
 
 @functools.cache

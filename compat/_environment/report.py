@@ -35,6 +35,13 @@ class TransformerEngine(Package):
 
 
 @dataclass(frozen=True)
+class FlashAttention(Package):
+    """`version` is that of the module `flash_attn`. Generations 3 and 4 install beside it."""
+
+    distributions: tuple[Distribution, ...] = ()
+
+
+@dataclass(frozen=True)
 class Blas:
     name: str
     version: Version | None = None
@@ -59,26 +66,50 @@ class Report:
     peft: Package
     blas: Blas | None
     gpus: tuple[Gpu, ...]
+    flash_attn: FlashAttention = FlashAttention("absent")
+    cudnn: Version | None = None
+    megatron_core: Package = Package("absent")
 
     @property
     def facts(self) -> dict[str, str]:
         """Equal on two machines with the same software and kinds of GPU; holds no paths."""
-
-        def spell(*parts: object) -> str:
-            return " ".join(str(part) for part in parts if part) or "none"
-
-        packages = {name: getattr(self, name) for name in ("triton", "transformers", "peft")}
-        return {
-            "python": str(self.python),
-            "te": spell(self.te.state, self.te.version, self.te.vendor),
-            "te distributions": spell(*(f"{d.name}=={d.version}" for d in self.te.distributions)),
-            "torch": spell(self.torch.state, self.torch.version, self.torch.vendor),
-            **{name: spell(package.version) for name, package in packages.items()},
-            "blas": spell(self.blas.name, self.blas.version) if self.blas else "none",
-            "gpus": spell(*sorted({f"{gpu.name} ({gpu.arch})" for gpu in self.gpus})),
-        }
+        return self._first_facts() | self._later_facts()
 
     @property
     def fingerprint(self) -> str:
-        """A hash of `facts`."""
-        return hashlib.sha256(repr(self.facts).encode()).hexdigest()[:16]
+        """A hash of `facts`. It starts with that of release 0.1.0, which users have stored."""
+        first, later = self._first_facts(), self._later_facts()
+        present = {name: fact for name, fact in later.items() if fact != "none"}
+        return f"{_digest(first)}-{_digest(present)[:8]}" if present else _digest(first)
+
+    def _first_facts(self) -> dict[str, str]:
+        packages = {name: getattr(self, name) for name in ("triton", "transformers", "peft")}
+        return {
+            "python": str(self.python),
+            "te": _spell(self.te.state, self.te.version, self.te.vendor),
+            "te distributions": _spell(*_pins(self.te.distributions)),
+            "torch": _spell(self.torch.state, self.torch.version, self.torch.vendor),
+            **{name: _spell(package.version) for name, package in packages.items()},
+            "blas": _spell(self.blas.name, self.blas.version) if self.blas else "none",
+            "gpus": _spell(*sorted({f"{gpu.name} ({gpu.arch})" for gpu in self.gpus})),
+        }
+
+    def _later_facts(self) -> dict[str, str]:
+        flash = self.flash_attn
+        return {
+            "flash-attn": _spell(flash.version, *_pins(flash.distributions)),
+            "cudnn": _spell(self.cudnn),
+            "megatron-core": _spell(self.megatron_core.version),
+        }
+
+
+def _spell(*parts: object) -> str:
+    return " ".join(str(part) for part in parts if part) or "none"
+
+
+def _pins(distributions: tuple[Distribution, ...]) -> list[str]:
+    return [f"{part.name}=={part.version}" for part in distributions]
+
+
+def _digest(facts: dict[str, str]) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

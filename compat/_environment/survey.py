@@ -1,18 +1,19 @@
-"""`probe`: the whole report, and the version of the loaded BLAS."""
+"""`probe`: the whole report, and the versions of the loaded BLAS and cuDNN."""
 
 import ctypes
 import functools
 import re
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 from packaging.version import Version
 
 from compat._environment.distributions import parse_version
 from compat._environment.gpus import CHECK_THE_DRIVER, find_gpus
-from compat._environment.importing import Failure
+from compat._environment.importing import Failure, text_of
 from compat._environment.libraries import loaded_library
-from compat._environment.packages import find_package, load_package, load_te
+from compat._environment.packages import find_flash_attn, find_package, load_package, load_te
 from compat._environment.report import Blas, Report
 
 PYTHON = Version(".".join(map(str, sys.version_info[:3])))
@@ -39,6 +40,9 @@ def probe() -> Report:
         peft=find_package("peft"),
         blas=find_blas(),
         gpus=gpus,
+        flash_attn=find_flash_attn(),
+        cudnn=find_cudnn(),
+        megatron_core=find_package("megatron.core"),
     )
 
 
@@ -56,6 +60,19 @@ def find_blas() -> Blas | None:
         return Blas("hipBLASLt", parse_version(path.partition(".so.")[2]) if path else None)
     on_cpu = re.search(r"BLAS_INFO=(\w+)", sys.modules["torch"].__config__.show())
     return Blas(on_cpu[1]) if on_cpu else None
+
+
+def find_cudnn() -> Version | None:
+    """The cuDNN that torch has loaded. It is not asked: a damaged one aborts the process."""
+    path = loaded_library("libcudnn") if load_package("torch").vendor == "cuda" else None
+    if path is None:
+        return None
+    number = path.rpartition(".so")[2].lstrip(".")
+    if number.count(".") < 2:  # a wheel's file has only the major version in its name
+        header = text_of(Path(path).parent.parent / "include/cudnn_version.h")
+        parts = re.findall(r"#define CUDNN_(?:MAJOR|MINOR|PATCHLEVEL) (\d+)", header)
+        number = ".".join(parts) or number
+    return parse_version(number)
 
 
 def _cublaslt_version() -> Version | None:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import compat
-from tests.environment.test_probe import H100
+from tests.environment.test_probe import H100, add_neighbors
 from tools.te_installs import write_metadata
 
 SEGFAULT = "import ctypes; print('last words', flush=True); ctypes.string_at(0)"
@@ -33,6 +33,16 @@ def test_nothing_installed_is_no_finding(machine):
     status, report = doctor(machine)
     assert (status, report["findings"], report["te"]["state"]) == (0, [], "absent")
     assert report["fingerprint"] == machine.probe()["fingerprint"]
+
+
+def test_flash_attn_and_megatron_are_shown_and_not_imported(machine):
+    add_neighbors(machine)
+    status, report = doctor(machine)
+    versions = report["flash_attn"]["version"], report["megatron_core"]["version"], report["cudnn"]
+    assert (status, versions) == (0, ("2.8.3", "0.21.0", None))
+    assert report["fingerprint"] == machine.probe()["fingerprint"]
+    text = " ".join(machine.python("-m", "compat", "doctor").stdout.split())
+    assert "flash-attn installed (2.8.3) flash-attn-3 3.0.0b1 Megatron Core installed (0.21" in text
 
 
 def test_noise_from_an_import_does_not_spoil_the_json(machine):

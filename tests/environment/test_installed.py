@@ -120,6 +120,21 @@ def test_an_editable_install_has_its_sources_version_or_else_pips(machine):
     assert verdicts(machine, "moved ==2.0", "silent ==1.0") == [True, True]
 
 
+def test_an_editable_part_of_a_namespace(machine):
+    finder = pytest.importorskip("setuptools.command.editable_wheel")._finder_template(
+        "megatron_core", {"megatron.core": str(machine.site / "src/core")}, {"megatron": []}
+    )
+    machine.install("megatron_core", "0.12.0", {"__editable___megatron_finder.py": finder})
+    machine.write("src/core/__init__.py", NO_IMPORT)
+    machine.write("src/core/package_info.py", PACKAGE_INFO.format(16))
+    code = """
+        import __editable___megatron_finder as finder
+        finder.install()
+        print(compat.probe().megatron_core.version)
+    """
+    assert machine.output_of(code) == "0.16.0rc0"
+
+
 def test_pips_record_beats_the_source_unless_that_only_adds_a_local_part(machine):
     files = {"torch/__init__.py": NO_IMPORT, "torch/version.py": "__version__ = '2.11.0+cu130'"}
     machine.install("torch", "2.11.0", files)

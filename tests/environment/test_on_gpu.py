@@ -27,3 +27,12 @@ def test_the_blas_version_is_the_one_that_te_sees():
     major, minor, patch = report.blas.version.release
     seen = compat.resolve("transformer_engine_torch.get_cublasLt_version")()
     assert seen == major * 10000 + minor * 100 + patch
+
+
+def test_the_cudnn_version_is_the_one_that_torch_sees():
+    import torch
+
+    if compat.probe().torch.vendor != "cuda":
+        pytest.skip("ROCm has no cuDNN")
+    major, minor, patch = compat.probe().cudnn.release[:3]
+    assert torch.backends.cudnn.version() == major * 10000 + minor * 100 + patch

@@ -1,4 +1,7 @@
 import dataclasses
+import os
+import shutil
+import subprocess
 import sys
 
 import pytest
@@ -8,6 +11,7 @@ import compat
 from compat._environment import gpus
 from compat._environment.distributions import parse_version
 from tests.machines import Machine
+from tools.te_installs import write_metadata
 
 META, BINDINGS = "transformer_engine", "transformer_engine_rocm_torch"
 ROCM_INSTALLS = [
@@ -129,6 +133,50 @@ def test_the_fingerprint_follows_the_software_and_not_the_path(tmp_path_factory)
     assert same == fingerprint("2.21.0", [H100, H100])
     assert same != fingerprint("2.20.2", [H100])
     assert same != fingerprint("2.21.0", [])
+
+
+def add_neighbors(machine, flash_attn="2.8.3", megatron="0.21.0"):
+    fatal = "raise SystemExit('it must not be imported')"
+    machine.install("flash_attn", flash_attn, {"flash_attn/__init__.py": fatal})
+    machine.install("flash_attn_3", "3.0.0b1", {"flash_attn_interface.py": fatal})
+    machine.install("megatron_core", megatron, {"megatron/core/__init__.py": fatal})
+
+
+def test_a_fingerprint_that_release_0_1_0_gave_starts_todays(tmp_path_factory):
+    def probe(*versions):
+        machine = Machine(tmp_path_factory.mktemp("site"))
+        machine.add_torch("cuda", [H100])
+        machine.add_te()
+        if versions:
+            add_neighbors(machine, *versions)
+        python = "from compat._environment import survey; survey.PYTHON = '3.12.3'"
+        return machine.output_of(f"{python}; print(compat.probe().fingerprint)")
+
+    released = "823c0d873bdead73"
+    assert probe() == released
+    pairs = [("2.8.3", "0.21.0"), ("2.7.4", "0.21.0"), ("2.8.3", "0.20.0")]
+    fingerprints = {probe(*versions) for versions in pairs}
+    assert [fingerprint[:17] for fingerprint in fingerprints] == [f"{released}-"] * 3
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize(
+    ("file", "version"), [("libcudnn.so.9", "9.10.2"), ("libcudnn.so.9.21.1", "9.21.1")]
+)
+def test_cudnn_is_the_copy_that_torch_loaded(machine, file, version):
+    machine.add_torch()
+    write_metadata(machine.site, "nvidia_cudnn_cu13", "9.99.0")
+    header = "#define CUDNN_MAJOR 9\n#define CUDNN_MINOR 10\n#define CUDNN_PATCHLEVEL 2\n"
+    machine.write("cudnn/include/cudnn_version.h", header)
+    machine.write(f"cudnn/lib/{file}")
+    library = machine.site / "cudnn/lib" / file
+    subprocess.run(["cc", "-shared", "-o", library, "-xc", os.devnull], check=True)
+    unloaded = machine.probe()
+    with (machine.site / "torch/__init__.py").open("a") as source:
+        source.write(f"import ctypes; ctypes.CDLL({str(library)!r})\n")
+    loaded = machine.probe()
+    assert (unloaded["cudnn"], loaded["cudnn"]) == (None, version)
+    assert unloaded["fingerprint"] != loaded["fingerprint"]
 
 
 def test_amd_gpus_are_listed_from_the_driver(tmp_path, monkeypatch):
