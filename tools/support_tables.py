@@ -101,7 +101,8 @@ def _releases_with(name, keyword):
     return sum(
         1 << release
         for release in indices(meaning.releases)
-        if keyword in meaning.catalogue.parameters(meaning.definition(release), release).keywords
+        if (parameters := meaning.catalogue.parameters(meaning.definition(release), release))
+        and keyword in parameters.keywords
     )
 
 
