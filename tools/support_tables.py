@@ -67,23 +67,23 @@ def alignments():
 
 def adapted():
     yield "Signature", "Releases", "Arguments that only some honor"
-    for name, (function, route, defaults) in sorted(ADAPTED.items(), key=_by_package):
-        package = path_for(route.names[0]).partition(".")[0]
+    for name in sorted(ADAPTED, key=lambda name: (ADAPTED[name].route.package, name)):
+        function, route, defaults = ADAPTED[name]
+        package = route.package
         mask = _releases_with_any(route.names, [""])
         limited = []
-        for keyword in (keyword for keyword in defaults if keyword not in route.emulated):
+        for keyword in defaults:
             spellings = {keyword, route.former_keywords.get(keyword, keyword)}
             accepting = _releases_with_any(route.names, spellings)
+            if keyword in route.honored:
+                accepting = mask & load(package).releases.matching(
+                    SpecifierSet(route.honored[keyword])
+                )
             if accepting != mask:
                 limited.append(f"`{keyword}` {_describe(package, accepting)}")
         parameters = inspect.signature(function).parameters.values()
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         yield f"`{name}{signature}`", _describe(package, mask), "; ".join(limited)
-
-
-def _by_package(entry):
-    name, (_, route, _) = entry
-    return path_for(route.names[0]).partition(".")[0], name
 
 
 def _releases_with_any(names, keywords):

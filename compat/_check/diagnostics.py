@@ -11,9 +11,9 @@ from compat._check.scope import Failure, Module
 from compat._check.sources import Notebook, Unreadable
 from compat._check.values import InstallSpace
 from compat._registry.catalogue.queries import load
-from compat._registry.catalogue.records import indices, name_of
+from compat._registry.catalogue.records import indices, name_of, path_of
 from compat._registry.names import TOP_LEVEL, Meaning, bare_paths, history, meaning_of
-from compat._registry.signatures import ADAPTED
+from compat._registry.signatures import adapted_form
 from compat._registry.symbols import suggestions
 from compat._utils.errors import did_you_mean
 
@@ -179,9 +179,8 @@ def _replacement(failure: Failure, failing: int, reached: int) -> str:
 
 
 def _call_replacement(meaning: Meaning, name: str, failure: Failure, failing: int) -> str:
-    for adapted_name, adapted in ADAPTED.items():
-        if name_of(meaning.key) in map(name_of, adapted.route.names) and not meaning.attributes:
-            return f"Use compat.adapt({adapted_name!r}), which has one signature."
+    if not meaning.attributes and (adapted := adapted_form(path_of(meaning.key))):
+        return f"Use compat.adapt({adapted!r}), which has one signature."
     if failure.kind == "arguments":
         return f"`compat where {name}` shows its signatures."
     keyword, signatures = failure.argument, meaning.parameters

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from compat._registry.catalogue.records import indices, name_of, path_of
 from compat._registry.names import History, check_name, histories, is_known
-from compat._registry.signatures import ADAPTED
+from compat._registry.signatures import adapted_form
 from compat._registry.symbols import suggestions
 
 _JSON_VERSION = 1
@@ -95,6 +95,6 @@ def _change(before: tuple[str, ...] | None, after: tuple[str, ...]) -> str:
 
 
 def _advice(history: History) -> str:
-    name = name_of(_path(history))
-    adapted = f"compat.adapt({name!r}) has one signature." if name in ADAPTED else ""
+    name = adapted_form(_path(history))
+    adapted = f"compat.adapt({name!r}) has one signature." if name else ""
     return history.meaning.advice or adapted

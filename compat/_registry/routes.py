@@ -22,7 +22,12 @@ class Route(NamedTuple):
     former_keywords: Mapping[str, str] = {}
     # For each parameter that only old releases require, how to compute it from the arguments.
     suppliers: Mapping[str, Callable[[Arguments], Any]] = {}
-    emulated: tuple[str, ...] = ()  # parameters that work even where the release lacks them
+    # For the manual: the releases that honor a parameter, where the signatures would mislead.
+    honored: Mapping[str, str] = {}
+
+    @property
+    def package(self) -> str:
+        return str(path_for(self.names[0])).partition(".")[0]
 
 
 class Adapted(NamedTuple):
@@ -79,8 +84,8 @@ def call(name: str, /, **arguments: Any) -> Any:
 
 
 def refusal(name: str, what: str) -> Unsupported:
-    package = str(path_for(ADAPTED[name].route.names[0])).partition(".")[0]
-    return Unsupported(f"{name} in {require_package(name, package)[1]} {what}.")
+    _, installed = require_package(name, ADAPTED[name].route.package)
+    return Unsupported(f"{name} in {installed} {what}.")
 
 
 def takes(name: str, keyword: str) -> bool:

@@ -10,7 +10,6 @@ from types import FunctionType
 from typing import Any
 
 from compat._registry import te_calls  # noqa: F401 (registers its functions)
-from compat._registry.names import is_path
 from compat._registry.routes import ADAPTED as ADAPTED
 from compat._registry.routes import Arguments, Function, Route, installed_name, refusal, routed
 from compat._registry.symbols import resolve
@@ -36,11 +35,20 @@ def adapt(name: str) -> Callable[..., Any]:
 
 def adapted_name(name: str) -> str:
     """The key in `ADAPTED` for a bare name or a path. Raises if there is none."""
-    if isinstance(name, str) and is_path(name):
+    if isinstance(name, str) and adapted_form(name):
         name = name.rpartition(".")[2]
     if not isinstance(name, str) or name not in ADAPTED:
         raise InvalidValue(_why_not(name))
     return name
+
+
+def adapted_form(path: str) -> str | None:
+    """The name under which a path's function is adapted. Namesakes in other packages are not."""
+    package, last = path.partition(".")[0], path.rpartition(".")[2]
+    for name, (_, route, _) in ADAPTED.items():
+        if last in (other.rpartition(".")[2] for other in route.names) and package == route.package:
+            return name
+    return None
 
 
 def _why_not(name: object) -> str:

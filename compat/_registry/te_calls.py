@@ -61,7 +61,12 @@ def _has_early_start_positions() -> bool:
     return accepts(f"{_TE}.attention.rope._apply_rotary_pos_emb_base", "start_positions")
 
 
-@adapted(Route(("get_cpu_offload_context",)))
+@adapted(
+    Route(
+        ("get_cpu_offload_context",),
+        honored={"offload_weights": "<2.3", "double_buffering": ">=2.5,<2.10"},
+    )
+)
 def get_cpu_offload_context(
     enabled: bool = False,
     num_layers: int | None = 1,
@@ -78,13 +83,14 @@ def get_cpu_offload_context(
     if not enabled:  # before 2.10, TE's function would still run the offloading handler
         idle = contextlib.nullcontext(), _unchanged
         return (*idle, None) if manual_synchronization else idle
-    of_second_path = {
+    later_options = {
         "manual_synchronization": manual_synchronization,
         "retain_pinned_cpu_buffers": retain_pinned_cpu_buffers,
         "offload_stream": offload_stream,
     }
+    # 2.10 rewrote offloading. Each of its two implementations ignores the other's options.
     if resolve(f"{_TE}.cpu_offload.NVTE_CPU_OFFLOAD_V1", False):
-        if ignored := [key for key, value in of_second_path.items() if value]:
+        if ignored := [key for key, value in later_options.items() if value]:
             raise refusal(name, f"ignores {ignored[0]!r} under NVTE_CPU_OFFLOAD_V1=1. Unset that")
     elif double_buffering and takes(name, "manual_synchronization"):
         raise refusal(
@@ -104,7 +110,7 @@ def get_cpu_offload_context(
         offload_activations=offload_activations,
         offload_weights=offload_weights,
         double_buffering=double_buffering,
-        **of_second_path,
+        **later_options,
     )
 
 
@@ -112,7 +118,7 @@ def _unchanged(tensor: Any) -> Any:
     return tensor
 
 
-@adapted(Route(("initialize_ub",), emulated=("quantization_modes",)))
+@adapted(Route(("initialize_ub",), honored={"quantization_modes": ""}))
 def initialize_ub(
     shape: list[int],
     tp_size: int,
@@ -158,15 +164,13 @@ def _buffer_modes(given: list[Any] | None, use_fp8: bool) -> list[str]:
     return modes
 
 
-@adapted(
-    Route(
-        ("parallel_cross_entropy",),
-        emulated=(
-            *("inp", "target", "label_smoothing", "reduce_loss", "dist_process_group"),
-            *("ignore_idx", "is_cg_capturable", "overwrite_input"),
-        ),
-    )
+_ALWAYS_HONORED = (
+    *("inp", "target", "label_smoothing", "reduce_loss", "dist_process_group"),
+    *("ignore_idx", "is_cg_capturable", "overwrite_input"),
 )
+
+
+@adapted(Route(("parallel_cross_entropy",), honored=dict.fromkeys(_ALWAYS_HONORED, "")))
 def parallel_cross_entropy(
     inp: Any,
     target: Any,
@@ -229,7 +233,7 @@ def moe_permute(
 ) -> Any:
     """The tokens sorted by expert, and the map that `moe_unpermute` takes.
 
-    With `num_out_tokens` at -1 or 0, no token is dropped. Counting a mask's syncs with the host.
+    With `num_out_tokens` at -1 or 0, no token is dropped. Counting those of a mask syncs the GPU.
     """
     is_unrouted = False
     if num_out_tokens <= 0:  # 2.15 refuses -1, and no release counts a mask's tokens
@@ -243,4 +247,4 @@ def moe_permute(
         max_token_num=max_token_num,
         map_type=map_type,
     )
-    return permuted[:0] if is_unrouted else permuted, row_id_map
+    return (permuted[:0] if is_unrouted else permuted), row_id_map

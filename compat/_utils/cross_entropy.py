@@ -32,7 +32,7 @@ def cross_entropy(
     target = target.reshape(logits.shape[:2]).contiguous()
     scale = target.numel() if is_gradient_of_mean else 1
     is_kept = target != ignore_idx
-    loss: Tensor = _TokenLosses.apply(logits, target, kernel, overwrite_input, scale)
+    loss: Tensor = _TokenLosses.apply(logits, target, kernel, overwrite_input, scale)  # type: ignore[no-untyped-call]
     loss = loss.where(is_kept, 0.0)
     return loss.sum() / is_kept.sum().clamp(min=1).view(1) if reduce_loss else loss
 

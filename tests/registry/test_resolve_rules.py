@@ -140,8 +140,13 @@ def test_adapt_leads_from_a_former_name_to_the_later_one():
         compat.adapt("transformer_engine.pytorch.fp8_autocast")
 
 
+def test_adapt_does_not_take_a_namesake_for_tes_function():
+    with pytest.raises(ValueError, match="no adapted form"):
+        compat.adapt("transformers.models.llama.modeling_llama.apply_rotary_pos_emb")
+
+
 def test_adapt_lists_what_it_has():
-    with pytest.raises(ValueError, match="there is one for autocast"):
+    with pytest.raises(ValueError, match="there is one for apply_rotary_pos_emb, autocast"):
         compat.adapt("Linear")
 
 
