@@ -81,7 +81,7 @@ def tests(session):
     python=False,
     requires=[
         *("wheel", "slow", "references", "kernels(pinned)", "te_spread"),
-        *(f"hf({OLDEST_HF})", "hf_names", "coverage"),
+        *(f"hf({OLDEST_HF})", "hf_names", "remote_code", "coverage"),
     ],
 )
 def ci(session):
@@ -188,6 +188,21 @@ def hf_names(session):
     """Resolve every name on the newest transformers: the part of `hf` that no tier runs."""
     variables = CPU_VARIABLES | upstream_transformers(session, NEWEST_HF)
     run_in("hf_env", session, "python", *PYTEST, EVERY_NAME, *session.posargs, **variables)
+
+
+@nox.session(reuse_venv=True, requires=["hf_env"])
+def remote_code(session):
+    """transformers 4.57's model files as custom code on the newest release, against 4.57 itself."""
+    install_on_top(session, f"transformers=={OLDEST_HF}")
+    variables = {"PYTHON_WITH_TRANSFORMERS_4": f"{session.bin}/python", "HF_HUB_OFFLINE": "1"}
+    command = (
+        bins["hf_env"] / "python",
+        "-m",
+        "pytest",
+        "-q",
+        "tests/hf/remote_code/test_families.py",
+    )
+    session.run(*command, *session.posargs, env=CPU_VARIABLES | variables, external=True)
 
 
 # On request only.

@@ -21,7 +21,7 @@ _EXPORTS = {
     "_registry.capabilities": ["supports", "require", "override"],
     "_registry.precision": ["fp8_format", "alignment"],
     "_registry.ranks": ["compare_ranks"],
-    "_registry.aliases": ["install_aliases"],
+    "_aliases": ["install_aliases"],
     "_hf.masks.kinds": ["mask_kinds"],
     "_hf.masks.layer_types": ["register_layer_type"],
     "_hf.masks.building": ["layer_masks"],
@@ -53,6 +53,7 @@ _EXPORTS = {
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if _TYPE_CHECKING:
+    from compat._aliases import install_aliases as install_aliases
     from compat._backends.grouped_gemm.api import explain_grouped_mm as explain_grouped_mm
     from compat._backends.grouped_gemm.api import grouped_mm as grouped_mm
     from compat._backends.grouped_gemm.third_party import register_backend as register_backend
@@ -85,7 +86,6 @@ if _TYPE_CHECKING:
     from compat._hf.rope import set_rope_parameters as set_rope_parameters
     from compat._hf.tied_weights import fix_tied_weights as fix_tied_weights
     from compat._quant.scale_layouts import scale_offsets as scale_offsets
-    from compat._registry.aliases import install_aliases as install_aliases
     from compat._registry.capabilities import override as override
     from compat._registry.capabilities import require as require
     from compat._registry.capabilities import supports as supports

@@ -1,5 +1,8 @@
 """Builds a transformers model again without its weights, to see what its constructor computes."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +19,7 @@ def build_skeleton(model: nn.Module, config: Any, seed: int = 0) -> nn.Module:
     """
     without_init = resolve("transformers.modeling_utils.no_init_weights")()
     with (
-        register_module_parameter_registration_hook(_on_meta),
+        parameters_on_meta(),
         torch.device("cpu"),
         torch.random.fork_rng(devices=()),
         without_init,
@@ -25,7 +28,17 @@ def build_skeleton(model: nn.Module, config: Any, seed: int = 0) -> nn.Module:
         return type(model)(config)
 
 
-def _on_meta(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
-    if parameter is not None and not parameter.is_meta:
-        return nn.Parameter(parameter.to("meta"), requires_grad=False)
-    return parameter
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Move each parameter that this thread registers to the meta device. Buffers stay real."""
+    thread = threading.get_ident()
+
+    def move(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
+        if parameter is None or parameter.is_meta or threading.get_ident() != thread:
+            return None
+        moved = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        vars(moved).update(vars(parameter))
+        return moved
+
+    with register_module_parameter_registration_hook(move):
+        yield

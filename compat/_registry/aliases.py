@@ -1,12 +1,12 @@
-"""`install_aliases`: makes third-party imports of Transformer Engine's moved names work."""
+"""Makes third-party imports of Transformer Engine's moved names work."""
 
 import inspect
 import sys
-import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
@@ -18,11 +18,12 @@ from compat._registry.catalogue.by_hand import PACKAGE
 from compat._registry.catalogue.parameters import of_signature
 from compat._registry.catalogue.queries import Catalogue, load
 from compat._registry.catalogue.records import closest, path_of
-from compat._registry.locating import Home, find, find_key, locate, read, require_package
+from compat._registry.locating import find, find_key, locate, read
 from compat._utils.errors import Unavailable
 from compat._utils.handle import Handle, set_attribute
 
-_ALIAS_MODULE_DOC = "Names that compat.install_aliases() serves from their homes in this release."
+ALIAS_MODULE_DOC = "Names that compat.install_aliases() serves from their homes in this release."
+Getter = Callable[[], Any]
 
 
 class Aliases(Handle):
@@ -35,34 +36,9 @@ class Aliases(Handle):
         self.added, self.left_out = added, left_out
 
 
-# Several libraries may ask for the aliases, which stay until the last of them has undone its call.
-_holders: list[Aliases] = []  # the same object, once for each call
-_changing = threading.Lock()
-
-
-def install_aliases() -> Aliases:
-    """Make each path that a moved name has had in any release give the installed object.
-
-    Does nothing where TE is absent, and raises where it is broken.
-    """
-    if load_te().state == "absent":
-        return Aliases(lambda: None, (), {})
-    require_package("install_aliases", PACKAGE)
-    with _changing:
-        shared = _holders[0] if _holders else _install()
-        _holders.append(shared)
-
-    def undo() -> None:
-        with _changing:
-            _holders.pop()
-            if not _holders:
-                shared.undo()
-
-    return Aliases(undo, shared.added, dict(shared.left_out))
-
-
-def _install() -> Aliases:
-    homes: dict[str, dict[str, Home]] = defaultdict(dict)
+def alias_te_names() -> Aliases:
+    """Make each path that a moved name has had in any release give the installed object."""
+    getters: dict[str, dict[str, Getter]] = defaultdict(dict)
     added, left_out = [], {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # we look into TE's shims
@@ -84,11 +60,14 @@ def _install() -> Aliases:
                 left_out[path] = "its arguments differ in this release"
             else:
                 module, _, name = key.partition(":")
-                homes[module][name] = home
+                getters[module][name] = partial(read, home)
                 added.append(path)
     with ExitStack() as changes:
-        for module, names in homes.items():
-            _serve(_module(module, changes), names, changes)
+        for path, names in getters.items():
+            served = _module(path, changes)
+            serve(served, names.get, changes)
+            if served.__doc__ == ALIAS_MODULE_DOC:
+                vars(served)["__all__"] = [name for name in names if not name.startswith("_")]
         return Aliases(changes.pop_all().close, tuple(added), left_out)
 
 
@@ -123,24 +102,24 @@ def _module(name: str, changes: ExitStack) -> ModuleType:
     outer, _, own = name.rpartition(".")
     parent = _module(outer, changes)
     module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
-    module.__doc__ = _ALIAS_MODULE_DOC
+    module.__doc__ = ALIAS_MODULE_DOC
     changes.callback(sys.modules.pop, name, None)
     if not hasattr(parent, own):
         changes.callback(set_attribute(parent, own, module))
     return module
 
 
-def _serve(module: ModuleType, homes: dict[str, Home], changes: ExitStack) -> None:
-    """Add the names through `__getattr__`, so that a value that TE rebinds is never stale."""
+def serve(
+    module: ModuleType, getter_of: Callable[[str], Getter | None], changes: ExitStack
+) -> None:
+    """Add the names through `__getattr__`, so that a value that upstream rebinds is never stale."""
     own = vars(module).get("__getattr__")
 
     def get(name: str) -> Any:
-        if name in homes:
-            return read(homes[name])
+        if getter := getter_of(name):
+            return getter()
         if own:
             return own(name)
         raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
 
-    if module.__doc__ == _ALIAS_MODULE_DOC:
-        vars(module)["__all__"] = [name for name in homes if not name.startswith("_")]
     changes.callback(set_attribute(module, "__getattr__", get))

@@ -103,7 +103,7 @@ def _classes_built_from(config_class: type) -> tuple[type, ...]:
 
 
 def _is_model_code(base: type) -> bool:
-    is_library = base.__module__.partition(".")[0] in ("torch", "transformers")
+    is_library = base.__module__.partition(".")[0] in ("compat", "torch", "transformers")
     return base.__module__.startswith(_STOCK) or not (is_library or base is object)
 
 
