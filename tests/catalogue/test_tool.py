@@ -70,6 +70,22 @@ def test_it_lists_what_an_import_would_bind(catalogue_of):
     assert {name: catalogue.follow(f"peft.{name}", 0) for name in expected} == expected
 
 
+def test_it_marks_the_names_that_need_an_optional_package(catalogue_of):
+    source = """
+        if is_torch_available():
+            import torch
+            if is_apex_available() and recent:
+                from apex import amp
+        if is_xla_available():
+            import xla.model as xm
+            HAVE_XLA = True
+        else:
+            HAVE_XLA = False
+    """
+    tokens = catalogue_of({"a": source}).fact("peft.a:", 0).tokens
+    assert tokens == ("amp?is_apex_available", "xm?is_xla_available")
+
+
 def test_parameters_of_functions_and_of_inherited_dataclasses(catalogue_of):
     source = """
         from dataclasses import dataclass, field

@@ -9,7 +9,7 @@ import griffe
 
 from compat._registry.catalogue.parameters import spell
 from compat._registry.catalogue.records import Fact
-from tools.catalogue.runtime_view import LEGACY, OPEN, SERVED, RuntimeView
+from tools.catalogue.runtime_view import LEGACY, OPEN, OPTIONAL, SERVED, RuntimeView
 
 _EXTENSIONS = griffe.Extensions(RuntimeView())
 _DATACLASSES = {"dataclasses.dataclass": (), "pydantic.dataclasses.dataclass": ("~",)}
@@ -29,6 +29,7 @@ class Module(NamedTuple):
     served: list[str]
     legacy: dict[str, str]
     lazy_folder: str | None  # where a lazy module finds the `__all__` lists that it offers
+    optional: tuple[str, ...] = ()  # the module's tokens `name?test`
 
 
 @functools.cache  # most files are the same in the next release
@@ -48,6 +49,9 @@ def read_module(name: str, is_package: bool, source: bytes) -> Module:
             module = module._replace(lazy_folder=ast.literal_eval(member.value))
         elif key.startswith(SERVED):
             module.served.append(key.removeprefix(SERVED))
+        elif key.startswith(OPTIONAL):
+            token = f"{key.removeprefix(OPTIONAL)}?{ast.literal_eval(member.value)}"
+            module = module._replace(optional=(*module.optional, token))
         elif key.startswith(LEGACY):
             module.legacy[key.removeprefix(LEGACY)] = ast.literal_eval(member.value)
         elif not key.startswith("__"):

@@ -5,6 +5,8 @@ Griffe reads a module as a type checker does. Plain imports see something else: 
 """
 
 import ast
+import re
+from itertools import filterfalse
 
 import griffe
 
@@ -14,6 +16,14 @@ OPEN = "__open__"
 LEGACY = "__legacy__"
 # Stands before a name that a module's `__getattr__` serves from somewhere nearby.
 SERVED = "__served__"
+# Stands before a name that a module binds only under a test for some optional package.
+OPTIONAL = "__optional__"
+_OPTIONAL_TEST = re.compile(r"is_(\w+_(available|enabled)|in_notebook)(?=\()")
+# Training code has these wherever it runs.
+_USUAL_TEST = re.compile(
+    r"is_(torch(vision|_distributed|_fx|_flex_attn)?|accelerate|datasets|jinja|peft|safetensors"
+    r"|tokenizers|vision)_available"
+)
 
 
 class RuntimeView(griffe.Extension):
@@ -21,7 +31,9 @@ class RuntimeView(griffe.Extension):
         lazy = list(_lazy_statements(node))
         # A name that an optional dependency may replace is still this module's own.
         placeholders = [statement for statement in node.body if _is_placeholder(statement)]
-        bindings = lazy if _is_replaced(node) else [*_bindings(node.body), *lazy]
+        bindings = (
+            lazy if _is_replaced(node) else [*_optional(node.body), *_bindings(node.body), *lazy]
+        )
         _blur_reassignments(bindings)
         foreign = _foreign_imports(bindings, agent.parent.package.name if agent.parent else "")
         kept = [
@@ -35,6 +47,44 @@ def _is_replaced(module):
     blocks = (node for node in module.body if isinstance(node, ast.If | ast.Assign))
     calls = (node for block in blocks for node in ast.walk(block) if isinstance(node, ast.Call))
     return any(ast.unparse(call.func) == "_LazyModule" for call in calls)
+
+
+def _optional(body):
+    """A marker, with the test's name, for each name that only such an `if` binds."""
+    tests, always = {}, set()
+
+    def visit(statements, test):
+        for node in statements:
+            if isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test):
+                visit(node.orelse, test)
+            elif isinstance(node, ast.If):
+                is_and = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
+                parts = map(ast.unparse, node.test.values if is_and else [node.test])
+                names = (found[0] for part in parts if (found := _OPTIONAL_TEST.match(part)))
+                visit(node.body, test or next(filterfalse(_USUAL_TEST.fullmatch, names), None))
+                visit(node.orelse, test)
+            elif test:
+                tests.update(dict.fromkeys(_bound_names(node), test))
+            else:
+                always.update(_bound_names(node))
+
+    visit(body, None)
+    return [
+        _statement(f"{OPTIONAL}{name} = {tests[name]!r}") for name in sorted(tests.keys() - always)
+    ]
+
+
+def _bound_names(node):
+    match node:
+        case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+            yield name
+        case ast.Name(name, ast.Store()):
+            yield name
+        case ast.alias(name, asname) if name != "*":
+            yield asname or name.partition(".")[0]
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from _bound_names(child)
 
 
 def _blur_reassignments(statements):

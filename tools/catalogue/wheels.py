@@ -108,7 +108,9 @@ class _Linker:
                     facts |= {f"{module}:{name}": linked} if linked else {}
             # A model's lazy package has no more than its modules' `__all__` lists.
             is_open = module in self.open and not (model_of(module) and self.under[module])
-            facts[f"{module}:"] = Fact("module", ("open",) if is_open else ())
+            facts[f"{module}:"] = Fact(
+                "module", ("open",) * is_open + self.modules[module].optional
+            )
         return _without_obvious_targets(facts)
 
     def _scope(self, name):

@@ -9,7 +9,8 @@ Releases are ranges, as in `2.1-2.8,2.10-`. An open range reaches the newest rel
 none is given it is that of the enclosing line, so a new release changes only the lines it must.
 
     letter and kind   tokens
-    M module          `open` if it has names that are not listed
+    M module          `open` if it has names that are not listed; `name?test` for a name
+                      that it binds only if `test()` finds an optional package
     c class           the bases' keys; `?` for a base from another package
     d def             parameters, as in `parameters.py`
     m method          the same, after `self`
