@@ -1,7 +1,7 @@
 """Evaluates a call, checks it against upstream's signatures, and tracks dicts of keywords."""
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
@@ -14,6 +14,7 @@ from compat._check.scope import UNKNOWN_GATE, Call, Failure, Scope, add_gates
 from compat._check.sources import last_name
 from compat._check.values import (
     ANY,
+    NONE,
     Class,
     Constant,
     Function,
@@ -22,6 +23,7 @@ from compat._check.values import (
     Instance,
     Keyword,
     SignatureOf,
+    UnknownVersion,
     Upstream,
     Value,
     atoms_of_type,
@@ -60,15 +62,23 @@ def evaluate_call(call: Call, callee: Value) -> Value:
         inner = ast.copy_location(ast.Call(node.func, node.args[1:], node.keywords), node)
         partial = Call(scope, inner, arguments[1:], call.keywords, [*call.unpacked, {}])
         return _call_atoms(partial, arguments[0]) and scope.unknown()
-    return _call_atoms(call, callee)
+    result = _call_atoms(call, callee)
+    if ANY in result and len(arguments) == 2 and (call.text(1) or "").isidentifier():
+        # Such as `takes_keyword(te.Linear, "name")`, a helper that asks about upstream.
+        for subject in atoms_of_type(arguments[0], Upstream):
+            if not subject.is_instance:
+                return scope.value(UnknownVersion(subject.package))
+    return result
 
 
 def _call_atoms(call: Call, callee: Value) -> Value:
     """Call everything that the callee may be."""
     results: list[Value] = []
-    for atom, installs in call.scope.follow_imports(callee).items():
+    callee = call.scope.follow_imports(callee)
+    for atom, installs in callee.items():
         if isinstance(atom, Upstream):
-            _check_call(call, atom, installs)
+            others = call.scope.space.restrict(callee, installs).keys() - {atom}
+            _check_call(call, atom, installs, others - {NONE})
             results.append({atom.instance if upstream.is_class(atom) else ANY: installs})
         elif isinstance(atom, Function):
             results.append(_call_function(call, atom, installs))
@@ -146,8 +156,19 @@ def as_integers(parts: Iterable[str]) -> tuple[int, ...]:
 # Upstream's signatures
 
 
-def _check_call(call: Call, callee: Upstream, installs: Installs) -> None:
-    scope, keywords = call.scope, _keywords_of(call)
+def _check_call(
+    call: Call, callee: Upstream, installs: Installs, others: Set[object] = frozenset()
+) -> None:
+    """`others` are what else the code may have chosen to call, by an option.
+
+    We cannot tell which of them goes with arguments that an option has chosen too.
+    """
+    scope = call.scope
+    keywords = {
+        keyword: passed_on
+        for keyword, passed_on in _keywords_of(call).items()
+        if not (keyword.options and any(_may_take(other, keyword.name) for other in others))
+    }
     failure = Failure("arguments", "TypeError", callee.path, call.node, reached_on=installs)
     for keyword in scope.space.restrict(keywords, installs):
         if gate := dict(keyword.gates).get(callee.package):
@@ -156,7 +177,7 @@ def _check_call(call: Call, callee: Upstream, installs: Installs) -> None:
         subset = scope.space.only(installs, callee.package, releases)
         if not subset or parameters is None:
             continue
-        for problem in _argument_errors(call, parameters):
+        for problem in () if others and scope.env.options else _argument_errors(call, parameters):
             scope.fail(failure._replace(installs=subset, argument=problem))
         if parameters.more_keywords:
             continue
@@ -165,6 +186,13 @@ def _check_call(call: Call, callee: Upstream, installs: Installs) -> None:
             if keyword.name not in parameters.keywords:
                 missing = failure._replace(kind=kind, installs=passed_on)
                 _fail_keyword(scope, callee, keyword, missing)
+
+
+def _may_take(callee: object, keyword: str) -> bool:
+    if not isinstance(callee, Upstream):
+        return True
+    signatures = (parameters for parameters, _ in upstream.signatures(callee) if parameters)
+    return all(keyword in signature.keywords or signature.more_keywords for signature in signatures)
 
 
 def _argument_errors(call: Call, parameters: Parameters) -> Iterator[str]:

@@ -32,7 +32,7 @@ from compat._check.values import (
 
 # Where each package's `safe_import` puts the flag in the pair that it returns.
 _FLAG_POSITIONS = {"nemo_automodel.": 0, "nemo.": 1, "megatron.bridge.": 1}
-_FAILED = (r"(?m)return False, \w", r"(?m)return \w.*, False$")  # by the flag's position
+_FAILING_RETURNS = (r"(?m)return False, \w", r"(?m)return \w.*, False$")  # by that position
 
 
 def attempt(scope: Scope, step: Callable[[], Value], default: Value) -> Value:
@@ -133,7 +133,8 @@ def _flag_position(callee: Value) -> int | None:
         if isinstance(atom, Function):
             # Its relatives only pass on the result of `safe_import`.
             text = "\n".join(atom.scope.module.lines)
-            return next((at for at, flag in enumerate(_FAILED) if re.search(flag, text)), None)
+            matches = (at for at, form in enumerate(_FAILING_RETURNS) if re.search(form, text))
+            return next(matches, None)
     return None
 
 

@@ -43,6 +43,8 @@ class FileResult(NamedTuple):
     path: Path
     diagnostics: set[Diagnostic]
     is_python: bool = True  # a notebook may have another kernel
+    patched: frozenset[str] = frozenset()  # the paths in upstream that the file sets
+    typos: frozenset[str] = frozenset()  # those where it uses what no release has
 
 
 def check_files(files: list[Path], space: InstallSpace) -> list[FileResult]:
@@ -50,10 +52,21 @@ def check_files(files: list[Path], space: InstallSpace) -> list[FileResult]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     count = min(len(files) // _FILES_PER_PROCESS, cores or 1, _MAX_PROCESSES)
     if count < 2:
-        return _check_shard(files, space)
+        return _allow_patches(_check_shard(files, space))
     with ProcessPoolExecutor(count) as pool:
         shards = pool.map(_check_shard, (files[i::count] for i in range(count)), repeat(space))
-        return [result for shard in shards for result in shard]
+        return _allow_patches([result for shard in shards for result in shard])
+
+
+def _allow_patches(results: list[FileResult]) -> list[FileResult]:
+    """Drop the findings on names and keywords that no release has, if some file patches them in."""
+    patched = {path for result in results for path in result.patched}
+    for result in results:
+        if allowed := patched & result.typos:
+            result.diagnostics.difference_update(
+                [item for item in result.diagnostics if str(item.name).partition("(")[0] in allowed]
+            )
+    return results
 
 
 def _check_shard(files: list[Path], space: InstallSpace) -> list[FileResult]:
@@ -108,7 +121,13 @@ class Project:
             check_syntax(text)
             return FileResult(path, set())
         scope = self._scopes.get(absolute) or self._interpret(absolute, text)
-        return FileResult(path, diagnose(path, scope.module, _all_failures(scope)))
+        failures = list(_all_failures(scope))
+        return FileResult(
+            path,
+            diagnose(path, scope.module, failures),
+            patched=frozenset(scope.module.patched.values()),
+            typos=frozenset(failure.path for failure in failures if failure.is_typo),
+        )
 
     def _check_notebook(self, path: Path, absolute: Path) -> FileResult:
         notebook = read_notebook(path)

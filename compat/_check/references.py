@@ -117,7 +117,7 @@ def set_attribute(scope: Scope, value: Value, name: str, node: ast.AST | None) -
         )
         if node and not is_restored:
             scope.fail(Failure("patch", "", path, node, reached_on=installs, installs=removed))
-        scope.module.patched.add((owner.key, name))
+        scope.module.patched[owner.key, name] = path
 
 
 def get_member(scope: Scope, classes: list[Value], name: str, installs: Installs) -> Value:
@@ -172,15 +172,24 @@ def _upstream_attribute(scope: Scope, value: Value, name: str, failure: Failure 
         path = f"{owner.path}.{name}"
         failure = failure and failure._replace(path=path)
         outcomes, is_rocm = upstream.attribute(owner, name), upstream.is_rocm_attribute(owner, name)
-        # Behind any other test, the code may well have asked for the optional package itself.
-        if failure and not scope.env.options and not scope.handler_for(failure.error):
-            for test, releases in upstream.optional_in(owner, name).items():
-                lacking = scope.space.only(installs, owner.package, releases)
-                scope.fail(failure._replace(kind="optional", installs=lacking, argument=test))
+        if failure:
+            _fail_if_optional(scope, owner, name, failure._replace(installs=installs))
         results.append(
             _value_of_outcomes(scope, outcomes, installs, failure, path, is_rocm, owner.is_instance)
         )
     return union(results)
+
+
+def _fail_if_optional(scope: Scope, owner: Upstream, name: str, failure: Failure) -> None:
+    """Fail for a name that needs an optional package, unless the code may have asked for that."""
+    module = scope.module
+    for test, releases in upstream.optional_in(owner, name).items():
+        if scope.handler_for(failure.error):
+            module.probed.add(failure.path)
+        is_asked = failure.path in module.probed or any(test in line for line in module.lines)
+        if not (is_asked or scope.env.options):
+            installs = scope.space.only(failure.installs, owner.package, releases)
+            scope.fail(failure._replace(kind="optional", installs=installs, argument=test))
 
 
 def _value_of_outcomes(
@@ -198,8 +207,7 @@ def _value_of_outcomes(
         subset = scope.space.only(installs, path.partition(".")[0], releases)
         if subset and key is None:
             may_be_rocm = is_rocm or (len(outcomes) == 1 and is_rocm_only(scope, subset))
-            if failure and failure.kind == "attribute":
-                failure = failure._replace(is_typo=len(outcomes) == 1)
+            failure = failure and failure._replace(is_typo=len(outcomes) == 1)
             subset = fail_missing(scope, failure, subset, may_be_rocm)
         if subset:
             atom = Upstream(key, path, is_bound=is_bound) if key and key != UNKNOWN else ANY

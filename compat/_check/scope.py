@@ -156,7 +156,7 @@ class Module:
     own_packages: frozenset[str]  # those of upstream that an import finds in the project itself
     assignments: Counter[str] = field(default_factory=Counter)  # by name
     functions: list[Function] = field(default_factory=list)
-    patched: set[tuple[str, str]] = field(default_factory=set)  # upstream's (key, attribute)
+    patched: dict[tuple[str, str], str] = field(default_factory=dict)  # paths, by (key, attribute)
     copied_from: dict[str, set[str]] = field(default_factory=dict)  # each name's options
     probed: set[str] = field(default_factory=set)  # the paths whose absence the file handles
     # The keywords that are passed to upstream behind a gate, by the gate's line.
@@ -309,14 +309,15 @@ class Scope:
             handler.entries.append(self.env.branch(installs))
             handler.failures.append(failure)
             self.module.probed.add(failure.path)
-            if failure.is_typo and handler.catches("Exception") and not handler.expects_errors:
-                self.failures.append(failure)  # the handler was not written for it, and hides it
+            is_hidden = handler.catches("Exception") and not handler.expects_errors
+            if is_hidden and failure.is_typo and failure.kind != "import":  # that is "unsatisfied"
+                self.failures.append(failure)
             dimension = VENDOR if failure.needs_rocm else package
             others = ~self.space.choices(installs, dimension)
             self.env.reachable = self.space.only(self.env.reachable, dimension, others)
         elif gate == UNKNOWN_GATE:
             self.warn_of_unknown_gate(failure.node, failure.path)
-        elif not self._is_rejected(failure):
+        elif failure.is_typo or not self._is_rejected(failure):
             self.failures.append(failure)
 
     def _is_rejected(self, failure: Failure) -> bool:

@@ -187,9 +187,8 @@ def _bind(scope: Scope, target: ast.expr, value: Value) -> None:
 
 def _note_copy(scope: Scope, target: ast.expr, source: ast.expr) -> None:
     """After `self.fused = config.use_fuser`, a test of either is a test of the same option."""
-    if last_name(target) and isinstance(
-        source, ast.Name | ast.Attribute | ast.BoolOp | ast.Compare
-    ):
+    is_test = isinstance(source, ast.Name | ast.Attribute | ast.BoolOp | ast.Compare)
+    if is_test and last_name(target):
         options = options_of(scope, source, scope.env.reachable)
         scope.module.copied_from.setdefault(last_name(target).strip("_"), set()).update(options)
 
@@ -292,13 +291,8 @@ def _visit_match(scope: Scope, node: ast.Match) -> None:
                 case ast.MatchAs(name=str(bound)) | ast.MatchStar(str(bound)):
                     scope.assign(bound, scope.unknown())
         true, false, gates = evaluate_condition(scope, case.guard or _ALWAYS)
-        ends.append(
-            _visit_branch(
-                scope,
-                scope.env.branch(true, gates, options_of(scope, node.subject, true)),
-                case.body,
-            )
-        )
+        start = scope.env.branch(true, gates, options_of(scope, node.subject, true))
+        ends.append(_visit_branch(scope, start, case.body))
         if isinstance(case.pattern, ast.MatchAs) and not case.pattern.pattern:  # it always matches
             unmatched = unmatched.branch(false, gates)
     scope.env = join(scope.space, before, *ends, unmatched)

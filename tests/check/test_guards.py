@@ -299,6 +299,8 @@ CASES = {
             return found is not None and found.kind != found.POSITIONAL_ONLY
         if takes_it() or {"return_max_logit", "softmax_scale"}.issubset(parameters):
             te.DotProductAttention(1, 2, return_max_logit=True)
+        if our_own_probe(te.DotProductAttention, "return_max_logit"):
+            te.DotProductAttention(1, 2, return_max_logit=True)
         if parameters.get("softmax_scale"):
             te.DotProductAttention(1, 2, return_max_logit=True)  # keyword 2.8-2.8
     """,

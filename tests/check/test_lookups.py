@@ -89,3 +89,27 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_findings(checkout, case):
     checkout.assert_marked(CASES[case])
+
+
+def test_what_another_file_patches_in_is_no_finding(checkout):
+    head = "import transformer_engine.pytorch as te\n"
+    checkout.write("use.py", f"{head}te.ours\nte.Linear(1, 2, ours=3)\nte.autocast")
+    assert len(checkout.findings("--te", ">=2.8")) == 3
+    checkout.write("patches.py", f"{head}def apply(): te.ours = te.Linear = te.autocast = ours")
+    assert [finding["line"] for finding in checkout.findings("--te", ">=2.8")] == [4]
+
+
+def test_a_name_that_upstream_binds_only_with_an_optional_package(checkout):
+    source = """
+        from transformers import trainer
+        from transformers.trainer import PeftModel, is_sagemaker_mp_enabled
+        from transformers.trainer import xm  # import 4.57.1-4.57.6
+        def step():
+            assert is_sagemaker_mp_enabled()
+            from transformers.trainer import smp
+        if hasattr(trainer, "NotebookProgressCallback"):
+            trainer.NotebookProgressCallback
+    """
+    checkout.assert_marked(source, "--transformers", "<5")
+    (finding,) = checkout.findings("--transformers", "<5")
+    assert "xm exists only if is_torch_xla_available()" in finding["message"]

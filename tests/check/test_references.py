@@ -158,6 +158,17 @@ CASES = {
         compat.resolve("autocast")  # import 2.8-2.8
         compat.resolve("GroupedLinear")(1, 2, 3, single_grouped_weight=1)  # keyword 2.8-2.13
     """,
+    "one option chooses the callee and its arguments": """
+        import transformer_engine.pytorch as te
+        if grouped:
+            layer = te.GroupedLinear
+            options = {"num_gemms": 1}
+        else:
+            layer = te.Linear
+            options = {"parameters_split": None}
+            options["bais"] = 1  # keyword 2.8-2.21 # keyword 2.8-2.21
+        layer(in_features=1, out_features=2, **options)
+    """,
     "misspelled attributes of a class": """
         from transformers import AutoConfig, PreTrainedModel
         from transformers.utils import PaddingStrategy
