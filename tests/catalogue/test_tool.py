@@ -45,7 +45,7 @@ def test_it_lists_what_an_import_would_bind(catalogue_of):
     source = """
         from typing import TYPE_CHECKING
         from .a import *
-        from .a import Thing as Renamed
+        from .a import Thing as Renamed, __version__ as version
         if TYPE_CHECKING:
             from .a import _hidden
         try:
@@ -65,7 +65,7 @@ def test_it_lists_what_an_import_would_bind(catalogue_of):
         **dict.fromkeys(("_hidden", "temporary", "script"), None),
         "optional": "peft.a:_hidden",
         "second": "peft:second",
-        "TYPE_CHECKING": UNKNOWN,
+        **dict.fromkeys(("TYPE_CHECKING", "version"), UNKNOWN),
     }
     assert {name: catalogue.follow(f"peft.{name}", 0) for name in expected} == expected
 
@@ -84,6 +84,18 @@ def test_it_marks_the_names_that_need_an_optional_package(catalogue_of):
     """
     tokens = catalogue_of({"a": source}).fact("peft.a:", 0).tokens
     assert tokens == ("amp?is_apex_available", "xm?is_xla_available")
+
+
+def test_a_module_that_swaps_itself_or_fills_its_globals(catalogue_of):
+    files = {
+        "new": "def _private(): ...",
+        "old": "import sys\nfrom peft import new as _module\nsys.modules[__name__] = _module",
+        "user": "from .old import _private",
+        "filled": "for name in NAMES:\n  globals()[name] = 1",
+    }
+    follow = catalogue_of(files).follow
+    assert follow("peft.old._private", 0) == follow("peft.user._private", 0) == "peft.new:_private"
+    assert (follow("peft.old.other", 0), follow("peft.filled.other", 0)) == (None, UNKNOWN)
 
 
 def test_parameters_of_functions_and_of_inherited_dataclasses(catalogue_of):

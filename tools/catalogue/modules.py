@@ -9,7 +9,7 @@ import griffe
 
 from compat._registry.catalogue.parameters import spell
 from compat._registry.catalogue.records import Fact
-from tools.catalogue.runtime_view import LEGACY, OPEN, OPTIONAL, SERVED, RuntimeView
+from tools.catalogue.runtime_view import LEGACY, OPEN, OPTIONAL, REPLACEMENT, SERVED, RuntimeView
 
 _EXTENSIONS = griffe.Extensions(RuntimeView())
 _DATACLASSES = {"dataclasses.dataclass": (), "pydantic.dataclasses.dataclass": ("~",)}
@@ -30,6 +30,7 @@ class Module(NamedTuple):
     legacy: dict[str, str]
     lazy_folder: str | None  # where a lazy module finds the `__all__` lists that it offers
     optional: tuple[str, ...] = ()  # the module's tokens `name?test`
+    replacement: str | None = None  # the module that importing this one gives
 
 
 @functools.cache  # most files are the same in the next release
@@ -47,6 +48,8 @@ def read_module(name: str, is_package: bool, source: bytes) -> Module:
             module.stars.append(member.target_path)
         elif key == OPEN:
             module = module._replace(lazy_folder=ast.literal_eval(member.value))
+        elif key == REPLACEMENT:
+            module = module._replace(replacement=_path(member.value))
         elif key.startswith(SERVED):
             module.served.append(key.removeprefix(SERVED))
         elif key.startswith(OPTIONAL):

@@ -24,6 +24,8 @@ _USUAL_TEST = re.compile(
     r"is_(torch(vision|_distributed|_fx|_flex_attn)?|accelerate|datasets|jinja|peft|safetensors"
     r"|tokenizers|vision)_available"
 )
+# Stands for the module that this one puts in its own place in `sys.modules`.
+REPLACEMENT = "__replacement__"
 
 
 class RuntimeView(griffe.Extension):
@@ -179,7 +181,7 @@ def _lazy_statements(module):
             served = {name for part in (node, *used) for name in _strings(part)}
             for name in filter(str.isidentifier, sorted(served)):
                 yield _statement(f"{SERVED}{name} = ...")
-        elif isinstance(node, ast.If | ast.Try | ast.Assign | ast.AnnAssign | ast.Expr):
+        elif isinstance(node, ast.If | ast.Try | ast.For | ast.Assign | ast.AnnAssign | ast.Expr):
             for part in ast.walk(node):
                 yield from map(_statement, _lazy_sources(part))
 
@@ -200,6 +202,13 @@ def _lazy_sources(node):
             yield from _imports(module, names)
         case ast.Assign(value=ast.Call(ast.Name("globals"))):  # as protobuf's output fills itself
             yield f"{OPEN} = ''"
+        case ast.Assign(targets=[ast.Subscript(ast.Call(ast.Name("globals")))]):
+            yield f"{OPEN} = ''"
+        case ast.Assign(
+            targets=[ast.Subscript(ast.Attribute(_, "modules"), ast.Name("__name__"))],
+            value=ast.Name(other),
+        ):
+            yield f"{REPLACEMENT} = {other}"
         case ast.Call(ast.Name("define_import_structure"), [folder, *_]):
             yield f"{OPEN} = {'models' if 'models' in _strings(folder) else ''!r}"
         case ast.Call(

@@ -122,6 +122,11 @@ class _Linker:
         return self.scopes[name]
 
     def _bulk_imports(self, name, module):
+        if module.replacement in self.modules:
+            members = filter(str.isidentifier, list(self._scope(module.replacement)))
+            yield from ((module.replacement, member) for member in members)
+        elif module.replacement:
+            self.open.add(name)
         for source in module.stars:
             if source not in self.modules:
                 self.open.add(name)
@@ -193,7 +198,7 @@ class _Linker:
             return f"{module}:"
         name, scope = ".".join(names), self._scope(module)
         if names[0] not in scope:
-            return UNKNOWN if module in self.open else None
+            return UNKNOWN if module in self.open or names[0].startswith("__") else None
         head = scope[names[0]]
         if head.kind in ("from", "copy"):
             target = self._follow(".".join((head.tokens[0], *names[1:])), (*seen, path))
