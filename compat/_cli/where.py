@@ -11,7 +11,7 @@ from compat._registry.signatures import adapted_form
 from compat._registry.symbols import suggestions
 
 _JSON_VERSION = 1
-_LEFT_OUT = " It lies in a part that is left out, such as compiled code or a newer model."
+_LEFT_OUT = " It may be in what is left out: compiled code, a newer model or another package."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> int:
     check_name(options.name)
     found = histories(options.name)
     if not found:  # before any JSON, since this raises for a name that cannot be one
-        hint = _LEFT_OUT if is_known(options.name) else suggestions(options.name)
+        hint = suggestions(options.name) or (_LEFT_OUT if is_known(options.name) else "")
         print(f"The catalogue has no {options.name!r}.{hint}", file=sys.stderr)
     if options.json:
         objects = [_as_json(history) for history in found]

@@ -123,8 +123,11 @@ def _load(module: str) -> Package:
 
 
 def _exists(module: str) -> bool:
-    """Unlike `module_file`, also true of a namespace and of a module that a program has made."""
-    return sys.modules.get(module) is not None or ("." not in module and bool(find_spec(module)))
+    """Unlike `module_file`, also true of a namespace and of what a program or a hook supplies."""
+    try:
+        return sys.modules.get(module) is not None or find_spec(module) is not None
+    except ImportError:  # of the namespace around it
+        return False
 
 
 def read(home: Home) -> Any:

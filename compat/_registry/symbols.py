@@ -124,7 +124,8 @@ def suggestions(name: str) -> str:
     if meaning is None or not meaning.attributes:
         return ""
     catalogue, missing = meaning.catalogue, meaning.attributes[0]
-    if meaning.key.endswith(":") and (keys := catalogue.definitions_named(name_of(name))):
+    namesakes = catalogue.keys_near(child_key(meaning.key, missing), name_of(name))
+    if meaning.key.endswith(":") and (keys := list(filter(catalogue.defined_in, namesakes))):
         return f" Did you mean {path_of(max(keys, key=catalogue.defined_in))!r}?"
     members = (key for home in meaning.lineage for key in catalogue.members(home))
     others = (name_of(key) for key in members if key != child_key(meaning.key, missing))

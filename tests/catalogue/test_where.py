@@ -52,6 +52,14 @@ def test_attributes_modules_and_the_forks_names(where):
 
 
 @pytest.mark.slow
+def test_a_models_names(where):
+    assert "4.57.1 to 4.57.6 transformers.ViTFeatureExtractor" in rows(
+        where("ViTFeatureExtractor").stdout
+    )
+    assert "'transformers.models.llama.modeling_llama.LlamaMLP'?" in where("LlamaMLP").stderr
+
+
+@pytest.mark.slow
 def test_an_unknown_name_and_no_name(where):
     done = where("QuantisedTensor")
     assert (done.returncode, "Did you mean 'QuantizedTensor'" in done.stderr) == (1, True)

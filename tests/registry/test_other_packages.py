@@ -72,6 +72,22 @@ def test_a_package_that_arrives_later_is_found(machine):
     assert machine.output_of(code).split() == ["None", "None", "8", "4"]
 
 
+def test_megatron_from_an_editable_installs_import_hook(machine):
+    machine.write("megatron/bridge/__init__.py")
+    machine.write("checkout/core/__init__.py", "size = 8")
+    code = """
+        import sys
+        from importlib.machinery import PathFinder
+        class Hook:
+            def find_spec(name, *_):
+                return PathFinder.find_spec(name, ["checkout"]) if name == "megatron.core" else None
+        sys.meta_path.append(Hook)
+        print(compat.resolve("megatron.core.size"))
+    """
+    assert machine.output_of(code) == "8"
+
+
+@pytest.mark.slow
 def test_a_whole_package(machine):
     names = ["transformer_engine", "transformer_engine.pytorch", "flash_attn", "PIL.Image"]
     code = f"print(*(getattr(compat.resolve(name, None), '__name__', None) for name in {names}))"
@@ -143,6 +159,7 @@ def test_megatrons_absent_name_lists_its_releases(machine):
     assert "does not exist in Megatron Core 0.16.0. It is in 0.12.0 to 0.13.1." in error
 
 
+@pytest.mark.slow
 def test_check_takes_a_packages_name_for_no_typo(machine):
     names = ("flash_attn", "apex", "deep_ep", "triton.language", ADAM, "moe_permutte")
     calls = (f"compat.resolve({name!r}, None)" for name in names)

@@ -83,9 +83,8 @@ class Part:
     def packages(self) -> dict[str, int]:
         found: dict[str, int] = defaultdict(int)
         for module in self.children[None]:
-            found[module.rpartition(".")[0]] |= sum(
-                entry.releases for entry in self.entries[module]
-            )
+            for entry in self.entries[module]:
+                found[module.rpartition(".")[0]] |= entry.releases
         return found
 
     @functools.cached_property
