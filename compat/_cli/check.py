@@ -83,10 +83,12 @@ def run(options: argparse.Namespace) -> int:
     fixed, is_complete = _fix(groups, kinds, options) if is_fixing else (0, True)
     results = [result for group in groups for result in check_files(group.files, group.space)]
     files = sum(result.is_python for result in results)
+    diagnostics = [diagnostic for result in results for diagnostic in result.diagnostics]
     if options.diff:
+        for diagnostic in sorted(d for d in diagnostics if d.kind == "unreadable"):
+            _note(f"{_place(diagnostic)}: {diagnostic.message}")
         has_findings = bool(fixed)
     else:
-        diagnostics = [diagnostic for result in results for diagnostic in result.diagnostics]
         if not set(kinds).isdisjoint(STYLE_KINDS):
             diagnostics += (d for group in groups for d in Fixer(group, kinds).style_findings())
         warnings = sorted(diagnostic for diagnostic in diagnostics if diagnostic.is_warning)

@@ -109,9 +109,49 @@ def test_broken_files_and_notebooks_are_checked_and_not_rewritten(checkout):
     assert {name: Path(name).read_text() for name in files} == files
 
 
-def test_a_script_beside_its_own_compat_module_gets_no_call(checkout):
-    checkout.write("compat.py", "")
-    assert checkout.fixed(GUARD) == GUARD
+def test_a_diff_names_the_files_that_it_cannot_read(checkout):
+    checkout.write("a.py", GUARD + "def (")
+    assert "a.py:5:1: It was not checked" in checkout.run("--diff", *RANGE)[2]
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ('if(is_te_min_version("2.0"))and x: pass\n', "would not be valid Python"),
+        ("if a: pass\n" + "elif b: pass\n" * 600, "nested too deeply"),
+    ],
+    ids=["no spaces", "long chain"],
+)
+def test_a_file_that_cannot_be_rewritten_is_named_and_the_rest_are_fixed(checkout, code, reason):
+    source = "import transformer_engine\n" + code
+    checkout.write("a.py", source)
+    checkout.write("b.py", GUARD)
+    status, _, error = checkout.run("--fix", *RANGE)
+    assert (status, "a.py was left as it is" in error, reason in error) == (2, True, True)
+    assert (Path("a.py").read_text(), Path("b.py").read_text()) == (source, FIXED)
+
+
+@pytest.mark.parametrize(
+    ("file", "other", "expected"),
+    [
+        ("tools/a.py", "tools/compat.py", GUARD),
+        ("tools/a.py", "compat/__init__.py", GUARD),
+        ("pkg/__init__.py", "pkg/compat.py", GUARD),
+        ("setup.py", "a.py", GUARD),
+        ("pkg/a.py", "pkg/compat.py", FIXED),
+    ],
+)
+def test_no_call_goes_where_compat_cannot_be_imported(checkout, file, other, expected):
+    checkout.write("pkg/__init__.py", "")
+    checkout.write(other, "")
+    checkout.write(file, GUARD)
+    checkout.run("--fix", *RANGE)
+    assert Path(file).read_text() == expected
+
+
+def test_an_earlier_import_of_compat_is_enough(checkout):
+    start = 'import sys\nsys.path.append("vendor")\nimport compat\n\n'
+    assert checkout.fixed(start + GUARD) == start + FIXED.removeprefix("import compat\n\n")
 
 
 def test_only_fixing_needs_libcst(checkout, monkeypatch):

@@ -40,6 +40,9 @@ def assert_fixed(checkout, before, after, *arguments):
         ('Version("2.3") <= get_te_version()', ">=2.8", True),
         ('get_te_version() == Version("2.9.0.dev0+5b3092a")', ">=2.8", None),
         ('get_te_version() == Version("2.3.0.dev0+5fdd7bb")', ">=2.8", False),
+        ('is_te_min_version("2.9.0", check_equality=False)', "==2.9.0", None),  # 2.9.0+70f5366
+        ('is_distil_te_min_version("1.0")', ">=2.8", None),
+        ('is_te_min_version(\n    "1.0"  # why\n)', ">=2.8", None),
         ('is_te_min_version("soon")', ">=2.8", None),
         ('is_peft_min_version("0.1")', ">=2.8", None),
     ],
@@ -100,6 +103,49 @@ def test_dead_code_goes_and_comments_stay(checkout):
             return inner
         '''
     assert_fixed(checkout, before, after)
+
+
+def test_a_comment_inside_a_test_stays(checkout):
+    before = 'if (\n    is_te_min_version("2.0")  # why\n):\n    run()\n'
+    assert_fixed(checkout, before, "# why\nrun()\n")
+
+
+def test_a_module_that_now_always_raises_keeps_its_code(checkout):
+    before = 'if not is_te_min_version("2.12"):\n    raise ImportError\nrun()\n'
+    assert_fixed(checkout, before, "raise ImportError\nrun()\n", "--te", "<2.10")
+
+
+def test_a_gate_goes_together_with_the_guard_around_it(checkout):
+    fixed = checkout.fixed("""\
+        try:
+            import transformer_engine as te
+            if is_te_min_version("2.0"):
+                new = True
+        except ImportError:
+            raise SystemExit
+        """)
+    assert fixed.endswith("if te is None:\n    raise SystemExit\nnew = True\n")
+
+
+def test_a_gate_that_raises_without_the_package_stays(checkout):
+    source = """\
+        from importlib.metadata import version
+        from packaging.version import Version
+        {}
+        too_old = Version(version("transformers")) < Version("4.0")
+        """
+    assert checkout.fixed(source.format("")) == dedent(source.format(""))
+    assert checkout.fixed(source.format("import transformers")).endswith("too_old = False\n")
+
+
+@pytest.mark.parametrize(
+    ("flag", "helper", "module"),
+    [("has_peft_config", "peft", "peft"), ("wanted", "mcore", "megatron.core")],
+)
+def test_other_flags_do_not_show_that_a_package_is_installed(checkout, flag, helper, module):
+    source = f'x = {flag} and is_{helper}_min_version("0.1")\n'
+    fixed = checkout.fixed(source, "--peft", ">=0.18", "--megatron", ">=0.15")
+    assert fixed.endswith(f'x = {flag} and compat.resolve("{module}", None) is not None\n')
 
 
 def test_a_dead_branch_that_makes_a_generator_stays(checkout):

@@ -1,10 +1,12 @@
 """`--fix` on guards and moved imports: the text that it writes, and that it means the same."""
 
+import re
 from textwrap import dedent
 
 import pytest
 
 import compat
+from compat._registry.catalogue.queries import load
 
 TE = "transformer_engine.pytorch"
 UNSAFE = "--unsafe-fixes"
@@ -143,6 +145,47 @@ SAFE = {
             Linear = autocast = None
         """,
     ),
+    "rebound before it is copied": (
+        f"""
+        try:
+            from {TE} import Linear
+        except ImportError:
+            Base = None
+        else:
+            Linear = Linear.__name__
+            Base = Linear
+        """,
+        f"""
+        Linear = compat.resolve("{TE}.Linear", None)
+        if Linear is not None:
+            Linear = Linear.__name__
+            Base = Linear
+        else:
+            Base = None
+        """,
+    ),
+    "flag after an exit": (
+        f"""
+        for skips in [True]:
+            try:
+                from {TE} import Linear
+                if skips:
+                    continue
+                ok = True
+            except ImportError:
+                ok = False
+        """,
+        f"""
+        for skips in [True]:
+            Linear = compat.resolve("{TE}.Linear", None)
+            if Linear is not None:
+                if skips:
+                    continue
+                ok = True
+            else:
+                ok = False
+        """,
+    ),
     "transformers": (
         """
         try:
@@ -197,6 +240,23 @@ LEFT_ALONE = {
     "suppressed": "try:\n    {0}  # compat: ignore\nexcept ImportError:\n    Linear = None\n",
     "typo": "try:\n    {0}r\nexcept ImportError:\n    Linearr = None\n",
     "own compat": "from . import compat\ntry:\n    {0}\nexcept ImportError:\n    Linear = None\n",
+    "local compat": "def f():\n try:\n  {0}\n except:\n  Linear = None\n import compat\n",
+    "yields": "def f():\n try:\n  {0}\n  yield\n except ImportError:\n  Linear = None\n",
+    "None is kept": "Linear = None\ntry:\n  {1}\n  {0}\nexcept ImportError:\n  warn()\n",
+    "name not caught": "try:\n  {1}\nexcept ModuleNotFoundError:\n  autocast = None\n",
+    "one name twice": "try:\n  {1} as X\n  {0} as X\nexcept ImportError:\n  warn()\n",
+    "JAX": "try:\n  import transformer_engine.jax as te\nexcept ImportError:\n  te = None\n",
+    "moved module": "try:\n  import {2}.tensor.quantized_tensor\nexcept ImportError:\n  warn()\n",
+    "lazy": "try:\n  import transformers as hf\n  A = hf.Trainer\nexcept ImportError:\n  A = 0\n",
+    "paths that fail on 2.10": """\
+try:
+    if is_te_min_version("2.12"):
+        from {2}.quantized_tensor import QuantizedTensor
+    else:
+        from {2}.tensor.quantized_tensor import QuantizedTensor
+except ImportError:
+    QuantizedTensor = None
+""",
     "type checking": "if TYPE_CHECKING:\n  try:\n    {0}\n  except:\n    Linear = None\n",
 }
 
@@ -241,15 +301,16 @@ def test_the_lookup_gives_the_same_names_with_te(checkout, case):
 
 @pytest.mark.parametrize("case", LEFT_ALONE)
 def test_a_guard_that_may_mean_more_stays(checkout, case):
-    source = LEFT_ALONE[case].format(f"from {TE} import Linear")
+    source = LEFT_ALONE[case].format(f"from {TE} import Linear", f"from {TE} import autocast", TE)
     assert checkout.fixed(source, UNSAFE) == source
 
 
-def test_a_name_whose_absence_another_file_tests_stays_absent(checkout):
+@pytest.mark.parametrize(
+    "use", ["try:\n    from code import autocast\nexcept: pass", "hasattr(code, 'autocast')"]
+)
+def test_a_name_whose_absence_another_file_tests_stays_absent(checkout, use):
     source = f"try:\n    from {TE} import autocast\nexcept ImportError:\n    NEW = False\n"
-    checkout.write(
-        "user.py", "try:\n    from code import autocast\nexcept ImportError:\n    pass\n"
-    )
+    checkout.write("user.py", use)
     checkout.write("code.py", source)
     checkout.run(".", "--fix", UNSAFE)
     assert (checkout.root / "code.py").read_text() == source
@@ -266,10 +327,36 @@ def test_turning_on_code_that_a_guard_kept_off_is_unsafe(checkout):
     assert without_import(checkout.fixed(source, "--te", ">=2.8,<2.10")) == expected
 
 
-def test_testing_a_variable_for_none_is_unsafe(checkout):
-    source = f"try:\n    from {TE}.constants import TE_DType\nexcept ImportError:\n    warn()\n"
-    assert checkout.fixed(source) == source
-    assert "if TE_DType is None:" in checkout.fixed(source, UNSAFE)
+@pytest.mark.parametrize(
+    "imports",
+    [
+        f"from {TE}.constants import TE_DType as X",
+        f"import {TE}\n    from {TE}.constants import TE_DType as X",
+        "from megatron.core.extensions.transformer_engine import TEGroupedLinear as X",
+    ],
+)
+def test_testing_what_may_be_none_is_unsafe(checkout, imports):
+    source = f"try:\n    {imports}\nexcept ImportError:\n    warn()\n"
+    assert checkout.fixed(source, "--megatron", ">=0.15") == source
+    assert "X is None" in checkout.fixed(source, "--megatron", ">=0.15", UNSAFE)
+
+
+def test_a_project_s_own_imports_stay(checkout):
+    guard = "try:\n    from megatron.{} import mpu\nexcept ImportError:\n    mpu = None\n"
+    core, bridge, megatron = guard.format("core"), guard.format("bridge"), ("--megatron", ">=0.15")
+    assert checkout.fixed(bridge, *megatron) == bridge
+    assert "compat.resolve" in checkout.fixed(core, *megatron)
+    for key in load("megatron").entries:
+        if re.fullmatch(r"megatron\.core\.\w+:", key):
+            checkout.write(key[:-1].replace(".", "/") + ".py", "")
+    assert checkout.fixed(core, *megatron) == core
+
+
+def test_a_comment_stays_with_the_name_that_stays(checkout):
+    moved = "get_cublas_workspace_size_bytes"
+    source = f"from {TE}.module.base import (\n    get_ub,  # noqa\n    {moved},  # size\n)\n"
+    expected = f"# size\nfrom {TE}.module.base import (\n    get_ub,  # noqa\n)\n{moved} = "
+    assert without_import(checkout.fixed(source)).startswith(expected)
 
 
 def test_only_the_moved_names_leave_an_import(checkout):

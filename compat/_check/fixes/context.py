@@ -12,7 +12,8 @@ from compat._check.scope import Environment, Scope
 from compat._check.values import Value
 from compat._registry.catalogue.queries import load
 
-DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+EXITS = (ast.Raise, ast.Return, ast.Continue, ast.Break)
 # By name, what binds it: an assignment or an import as a whole, or else the name's own node.
 Bindings = dict[str, list[ast.AST]]
 
@@ -70,7 +71,7 @@ def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     pending = list(nodes)
     while pending:
         yield (node := pending.pop())
-        if not isinstance(node, DEFINITIONS):
+        if not isinstance(node, _DEFINITIONS):
             pending += ast.iter_child_nodes(node)
 
 
@@ -100,4 +101,4 @@ def find_bindings(nodes: Iterable[ast.AST]) -> Bindings:
 
 
 def exits(block: list[ast.stmt]) -> bool:
-    return bool(block) and isinstance(block[-1], ast.Raise | ast.Return | ast.Continue | ast.Break)
+    return bool(block) and isinstance(block[-1], EXITS)

@@ -29,6 +29,7 @@ from compat._utils.errors import FileFailure, InvalidValue, printable
 
 _MAX_PASSES = 20  # each takes at least one level of nested guards
 _INDENTED_IMPORT = re.compile(r"^[ \t]+from ([\w.]+) import (\([^)]*|[^#\n]*)", re.MULTILINE)
+_ATTRIBUTE_TEST = re.compile(r"""(?:has|get)attr\(\s*([\w.]+),\s*["'](\w+)""")
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,12 @@ class Fixer:
         self._specifiers, self._kinds = group.specifiers, kinds
         self._project = Project(group.space)
         self.files: list[Path] = []  # that may have something to fix
-        # By a module's last name, what other files import from it in a `try` or the like.
+        # By a module's last name, what other files import from it in a `try`, or ask it for.
         self._probed: dict[str, set[str]] = defaultdict(set)
         for path in group.files:
             with suppress(Unreadable, RecursionError):  # the check reports it
                 text = "" if path.suffix == NOTEBOOK_SUFFIX else read_source(path)
-                for module, names in _INDENTED_IMPORT.findall(text):
+                for module, names in _INDENTED_IMPORT.findall(text) + _ATTRIBUTE_TEST.findall(text):
                     self._probed[module.rpartition(".")[2]].update(re.findall(r"\w+", names))
                 if text and self._project.may_reach_upstream(_absolute(path), text):
                     check_syntax(text)
@@ -87,6 +88,12 @@ class Fixer:
 
     def fix(self, path: Path, allows_unsafe: bool) -> Change:
         """Raises `Unreadable` if the file cannot be rewritten faithfully."""
+        try:
+            return self._fix(path, allows_unsafe)
+        except RecursionError as error:
+            raise Unreadable("it is nested too deeply") from error
+
+    def _fix(self, path: Path, allows_unsafe: bool) -> Change:
         from compat._check.fixes.rewriting import rewrite
 
         old = new = path.read_bytes()
@@ -131,12 +138,23 @@ def _absolute(path: Path) -> Path:
 
 def _may_import_compat(path: Path, tree: ast.Module) -> bool:
     """Whether the name `compat` is ours in this file, or free to be."""
-    imports = (node for node in ast.walk(tree) if isinstance(node, ast.Import))
+    if path.name == "setup.py":  # it runs before the project's dependencies are installed
+        return False
+    imports = (node for node in tree.body if isinstance(node, ast.Import))
     ours = {alias for node in imports for alias in node.names if not alias.asname}
     if any(bound_name(node) == "compat" and node not in ours for node in ast.walk(tree)):
         return False
-    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
-    return not (root / "compat.py").exists()
+    roots = (folder for folder in path.parents if not (folder / "__init__.py").exists())
+    folders = [Path.cwd(), next(roots, path.parent)]
+    if path.stem == "__init__":  # importing a submodule binds its name here
+        folders.append(path.parent)
+    return not any(map(_has_other_compat, folders))
+
+
+def _has_other_compat(folder: Path) -> bool:
+    is_package = (folder / "compat" / "__init__.py").exists()
+    is_ours = (folder / "compat" / "_registry").exists()
+    return (folder / "compat.py").exists() or (is_package and not is_ours)
 
 
 def _probed(tree: ast.Module) -> Iterator[str]:

@@ -13,12 +13,13 @@ from packaging.version import InvalidVersion, Version
 from compat._check.fixes.context import Context
 from compat._check.fixes.edits import Fix
 from compat._check.idioms import recognize
-from compat._check.sources import last_name
+from compat._check.sources import callee_name, last_name
 from compat._check.values import PACKAGES, Constant, Upstream, Value, union, version_of
 from compat._registry.catalogue.queries import TITLES, load
 from compat._registry.names import meaning_of
 
 _ABSENT = Version("0")  # what version helpers give for a package that is not installed
+_MIN_VERSION_IDIOM = recognize("is_te_min_version")[0]
 _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -27,11 +28,13 @@ _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_PACKAGE = f"(?i:{'|'.join({*PACKAGES, *PACKAGES.values()})})"
+# `HAVE_TE` or `is_peft_available`, but not `has_peft_config`, which is about a model.
 _PRESENCE_FLAG = re.compile(
-    r"_?(?:ha(?:ve|s)_({0})(?:_\w+)?|(?:is_)?({0})_available)".format(
-        "|".join({*PACKAGES, *PACKAGES.values()})
-    )
+    rf"_?(?:HA(?:VE|S)_({_PACKAGE})(?:_\w+)?|(?i:(?:is_)?({_PACKAGE})_available))"
 )
+# Unlike the helpers, `te.__version__` and `version("peft")` raise if the package is absent.
+_DIRECT_READ = re.compile(r"__version__|\('[a-zA-Z]")
 
 
 class Gate(NamedTuple):
@@ -52,7 +55,7 @@ def read_gate(context: Context, node: ast.expr) -> Gate | None:
     match node:
         case ast.UnaryOp(ast.Not(), operand) if inner := read_gate(context, operand):
             gate = inner._replace(test=lambda version: not inner.test(version))
-        case ast.Call(callee) if re.fullmatch(r"_?is_\w+_min_version", last_name(callee)):
+        case ast.Call(callee) if recognize(last_name(callee))[0] is _MIN_VERSION_IDIOM:
             gate = _read_helper(node)
         case ast.Compare(left, [op], [right]) if type(op) in _COMPARISONS:
             if "version" in context.source.text(node.lineno, node.end_lineno).lower():
@@ -129,8 +132,8 @@ def assume(context: Context, test: ast.expr, truth: bool) -> Context:
             for operand in operands:
                 context = assume(context, operand, truth)
         case ast.Name() | ast.Attribute() | ast.Call(args=[]) if truth:
-            if flag := _PRESENCE_FLAG.fullmatch(last_name(getattr(test, "func", test)).lower()):
-                package = flag[1] or flag[2]
+            if flag := _PRESENCE_FLAG.fullmatch(callee_name(test)):
+                package = (flag[1] or flag[2]).lower()
                 return context.having([PACKAGES.get(package, package)])
     return context
 
@@ -141,15 +144,16 @@ def assume(context: Context, test: ast.expr, truth: bool) -> Context:
 def fix_constant_gate(context: Context, node: ast.expr, gate: Gate) -> Fix | None:
     package, specifier = gate.package, context.source.specifiers[gate.package]
     answers = set(map(gate.test, _samples(package, specifier, gate.threshold)))
-    if len(answers) != 1:
+    name, is_present = ast.unparse(node), package in context.present
+    if len(answers) != 1 or (not is_present and _DIRECT_READ.search(name)):
         return None
     answer = answers.pop()
-    if package in context.present or gate.test(_ABSENT) == answer:
+    if is_present or gate.test(_ABSENT) == answer:
         code, advice = str(answer), "Remove it, with any code that it keeps from running."
     else:  # it still tells whether the package is installed
-        code = f'compat.resolve("{package}", None) is {"not " * answer}None'
+        module = "megatron.core" if package == "megatron" else package  # others share `megatron`
+        code = f'compat.resolve("{module}", None) is {"not " * answer}None'
         advice = f"Use `{code}`."
-    name = ast.unparse(node)
     message = f"`{name}` is {str(answer).lower()} for every {TITLES[package]} {specifier}."
     return Fix("constant-gate", node, code, package, name, message, advice)
 
@@ -164,7 +168,7 @@ def _samples(package: str, specifier: SpecifierSet, threshold: Version) -> Itera
     for bound in bounds:
         major, minor, micro = bound.major, bound.minor, bound.micro
         later = (f"{major}.{minor}.{micro + 1}", f"{major}.{minor + 1}", f"{major + 1}")
-        samples += map(Version, later)
+        samples += map(Version, (f"{bound.public}+local", *later))  # TE's builds add their commit
     return specifier.filter(samples, prereleases=True)
 
 

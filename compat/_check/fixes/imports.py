@@ -9,8 +9,8 @@ from compat._check.fixes.edits import Fix, KeepImport, Part, Write
 from compat._check.values import Upstream
 from compat._environment.te_install import TE_PACKAGE
 from compat._registry.catalogue.queries import UNKNOWN
-from compat._registry.catalogue.records import indices
-from compat._registry.names import TE_PACKAGES, meaning_of
+from compat._registry.catalogue.records import OFFERS_COMPILED, indices
+from compat._registry.names import TE_PACKAGES, Meaning, meaning_of
 
 _LINE_LENGTH = 100
 
@@ -27,7 +27,7 @@ class Import(NamedTuple):
 
 
 def read_imports(context: Context, node: ast.stmt) -> list[Import]:
-    """Empty unless the statement only imports from the checked packages."""
+    """Empty unless the statement only imports from the cataloged parts of the checked packages."""
     found: list[Import | None] = []
     match node:
         case ast.Import(aliases):
@@ -51,7 +51,7 @@ def _read(
 ) -> Import | None:
     top, path = module.partition(".")[0], f"{module}.{member}".removesuffix(".")
     package = TE_PACKAGE if top in TE_PACKAGES else top
-    if package not in context.releases:
+    if package not in context.releases or upstream.unlisted_prefix(path):
         return None
     if top != package:  # TE's compiled extension, which the catalog does not list
         return Import(name, path, package, node.lineno, -1, -1, path)
@@ -63,20 +63,26 @@ def _read(
     meaning = meaning_of(path)
     if meaning is None:
         return Import(name, path, package, node.lineno, works_on, works_on, path)
-    kind = meaning.catalogue.kind
-    is_variable = any(
-        kind(str(meaning.definition(release)), release) == "value"
-        for release in indices(meaning.releases)
-    )
-    # Code reaches the module of `import a.b` by its path, so its new place would not help.
-    resolves_on = works_on | meaning.releases if name else works_on
+    resolves_on = works_on | meaning.releases
+    if not name and context.releases[package] & resolves_on & ~works_on:
+        return None  # `resolve` would find the moved module of `import a.b`, and `a.b` would not
     identity = (meaning.lineage, meaning.attributes)
-    return Import(name, path, package, node.lineno, works_on, resolves_on, identity, is_variable)
+    may_be_none = module != OFFERS_COMPILED and _may_be_none(meaning, package)
+    return Import(name, path, package, node.lineno, works_on, resolves_on, identity, may_be_none)
 
 
-def write_resolves(imports: list[Import], column: int, default: str = "") -> list[Part]:
+def _may_be_none(meaning: Meaning, package: str) -> bool:
+    """True of a variable, and of a name from another package, which may be a placeholder."""
+    kind = meaning.catalogue.kind
+    kinds = {kind(str(meaning.definition(at)), at) for at in indices(meaning.releases)}
+    # Megatron sets many of its classes and functions to None if an optional package is absent.
+    never_none = {"module"} if package == "megatron" else {"module", "class", "def"}
+    return not (kinds and kinds <= never_none)
+
+
+def write_resolves(imports: list[Import], column: int, default: str = "") -> list[Write]:
     """An assignment for each name. The first of a statement gets that statement's comments."""
-    parts: list[Part] = []
+    parts: list[Write] = []
     lines: set[int] = set()
     for item in imports:
         if item.name:
@@ -111,8 +117,8 @@ def fix_moved_import(context: Context, node: ast.Import | ast.ImportFrom) -> Fix
             kept.append(position)
     if not moved:
         return None
-    parts = write_resolves(moved, node.col_offset)
-    if kept:
-        without_comments = (Write(part.code) for part in parts if isinstance(part, Write))
-        parts = [KeepImport(node.lineno, kept), *without_comments]
+    writes = write_resolves(moved, node.col_offset)
+    parts: list[Part] = [*writes]
+    if kept:  # the import keeps its comments
+        parts = [KeepImport(node.lineno, kept), *(Write(part.code) for part in writes)]
     return Fix("import", node, parts, moved[0].package, moved[0].path)

@@ -7,13 +7,7 @@ from dataclasses import replace
 from functools import reduce
 from operator import or_
 
-from compat._check.fixes.context import (
-    Context,
-    Source,
-    exits,
-    find_bindings,
-    walk_scope,
-)
+from compat._check.fixes.context import Context, Source, exits, find_bindings, walk_scope
 from compat._check.fixes.edits import Branch, Fix, Keep, Part
 from compat._check.fixes.gates import assume, fix_constant_gate, fix_keyword_gate, read_gate
 from compat._check.fixes.guards import fix_choice_of_paths, fix_guard
@@ -23,8 +17,8 @@ from compat._check.values import Upstream
 
 _MAY_NEED_A_FIX = re.compile(r"version|VERSION|import |compat\.resolve")
 # A replacement would need parentheses in these, and positions in an f-string are unreliable.
-_LEFT_ALONE = (ast.JoinedStr, ast.BinOp, ast.Compare, ast.Lambda, ast.comprehension)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_LEFT_ALONE = (ast.JoinedStr, ast.BinOp, ast.Compare)
+_OWN_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def plan(source: Source, tree: ast.Module) -> list[Fix]:
@@ -33,8 +27,10 @@ def plan(source: Source, tree: ast.Module) -> list[Fix]:
     for name, nodes in bindings.items():
         if sum(not isinstance(node, ast.Import | ast.ImportFrom) for node in nodes) > 1:
             names[name] = source.scope.unknown()
-    context = Context(source, bindings, names, source.scope.space.ranges)
-    return list(_visit_block(context, tree.body))
+    # A project that is one of the packages, or has a copy of it, imports its own code.
+    ranges, own = source.scope.space.ranges, source.scope.module.own_packages
+    releases = {package: ranges[package] for package in ranges if package not in own}
+    return list(_visit_block(Context(source, bindings, names, releases), tree.body))
 
 
 def _visit_block(context: Context, block: list[ast.stmt]) -> Iterator[Fix]:
@@ -147,11 +143,13 @@ def _visit_children(context: Context, node: ast.AST, guarded: list[ast.stmt]) ->
 def _visit_expression(context: Context, node: ast.expr, guarded: list[ast.stmt]) -> Iterator[Fix]:
     """`guarded` has the statements that a gate in the expression would be about."""
     if gate := read_gate(context, node):
+        if "#" in context.source.text(node.lineno, (node.end_lineno or 0) - 1):
+            return  # a comment inside it would have no place
         fix = fix_constant_gate(context, node, gate)
         yield from filter(None, [fix or fix_keyword_gate(context, node, gate, guarded)])
     elif isinstance(node, ast.BoolOp):
         for operand in node.values:
             yield from _visit_expression(context, operand, guarded)
             context = assume(context, operand, isinstance(node.op, ast.And))
-    elif not isinstance(node, _LEFT_ALONE + _COMPREHENSIONS):
+    elif not isinstance(node, _LEFT_ALONE + _OWN_SCOPES):
         yield from _visit_children(context, node, guarded)

@@ -38,6 +38,9 @@ class _DocstringDedenter(cst.CSTTransformer):
     def visit_SimpleStatementLine(self, node: cst.SimpleStatementLine) -> bool:
         return isinstance(node.body[0], cst.Expr)
 
+    def leave_Name(self, original_node: cst.Name, updated_node: cst.Name) -> cst.Name:
+        return original_node  # `Pruner` knows a gate's constant by its identity
+
     def leave_Expr(self, original_node: cst.Expr, updated_node: cst.Expr) -> cst.Expr:
         if not isinstance(text := updated_node.value, cst.SimpleString):
             return updated_node
@@ -135,10 +138,10 @@ class Pruner(cst.CSTTransformer):
         dead = node.orelse if truth else node.body
         if truth is None or (dead and m.findall(dead, _DECLARATIONS)):
             return node
+        above = [*node.leading_lines, *as_lines(comments_in(node.test) if truth else ())]
         if original_node in self._elifs:
-            otherwise = cst.Else(node.body, node.leading_lines) if truth else node.orelse
+            otherwise = cst.Else(node.body, above) if truth else node.orelse
             return otherwise or cst.RemoveFromParent()
-        above = list(node.leading_lines)
         if truth:
             return self._inline(node.body, above)
         if node.orelse is None:
@@ -174,18 +177,22 @@ class Pruner(cst.CSTTransformer):
     def leave_IndentedBlock(
         self, original_node: cst.IndentedBlock, updated_node: cst.IndentedBlock
     ) -> cst.IndentedBlock:
-        return self._close_gaps(updated_node)
+        body = list(updated_node.body)
+        for end, statement in enumerate(body, 1):
+            if statement in self._exits and not any(
+                m.findall(s, _DECLARATIONS) for s in body[end:]
+            ):
+                # What follows a new exit goes. Not so in a module, where that may be all of it.
+                body[end:] = (gap for gap in body[end : end + 1] if gap in self._gaps)
+                break
+        return self._close_gaps(updated_node.with_changes(body=body))
 
     def leave_Module(self, original_node: cst.Module, updated_node: cst.Module) -> cst.Module:
         return self._close_gaps(updated_node)
 
     def _close_gaps(self, block: _Block) -> _Block:
-        """Drop the gaps, and what follows a new exit. The lines above a gap move down."""
+        """Drop the gaps. The lines above a gap move down."""
         old: list[Statement] = list(block.body)  # type: ignore[arg-type]
-        for end, statement in enumerate(old, 1):
-            if statement in self._exits and not any(m.findall(s, _DECLARATIONS) for s in old[end:]):
-                old[end:] = (gap for gap in old[end : end + 1] if gap in self._gaps)
-                break
         body: list[Statement] = []
         pending: list[cst.EmptyLine] = []
         for statement in old:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 import libcst as cst
+import libcst.matchers as m
 from libcst.helpers import get_full_name_for_node
 from libcst.metadata import MetadataWrapper, PositionProvider
 
@@ -20,6 +21,7 @@ from compat._check.fixes.pruning import (
 from compat._check.sources import Unreadable
 
 _BLANK = cst.EmptyLine(indent=False)
+_IMPORT_OF_COMPAT = m.SimpleStatementLine([m.Import([m.ImportAlias(m.Name("compat"), None)])])
 
 
 def rewrite(content: bytes, lines: list[str], fixes: list[Fix]) -> bytes:
@@ -31,25 +33,33 @@ def rewrite(content: bytes, lines: list[str], fixes: list[Fix]) -> bytes:
     if original.bytes != content:
         raise Unreadable("LibCST would change some of its white space")
     rewriter = _Rewriter(original, lines, fixes)
-    module = MetadataWrapper(original, unsafe_skip_copy=True).visit(rewriter)
-    module = module.visit(Pruner(rewriter.gates, rewriter.untouched, original.default_indent))
-    # Only now is it clear whether a new call is in live code.
-    text = module.code
-    return (
-        _import_compat(module) if any(call in text for call in rewriter.calls) else module
-    ).bytes
+    try:
+        module = MetadataWrapper(original, unsafe_skip_copy=True).visit(rewriter)
+        module = module.visit(Pruner(rewriter.gates, rewriter.untouched, original.default_indent))
+    except cst.CSTValidationError as error:  # as for `if(gate)and x:`, which would become `ifx:`
+        raise Unreadable("the result would not be valid Python") from error
+    return (_import_compat(module) if _lacks_import(module, rewriter.calls) else module).bytes
+
+
+def _lacks_import(module: cst.Module, calls: set[str]) -> bool:
+    """Whether one of the calls has survived the pruning, with no `import compat` above it."""
+    for statement in module.body if calls else ():
+        if m.matches(statement, _IMPORT_OF_COMPAT):
+            return False
+        code = module.code_for_node(statement)
+        if any(call in code for call in calls):
+            return True
+    return False
 
 
 def _import_compat(module: cst.Module) -> cst.Module:
-    """Add the import after the standard library's, unless the file starts with it already."""
+    """Add the import after the standard library's."""
     body = list(module.body)
     start = int(module.get_docstring() is not None)
     tops = []
     for statement in body[start:]:
         match statement:
             case cst.SimpleStatementLine([cst.Import([alias, *_]), *_]):
-                if alias.evaluated_name == "compat" and not alias.asname:
-                    return module
                 tops.append(alias.evaluated_name.partition(".")[0])
             case cst.SimpleStatementLine([cst.ImportFrom(module=name, relative=dots), *_]):
                 path = "" if dots or name is None else str(get_full_name_for_node(name))
@@ -190,5 +200,9 @@ def _with_only(line: Statement, positions: list[int]) -> Statement:
     statement = cst.ensure_type(line, cst.SimpleStatementLine).body[0]
     names = statement.names  # type: ignore[attr-defined]
     *kept, last = (names[position] for position in positions)
-    last = last.with_changes(comma=names[-1].comma)  # it holds the layout of the statement's end
+    comma = names[-1].comma  # it holds the layout of the statement's end
+    own, end = (getattr(c, "whitespace_after", None) for c in (last.comma, comma))
+    if isinstance(own, cst.ParenthesizedWhitespace) and isinstance(end, type(own)):
+        comma = comma.with_changes(whitespace_after=end.with_changes(first_line=own.first_line))
+    last = last.with_changes(comma=comma)
     return line.with_changes(body=[statement.with_changes(names=[*kept, last])])
