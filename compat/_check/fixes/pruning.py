@@ -11,8 +11,6 @@ import libcst.matchers as m
 
 Statement: TypeAlias = cst.SimpleStatementLine | cst.BaseCompoundStatement
 _Block = TypeVar("_Block", cst.Module, cst.IndentedBlock)
-# These change a function even where they never run.
-_DECLARATIONS = m.Yield() | m.Global() | m.Nonlocal()
 _EXIT = m.SimpleStatementLine([m.ZeroOrMore(), m.Return() | m.Raise() | m.Continue() | m.Break()])
 
 
@@ -136,7 +134,7 @@ class Pruner(cst.CSTTransformer):
         if m.findall(original_node.test, m.MatchIfTrue(self._gates.__contains__)):
             node = _without_repeats(node)
         dead = node.orelse if truth else node.body
-        if truth is None or (dead and m.findall(dead, _DECLARATIONS)):
+        if truth is None or (dead and _must_stay(dead)):
             return node
         above = [*node.leading_lines, *as_lines(comments_in(node.test) if truth else ())]
         if original_node in self._elifs:
@@ -179,9 +177,7 @@ class Pruner(cst.CSTTransformer):
     ) -> cst.IndentedBlock:
         body = list(updated_node.body)
         for end, statement in enumerate(body, 1):
-            if statement in self._exits and not any(
-                m.findall(s, _DECLARATIONS) for s in body[end:]
-            ):
+            if statement in self._exits and not any(map(_must_stay, body[end:])):
                 # What follows a new exit goes. Not so in a module, where that may be all of it.
                 body[end:] = (gap for gap in body[end : end + 1] if gap in self._gaps)
                 break
@@ -210,11 +206,16 @@ class Pruner(cst.CSTTransformer):
         return block.with_changes(body=body, footer=[*footer, *block.footer])  # type: ignore[has-type]
 
 
+def _must_stay(dead: cst.CSTNode) -> bool:
+    """Whether the code changes its function even though it never runs."""
+    return bool(m.findall(dead, m.Yield() | m.Global() | m.Nonlocal()))
+
+
 def _without_repeats(node: cst.If) -> cst.If:
     """Drop each `elif` that now repeats the test, as when two gates have both become a flag."""
     calls = m.findall(node.test, m.Call(~m.Attribute(m.Name("compat"))))
     while isinstance(other := node.orelse, cst.If) and other.test.deep_equals(node.test):
-        if calls or m.findall(other.body, _DECLARATIONS):
+        if calls or _must_stay(other.body):
             break
         node = node.with_changes(orelse=other.orelse)
     return node
