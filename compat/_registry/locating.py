@@ -38,6 +38,10 @@ _MEGATRON = "megatron.core"
 _TITLES = {TE_MODULE: TITLES[TE_PACKAGE], "peft": TITLES["peft"], _MEGATRON: TITLES["megatron"]}
 
 
+class Absent(Unavailable, ModuleNotFoundError):
+    """The name or its package is missing. A handler for the plain import catches this too."""
+
+
 class Broken(Unavailable):
     """The name may well exist, but the code that would define it fails to import."""
 
@@ -96,7 +100,7 @@ def require_package(name: str, path: str) -> tuple[Package, str]:
     if package.state == "absent":
         extra = "te" if is_te else "hf" if module in TOP_LEVEL else None
         remedy = f"Install it, or te-compat's `{extra}` extra." if extra else "Install it."
-        raise Unavailable(f"{name!r} needs {title}, which is not installed. {remedy}", name=name)
+        raise Absent(f"{name!r} needs {title}, which is not installed. {remedy}", name=name)
     installed = f"{title} {package.version or '(unknown version)'}"
     installed += f" for {package.vendor}" if package.vendor else ""
     if package.state == "broken":

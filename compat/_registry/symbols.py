@@ -9,7 +9,7 @@ from compat._environment.te_install import TE_PACKAGE
 from compat._registry import sources
 from compat._registry.catalogue.queries import load
 from compat._registry.catalogue.records import child_key, name_of, path_of
-from compat._registry.locating import Broken, Home, locate, read, require_package
+from compat._registry.locating import Absent, Broken, Home, locate, read, require_package
 from compat._registry.names import TOP_LEVEL, check_name, meaning_of, path_for
 from compat._utils.compiling import constant_when_compiled
 from compat._utils.errors import Unavailable, did_you_mean
@@ -71,7 +71,7 @@ def _home(name: str, is_required: bool) -> Home | None:
         if home:
             _homes[name] = home
         elif is_required:
-            raise Unavailable(_why_absent(name), name=name)
+            raise Absent(_why_absent(name), name=name)
         else:
             _missed_at[name] = len(sys.modules)
     return home

@@ -193,3 +193,10 @@ def test_compiled_code_traces_a_first_call():
     x = torch.linspace(-2, 2, 9)
     compiled = torch.compile(step, fullgraph=True, backend="eager")
     assert torch.equal(compiled(x), -torch.nn.functional.gelu(x, approximate="tanh"))
+
+
+@pytest.mark.parametrize("name", ["no_such_package.Linear", "json.no_such_module.Linear"])
+def test_a_handler_for_a_missing_module_catches_its_lookup(name):
+    with pytest.raises(ModuleNotFoundError) as caught:
+        compat.resolve(name)
+    assert isinstance(caught.value, compat.Unavailable)
