@@ -58,16 +58,22 @@ def _watch(base: Any, adopt: Callable[[Any, ExitStack], None], changes: ExitStac
 
 def _adopt_config(cls: Any, changes: ExitStack) -> None:
     # A subclass of a stock model's config has 5's fields, whatever it was written for.
-    stock = next(filter(is_stock, cls.__mro__))
-    code = getattr(inspect.unwrap(cls.__init__), "__code__", None)
-    if (
-        stock is resolve("transformers.PretrainedConfig")
-        and code is not None
-        and code.co_filename != "<string>"  # a dataclass's constructor is generated
-        and "rope_parameters" not in (*code.co_names, *code.co_varnames)
-        and not _needs_5(cls)
-    ):
-        _mix_in(cls, Config4, changes)
+    if not _is_own_config(cls) or _needs_5(cls):
+        return
+    code = inspect.unwrap(cls.__init__).__code__
+    if code.co_filename != "<string>":
+        if "rope_parameters" not in (*code.co_names, *code.co_varnames):
+            _mix_in(cls, Config4, changes)
+    # 5 has made it a dataclass. Unless it was meant as one, it must inherit its constructor.
+    elif not inspect.get_annotations(cls).keys() - {"model_type"}:
+        parents = (base for base in cls.__bases__ if _is_own_config(base) and not is_stock(base))
+        if all(issubclass(parent, Config4) for parent in parents):
+            _mix_in(cls, Config4, changes)
+            changes.callback(set_attribute(cls, "__init__", super(cls, cls).__init__))
+
+
+def _is_own_config(cls: type) -> bool:
+    return next(filter(is_stock, cls.__mro__), None) is resolve("transformers.PretrainedConfig")
 
 
 def _adopt_model(cls: Any, changes: ExitStack) -> None:
@@ -88,10 +94,9 @@ def _is_old_model(cls: Any) -> bool:
     takes = inspect.signature(forward).parameters if inspect.isfunction(forward) else {}
     if _needs_5(cls) or isinstance(tied, dict) or "cache" in takes:
         return False
-    if isinstance(cls.config_class, type) and not is_stock(cls.config_class):
-        stock = next(filter(is_stock, cls.config_class.__mro__))
-        if stock is resolve("transformers.PretrainedConfig"):
-            return issubclass(cls.config_class, Config4)
+    config = cls.config_class
+    if isinstance(config, type) and _is_own_config(config) and not is_stock(config):
+        return issubclass(config, Config4)
     # Its config says nothing. A program's own subclass of a stock model needs some other sign.
     is_remote = cls.__module__.startswith("transformers_modules.")
     return is_remote or bool(tied) or "past_key_values" in takes or "cache_params" in takes

@@ -17,6 +17,7 @@ from compat._registry.symbols import resolve
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 _KEYWORDS_OF_5 = ("next_sequence_length", "is_first_iteration")
+_OWN_MASK_BUILDER = "_prepare_4d_causal_attention_mask_with_cache_position"
 
 
 def cache_keyword(model: Any) -> str:
@@ -101,9 +102,7 @@ class Generation4(Mixin):
         if _stock_cache_keyword() in inputs:
             inputs[cache_keyword(self)] = inputs.pop(_stock_cache_keyword())
         # Code that builds its own masks expects an additive one, also for a static cache.
-        build = getattr(
-            self.base_model, "_prepare_4d_causal_attention_mask_with_cache_position", None
-        )
+        build = getattr(self.base_model, _OWN_MASK_BUILDER, None)
         if build and mask is not None and getattr(cache, "is_compileable", False):
             inputs["attention_mask"] = build(
                 mask,
@@ -121,7 +120,7 @@ class Generation4(Mixin):
         self, outputs: Any, model_kwargs: dict[str, Any], *arguments: Any, **keywords: Any
     ) -> Any:
         # An output class of the model's own still has the old field.
-        if _stock_cache_keyword() == "cache" and (name := cache_keyword(self)) in outputs.keys():  # noqa: SIM118
+        if _stock_cache_keyword() == "cache" and (name := cache_keyword(self)) in dict(outputs):
             model_kwargs["cache"] = outputs[name]
         update = super()._update_model_kwargs_for_generation
         return update(outputs, model_kwargs, *arguments, **keywords)

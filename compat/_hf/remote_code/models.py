@@ -123,7 +123,9 @@ class Model4(Mixin):
         if all_submodels or isinstance(type(self)._tied_weights_keys, dict):
             return super().get_expanded_tied_weights_keys(all_submodels)
         is_tied = getattr(self.config.get_text_config(decoder=True), "tie_word_embeddings", False)
-        return dict(self._tied_weights_keys) if is_tied else {}
+        get = self.get_parameter  # what a constructor has shared stays so either way
+        pairs = self._tied_weights_keys.items()
+        return {name: source for name, source in pairs if is_tied or get(name) is get(source)}
 
     def tie_weights(self, missing_keys: set[str] | None = None, **keywords: Any) -> None:
         if missing_keys is not None:  # 5 would keep a stored head that differs from the embedding

@@ -157,6 +157,31 @@ def test_a_config_keeps_its_fields_as_they_were_given(tmp_path):
     assert ToyConfig().rope_scaling is None
 
 
+def test_a_config_without_a_constructor_inherits_one():
+    class Bare(transformers.PretrainedConfig):
+        model_type = "bare"
+
+    class Renamed(ToyConfig):
+        model_type = "renamed"
+
+    assert (Bare(width=3).width, Bare().tie_word_embeddings) == (3, True)
+    assert (Renamed(5.0).rope_theta, Renamed().hidden_size) == (5.0, 8)
+
+
+def test_a_subclass_of_a_stock_model_generates_as_that_does(tmp_path):
+    class Wrapped(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask, position_ids, past_key_values, **kwargs):
+            kwargs |= {"position_ids": position_ids, "past_key_values": past_key_values}
+            return super().forward(input_ids, attention_mask, **kwargs)
+
+    stock = zoo.small_model("llama", tie_word_embeddings=True)
+    stock.save_pretrained(tmp_path)
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    expected = stock.generate(**zoo.tokens(), **options).logits
+    actual = Wrapped.from_pretrained(tmp_path).generate(**zoo.tokens(), **options).logits
+    torch.testing.assert_close(actual, expected)
+
+
 def test_the_default_rope_and_our_setter_agree():
     config = ToyConfig()
     functions = transformers.ROPE_INIT_FUNCTIONS
