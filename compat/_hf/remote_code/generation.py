@@ -16,6 +16,9 @@ from compat._hf.remote_code.configs import Mixin
 from compat._registry.symbols import resolve
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
+# Fields of a model's own output class, and the keyword under which `generate` passes each on.
+_OLD_CACHE_FIELDS = {"past_key_values": "cache", "cache_params": "cache", "mems": "cache"}
+_OLD_CACHE_FIELDS |= {"past_buckets_states": "cache", "state": "state"}
 _KEYWORDS_OF_5 = ("next_sequence_length", "is_first_iteration")
 _OWN_MASK_BUILDER = "_prepare_4d_causal_attention_mask_with_cache_position"
 
@@ -95,7 +98,7 @@ class Generation4(Mixin):
         )
         stock_takes = _parameters(_stock("prepare_inputs_for_generation"))
         if "next_sequence_length" in stock_takes:
-            kwargs["next_sequence_length"] = len(positions)
+            kwargs["next_sequence_length"] = None if cache is None else len(positions)
         if "cache_position" in stock_takes:
             kwargs["cache_position"] = positions
         inputs: dict[str, Any] = super().prepare_inputs_for_generation(input_ids, **kwargs)
@@ -119,9 +122,10 @@ class Generation4(Mixin):
     def _update_model_kwargs_for_generation(
         self, outputs: Any, model_kwargs: dict[str, Any], *arguments: Any, **keywords: Any
     ) -> Any:
-        # An output class of the model's own still has the old field.
-        if _stock_cache_keyword() == "cache" and (name := cache_keyword(self)) in dict(outputs):
-            model_kwargs["cache"] = outputs[name]
+        if _stock_cache_keyword() == "cache":  # then `generate` looks for no other field
+            for field, keyword in _OLD_CACHE_FIELDS.items():
+                if field in dict(outputs):
+                    model_kwargs[keyword] = outputs[field]
         update = super()._update_model_kwargs_for_generation
         return update(outputs, model_kwargs, *arguments, **keywords)
 
@@ -153,11 +157,11 @@ def _as_in_4(model: Any, input_ids: Tensor, kwargs: dict[str, Any]) -> dict[str,
     if kwargs.get("cache_position") is None:
         embeds = kwargs.get("inputs_embeds")
         given = input_ids.shape[1] + (0 if embeds is None else embeds.shape[1])
-        if cache is not None and hasattr(cache, "get_seq_length"):
-            start = int(cache.get_seq_length())
-        else:
-            start = 0 if cache is None else given - (new_tokens or given)
-        end = start + (new_tokens or given) if cache is not None else given
+        count = new_tokens or given
+        # Some models keep their state elsewhere, and some prompts hold only the new tokens.
+        cached = int(getattr(cache, "get_seq_length", lambda: 0)())
+        start = max(cached, given - count)
+        end = start + count
         kwargs["cache_position"] = torch.arange(start, end, device=input_ids.device)
         # `generate` drops a mask without padding.
         takes_mask = "attention_mask" in _parameters(type(model).forward)

@@ -26,7 +26,7 @@ pytestmark = [
 CASES = (
     *("llama+llama3", "mistral", "qwen2+yarn", "qwen3+tied", "gemma3_text"),
     *("phi3+longrope", "olmo2+dynamic", "gpt_neox+linear", "mixtral", "deepseek_v3", "gpt2"),
-    "granitemoehybrid",
+    *("granitemoehybrid", "recurrent_gemma"),
 )
 CASES = os.environ.get("FAMILIES", "").split() or CASES
 # With a static cache, transformers 5 picks another attention kernel for the prompt.
