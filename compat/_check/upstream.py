@@ -47,7 +47,12 @@ def attribute(owner: Upstream, name: str) -> Outcomes:
     look_up = functools.partial(catalog.attribute, owner.key, name)
     outcomes = _by_outcome(owner.package, look_up)
     if owner.key.endswith(":"):  # a module
-        return outcomes
+        late = _tokens(owner).get(f"{name}?", 0) | _tokens(owner).get("?", 0)  # bound at run time
+        if not late & outcomes.get(None, 0):
+            return outcomes
+        return _by_outcome(
+            owner.package, lambda at: look_up(at) or (UNKNOWN if late >> at & 1 else None)
+        )
     if name.isupper() and name[0] != "_" and outcomes.keys() <= {None, UNKNOWN}:
         # No base from another package has constants: not `str`, and none of torch's.
         members = map(name_of, catalog.members(owner.key))
@@ -74,11 +79,17 @@ def optional_in(owner: Upstream, name: str) -> dict[str, int]:
 
     They are by the name of the function that tests for the package.
     """
+    tokens = ((token.partition("?"), releases) for token, releases in _tokens(owner).items())
+    return {test: releases for (bound, _, test), releases in tokens if bound == name and test}
+
+
+@functools.cache
+def _tokens(module: Upstream) -> dict[str, int]:
+    """The releases of each of a module's tokens in the catalog."""
     found: dict[str, int] = defaultdict(int)
-    for entry in load(owner.package).entries.get(owner.key, ()):
+    for entry in load(module.package).entries.get(module.key, ()):
         for token, releases in entry.tokens if entry.kind == "module" else ():
-            if token.startswith(f"{name}?"):
-                found[token.partition("?")[2]] |= releases or entry.releases
+            found[token] |= releases or entry.releases
     return dict(found)
 
 

@@ -81,9 +81,12 @@ def test_it_marks_the_names_that_need_an_optional_package(catalogue_of):
             HAVE_XLA = True
         else:
             HAVE_XLA = False
+        def load():
+            global HAVE_XLA, kernel
+        __getattr__ = deprecate_attr(__name__, rename={"Old": (New, "9.0")})
     """
     tokens = catalogue_of({"a": source}).fact("peft.a:", 0).tokens
-    assert tokens == ("amp?is_apex_available", "xm?is_xla_available")
+    assert tokens == ("Old?", "amp?is_apex_available", "kernel?", "xm?is_xla_available")
 
 
 def test_a_module_that_swaps_itself_or_fills_its_globals(catalogue_of):

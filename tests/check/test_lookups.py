@@ -113,3 +113,13 @@ def test_a_name_that_upstream_binds_only_with_an_optional_package(checkout):
     checkout.assert_marked(source, "--transformers", "<5")
     (finding,) = checkout.findings("--transformers", "<5")
     assert "xm exists only if is_torch_xla_available()" in finding["message"]
+
+
+def test_names_that_upstream_binds_at_run_time(checkout):
+    source = """
+        from megatron.core.transformer.torch_norm import L2Norm
+        from transformers.models.falcon_h1 import modeling_falcon_h1
+        from transformers.models.gemma3.processing_gemma3 import Gemma3ProcessorKwargs
+        modeling_falcon_h1.is_fast_path_available  # attribute 5.15-5.27.1
+    """
+    checkout.assert_marked(source, "--transformers", "<5.28", "--megatron", "==0.21.0")

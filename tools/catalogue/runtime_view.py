@@ -52,7 +52,10 @@ def _is_replaced(module):
 
 
 def _optional(body):
-    """A marker, with the test's name, for each name that only such an `if` binds."""
+    """A marker for each name that only such an `if` binds, with the test's name.
+
+    The names that only come at run time get one too, without a test.
+    """
     tests, always = {}, set()
 
     def visit(statements, test):
@@ -71,9 +74,21 @@ def _optional(body):
                 always.update(_bound_names(node))
 
     visit(body, None)
+    tests |= dict.fromkeys(_late_names(body), "")
     return [
         _statement(f"{OPTIONAL}{name} = {tests[name]!r}") for name in sorted(tests.keys() - always)
     ]
+
+
+def _late_names(body):
+    """What `global` binds, and what an assigned `__getattr__` serves: "" if it does not say."""
+    for statement in body:
+        is_hook = isinstance(statement, ast.Assign) and "__getattr__" in _bound_names(statement)
+        nodes = list(ast.walk(statement))
+        yield from (name for node in nodes if isinstance(node, ast.Global) for name in node.names)
+        if is_hook:
+            keys = (key for node in nodes if isinstance(node, ast.Dict) for key in node.keys if key)
+            yield from [name for key in keys for name in _strings(key)] or [""]
 
 
 def _bound_names(node):

@@ -10,7 +10,8 @@ none is given it is that of the enclosing line, so a new release changes only th
 
     letter and kind   tokens
     M module          `open` if it has names that are not listed; `name?test` for a name
-                      that it binds only if `test()` finds an optional package
+                      that it binds only if `test()` finds an optional package, `name?` for
+                      one that it binds at run time, and `?` if any may come then
     c class           the bases' keys; `?` for a base from another package
     d def             parameters, as in `parameters.py`
     m method          the same, after `self`
