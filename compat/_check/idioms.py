@@ -17,6 +17,7 @@ from compat._check.scope import Call, Failure, Note
 from compat._check.values import (
     ANY,
     FALSE,
+    NONE,
     PACKAGES,
     TRUE,
     SignatureOf,
@@ -25,6 +26,7 @@ from compat._check.values import (
     Upstream,
     Value,
     atoms_of_type,
+    depends_on_install,
     installs_of,
     union,
 )
@@ -103,6 +105,15 @@ def _named_package(call: Call) -> str:
 
 def _callable(call: Call) -> Value | None:
     return call.arguments[0] if call.arguments else None
+
+
+def _isinstance(call: Call) -> Value | None:
+    """False for the None that stands in for a missing name."""
+    value = call.scope.follow_imports(call.argument(0, "") or {})
+    takes_none = any("None" in ast.unparse(types) for types in call.node.args[1:])
+    if takes_none or NONE not in value or not depends_on_install(value):
+        return None
+    return union({FALSE if atom == NONE else ANY: installs} for atom, installs in value.items())
 
 
 def _signature(call: Call) -> Value | None:
@@ -318,6 +329,7 @@ _IDIOMS: dict[str, Idiom] = {
     r"hasattr": lookups.hasattr_,
     r"setattr": lookups.setattr_,
     r"((unittest\.)?mock)?\.patch(\.object)?|\.(object|setattr|delattr|spy)": lookups.patch,
+    r"isinstance": _isinstance,
     r"callable": _callable,
     r"inspect\.(signature|getfullargspec)": _signature,
     r"set|list|frozenset": _collect_parameters,

@@ -22,7 +22,7 @@ from compat._check.sources import (
     read_notebook,
     read_source,
 )
-from compat._check.statements import visit_block
+from compat._check.statements import table_handler, visit_block
 from compat._check.summaries import summarize
 from compat._check.values import Class, Imported, InstallSpace, Upstream, Value
 from compat._registry.catalogue.queries import load
@@ -267,6 +267,7 @@ def _all_failures(scope: Scope) -> Iterator[Failure]:
     # Summarizing a function appends its nested ones to the list, so they are reached too.
     summaries = [(function, summarize(scope, function)) for function in scope.module.functions]
     yield from scope.failures
+    handler = functools.cache(lambda: table_handler(parse("\n".join(scope.module.lines))))
     for function, summary in summaries:
         # A private helper has failed at its call sites already. That leaves where it escapes.
         is_tracked = function.is_called or (
@@ -274,6 +275,8 @@ def _all_failures(scope: Scope) -> Iterator[Failure]:
         )
         reached_on = function.escapes_on if is_tracked else scope.space.all
         for failure in summary.failures if summary else ():
+            if is_tracked and not failure.is_typo and handler().catches(failure.error):
+                continue
             if installs := scope.space.meet(failure.installs, reached_on):
                 yield failure._replace(installs=installs)
         if not function.is_relevant:

@@ -400,6 +400,20 @@ def _handler_entry(
     return _widen(before.branch(before.reachable, options=_AFTER_AN_ERROR), guarded)
 
 
+def table_handler(tree: ast.AST) -> Handler:
+    """What the file catches where it calls a loop's variable, to run a table of functions."""
+    errors: set[str] = set()
+    for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For)):
+        names = {node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
+        for guard in (node for node in loop.body if isinstance(node, ast.Try)):
+            nodes = (node for statement in guard.body for node in ast.walk(statement))
+            if any(
+                isinstance(node, ast.Call) and ast.unparse(node.func) in names for node in nodes
+            ):
+                errors.update(*(_error_names(clause.type) for clause in guard.handlers))
+    return Handler(errors)
+
+
 def _error_names(node: ast.expr | None) -> set[str]:
     if node is None:
         return {"BaseException"}

@@ -211,6 +211,7 @@ CASES = {
             te.DotProductAttention(1, 2, return_max_logit=True)
         if compat.supports("native_grouped_gemm"):
             te.cpp_extensions.gemm.general_grouped_gemm_for_grouped_tensor
+        if isinstance(getattr(te, "QuantizedTensor", None), type): te.autocast
         if hasattr(te, "Linear"): te.autocast  # attribute 2.8-2.8
     """,
     "the project's own gates and helpers": """
@@ -326,6 +327,19 @@ CASES = {
             te.quantized_model_init if autocast is not None else te.module.base.get_workspace
             te.module.base.get_workspace if variable is not None else te.autocast
         compat.resolve("transformer_engine", None).pytorch.autocast  # attribute 2.8-2.8
+    """,
+    "a table of private functions that a loop tries": """
+        def _new():
+            from transformer_engine.pytorch import autocast
+        def _other_error():
+            te.autocast  # attribute 2.8-2.8
+        def public():
+            from transformer_engine.pytorch import autocast  # import 2.8-2.8
+        for name, patch in {"a": _new, "b": _other_error, "c": public}.items():
+            try:
+                patch()
+            except ImportError:
+                pass
     """,
     "tests that skip": """
         needs_new = pytest.mark.skipif(not is_te_min_version("2.9"), reason="old")
