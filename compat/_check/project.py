@@ -31,6 +31,7 @@ _FILES_PER_PROCESS = 200  # fewer are not worth starting one
 _MAX_PROCESSES = 8
 # Most files never reach upstream. These patterns tell so far more cheaply than a parse.
 _IMPORT = re.compile(r"^(?:from ([\w.]+) )?import (\([^)]*|[^#\n]*)", re.MULTILINE)
+_STAR = re.compile(r"^from ([\w.]+) import \*", re.MULTILINE)
 _REBOUND = re.compile(r" (?:global|nonlocal) ([\w, ]+)")
 _GATE = re.compile(
     r"\b\w+_(?:te|transformer_engine|transformers|peft|mcore|megatron_core)_(?:min_)?version"
@@ -94,6 +95,7 @@ class Project:
         self._roots = functools.cache(self._find_roots)
         self._own_packages = functools.cache(self._find_own_packages)
         self._imports_of = functools.cache(lambda path: _scan_imports(read_source(path)))
+        self._stars_of = functools.cache(lambda path: _STAR.findall(read_source(path)))
         self._mentions_upstream = functools.cache(self._scan_for_upstream)
 
     def check(self, path: Path) -> FileResult:
@@ -202,15 +204,26 @@ class Project:
         try:
             if not (self._mentions_upstream(path) or _FLAG.fullmatch(name)):
                 origin = self._imports_of(path).get(name)  # it can only re-export the name
-                return self._import_value(Imported(origin, str(path.parent))) if origin else None
+                if origin is None:
+                    return self._find_starred(path, name)
+                return self._import_value(Imported(origin, str(path.parent)))
             if path not in self._scopes:
                 self._interpret(path, read_source(path))
         except (Unreadable, RecursionError):  # it is reported if it is among the files to check
             return None
         scope = self._scopes[path]
-        if scope is None or name in scope.module.rebound or name not in scope.env.names:
+        if scope is None or name in scope.module.rebound:
             return None
+        if name not in scope.env.names:
+            return self._find_starred(path, name)
         return scope.follow_imports(scope.env.names[name])
+
+    def _find_starred(self, path: Path, name: str) -> Value | None:
+        """The name's value, if the file gets it by `import *`. The last such import wins."""
+        modules = reversed(self._stars_of(path))
+        dotted = (f"{module}{'' if module.endswith('.') else '.'}{name}" for module in modules)
+        values = (self._import_value(Imported(origin, str(path.parent))) for origin in dotted)
+        return next(filter(None, values), None)
 
     def _find_roots(self, top: str, folder: str) -> list[str]:
         """The folders, from this one up, that hold the top-level name themselves or in `src`."""

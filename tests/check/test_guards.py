@@ -410,6 +410,7 @@ def test_flags_and_aliases_from_other_files(checkout):
         "from ours import shim\nshim.te.autocast",
         "import ours.shim\ndef f(): ours.shim.te.autocast",
         "from ours import te\nte.autocast",
+        "from ours.everything import te\nte.autocast",
         "from ours.shim import Base\nBase(1, 2, return_max_logit=True)",
     ],
 )
@@ -417,6 +418,7 @@ def test_a_file_that_never_names_upstream(checkout, source):
     shim = "import transformer_engine.pytorch as te\nclass Base(te.DotProductAttention): ..."
     checkout.write("src/ours/shim.py", shim)
     checkout.write("src/ours/__init__.py", "from .shim import te")
+    checkout.write("src/ours/everything.py", "from .shim import *")
     checkout.write("tests/code.py", source)
     (finding,) = checkout.findings("tests", "--te", ">=2.8")
     assert (finding["line"], finding["releases"]) == (2, ["2.8.0"])
