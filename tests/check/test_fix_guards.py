@@ -204,7 +204,7 @@ REQUIRED = {
         f"""
         try:
             from {TE}.quantized_tensor import QuantizedTensor as Q
-        except ImportError:
+        except ModuleNotFoundError:
             from {TE}.tensor.quantized_tensor import QuantizedTensor as Q
         """,
         f"""
@@ -248,15 +248,6 @@ LEFT_ALONE = {
     "JAX": "try:\n  import transformer_engine.jax as te\nexcept ImportError:\n  te = None\n",
     "moved module": "try:\n  import {2}.tensor.quantized_tensor\nexcept ImportError:\n  warn()\n",
     "lazy": "try:\n  import transformers as hf\n  A = hf.Trainer\nexcept ImportError:\n  A = 0\n",
-    "paths that fail on 2.10": """\
-try:
-    if is_te_min_version("2.12"):
-        from {2}.quantized_tensor import QuantizedTensor
-    else:
-        from {2}.tensor.quantized_tensor import QuantizedTensor
-except ImportError:
-    QuantizedTensor = None
-""",
     "type checking": "if TYPE_CHECKING:\n  try:\n    {0}\n  except:\n    Linear = None\n",
 }
 
@@ -388,3 +379,17 @@ def test_only_the_moved_names_leave_an_import(checkout):
         from {TE} import autocast
         """)
     assert [finding["name"] for finding in checkout.findings("--te", ">=2.8")] == [f"{TE}.autocast"]
+
+
+def test_a_gate_whose_paths_both_fail_on_some_release_is_unsafe_to_join(checkout):
+    source = dedent(f"""\
+        try:
+            if is_te_min_version("2.12"):
+                from {TE}.quantized_tensor import QuantizedTensor
+            else:
+                from {TE}.tensor.quantized_tensor import QuantizedTensor
+        except ImportError:
+            QuantizedTensor = None
+        """)
+    assert checkout.fixed(source) == source
+    assert "is_te_min_version" not in checkout.fixed(source, UNSAFE)

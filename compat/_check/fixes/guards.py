@@ -104,12 +104,10 @@ def fix_guard(context: Context, node: ast.Try) -> Fix | None:
     return _describe(node, parts, body.imports, next(_risks(context, body.imports, is_tested), ""))
 
 
-def _require(context: Context, node: ast.stmt, body: Body) -> Fix | None:
+def _require(context: Context, node: ast.stmt, body: Body) -> Fix:
     """For paths with no fallback. Where they all fail, a guard further out may rely on that."""
-    if any(_risks(context, body.imports, is_tested=False)):
-        return None
     parts = [*write_resolves(body.imports, node.col_offset), *_keep(body.rest)]
-    return _describe(node, parts, body.imports, "")
+    return _describe(node, parts, body.imports, next(_risks(context, body.imports, False), ""))
 
 
 def _describe(node: ast.stmt, parts: list[Part], imports: list[Import], risk: str) -> Fix:
@@ -133,7 +131,9 @@ def _is_plain_guard(context: Context, node: ast.Try, body: Body) -> bool:
     handler = node.handlers[0]
     errors = set(map(last_name, getattr(handler.type, "elts", [handler.type])))
     # `except ModuleNotFoundError` catches a missing package, but not a missing name.
-    may_lack_name = any(context.releases[item.package] & ~item.works_on for item in body.imports)
+    may_lack_name = any(
+        context.releases[item.package] & item.lacks_name_on for item in body.imports
+    )
     enough = _ANY_ERROR | ({"ImportError"} if may_lack_name else _IMPORT_ERRORS)
     if handler.type and not errors & enough:
         return False

@@ -24,6 +24,7 @@ class Import(NamedTuple):
     resolves_on: int
     identity: object  # equal for the paths of one object
     may_be_none: bool = False
+    lacks_name_on: int = 0  # the releases that have its module without the name
 
 
 def read_imports(context: Context, node: ast.stmt) -> list[Import]:
@@ -55,20 +56,22 @@ def _read(
         return None
     if top != package:  # TE's compiled extension, which the catalog does not list
         return Import(name, path, package, node.lineno, -1, -1, path)
-    works_on = 0
+    works_on = lacks_name_on = 0
     for key, releases in upstream.module(module).items():
         if key and key != UNKNOWN and member:
-            releases &= ~upstream.attribute(Upstream(key, module), member).get(None, 0)
-        works_on |= releases if key else 0
-    meaning = meaning_of(path)
-    if meaning is None:
-        return Import(name, path, package, node.lineno, works_on, works_on, path)
+            lacks_name_on |= releases & upstream.attribute(Upstream(key, module), member).get(
+                None, 0
+            )
+        works_on |= releases & ~lacks_name_on if key else 0
+    item = Import(name, path, package, node.lineno, works_on, works_on, path, False, lacks_name_on)
+    if (meaning := meaning_of(path)) is None:
+        return item
     resolves_on = works_on | meaning.releases
     if not name and context.releases[package] & resolves_on & ~works_on:
         return None  # `resolve` would find the moved module of `import a.b`, and `a.b` would not
     identity = (meaning.lineage, meaning.attributes)
     may_be_none = module != OFFERS_COMPILED and _may_be_none(meaning, package)
-    return Import(name, path, package, node.lineno, works_on, resolves_on, identity, may_be_none)
+    return item._replace(resolves_on=resolves_on, identity=identity, may_be_none=may_be_none)
 
 
 def _may_be_none(meaning: Meaning, package: str) -> bool:
