@@ -48,7 +48,7 @@ def test_a_stranger_of_the_same_name_is_not_taken(fork, stranger):
 def test_of_two_that_look_alike_neither_is_taken(fork):
     fork.write(f"{P}/one.py", ROPE)
     fork.write(f"{P}/two.py", ROPE)
-    assert fork.output_of(OUTCOME.format(OLD_PATH)).startswith("Unavailable")
+    assert fork.output_of(OUTCOME.format(OLD_PATH)).startswith("Absent")
 
 
 @pytest.mark.parametrize("flaw", ["import absent_dependency", "def ("])
@@ -88,4 +88,4 @@ def test_a_name_of_amds_fork(fork):
 
 def test_a_name_alone_does_not_bring_back_what_is_long_gone(fork):
     fork.write(f"{P}/other.py", "_cublas_workspace = max")
-    assert fork.output_of(OUTCOME.format("_cublas_workspace")).startswith("Unavailable")
+    assert fork.output_of(OUTCOME.format("_cublas_workspace")).startswith("Absent")
