@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import takewhile
 from typing import Any
 
 from compat._hf.remote_code.configs import Config4
@@ -60,16 +61,17 @@ def _adopt_config(cls: Any, changes: ExitStack) -> None:
     # A subclass of a stock model's config has 5's fields, whatever it was written for.
     if not _is_own_config(cls) or _needs_5(cls):
         return
+    parents = (base for base in cls.__bases__ if _is_own_config(base) and not is_stock(base))
+    if not all(issubclass(parent, Config4) for parent in parents):
+        return
     code = inspect.unwrap(cls.__init__).__code__
     if code.co_filename != "<string>":
         if "rope_parameters" not in (*code.co_names, *code.co_varnames):
             _mix_in(cls, Config4, changes)
     # 5 has made it a dataclass. Unless it was meant as one, it must inherit its constructor.
-    elif not inspect.get_annotations(cls).keys() - {"model_type"}:
-        parents = (base for base in cls.__bases__ if _is_own_config(base) and not is_stock(base))
-        if all(issubclass(parent, Config4) for parent in parents):
-            _mix_in(cls, Config4, changes)
-            changes.callback(set_attribute(cls, "__init__", super(cls, cls).__init__))
+    elif not (inspect.get_annotations(cls).keys() - {"model_type"} or "__post_init__" in vars(cls)):
+        _mix_in(cls, Config4, changes)
+        changes.callback(set_attribute(cls, "__init__", super(cls, cls).__init__))
 
 
 def _is_own_config(cls: type) -> bool:
@@ -89,17 +91,26 @@ def _adopt_model(cls: Any, changes: ExitStack) -> None:
 
 
 def _is_old_model(cls: Any) -> bool:
-    tied = vars(cls).get("_tied_weights_keys")
-    forward = vars(cls).get("forward")
-    takes = inspect.signature(forward).parameters if inspect.isfunction(forward) else {}
-    if _needs_5(cls) or isinstance(tied, dict) or "cache" in takes:
+    if any(map(_is_model_for_5, takewhile(lambda base: not is_stock(base), cls.__mro__))):
         return False
     config = cls.config_class
     if isinstance(config, type) and _is_own_config(config) and not is_stock(config):
         return issubclass(config, Config4)
     # Its config says nothing. A program's own subclass of a stock model needs some other sign.
     is_remote = cls.__module__.startswith("transformers_modules.")
-    return is_remote or bool(tied) or "past_key_values" in takes or "cache_params" in takes
+    takes_old_cache = not _own_parameters(cls).isdisjoint(("past_key_values", "cache_params"))
+    return is_remote or takes_old_cache or bool(vars(cls).get("_tied_weights_keys"))
+
+
+def _is_model_for_5(cls: type) -> bool:
+    tied = vars(cls).get("_tied_weights_keys")
+    return _needs_5(cls) or isinstance(tied, dict) or "cache" in _own_parameters(cls)
+
+
+def _own_parameters(cls: type) -> set[str]:
+    """Those of its `forward`, unless it inherits that."""
+    forward = vars(cls).get("forward")
+    return set(inspect.signature(forward).parameters if inspect.isfunction(forward) else ())
 
 
 def _needs_5(cls: type) -> bool:

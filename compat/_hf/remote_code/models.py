@@ -128,10 +128,13 @@ class Model4(Mixin):
         return {name: source for name, source in pairs if is_tied or get(name) is get(source)}
 
     def tie_weights(self, missing_keys: set[str] | None = None, **keywords: Any) -> None:
-        if missing_keys is not None:  # 5 would keep a stored head that differs from the embedding
-            tied = self.all_tied_weights_keys.items()
-            missing_keys.update([name for name, source in tied if source not in missing_keys])
+        # 4 dropped a stored head that differs from the embedding. If 5 saved it, it was in use.
+        tied = {} if missing_keys is None else dict(self.all_tied_weights_keys)
+        if missing_keys is not None and (self.config.transformers_version or "4").startswith("4"):
+            missing_keys.update([name for name in tied if tied[name] not in missing_keys])
         super().tie_weights(missing_keys, **keywords)
+        if tied and not self.all_tied_weights_keys:  # so that tying again keeps it too
+            self.config.get_text_config(decoder=True).tie_word_embeddings = False
         for module in self.modules():
             if hasattr(module, "_tie_weights"):
                 module._tie_weights()

@@ -1,6 +1,8 @@
 """Habits of the Hub's authors that upstream's files lack. Most also run on transformers 4."""
 
+import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -136,6 +138,24 @@ def test_tying_wins_over_a_stored_head(tmp_path):
     weights = checkpoint(tmp_path, **{"lm_head.weight": torch.zeros(16, 8)})
     assert torch.equal(Toy.from_pretrained(tmp_path).lm_head.weight, weights["embed_tokens.weight"])
     assert not Toy.from_pretrained(tmp_path, tie_word_embeddings=False).lm_head.weight.any()
+
+
+@needs_5
+def test_a_head_that_transformers_5_saved_is_kept(tmp_path):
+    weights = checkpoint(tmp_path, **{"lm_head.weight": torch.zeros(16, 8)})
+    (tmp_path / "config.json").write_text(json.dumps({"transformers_version": "5.3.0"}))
+    model = Toy.from_pretrained(tmp_path)
+    model.tie_weights()
+    assert not model.lm_head.weight.any()
+    assert torch.equal(model.embed_tokens.weight, weights["embed_tokens.weight"])
+
+
+def test_copies_stay_tied():
+    model = Toy(ToyConfig())
+    expected = model(IDS).logits
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert other.lm_head.weight is other.embed_tokens.weight
+        assert torch.equal(other(IDS).logits, expected)
 
 
 @pytest.mark.parametrize("model_class", [Toy, PreparesItsInputs, PreparesThroughSuper])

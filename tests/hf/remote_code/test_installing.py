@@ -139,6 +139,33 @@ def test_stock_models_and_code_for_5_are_left_alone(tmp_path):
         assert results() == before
 
 
+@needs_5
+def test_what_derives_from_code_for_5_is_left_alone():
+    class NewConfig(transformers.PretrainedConfig):
+        def __init__(self, rope_parameters=None, **kwargs):
+            super().__init__(**kwargs)
+
+    class NewModel(transformers.LlamaModel):
+        def forward(self, input_ids, cache=None): ...
+
+    with install():
+
+        class ChildConfig(NewConfig):
+            def __init__(self, **kwargs):
+                super().__init__(**kwargs)
+
+        class Child(NewModel):
+            def forward(self, input_ids, past_key_values=None): ...
+
+        assert (ChildConfig.__bases__, Child.__bases__) == ((NewConfig,), (NewModel,))
+        if hasattr(NewConfig, "__post_init__"):
+
+            class Finished(transformers.PretrainedConfig):
+                def __post_init__(self, **kwargs): ...
+
+            assert Finished.__bases__ == (transformers.PretrainedConfig,)
+
+
 def picture():
     """The identity of each attribute of transformers' modules, and of some of their classes."""
     modules = [m for name, m in sys.modules.items() if name.startswith("transformers.")]
