@@ -53,8 +53,9 @@ def attribute(owner: Upstream, name: str) -> Outcomes:
         return _by_outcome(
             owner.package, lambda at: look_up(at) or (UNKNOWN if late >> at & 1 else None)
         )
-    if name.isupper() and name[0] != "_" and outcomes.keys() <= {None, UNKNOWN}:
-        # No base from another package has constants: not `str`, and none of torch's.
+    is_constant = name.isupper() and name[0] != "_"
+    if is_constant and owner.package != "megatron" and outcomes.keys() <= {None, UNKNOWN}:
+        # Only Megatron's classes inherit constants from another package: `str` and torch have none.
         members = map(name_of, catalog.members(owner.key))
         if not owner.is_instance and any(map(str.isupper, members)) and UNKNOWN in outcomes:
             return {None: catalog.releases.all}

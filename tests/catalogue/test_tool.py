@@ -89,6 +89,26 @@ def test_it_marks_the_names_that_need_an_optional_package(catalogue_of):
     assert tokens == ("Old?", "amp?is_apex_available", "kernel?", "xm?is_xla_available")
 
 
+def test_it_lists_the_members_that_slots_and_decorators_make(catalogue_of):
+    source = """
+        from dataclasses import dataclass
+        from huggingface_hub.dataclasses import strict
+        class Slotted:
+            __slots__ = ("first", "second")
+        @strict(accept_kwargs=True)
+        @dataclass(slots=True)
+        class Config:
+            size: int
+        @dataclass
+        class Plain:
+            size: int
+    """
+    follow = catalogue_of({"a": source}).follow
+    for name in ("Slotted.first", "Slotted.second", "Config.size", "Config.validate"):
+        assert follow(f"peft.a.{name}", 0) == f"peft.a:{name}"
+    assert follow("peft.a.Plain.size", 0) is follow("peft.a.Plain.validate", 0) is None
+
+
 def test_a_module_that_swaps_itself_or_fills_its_globals(catalogue_of):
     files = {
         "new": "def _private(): ...",

@@ -115,6 +115,17 @@ def test_a_name_that_upstream_binds_only_with_an_optional_package(checkout):
     assert "xm exists only if is_torch_xla_available()" in finding["message"]
 
 
+def test_members_that_a_class_body_does_not_show(checkout):
+    source = """
+        from megatron.core.telemetry.span_groups import MegatronSpanGroup
+        from transformers import LlamaConfig
+        from transformers.core_model_loading import WeightConverter
+        MegatronSpanGroup.CHECKPOINT, WeightConverter.source_patterns
+        LlamaConfig.validate  # attribute 5.0-5.3
+    """
+    checkout.assert_marked(source, "--transformers", ">=5,<5.28", "--megatron", "==0.21.0")
+
+
 def test_names_that_upstream_binds_at_run_time(checkout):
     source = """
         from megatron.core.transformer.torch_norm import L2Norm

@@ -2,17 +2,19 @@
 
 import ast
 import functools
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 import griffe
 
 from compat._registry.catalogue.parameters import spell
-from compat._registry.catalogue.records import Fact
+from compat._registry.catalogue.records import Fact, model_of
 from tools.catalogue.runtime_view import LEGACY, OPEN, OPTIONAL, REPLACEMENT, SERVED, RuntimeView
 
 _EXTENSIONS = griffe.Extensions(RuntimeView())
 _DATACLASSES = {"dataclasses.dataclass": (), "pydantic.dataclasses.dataclass": ("~",)}
+_STRICT = "huggingface_hub.dataclasses.strict"
 _KINDS = {
     griffe.ParameterKind.positional_only: "positional-only",
     griffe.ParameterKind.positional_or_keyword: "positional or keyword",
@@ -75,10 +77,24 @@ def _facts(name, member):
         if made_by and "__init__" not in member.members:
             tokens = ("+", *_fields(member), *_DATACLASSES[made_by.pop()])
             yield f"{name}.__init__", Fact("method", tokens)
+        yield from ((f"{name}.{key}", fact) for key, fact in _generated_members(member))
     elif isinstance(member.value, griffe.ExprName | griffe.ExprAttribute):
         yield name, Fact("copy", (_path(member.value),))
     elif member.value is not None or "property" in member.labels:  # not a bare annotation
         yield name, Fact("value")
+
+
+def _generated_members(cls):
+    """What a class gets from its `__slots__` and its decorators."""
+    slots = cls.members.get("__slots__")
+    names = re.findall(r"'(\w+)'", str(slots.value)) if slots else []
+    for decorator in cls.decorators:
+        if decorator.callable_path in _DATACLASSES and "slots=True" in str(decorator.value):
+            names += [field for field in _fields(cls) if not field.endswith("=")]
+        # A model's config inherits it.
+        elif decorator.callable_path == _STRICT and not model_of(cls.path):
+            yield "validate", Fact("method")
+    yield from ((name, Fact("value")) for name in names)
 
 
 def _path(expression):
