@@ -8,7 +8,7 @@ from typing import Any
 
 from compat._check.calls import as_integers, evaluate_call, keyword_of
 from compat._check.references import get_attribute, get_item, get_member, has_parameter
-from compat._check.scope import Call, Condition, Scope, join
+from compat._check.scope import Call, Condition, Environment, Scope, join
 from compat._check.sources import last_name, parameters_of
 from compat._check.values import (
     ANY,
@@ -34,13 +34,15 @@ from compat._check.values import (
     version_of,
 )
 
-_COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
+RICH_COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
+}
+_COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = RICH_COMPARISONS | {
     ast.Is: operator.eq,  # equal constants are one atom here
     ast.IsNot: operator.ne,
     ast.In: lambda item, collection: item in collection,
@@ -104,7 +106,30 @@ def evaluate(scope: Scope, node: ast.AST) -> Value:
 
 
 def evaluate_condition(scope: Scope, node: ast.expr) -> Condition:
-    return scope.condition(evaluate(scope, node), node.lineno)
+    true, false, gates = scope.condition(evaluate(scope, node), node.lineno)
+    for tests, installs in scope.env.ruled_out:
+        if tests <= set(map(ast.unparse, _conjuncts(node))):
+            true = scope.space.without(true, installs)
+    return Condition(true, false, gates)
+
+
+def else_branch(
+    scope: Scope, test: ast.expr, condition: Condition, options: Options
+) -> Environment:
+    """The environment where the test is false. Of `a and is_old` it knows what that says of `a`."""
+    (true, false, gates), before = condition, scope.env
+    env = before.branch(false, gates, options)
+    if len(parts := _conjuncts(test)) > 1 and true != false and scope.space.meet(true, false):
+        scope.env = before.branch(true, gates, options)
+        undecided = [part for part in parts if evaluate_condition(scope, part).false]
+        scope.env = before
+        if undecided:
+            env.ruled_out += ((frozenset(map(ast.unparse, undecided)), true),)
+    return env
+
+
+def _conjuncts(test: ast.expr) -> list[ast.expr]:
+    return test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
 
 
 def options_of(scope: Scope, test: ast.expr, undecided_on: Installs) -> Options:

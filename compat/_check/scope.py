@@ -1,6 +1,7 @@
 """The interpreter's state: the environment at one line, inside a scope, inside a module."""
 
 import ast
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -93,12 +94,15 @@ class Environment:
     names: dict[str, Value]
     gates: Gates = field(default_factory=dict)
     options: Options = frozenset()
+    # Tests that cannot all be true on some installs, as `a` on old ones after `if a and is_old`.
+    ruled_out: tuple[tuple[frozenset[str], Installs], ...] = ()
 
     def branch(
         self, reachable: Installs, gates: Gates | None = None, options: Options = frozenset()
     ) -> "Environment":
         gates = add_gates(self.gates, gates) if gates else self.gates
-        return Environment(reachable, dict(self.names), gates, self.options | options)
+        options |= self.options
+        return Environment(reachable, dict(self.names), gates, options, self.ruled_out)
 
     def copy(self) -> "Environment":
         return self.branch(self.reachable)
@@ -123,7 +127,8 @@ def join(space: InstallSpace, before: Environment, *branches: Environment) -> En
             ours = space.restrict(names.get(name, {}), reachable)
             names[name] = union((ours, space.restrict(other.names.get(name, {}), other.reachable)))
         reachable |= other.reachable
-    return Environment(reachable, names, before.gates, before.options)
+    shared = (fact for fact in first.ruled_out if all(fact in env.ruled_out for env in others))
+    return Environment(reachable, names, before.gates, before.options, tuple(shared))
 
 
 @dataclass
@@ -247,6 +252,11 @@ class Scope:
     def assign(self, name: str, value: Value) -> None:
         self.env.names[name] = self.taint(value)
         self.module.assignments[name] += 1
+        self.forget_tests_of(name)
+
+    def forget_tests_of(self, name: str) -> None:
+        facts, word = self.env.ruled_out, rf"\b{name}\b"
+        self.env.ruled_out = tuple(fact for fact in facts if not re.search(word, " ".join(fact[0])))
 
     # Reachability
 

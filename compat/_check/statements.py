@@ -4,7 +4,13 @@ import ast
 from collections.abc import Iterable, Iterator
 
 from compat._check.calls import add_key, add_keywords, remove_key
-from compat._check.expressions import evaluate, evaluate_condition, options_of, visit_children
+from compat._check.expressions import (
+    else_branch,
+    evaluate,
+    evaluate_condition,
+    options_of,
+    visit_children,
+)
 from compat._check.references import (
     get_attribute,
     get_item,
@@ -170,7 +176,9 @@ def _bind(scope: Scope, target: ast.expr, value: Value) -> None:
         case ast.Attribute(ast.Name("self"), name):
             changed_later = scope.unknown() if is_mutable_flag(value) else {}
             scope.env.names[f"self.{name}"] = value | changed_later
+            scope.forget_tests_of(name)
         case ast.Attribute(owner, name):
+            scope.forget_tests_of(name)
             set_attribute(scope, evaluate(scope, owner), name, target)
         case ast.Subscript(ast.Name(name), ast.Constant() as key):
             add_key(scope, name, key)
@@ -268,10 +276,11 @@ def _apply_markers(scope: Scope, markers: list[Value]) -> tuple[Installs, Gates]
 
 
 def _visit_if(scope: Scope, node: ast.If) -> None:
-    true, false, gates = evaluate_condition(scope, node.test)
+    true, false, gates = condition = evaluate_condition(scope, node.test)
     before, options = scope.env, options_of(scope, node.test, scope.space.meet(true, false))
+    otherwise = else_branch(scope, node.test, condition, options)
     body = _visit_branch(scope, before.branch(true, gates, options), node.body)
-    orelse = _visit_branch(scope, before.branch(false, gates, options), node.orelse)
+    orelse = _visit_branch(scope, otherwise, node.orelse)
     scope.env = join(scope.space, before, body, orelse)
     # Only after an early exit does the gate also guard the code below it.
     exits_early = (true and not body.reachable) or (false and not orelse.reachable)

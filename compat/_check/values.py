@@ -70,6 +70,13 @@ class InstallSpace:
         subset = installs & (~self.masks[dimension] | choices << self._shifts[dimension])
         return subset if subset & self.masks[dimension] else 0
 
+    def without(self, installs: Installs, others: Installs) -> Installs:
+        """The difference, or all the installs if no set can express it."""
+        differing = [mask for mask in self.masks.values() if installs & ~others & mask]
+        if len(differing) > 1:
+            return installs
+        return installs & ~(others & differing[0]) if differing else 0
+
     def restrict(self, value: Value, installs: Installs) -> Value:
         return {atom: both for atom, own in value.items() if (both := self.meet(own, installs))}
 

@@ -259,6 +259,29 @@ CASES = {
                 te.ops.GroupedLinear  # attribute 2.8-2.12
             te.autocast  # attribute 2.8-2.8
     """,
+    "a test that an earlier branch has taken on old releases": """
+        def forward(self, mode, other):
+            if mode == "fp8" and not is_te_min_version("2.9"):
+                te.fp8_autocast
+            elif other and mode == "fp8":
+                te.autocast
+            elif other:
+                te.autocast  # gate 2.8-2.8
+            elif mode == "fp8":
+                te.autocast
+            if mode == "fp8":
+                te.autocast  # attribute 2.8-2.8
+        def backward(self, other):
+            if self.fp8 and other and not is_te_min_version("2.9"):
+                return te.fp8_autocast
+            if self.fp8:
+                te.autocast  # gate 2.8-2.8
+            if self.fp8 and other:
+                te.autocast
+            self.fp8 = other
+            if self.fp8 and other:
+                te.autocast  # gate 2.8-2.8
+    """,
     "an option that is refused does not excuse another": """
         def forward(self, config, other):
             if not is_te_min_version("2.9"):

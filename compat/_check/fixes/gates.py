@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from compat._check.expressions import RICH_COMPARISONS
 from compat._check.fixes.context import Context
 from compat._check.fixes.edits import Fix
 from compat._check.idioms import recognize
@@ -20,14 +21,6 @@ from compat._registry.names import meaning_of
 
 _ABSENT = Version("0")  # what version helpers give for a package that is not installed
 _MIN_VERSION_IDIOM = recognize("is_te_min_version")[0]
-_COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
 _PACKAGE = f"(?i:{'|'.join({*PACKAGES, *PACKAGES.values()})})"
 # `HAVE_TE` or `is_peft_available`, but not `has_peft_config`, which is about a model.
 _PRESENCE_FLAG = re.compile(
@@ -57,9 +50,9 @@ def read_gate(context: Context, node: ast.expr) -> Gate | None:
             gate = inner._replace(test=lambda version: not inner.test(version))
         case ast.Call(callee) if recognize(last_name(callee))[0] is _MIN_VERSION_IDIOM:
             gate = _read_helper(node)
-        case ast.Compare(left, [op], [right]) if type(op) in _COMPARISONS:
+        case ast.Compare(left, [op], [right]) if type(op) in RICH_COMPARISONS:
             if "version" in context.source.text(node.lineno, node.end_lineno).lower():
-                compare = _COMPARISONS[type(op)]
+                compare = RICH_COMPARISONS[type(op)]
                 gate = _read_comparison(context, left, right, compare) or _read_comparison(
                     context, right, left, lambda first, second: compare(second, first)
                 )
