@@ -23,7 +23,7 @@ from compat._check.settings import group_by_settings
 from compat._check.sources import Unreadable, parse, read_source
 from compat._check.values import PACKAGES
 from compat._registry.catalogue.queries import UNKNOWN, load
-from compat._registry.catalogue.records import indices, path_of
+from compat._registry.catalogue.records import indices, path_of, root_module
 
 _GATE = re.compile(r"version|TYPE_CHECKING", re.IGNORECASE)
 _MIN_VERSION = re.compile(r"is_(\w+)_min_version")
@@ -169,7 +169,7 @@ class Sites:
             module, name, version = chance.choice(_arrivals(package, self.ranges[package]))
             indent = lines[at.lineno - 1][: at.col_offset]
             if indent.isspace() and not getattr(at, "decorator_list", None):
-                top = "megatron.core" if package == "megatron" else package
+                top = root_module(package)
                 text = (
                     f"import {top}, packaging.version as _v\n"
                     f"{indent}if _v.parse({top}.__version__) >= _v.parse('{version}'):\n"

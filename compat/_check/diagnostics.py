@@ -124,7 +124,7 @@ def _in_cell(diagnostic: Diagnostic, notebook: Notebook) -> Diagnostic:
 def _describe(path: Path, failure: Failure, space: InstallSpace) -> Diagnostic:
     package = failure.package
     catalog, failing = load(package), space.choices(failure.installs, package)
-    releases = f"{catalog.title} {catalog.releases.spell(failing)}"
+    releases = catalog.describe(failing)
     template = _MESSAGES[failure.kind]
     message = template.format(path=failure.path, argument=failure.argument, releases=releases)
     kind, name = failure.kind, failure.path

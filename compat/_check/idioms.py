@@ -40,7 +40,8 @@ from compat._registry.signatures import adapted_name
 from compat._registry.symbols import suggestions
 from compat._utils.errors import InvalidValue, did_you_mean
 
-_PACKAGE = "(te|transformer_engine|transformers|peft|mcore|megatron_core)"
+PACKAGE_IN_HELPER = "te|transformer_engine|transformers|peft|mcore|megatron_core"
+_PACKAGE = f"({PACKAGE_IN_HELPER})"
 _SPELLINGS = PACKAGES | {"mcore": "megatron", "megatron_core": "megatron"}
 
 

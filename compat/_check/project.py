@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 from compat._check.calls import is_private_helper
 from compat._check.diagnostics import Diagnostic, diagnose, diagnose_notebook, unreadable
+from compat._check.idioms import PACKAGE_IN_HELPER
 from compat._check.scope import Environment, Failure, Module, Scope
 from compat._check.sources import (
     NOTEBOOK_SUFFIX,
     Unreadable,
+    absolute_path,
     check_syntax,
     parse,
     read_notebook,
@@ -26,6 +28,7 @@ from compat._check.statements import table_handler, visit_block
 from compat._check.summaries import summarize
 from compat._check.values import Class, Imported, InstallSpace, Upstream, Value
 from compat._registry.catalogue.queries import load
+from compat._registry.catalogue.records import root_module
 
 _FILES_PER_PROCESS = 200  # fewer are not worth starting one
 _MAX_PROCESSES = 8
@@ -33,9 +36,7 @@ _MAX_PROCESSES = 8
 _IMPORT = re.compile(r"^(?:from ([\w.]+) )?import (\([^)]*|[^#\n]*)", re.MULTILINE)
 _STAR = re.compile(r"^from ([\w.]+) import \*", re.MULTILINE)
 _REBOUND = re.compile(r" (?:global|nonlocal) ([\w, ]+)")
-_GATE = re.compile(
-    r"\b\w+_(?:te|transformer_engine|transformers|peft|mcore|megatron_core)_(?:min_)?version"
-)
+_GATE = re.compile(rf"\b\w+_(?:{PACKAGE_IN_HELPER})_(?:min_)?version")
 # A flag is followed even through a file that does not name upstream.
 _FLAG = re.compile(r"_?(HAVE|HAS)_\w+|\w+_(AVAILABLE|SUPPORTED)")
 
@@ -99,7 +100,7 @@ class Project:
         self._mentions_upstream = functools.cache(self._scan_for_upstream)
 
     def check(self, path: Path) -> FileResult:
-        absolute = Path(os.path.abspath(path))  # noqa: PTH100
+        absolute = absolute_path(path)
         check = self._check_notebook if path.suffix == NOTEBOOK_SUFFIX else self._check_module
         try:
             return check(path, absolute)
@@ -258,7 +259,7 @@ class Project:
 @functools.cache
 def _top_modules(package: str) -> tuple[str, list[str]]:
     """The package's folder, and the modules directly in it in the newest release."""
-    catalog, top = load(package), "megatron.core" if package == "megatron" else package
+    catalog, top = load(package), root_module(package)
     modules = (key[:-1] for key in catalog.entries if key.endswith(":"))
     parts = (module.rpartition(".") for module in modules)
     names = [name for parent, _, name in parts if parent == top]

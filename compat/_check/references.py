@@ -28,6 +28,7 @@ from compat._check.values import (
     union,
 )
 from compat._registry.catalogue.queries import UNKNOWN
+from compat._registry.catalogue.records import root_module
 
 _IS_HIP = "torch.utils.cpp_extension.IS_HIP_EXTENSION"
 _VENDOR_CONSTANTS: dict[str, dict[str, object]] = {
@@ -36,8 +37,8 @@ _VENDOR_CONSTANTS: dict[str, dict[str, object]] = {
     "compat.probe().te.vendor": {"cuda": "cuda", "rocm": "rocm"},
 }
 _PROBED_VERSIONS = {f"compat.probe().{key}.version": package for key, package in PACKAGES.items()}
-_VERSIONED_MODULES = {f"{package}:" for package in PACKAGES.values()} - {"megatron:"}
-_VERSIONED_MODULES |= {"megatron.core:", "megatron.core.package_info:"}
+_VERSIONED_MODULES = {f"{root_module(package)}:" for package in PACKAGES.values()}
+_VERSIONED_MODULES.add("megatron.core.package_info:")
 _VERSION_FIELDS = ("major", "minor", "micro", "release", "base_version", "public", "local")
 
 

@@ -27,6 +27,7 @@ from compat._check.values import (
     truthiness,
     union,
 )
+from compat._registry.catalogue.records import is_left_out
 
 # Stands for the line of a gate that we cannot evaluate. A failure behind it is only a warning.
 UNKNOWN_GATE = 0
@@ -51,10 +52,6 @@ class Failure(NamedTuple):
     @property
     def package(self) -> str:
         return self.path.partition(".")[0]
-
-    @property
-    def is_optional(self) -> bool:
-        return bool(self.options)
 
 
 class Note(NamedTuple):
@@ -198,8 +195,8 @@ class Scope:
 
     def is_checked(self, path: str) -> bool:
         """Whether the catalog decides the dotted path: its package has a range, and is no copy."""
-        package, _, rest = path.partition(".")
-        if package == "megatron" and rest.partition(".")[0] not in ("core", ""):
+        package = path.partition(".")[0]
+        if package == "megatron" and is_left_out(path):
             return False  # other projects add to this namespace
         return package in self.space.ranges and package not in self.module.own_packages
 

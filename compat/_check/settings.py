@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from compat._check.sources import NOTEBOOK_SUFFIX
+from compat._check.sources import NOTEBOOK_SUFFIX, absolute_path
 from compat._check.values import PACKAGES, VENDORS, InstallSpace
 from compat._registry.catalogue.queries import load
 from compat._utils.errors import InvalidValue, MissingFile, did_you_mean
@@ -46,7 +46,7 @@ def group_by_settings(paths: Sequence[Path], options: Mapping[str, Any]) -> list
     by_file: dict[Path | None, list[Path]] = defaultdict(list)
     table_of = functools.cache(_read_table)
     for path in paths:
-        start = Path(os.path.abspath(path))  # noqa: PTH100
+        start = absolute_path(path)
         files = (folder / "pyproject.toml" for folder in (start, *start.parents))
         by_file[next((file for file in files if table_of(file) is not None), None)].append(path)
     groups = []

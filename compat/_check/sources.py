@@ -7,6 +7,7 @@ import ast
 import bisect
 import json
 import keyword
+import os
 import re
 import symtable
 import warnings
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 NOTEBOOK_SUFFIX = ".ipynb"
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _MAX_SOURCE_BYTES = 4 * 2**20
 _MAX_NOTEBOOK_BYTES = 256 * 2**20  # most of a notebook is outputs
 # Decorators that change neither what a function returns nor who calls it.
@@ -64,6 +66,11 @@ class Notebook(NamedTuple):
         """The cell that holds a line of the text, and the line within it. Both count from 1."""
         cell = self.cell_of(line)
         return cell, line - self.starts[cell - 1] + 1
+
+
+def absolute_path(path: Path) -> Path:
+    """Without `..`, and with its links left as they are."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def read_source(path: Path) -> str:

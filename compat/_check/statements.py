@@ -20,7 +20,7 @@ from compat._check.references import (
     set_attribute,
 )
 from compat._check.scope import Environment, Handler, Scope, add_gates, join
-from compat._check.sources import callee_name, is_wrapped, last_name, parameters_of
+from compat._check.sources import DEFINITIONS, callee_name, is_wrapped, last_name, parameters_of
 from compat._check.values import (
     ANY,
     Class,
@@ -41,7 +41,6 @@ _ERROR_SWALLOWERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
 _TryStar: type[ast.Try] = getattr(ast, "TryStar", ast.Try)  # from Python 3.11
 _ALWAYS = ast.Constant(True, lineno=1)
 _AFTER_AN_ERROR = frozenset({"except"})  # stands for the options of a handler
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def visit_block(scope: Scope, block: Iterable[ast.stmt]) -> None:
@@ -240,9 +239,9 @@ def _visit_class(scope: Scope, node: ast.ClassDef) -> None:
 
 
 def _member_names(block: list[ast.stmt]) -> set[str]:
-    names = set(_assigned_names(node for node in block if not isinstance(node, _DEFINITIONS)))
+    names = set(_assigned_names(node for node in block if not isinstance(node, DEFINITIONS)))
     for node in block:
-        if isinstance(node, _DEFINITIONS):
+        if isinstance(node, DEFINITIONS):
             names.add(node.name)
         else:
             names |= _member_names([*getattr(node, "body", ()), *getattr(node, "orelse", ())])

@@ -67,7 +67,7 @@ def _lines(history: History) -> Iterator[str]:
     if not meaning.releases:
         yield f"{_path(history)}: only in some builds of AMD's fork"
         return
-    yield f"{name}: {history.kind} in {meaning.catalogue.title} {spell(meaning.releases)}"
+    yield f"{name}: {history.kind} in {meaning.catalogue.describe(meaning.releases)}"
     earlier = [None, *(tokens for tokens, _ in history.signatures)]
     steps = zip(earlier, history.signatures, strict=False)
     sections = {

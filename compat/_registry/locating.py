@@ -18,7 +18,14 @@ from compat._environment.te_install import TE_MODULE, TE_PACKAGE
 from compat._registry import sources
 from compat._registry.catalogue.parameters import is_same_object
 from compat._registry.catalogue.queries import TITLES
-from compat._registry.catalogue.records import closest, indices, model_of, name_of, path_of
+from compat._registry.catalogue.records import (
+    closest,
+    indices,
+    model_of,
+    name_of,
+    path_of,
+    root_module,
+)
 from compat._registry.names import (
     ALSO_PACKAGES,
     TE_PACKAGES,
@@ -34,7 +41,7 @@ from compat._utils.errors import Unavailable
 # A loaded module's name, and the attributes to read from it. A plain tuple, which Dynamo can
 # treat as a constant.
 Home = tuple[str, tuple[str, ...]]
-_MEGATRON = "megatron.core"
+_MEGATRON = root_module("megatron")
 _TITLES = {TE_MODULE: TITLES[TE_PACKAGE], "peft": TITLES["peft"], _MEGATRON: TITLES["megatron"]}
 
 

@@ -61,7 +61,7 @@ def routed(route: Route) -> Callable[[Function], Function]:
         def function(*args: Any, **kwargs: Any) -> Any:
             frozen(*args, **kwargs)  # for Python's own errors; Dynamo cannot trace `bind`
             positional = {keys[at]: arg for at, arg in enumerate(args)}
-            return call(name, **{**ADAPTED[name].defaults, **positional, **kwargs})
+            return _call(name, {**ADAPTED[name].defaults, **positional, **kwargs})
 
         return adapted(route)(cast(Function, function))
 
@@ -70,6 +70,10 @@ def routed(route: Route) -> Callable[[Function], Function]:
 
 def call(name: str, /, **arguments: Any) -> Any:
     """Call the installed function. An argument that it lacks must have its default."""
+    return _call(name, arguments)
+
+
+def _call(name: str, arguments: Arguments) -> Any:
     _, route, defaults = ADAPTED[name]
     taken, required = _installed_parameters(name)
     passed = {key: make(arguments) for key, make in route.suppliers.items() if key in required}

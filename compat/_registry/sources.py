@@ -22,7 +22,7 @@ from zipimport import zipimporter
 from compat._environment import bytecode
 from compat._environment.importing import package_directory
 from compat._registry.catalogue.parameters import Shape, shape_of
-from compat._registry.catalogue.records import is_left_out, model_of
+from compat._registry.catalogue.records import is_left_out, model_of, root_module
 
 UNREADABLE = shape_of("unreadable", ())
 # Finds the few files worth parsing. Indented lines count, for what is defined under an `if`.
@@ -60,7 +60,7 @@ def is_searchable(package: str) -> bool:
 
 @functools.cache
 def _files(package: str) -> dict[str, _File]:
-    package = "megatron.core" if package == "megatron" else package  # the rest is other packages
+    package = root_module(package)
     if (root := package_directory(package)) is None:
         return {}
     if isinstance(finder := pkgutil.get_importer(str(root)), zipimporter):

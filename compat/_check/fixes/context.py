@@ -9,10 +9,9 @@ from packaging.specifiers import SpecifierSet
 
 from compat._check.expressions import evaluate
 from compat._check.scope import Environment, Scope
+from compat._check.sources import DEFINITIONS
 from compat._check.values import Value
-from compat._registry.catalogue.queries import load
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 EXITS = (ast.Raise, ast.Return, ast.Continue, ast.Break)
 # By name, what binds it: an assignment or an import as a whole, or else the name's own node.
 Bindings = dict[str, list[ast.AST]]
@@ -61,17 +60,12 @@ class Context:
         return replace(self, releases={**self.releases, package: self.releases[package] & releases})
 
 
-def spell(package: str, releases: int) -> str:
-    catalog = load(package)
-    return f"{catalog.title} {catalog.releases.spell(releases)}"
-
-
 def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """As `ast.walk`, without entering functions and classes."""
     pending = list(nodes)
     while pending:
         yield (node := pending.pop())
-        if not isinstance(node, _DEFINITIONS):
+        if not isinstance(node, DEFINITIONS):
             pending += ast.iter_child_nodes(node)
 
 

@@ -20,6 +20,7 @@ from compat._check.settings import Group
 from compat._check.sources import (
     NOTEBOOK_SUFFIX,
     Unreadable,
+    absolute_path,
     check_syntax,
     parse,
     read_source,
@@ -76,7 +77,7 @@ class Fixer:
                 text = "" if path.suffix == NOTEBOOK_SUFFIX else read_source(path)
                 for module, names in _INDENTED_IMPORT.findall(text) + _ATTRIBUTE_TEST.findall(text):
                     self._probed[module.rpartition(".")[2]].update(re.findall(r"\w+", names))
-                if text and self._project.may_reach_upstream(_absolute(path), text):
+                if text and self._project.may_reach_upstream(absolute_path(path), text):
                     check_syntax(text)
                     self.files.append(path)
 
@@ -111,7 +112,7 @@ class Fixer:
         raise Unreadable("its fixes do not come to an end")
 
     def _plan(self, path: Path, text: str) -> list[Fix]:
-        path = _absolute(path)
+        path = absolute_path(path)
         scope, failures = self._project.analyze(path, text, parse(text))
         failing: dict[tuple[int, int], int] = defaultdict(int)
         for failure in failures:
@@ -130,10 +131,6 @@ class Fixer:
             and (can_call or fix.replacement in ("True", "False"))
             and not is_suppressed(source.lines, *_suppressible(fix))
         ]
-
-
-def _absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def _may_import_compat(path: Path, tree: ast.Module) -> bool:

@@ -17,6 +17,7 @@ from compat._check.idioms import recognize
 from compat._check.sources import callee_name, last_name
 from compat._check.values import PACKAGES, Constant, Upstream, Value, union, version_of
 from compat._registry.catalogue.queries import TITLES, load
+from compat._registry.catalogue.records import root_module
 from compat._registry.names import meaning_of
 
 _ABSENT = Version("0")  # what version helpers give for a package that is not installed
@@ -144,8 +145,7 @@ def fix_constant_gate(context: Context, node: ast.expr, gate: Gate) -> Fix | Non
     if is_present or gate.test(_ABSENT) == answer:
         code, advice = str(answer), "Remove it, with any code that it keeps from running."
     else:  # it still tells whether the package is installed
-        module = "megatron.core" if package == "megatron" else package  # others share `megatron`
-        code = f'compat.resolve("{module}", None) is {"not " * answer}None'
+        code = f'compat.resolve("{root_module(package)}", None) is {"not " * answer}None'
         advice = f"Use `{code}`."
     message = f"`{name}` is {str(answer).lower()} for every {TITLES[package]} {specifier}."
     return Fix("constant-gate", node, code, package, name, message, advice)

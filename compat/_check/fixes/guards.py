@@ -15,13 +15,13 @@ from compat._check.fixes.context import (
     bound_name,
     exits,
     find_bindings,
-    spell,
     walk_scope,
 )
 from compat._check.fixes.edits import Branch, Fix, Keep, Part, Write
 from compat._check.fixes.gates import read_gate
 from compat._check.fixes.imports import Import, read_imports, wrap, write_resolves
 from compat._check.sources import last_name
+from compat._registry.catalogue.queries import load
 
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 _ANY_ERROR = {"Exception", "BaseException"}
@@ -222,7 +222,7 @@ def _has_earlier_value(context: Context, node: ast.Try, item: Import, is_first: 
 def _risks(context: Context, imports: list[Import], is_tested: bool) -> Iterator[str]:
     for item in imports:
         if gained := context.releases[item.package] & item.resolves_on & ~item.works_on:
-            yield f"turns on code that the guard keeps off in {spell(item.package, gained)}"
+            yield f"turns on code that the guard keeps off in {load(item.package).describe(gained)}"
     for item in imports:
         if is_tested and item.may_be_none:
             yield f"takes {item.name} for missing if its value is None"

@@ -131,6 +131,10 @@ class Catalogue:
         self._records, self._parts = records, dict[str, Part]()
         self.entries = _Entries(self) if self.package == "transformers" else records.entries
 
+    def describe(self, releases: int) -> str:
+        """Such as "PEFT 0.17.0 to 0.18.1"."""
+        return f"{self.title} {self.releases.spell(releases)}"
+
     def part(self, key: str) -> Part:
         """The part that holds the key, or for a module its members."""
         model = model_of(key)

@@ -253,6 +253,11 @@ def _brief(version: Version) -> str:
     return str(version).removesuffix(".0")
 
 
+def root_module(package: str) -> str:
+    """The module that a package's catalog is about. Other distributions share `megatron`."""
+    return "megatron.core" if package == "megatron" else package
+
+
 def is_left_out(module: str) -> bool:
     """True of transformers' scripts and placeholders, TE's JAX side, and Megatron beyond Core."""
     return _LEFT_OUT.match(module) is not None
