@@ -4,10 +4,11 @@ Triton's own launch binds, specializes and checks every argument each time. For 
 takes longer than the kernel, so the GPU would wait for the host.
 """
 
+import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +16,110 @@ from torch import Tensor
 
 from compat._backends.kernels.configs import TMA_ALIGNMENT as TMA_ALIGNMENT
 from compat._backends.kernels.configs import TileConfig
+from compat._utils.torch import current_device
 
 Repeat = Callable[..., None]
 Run = Callable[..., None]
 _MAX_REPEATS = 4096
+_this_thread = threading.local()
+
+
+class Launch:
+    """A persistent kernel with its config and constants, which is called with its operands.
+
+    Operands are the kernel's first arguments: tensors, None, and numbers that it is not specialized
+    on, such as the number of rows. Their dtypes and alignment must be the same in every call.
+    `descriptors` has, by name, a TMA descriptor whose layout that operand takes.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        config: TileConfig,
+        device: torch.device,
+        descriptors: Mapping[str, Any] | None = None,
+        **constants: Any,
+    ) -> None:
+        names = list(kernel.arg_names)
+        blocks = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": config.block_k}
+        constants = blocks | constants
+        self.programs = programs(config, device)
+        self._kernel, self._config, self._index = kernel, config, device.index
+        self._constants = [constants[name] for name in names if name in constants]
+        self._descriptors = [(names.index(name), d) for name, d in (descriptors or {}).items()]
+        self._is_hip = bool(torch.version.hip)
+        self._compiled: dict[Hashable, Callable[[Sequence[Any]], None]] = {}
+
+    def __call__(self, *operands: Any) -> None:
+        if self._index is not None and self._index != current_device():
+            with torch.cuda.device(self._index):  # Triton launches on the current device
+                return self(*operands)
+        if self._descriptors and not hasattr(_this_thread, "has_context"):
+            # Descriptors need a CUDA context, which autograd's threads get only with a launch.
+            _this_thread.has_context = operands[0].new_zeros(1) is not None
+        specialization = tuple(map(_hip_kind if self._is_hip else type, operands))
+        if direct := self._compiled.get(specialization):
+            return direct(operands)
+        if (compiled := self._public(operands)) is not None:  # None under the interpreter
+            self._compiled[specialization] = self._direct(compiled, specialization)
+        return None
+
+    def _public(self, operands: Sequence[Any]) -> Any:
+        arguments = list(operands)
+        for at, descriptor in self._descriptors:
+            if operands[at] is not None:
+                arguments[at] = dataclasses.replace(descriptor, base=operands[at])
+        return self._kernel[(self.programs,)](
+            *arguments,
+            *self._constants,
+            num_warps=self._config.num_warps,
+            num_stages=self._config.num_stages,
+            enable_fp_fusion=True,  # Triton 3.9 warns unless told, and 3.10 leaves it off
+        )
+
+    def _direct(self, compiled: Any, specialization: Hashable) -> Callable[[Sequence[Any]], None]:
+        """Calls the compiled kernel's launcher as Inductor does, where this Triton has it so."""
+        import triton
+
+        try:
+            launcher, handles = compiled.run, (compiled.function, compiled.packed_metadata)
+            stream_of = triton.runtime.driver.active.get_current_stream
+            knobs = triton.knobs.runtime
+        except AttributeError:
+            return self._public
+        makers = [(at, _unchecked(descriptor)) for at, descriptor in self._descriptors]
+        grid, index, constants = self.programs, self._index, self._constants
+
+        def direct(operands: Sequence[Any]) -> None:
+            if getattr(knobs.launch_enter_hook, "calls", knobs.launch_enter_hook):  # a profiler
+                self._public(operands)
+                return
+            arguments = [*operands, *constants]
+            for at, make in makers:
+                if operands[at] is not None:
+                    arguments[at] = make(operands[at])
+            try:
+                launcher(grid, 1, 1, stream_of(index), *handles, None, None, None, *arguments)
+            except TypeError:  # it takes other arguments, and has launched nothing
+                self._compiled[specialization] = self._public
+                self._public(operands)
+
+        return direct
+
+
+def _hip_kind(operand: Any) -> Hashable:
+    """AMD's backend compiles 32-bit addressing for a tensor whose storage allows it."""
+    is_tensor = isinstance(operand, Tensor)
+    return operand.untyped_storage().nbytes() < 2**31 if is_tensor else type(operand)
+
+
+def _unchecked(descriptor: Any) -> Callable[[Tensor], Any]:
+    """A class of descriptors that are like this one but for their tensor, and skip its checks."""
+
+    def set_base(self: Any, base: Tensor) -> None:
+        self.base = base
+
+    return type("Descriptor", (type(descriptor),), {**vars(descriptor), "__init__": set_base})
 
 
 class Launcher:
