@@ -1,6 +1,7 @@
 """The activations that the kernels fuse, and recognizing one by what a function computes.
 
-To add one, add a row to `FUNCTIONS` and a branch to `activate` in `kernels/epilogues.py`.
+To add one, add a row to `FUNCTIONS` and to `GATED`, and a branch to `activate` in
+`kernels/epilogues.py`.
 """
 
 import math
@@ -19,6 +20,14 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
+}
+# The public names of the gated forms. A function's own name means that there is no gate.
+GATED = {
+    "swiglu": "silu",
+    "geglu": "gelu",
+    "geglu_tanh": "gelu_tanh",
+    "reglu": "relu",
+    "reglu2": "relu2",
 }
 # Small values tell GELU from its tanh form, which differ by 5e-4, and large ones show a clamp.
 _MAGNITUDES = (4.0, 1e2, 1e4)

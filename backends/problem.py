@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     format: str | None = None  # of a quantized weight
     recipe: str | None = None  # the capability that TE's recipe needs
     options: tuple[str, ...] = ()  # of the recipe, where they spare it a known fault
+    is_sequence: bool = False  # whether the weight is one tensor for each group
 
     @classmethod
     def of(cls, x: Tensor, groups: int, n: int) -> "Problem":
@@ -33,11 +34,17 @@ class Problem(NamedTuple):
         return cls(gpu_of(x), x.dtype, rows, groups, k, n)
 
     @classmethod
-    def of_call(cls, x: Tensor, weight: Tensor, recipe: object = None) -> "Problem":
-        groups, k, n = weight.shape
+    def of_call(
+        cls, x: Tensor, weight: Tensor | tuple[Tensor, ...], recipe: object = None
+    ) -> "Problem":
+        if isinstance(weight, Tensor):
+            (groups, k, n), is_sequence = weight.shape, False
+        else:
+            groups, (k, n), is_sequence = len(weight), weight[0].shape, True
         format = getattr(weight, "format", None)
         name = None if recipe is None else stateless_recipe_name(recipe)
-        return cls(gpu_of(x), x.dtype, x.shape[0], groups, k, n, format, name, options_of(recipe))
+        options = () if recipe is None else options_of(recipe)
+        return cls(gpu_of(x), x.dtype, x.shape[0], groups, k, n, format, name, options, is_sequence)
 
     @property
     def dtype_name(self) -> str:

@@ -41,6 +41,7 @@ _EXPORTS = {
     "_quant.scale_layouts": ["scale_offsets"],
     "_backends.grouped_gemm.api": ["grouped_mm", "explain_grouped_mm"],
     "_backends.grouped_gemm.third_party": ["register_backend"],
+    "_backends.moe.api": ["grouped_mlp", "moe_mlp"],
     "_backends.te_linear": ["use_te"],
     "_backends.integrations.transformers": ["use_experts"],
     "_backends.lora.patching": ["apply_lora", "remove_lora"],
@@ -69,6 +70,8 @@ if _TYPE_CHECKING:
     from compat._backends.lora.patching import remove_lora as remove_lora
     from compat._backends.lora.switching import disable_adapters as disable_adapters
     from compat._backends.lora.switching import set_adapter as set_adapter
+    from compat._backends.moe.api import grouped_mlp as grouped_mlp
+    from compat._backends.moe.api import moe_mlp as moe_mlp
     from compat._backends.quantized.weight import quantize as quantize
     from compat._backends.te_linear import use_te as use_te
     from compat._checkpoint.hooks import install_state_dict_hooks as install_state_dict_hooks

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compat._backends.layout import Weights
 from compat._backends.problem import Problem
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._registry import capabilities
@@ -21,6 +22,8 @@ class Backend(ABC):
     """
 
     name: str
+    # Whether `matmul` can read one matrix for each group where it is. They are never stacked.
+    takes_sequences = False
 
     @abstractmethod
     def obstacles(self, problem: Problem) -> list[str]:
@@ -31,7 +34,7 @@ class Backend(ABC):
         """Whether it reads the offsets on the host, and so waits for the GPU."""
 
     @abstractmethod
-    def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+    def matmul(self, x: Tensor, weight: Weights, offs: Tensor, bias: Tensor | None) -> Tensor:
         """`[M,K]` by `[E,K,N]` gives `[M,N]`, with zeros past the last offset."""
 
     @abstractmethod

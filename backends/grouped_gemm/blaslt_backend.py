@@ -16,7 +16,7 @@ from compat._backends.grouped_gemm.backend import (
 )
 from compat._backends.grouped_gemm.groups import PaddedGroups, finish_rows, group_sizes, safe_ends
 from compat._backends.grouped_gemm.torch_backend import dequantizing_matmul
-from compat._backends.layout import dense, dense_weight, padded_size, unpadded
+from compat._backends.layout import Weights, dense, dense_matrices, padded_size, shape_of, unpadded
 from compat._backends.problem import Problem, gpu_of
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._backends.split_k import is_at_risk, safe_ranges
@@ -44,6 +44,8 @@ _FP4_TENSORS = {
 
 
 class BlasLtBackend(TakesQuantized, TakesRecipes):
+    takes_sequences = True
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._library = GEMM_LIBRARIES[name]
@@ -75,14 +77,14 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
     def syncs(self, problem: Problem) -> bool:
         return True
 
-    def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
-        alignment, rows, n = self._library.row_alignment, len(x), weight.shape[2]
-        stored, transposed = dense_weight(weight, alignment)
+    def matmul(self, x: Tensor, weight: Weights, offs: Tensor, bias: Tensor | None) -> Tensor:
+        alignment, rows, n = self._library.row_alignment, len(x), shape_of(weight)[2]
+        matrices, transposed = dense_matrices(weight, alignment)
         out = x.new_empty(rows, padded_size(n, x, alignment))
         sizes = group_sizes(offs, rows)
         *results, unused = out.split(sizes)
         _grouped_gemm(
-            stored.unbind(),
+            matrices,
             dense(x, alignment).split(sizes),
             results,
             sizes[:-1],

@@ -13,7 +13,7 @@ from compat._backends.grouped_gemm.groups import (
     whole_block_ends,
     zero_empty_groups,
 )
-from compat._backends.layout import dense, dense_weight, padded_size, unpadded
+from compat._backends.layout import Weights, dense, dense_weight, padded_size, unpadded
 from compat._backends.problem import Problem, gpu_of
 from compat._backends.split_k import SHORTEST_AT_RISK
 from compat._registry import capabilities
@@ -35,7 +35,8 @@ class CublasLtGroupedBackend(Backend):
     def syncs(self, problem: Problem) -> bool:
         return False
 
-    def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+    def matmul(self, x: Tensor, weight: Weights, offs: Tensor, bias: Tensor | None) -> Tensor:
+        assert isinstance(weight, Tensor)
         alignment, n = _LIBRARY.row_alignment, weight.shape[2]
         ends = safe_ends(x, offs)
         stored, transposed = dense_weight(weight, alignment)

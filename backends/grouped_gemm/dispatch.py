@@ -187,6 +187,8 @@ def _obstacles(name: str, problem: Problem) -> list[str]:
     if problem.recipe and not isinstance(backend, TakesRecipes):
         return ["it follows no recipe"]
     obstacles = backend.obstacles(problem)
+    if problem.is_sequence and not backend.takes_sequences:
+        obstacles.append("it takes only a stacked weight, and no sequence of matrices")
     if problem.gpu and backend.syncs(problem) and _is_capturing():
         obstacles.append("it reads the offsets on the host, and a CUDA graph is being captured")
     return obstacles

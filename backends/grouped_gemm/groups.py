@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compat._backends.layout import aligned
+from compat._backends.layout import Weights, aligned, shape_of
 from compat._backends.split_k import LARGEST_BLOCK_K, is_at_risk
 from compat._utils.errors import InvalidValue, Unsupported
 
 _ALIGNMENT = 16  # bytes
-_checked_shapes: set[torch.Size] = set()
+_checked_shapes: set[tuple[int, ...]] = set()
 
 
 def group_sizes(offs: Tensor, rows: int) -> list[int]:
@@ -27,20 +27,21 @@ def group_sizes(offs: Tensor, rows: int) -> list[int]:
     else:
         fault = f"offs[{at}] is {ends[at]}, below {ends[at - 1] if at else 0}"
     raise InvalidValue(
-        f"grouped_mm: {fault}. `offs` holds each group's end, as `sizes.cumsum(0)` gives."
+        f"grouped_mm: {fault}. `offs` holds each group's end, as `counts.cumsum(0)` gives. "
+        "No count may be negative, and their sum may not exceed x's rows."
     )
 
 
-def check_first_call(x: Tensor, weight: Tensor, offs: Tensor) -> None:
+def check_first_call(x: Tensor, weight: Weights, offs: Tensor) -> None:
     """Warn of wrong offsets on the GPU, which kernels clamp, once for each shape of weight.
 
     That call compiles kernels anyway, and mistakes such as passing counts show on every call.
     """
-    if weight.shape in _checked_shapes or not offs.is_cuda:
+    if not offs.is_cuda or (shape := shape_of(weight)) in _checked_shapes:
         return
     if torch.cuda.is_current_stream_capturing():
         return
-    _checked_shapes.add(weight.shape)
+    _checked_shapes.add(shape)
     try:
         group_sizes(offs, len(x))
     except InvalidValue as error:

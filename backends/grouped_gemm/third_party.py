@@ -16,6 +16,7 @@ from compat._backends.grouped_gemm.groups import (
     whole_block_ends,
     zero_empty_groups,
 )
+from compat._backends.layout import Weights
 from compat._backends.problem import Problem, gpu_of
 from compat._backends.split_k import is_at_risk
 from compat._environment.report import Gpu
@@ -83,7 +84,8 @@ class _Registered(Backend):
     def syncs(self, problem: Problem) -> bool:
         return self._syncs
 
-    def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+    def matmul(self, x: Tensor, weight: Weights, offs: Tensor, bias: Tensor | None) -> Tensor:
+        assert isinstance(weight, Tensor)
         out = self._run(self._matmul, x, weight, offs, (len(x), weight.shape[2]))
         return finish_rows(out, safe_ends(x, offs), bias)
 

@@ -15,7 +15,7 @@ from compat._backends.grouped_gemm.groups import (
     safe_ends,
     zero_empty_groups,
 )
-from compat._backends.layout import dense, dense_weight
+from compat._backends.layout import Weights, dense, dense_weight, shape_of
 from compat._backends.problem import Problem
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._backends.split_k import wgrad
@@ -32,6 +32,7 @@ def uses_grouped_kernel(problem: Problem) -> bool:
     largest = max(problem.rows * max(problem.k, problem.n), problem.groups * problem.k * problem.n)
     return (
         problem.dtype == torch.bfloat16
+        and not problem.is_sequence
         and problem.groups <= _MAX_GROUPS
         and largest < 2**31  # it indexes some operands in int32
         and problem.has_aligned_rows(_ALIGNMENT)
@@ -41,6 +42,7 @@ def uses_grouped_kernel(problem: Problem) -> bool:
 
 class TorchBackend(TakesQuantized, TakesRecipes):
     name = "torch"
+    takes_sequences = True
 
     def obstacles(self, problem: Problem) -> list[str]:
         if problem.recipe == "mxfp4":
@@ -50,13 +52,14 @@ class TorchBackend(TakesQuantized, TakesRecipes):
     def syncs(self, problem: Problem) -> bool:
         return bool(problem.format or problem.recipe) or not uses_grouped_kernel(problem)
 
-    def matmul(self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
-        if uses_grouped_kernel(Problem.of(x, len(offs), weight.shape[2])):
+    def matmul(self, x: Tensor, weight: Weights, offs: Tensor, bias: Tensor | None) -> Tensor:
+        n = shape_of(weight)[2]
+        if isinstance(weight, Tensor) and uses_grouped_kernel(Problem.of(x, len(offs), n)):
             ends = safe_ends(x, offs)
             stored, transposed = dense_weight(weight, _ALIGNMENT)
             out = grouped_mm(dense(x, _ALIGNMENT), stored.mT if transposed else stored, ends)
             return finish_rows(out, ends, bias)
-        return _group_by_group(x, weight.__getitem__, weight.shape[2], offs, bias)
+        return _group_by_group(x, weight.__getitem__, n, offs, bias)
 
     def matmul_quantized(
         self, x: Tensor, weight: QuantizedWeight, offs: Tensor, bias: Tensor | None

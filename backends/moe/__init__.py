@@ -11,6 +11,7 @@
       down GEMM         [M,H]
       unpermute         [T,H], the sum of each token's rows
 
-`block.run_block` is the entry. `block.unfused` takes these steps in torch, and `passes.forward` in
-our kernels, which `fused` connects to autograd and `torch.compile`.
+`api` has the public ops. They and the integrations call `block.run_block`, or `block.run_sorted`
+for rows that need no sort, permute or unpermute. `unfused` takes the steps in torch, and
+`passes.forward` in our kernels, which `fused` connects to autograd and `torch.compile`.
 """

@@ -29,6 +29,8 @@ def fused(
 ) -> Tensor:
     """The block in our kernels. Sizes and ranks are multiples of 16."""
     up, down = experts.up, experts.down
+    assert isinstance(up.weight, Tensor)
+    assert isinstance(down.weight, Tensor)
     params = Params(
         up.weight, up.bias, up.lora_a, up.lora_b, down.weight, down.bias, down.lora_a, down.lora_b
     )

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compat._backends.activations import Activation
+from compat._backends.layout import Weights
 
 MULTIPLE = 16  # of sizes, for whole vector loads, and of ranks, for the matrix instructions
 
@@ -18,7 +19,7 @@ class Projection(NamedTuple):
     If the experts are transposed, the three matrices have their last two sizes swapped.
     """
 
-    weight: Tensor  # [E,outputs,inputs]
+    weight: Weights  # [E,outputs,inputs]
     bias: Tensor | None = None  # [E,outputs]
     lora_a: Tensor | None = None  # [E,R,inputs]
     lora_b: Tensor | None = None  # [E,outputs,R]
@@ -26,12 +27,24 @@ class Projection(NamedTuple):
 
 
 class Experts(NamedTuple):
-    up: Projection  # with the gate, if there is one
-    activation: Callable[[Tensor], Tensor]  # only an `Activation` can be fused
+    up: Projection  # with the gate, unless there is none or it is apart
+    activation: Activation | Callable[[Tensor], Tensor]  # only the former can be fused
     down: Projection
     is_transposed: bool = False
     # Takes each row's output and its expert, before the router's weight is applied.
     post_norm: Callable[[Tensor, Tensor], Tensor] | None = None
+    # If set, `up.weight` is the up half alone. Its bias and LoRA still span both, gate first.
+    gate: Weights | None = None
+
+
+class Plan(NamedTuple):
+    """What follows from the parameters' layouts, whatever the number of tokens."""
+
+    groups: int  # E
+    hidden: int  # H
+    device: torch.device
+    dtype: torch.dtype  # to compute in
+    is_fused: bool
 
 
 class Params(NamedTuple):

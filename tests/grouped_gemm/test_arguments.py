@@ -17,7 +17,7 @@ GOOD = {"x": torch.ones(6, 4), "weight": torch.ones(2, 4, 8), "offs": torch.tens
         ({"weight": torch.ones(4, 8)}, ValueError, r"weight must have shape \[E, K, N\]"),
         ({"weight": torch.ones(2, 8, 4)}, ValueError, r"differ in K.*pass weight\.mT"),
         ({"offs": torch.tensor([0, 2, 6])}, ValueError, "3 entries.*no leading zero"),
-        ({"offs": [2, 6]}, TypeError, "offs must be a tensor"),
+        ({"offs": 6}, TypeError, "offs must be a tensor or a list"),
         ({"offs": torch.tensor([2.0, 6.0])}, TypeError, "offs is torch.float32"),
         ({"bias": torch.ones(8)}, ValueError, r"bias must have shape \[E, N\]"),
         ({"bias": torch.ones(2, 4)}, ValueError, r"\[2, 8\], not \[2, 4\]"),
