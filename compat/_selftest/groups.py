@@ -23,7 +23,7 @@ from compat._quant.formats import WEIGHT_FORMATS
 from compat._registry import capabilities
 from compat._registry.kernel_support import GEMM_LIBRARIES
 from compat._registry.precision import recipe_name
-from compat._selftest.cases import checkpoints, experts, grouped_gemm, lora, quantized
+from compat._selftest.cases import checkpoints, expert_block, grouped_gemm, lora, quantized
 from compat._selftest.cases.experts import EXPERTS, QUANTIZED_EXPERTS
 from compat._selftest.cases.grouped_gemm import GEMMS, GRADIENTS, reference
 from compat._selftest.cases.lora import USUAL
@@ -103,7 +103,7 @@ def _of_backend(backend: str, device: str, blas: str) -> Iterator[Group]:
     needed, setting = needs.get(backend), (backend, device, torch.bfloat16)
     obstacles = partial(_gemm_obstacles, run := grouped_gemm.Runner(*setting))
     yield Group(f"grouped_mm/{backend}", GEMMS, run, obstacles, needed)
-    yield Group(f"experts/{backend}", EXPERTS, experts.Runner(*setting), obstacles, needed)
+    yield Group(f"experts/{backend}", EXPERTS, expert_block.Runner(*setting), obstacles, needed)
     needed = None if backend == blas else needed  # whose formats depend on the GPU
     for format in quantized.FORMATS if isinstance(BACKENDS[backend], TakesQuantized) else ():
         in_format, suite = quantized.Runner(*setting, format), Suite(QUANTIZED | QUANTIZED_EXPERTS)

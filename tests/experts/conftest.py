@@ -3,7 +3,7 @@ import torch
 
 import compat
 from compat._environment.report import Gpu
-from compat._selftest.cases.experts import Runner
+from compat._selftest.cases.expert_block import Runner
 
 # `triton/ARCH` runs the kernels on pointers, in that GPU's tile configs, on the GPU at hand.
 ON_GPU = ("auto", "torch", "cublaslt", "hipblaslt", "triton/gfx950")

@@ -2,14 +2,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compat._backends.activations import recognize
-from compat._selftest.cases.experts import ACTIVATIONS, halves
+from compat._backends.activations import FUNCTIONS, GATED, Activation, recognize
+from compat._selftest.cases.expert_block import ACTIVATIONS, halves
+
+EXPECTED = {
+    **{name: Activation(name, "none") for name in FUNCTIONS},
+    **{name: Activation(function, "halves") for name, function in GATED.items()},
+    "gpt-oss": Activation("silu", "interleaved", 1.5, 1.702, 1.0),
+}
 
 
-@pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name != "unknown"])
+@pytest.mark.parametrize("name", EXPECTED)
 def test_each_activation_is_told_from_the_others(name):
-    activation, function = ACTIVATIONS[name]
-    assert recognize(function, limits=[7.0, 1.5], alphas=[1.702]) == activation
+    assert recognize(ACTIVATIONS[name], limits=[7.0, 1.5], alphas=[1.702]) == EXPECTED[name]
+
+
+def test_each_function_has_a_gated_name():
+    assert set(GATED.values()) == set(FUNCTIONS)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from compat._selftest.cases.experts import EVERYTHING, EXPERTS, Case, with_gradients
+from compat._selftest.cases.expert_block import Case, with_gradients
+from compat._selftest.cases.experts import EVERYTHING, EXPERTS
 
 LORA = {"up_rank": 16, "down_rank": 16}
 

@@ -9,7 +9,7 @@ import torch
 from compat._backends.activations import Activation
 from compat._backends.moe.block import run_block
 from compat._backends.moe.operands import Experts, Projection
-from compat._selftest.cases.experts import Case, in_float64, with_gradients
+from compat._selftest.cases.expert_block import Case, in_float64, with_gradients
 from compat._selftest.suite import error
 from tests.grouped_gemm.split_k import COUNTS, pose_as_faulty
 

@@ -7,7 +7,7 @@ import torch
 import triton
 
 import compat
-from compat._selftest.cases.experts import Case, Runner, with_gradients
+from compat._selftest.cases.expert_block import Case, Runner, with_gradients
 from compat._selftest.suite import error
 from tests.lora.models import as_if_trained
 

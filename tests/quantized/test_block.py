@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from compat._selftest.cases.experts import SMALL, with_gradients, with_quantized_weights
+from compat._selftest.cases.expert_block import with_gradients
+from compat._selftest.cases.experts import SMALL, with_quantized_weights
 
 
 @pytest.mark.parametrize(

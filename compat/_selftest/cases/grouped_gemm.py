@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from compat._selftest.suite import Suite, assert_close, expect, skip_for, skip_i
 Operands = tuple[Tensor, Tensor, Tensor, Any]  # x, weight, offs, and a bias or None
 UNEVEN = [13, 0, 200, 1, 51]
 GRADIENTS = ("x's gradient", "the weight's gradient", "the bias's gradient")
+PLACEMENTS = ("apart", "reversed")
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,7 @@ class Runner:
     device: str
     dtype: torch.dtype  # the 16-bit type to use where the case is not about dtypes
 
-    def __call__(
-        self, x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None = None
-    ) -> Tensor:
+    def __call__(self, x: Tensor, weight: Any, offs: Tensor, bias: Tensor | None = None) -> Tensor:
         return compat.grouped_mm(x, weight, offs, bias=bias, backend=self.backend)
 
     def operands(
@@ -52,6 +51,14 @@ class Runner:
         biases = random(len(sizes), n).requires_grad_() if bias else None
         return x.requires_grad_(), weight.requires_grad_(), ends_of(sizes, self.device), biases
 
+    def sequence(self, weight: Tensor, placement: str = "apart") -> list[Tensor]:
+        """The weight as one matrix for each group. Skips the case if the backend takes none."""
+        matrices = [matrix.requires_grad_() for matrix in placed(weight, placement)]
+        x, counts = weight.new_empty(1, weight.shape[1]), [0] * len(weight)
+        explanation = compat.explain_grouped_mm(x, matrices, counts=counts, backend=self.backend)
+        skip_for(explanation.obstacles.get(self.backend, ()))
+        return matrices
+
 
 def ends_of(sizes: Sequence[int], device: str) -> Tensor:
     return torch.tensor(sizes, device=device, dtype=torch.int32).cumsum(0).int()
@@ -71,6 +78,26 @@ def spread(tensor: Tensor, dim: int, step: int = 1, margin: int = 0) -> Tensor:
     filler = torch.nan if tensor.is_floating_point() else -1
     view = tensor.new_full(shape, filler)[tuple(window)].copy_(tensor.detach())
     return view.requires_grad_(tensor.requires_grad)
+
+
+def placed(stacked: Tensor, placement: str) -> list[Tensor]:
+    """Copies of the matrices, with their strides, at addresses that no stacked tensor would give.
+
+    They are allocated "apart" in a shuffled order, or are views of one buffer, "reversed" and with
+    uneven gaps of NaN.
+    """
+    sources, size = stacked.detach().unbind(), stacked[0].numel()
+    if placement == "apart":
+        buffers = sorted((stacked.new_empty(size) for _ in sources), key=Tensor.data_ptr)
+        buffers = buffers[1::2] + buffers[::2]
+    else:
+        starts = [index * (size + 64 * index) for index in reversed(range(len(sources)))]
+        flat = stacked.new_full((starts[0] + size,), torch.nan)
+        buffers = [flat[start : start + size] for start in starts]
+    return [
+        buffer.as_strided(source.shape, source.stride()).copy_(source).detach()
+        for buffer, source in zip(buffers, sources, strict=True)
+    ]
 
 
 def reference(x: Tensor, weight: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -112,6 +139,26 @@ def assert_conforms(
     for at, actual, exact_grad in zip(wanted, grads, exact_grads, strict=True):
         assert_close(actual, exact_grad, tolerance, GRADIENTS[at])
     return grads
+
+
+def assert_sequence_conforms(
+    function: Callable[..., Tensor], x: Tensor, matrices: Sequence[Tensor], offs: Tensor, bias: Any
+) -> tuple[Tensor, ...]:
+    """As `assert_conforms`, and return the gradients of the matrices that train."""
+    out = function(x, matrices, offs, bias)
+    grad, trained = random_gradient(out, offs), [matrix.requires_grad for matrix in matrices]
+    stacked = torch.stack(list(matrices))
+    exact = [tensor.detach().double().requires_grad_() for tensor in (x, stacked, bias)]
+    expected = reference(exact[0], exact[1], offs, exact[2])
+    assert_close(out, expected)
+
+    grads = torch.autograd.grad(out, [x, bias, *compress(matrices, trained)], grad)
+    x_grad, weight_grad, bias_grad = torch.autograd.grad(expected, exact, grad.double())
+    assert_close(grads[0], x_grad, name=GRADIENTS[0])
+    assert_close(grads[1], bias_grad, name=GRADIENTS[2])
+    for actual, wanted in zip(grads[2:], compress(weight_grad, trained), strict=True):
+        assert_close(actual, wanted, name=GRADIENTS[1])
+    return grads[2:]
 
 
 def step(function: Callable[..., Tensor], operands: Operands, grad: Tensor) -> list[Tensor]:
@@ -230,6 +277,71 @@ def a_second_call_of_one_layout_uses_its_own_operands(
 def int64_offsets(run: Runner, on_host: bool) -> None:
     x, weight, offs, bias = run.operands(UNEVEN, unused=4)
     assert_conforms(run, x, weight, offs.to("cpu" if on_host else x.device).long(), bias)
+
+
+@GEMMS.case(
+    groups={
+        "counts": lambda counts: {"counts": counts},
+        "counts on the host": lambda counts: {"counts": counts.cpu().long()},
+        "a list of counts": lambda counts: {"counts": counts.tolist()},
+        "a list of offs": lambda counts: {"offs": counts.cumsum(0).tolist()},
+    }
+)
+def groups_given_as(run: Runner, groups: Callable[[Tensor], dict[str, Any]]) -> None:
+    keywords = groups(torch.tensor(UNEVEN, device=run.device, dtype=torch.int32))
+
+    def multiply(x: Tensor, weight: Tensor, _: Tensor, bias: Tensor) -> Tensor:
+        return compat.grouped_mm(x, weight, bias=bias, backend=run.backend, **keywords)
+
+    assert_conforms(multiply, *run.operands(UNEVEN, unused=4))
+
+
+@GEMMS.case(placement=PLACEMENTS, transposed=_STORED)
+def a_sequence_of_matrices(run: Runner, placement: str, transposed: bool) -> None:
+    x, weight, offs, bias = run.operands(UNEVEN, 272, 304, unused=3, transposed=transposed)
+    matrices = run.sequence(weight, placement)
+    for grad in assert_sequence_conforms(run, x, matrices, offs, bias):
+        expect(grad.stride() == matrices[0].stride(), "a matrix's gradient has other strides")
+
+
+@GEMMS.case(
+    sizes={
+        "unaligned": (UNEVEN, 7, 3),
+        "one group": ([9], 64, 48),
+        "no rows": ([0, 0], 64, 48),
+        "no columns": (UNEVEN, 8, 0),
+    }
+)
+def a_sequence_of_any_size(run: Runner, sizes: tuple[list[int], int, int]) -> None:
+    x, weight, offs, bias = run.operands(*sizes)
+    assert_sequence_conforms(run, x, run.sequence(weight), offs, bias)
+
+
+@GEMMS.case()
+def a_sequence_with_frozen_matrices(run: Runner) -> None:
+    x, weight, offs, bias = run.operands(UNEVEN)
+    matrices = run.sequence(weight)
+    for frozen in ((0, 3), range(len(matrices))):
+        for group in frozen:
+            matrices[group].requires_grad_(False)
+        assert_sequence_conforms(run, x, matrices, offs, bias)
+
+
+@GEMMS.case()
+def a_sequence_of_mixed_strides(run: Runner) -> None:
+    x, weight, offs, bias = run.operands(UNEVEN)
+    matrices = run.sequence(weight)
+    matrices[2], matrices[4] = matrices[2].T.contiguous().T, spread(matrices[4], -1, margin=1)
+    assert_sequence_conforms(run, x, matrices, offs, bias)
+
+
+@GEMMS.case()
+def a_second_sequence_of_one_layout_uses_its_own_matrices(run: Runner) -> None:
+    x, weight, offs, bias = run.operands(UNEVEN)
+    matrices = run.sequence(weight)
+    assert_sequence_conforms(run, x, matrices, offs, bias)
+    matrices[2], matrices[4] = matrices[4], -matrices[2]
+    assert_sequence_conforms(run, x, matrices, offs, bias)
 
 
 @GEMMS.case()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import compat
-from compat._selftest.cases.experts import Tensors, halves
+from compat._selftest.cases.expert_block import Tensors, halves
 from compat._selftest.cases.recipes import RECIPES, is_fp4, precision, recipe_named, weights_held_in
 from compat._selftest.suite import Suite, assert_same, assert_within, error, expect
 
