@@ -8,6 +8,7 @@ import triton
 
 import compat
 from compat._selftest.cases.expert_block import Case, Runner, with_gradients
+from compat._selftest.cases.experts import SORTED_WITH_ALL, WEIGHT_FORMS
 from compat._selftest.suite import error
 from tests.lora.models import as_if_trained
 
@@ -100,6 +101,27 @@ def test_a_cuda_graph_follows_new_routing():
     topk_ids.copy_(case.topk_ids("cuda"))
     graph.replay()
     torch.testing.assert_close(replayed, run(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [SORTED_WITH_ALL, WEIGHT_FORMS["a pair of [E,N,K]"], WEIGHT_FORMS["matrices of [N,K]"]],
+    ids=["stacked", "pair", "sequence"],
+)
+def test_a_cuda_graph_follows_new_counts(case):
+    tensors, counts = case.tensors("cuda", torch.bfloat16), case.routing("cuda")
+
+    def run():
+        out = case.block(tensors, counts, "auto")
+        return out.detach(), torch.autograd.grad(out.square().sum(), [*tensors.values()])
+
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = run()
+    for sizes in (case.counts[::-1], (0, 130, 7, 0)):
+        counts.copy_(torch.tensor(sizes))
+        graph.replay()
+        torch.testing.assert_close(replayed, run(), rtol=0, atol=0)
 
 
 @pytest.mark.xdist_group("huge")

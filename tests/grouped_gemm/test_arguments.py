@@ -7,6 +7,7 @@ import torch
 import compat
 from compat._backends.grouped_gemm import groups
 
+MATRIX = torch.ones(4, 8)
 GOOD = {"x": torch.ones(6, 4), "weight": torch.ones(2, 4, 8), "offs": torch.tensor([2, 6])}
 
 
@@ -19,6 +20,21 @@ GOOD = {"x": torch.ones(6, 4), "weight": torch.ones(2, 4, 8), "offs": torch.tens
         ({"offs": torch.tensor([0, 2, 6])}, ValueError, "3 entries.*no leading zero"),
         ({"offs": 6}, TypeError, "offs must be a tensor or a list"),
         ({"offs": torch.tensor([2.0, 6.0])}, TypeError, "offs is torch.float32"),
+        ({"offs": [2.0, 6.0]}, TypeError, "offs must hold ints, not float"),
+        ({"offs": None}, TypeError, "exactly one of.*neither"),
+        ({"counts": [2, 4]}, TypeError, "exactly one of.*both"),
+        ({"offs": None, "counts": [6]}, ValueError, "1 entries.*2 groups"),
+        ({"offs": None, "counts": torch.ones(2)}, TypeError, "counts is torch.float32"),
+        ({"offs": None, "counts": torch.ones(1, 2).int()}, ValueError, r"counts must have shape"),
+        ({"weight": None}, TypeError, r"or a list of \[K, N\] matrices, not NoneType"),
+        ({"weight": []}, ValueError, "weight is empty"),
+        ({"weight": [MATRIX, None]}, TypeError, r"weight\[1\] must be a tensor"),
+        ({"weight": [MATRIX[None]] * 2}, ValueError, r"weight\[0\] must have shape \[K, N\]"),
+        ({"weight": [MATRIX, MATRIX.T]}, ValueError, r"weight\[1\] is \[8, 4\].*one shape"),
+        ({"weight": [MATRIX, MATRIX.to("meta")]}, ValueError, "one device"),
+        ({"weight": [MATRIX, MATRIX.half()]}, TypeError, "one dtype"),
+        ({"weight": [MATRIX.half()] * 2}, TypeError, "torch.autocast"),
+        ({"weight": [MATRIX.T] * 2}, ValueError, r"each matrix's \.mT"),
         ({"bias": torch.ones(8)}, ValueError, r"bias must have shape \[E, N\]"),
         ({"bias": torch.ones(2, 4)}, ValueError, r"\[2, 8\], not \[2, 4\]"),
         ({"bias": torch.ones(2, 8).half()}, TypeError, "bias is torch.float16 and x is"),

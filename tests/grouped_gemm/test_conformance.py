@@ -132,3 +132,10 @@ def test_bad_offsets_on_the_host_are_refused(run, ends, fault):
     x, weight, _, _ = run.operands([10, 10, 10])
     with pytest.raises(ValueError, match=fault):
         run(x, weight, torch.tensor(ends))
+
+
+@pytest.mark.parametrize("counts", [[9, -5, 26], [10, 10, 11]], ids=str)
+def test_bad_counts_on_the_host_are_refused(run, counts):
+    x, weight, _, _ = run.operands([10, 10, 10])
+    with pytest.raises(ValueError, match="No count may be negative"):
+        compat.grouped_mm(x, weight, counts=counts, backend=run.backend)

@@ -70,6 +70,31 @@ def test_auto_leaves_a_syncing_backend_during_a_capture():
     assert_graph_follows_new_offsets(run, operands)
 
 
+@pytest.mark.parametrize("is_sequence", [False, True], ids=["stacked", "sequence"])
+def test_a_cuda_graph_follows_new_counts(is_sequence):
+    run = Runner("auto", "cuda", torch.bfloat16)
+    x, weight, _, _ = run.operands(UNEVEN, transposed=True)
+    matrices = run.sequence(weight) if is_sequence else [weight]
+    counts, grad = torch.tensor(UNEVEN, device="cuda"), torch.randn(len(x), 48).to(x)
+
+    def run_step():
+        out = compat.grouped_mm(x, matrices if is_sequence else weight, counts=counts)
+        x_grad, *weight_grads = torch.autograd.grad(out, [x, *matrices], grad)
+        return out.detach(), x_grad, torch.stack(weight_grads).view(weight.shape)
+
+    run_step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = run_step()
+    exact = [tensor.detach().double().requires_grad_() for tensor in (x, weight)]
+    for sizes in (UNEVEN[::-1], [0, 130, 0, 7, 64]):
+        counts.copy_(torch.tensor(sizes))
+        graph.replay()
+        out = reference(*exact, counts.cumsum(0))
+        expected = [out, *torch.autograd.grad(out, exact, grad.double())]
+        for actual, wanted in zip(results, expected, strict=True):
+            assert_close(actual, wanted)
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_offsets_on_the_host_cannot_be_captured():
     run = Runner("auto", "cuda", torch.bfloat16)

@@ -16,7 +16,7 @@ from compat._backends.problem import Problem
 from compat._environment.report import Gpu
 from compat._quant.formats import FORMATS
 from compat._registry.kernel_support import te_drops_split_k_tail
-from compat._selftest.cases.grouped_gemm import Runner, assert_conforms
+from compat._selftest.cases.grouped_gemm import Runner, assert_conforms, assert_sequence_conforms
 from compat._te.recipes import quantizers_of, rowwise_quantizer
 from tests.grouped_gemm.split_k import last_row_gradients, pose_as_faulty
 
@@ -113,6 +113,14 @@ def test_fprop_dgrad_and_wgrad_reach_the_extension_correctly(
     monkeypatch.setattr(dispatch.BACKENDS[name], "obstacles", lambda problem: [])
     run = Runner(name, "cpu", torch.float32)
     assert_conforms(run, *run.operands([0, 13, 0, 51], k, n, unused=3, transposed=transposed))
+
+
+@pytest.mark.parametrize(("k", "n", "transposed"), [(16, 24, False), (16, 24, True), (7, 5, True)])
+def test_a_sequence_reaches_the_extension_correctly(te_on_cpu, monkeypatch, k, n, transposed):
+    monkeypatch.setattr(dispatch.BACKENDS["cublaslt"], "obstacles", lambda problem: [])
+    run = Runner("cublaslt", "cpu", torch.float32)
+    x, weight, offs, bias = run.operands([0, 13, 0, 51], k, n, unused=3, transposed=transposed)
+    assert_sequence_conforms(run, x, run.sequence(weight), offs, bias)
 
 
 @pytest.mark.parametrize("name", ["cublaslt", "cublaslt_grouped"])

@@ -16,10 +16,11 @@ from compat._selftest.cases.grouped_gemm import (
     Operands,
     Runner,
     obstacles_of,
+    placed,
     random_gradient,
 )
 from compat._selftest.cases.quantized import GROUPS
-from compat._selftest.suite import Suite, assert_close, assert_within, error, skip_for
+from compat._selftest.suite import Suite, assert_close, assert_same, assert_within, error, skip_for
 
 FP8_RECIPES = ("DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling")
 RECIPES = (*FP8_RECIPES, "MXFP8BlockScaling", "NVFP4BlockScaling")  # for TE's modules
@@ -101,6 +102,19 @@ def torch_computes_the_same_from_the_rounded_values(
     operands, recipe = run.operands(GROUPS, *size), recipe_named(name)
     actual, expected = (_gemms(operands, recipe, backend) for backend in (run.backend, "torch"))
     assert_within({key: error(actual[key], expected[key]) for key in expected}, 6e-3)
+
+
+@IN_RECIPE.case()
+def a_sequence_of_matrices_gives_what_their_stack_does(subject: tuple[Runner, str]) -> None:
+    run, recipe = subject[0], recipe_named(subject[1])
+    operands = x, weight, offs, _ = run.operands(GROUPS, 160, 416, transposed=True)
+    out, x_grad, weight_grad = _gemms(operands, recipe, run.backend).values()
+    frozen, *trained = placed(weight, "apart")
+    matrices = [frozen, *(matrix.requires_grad_() for matrix in trained)]
+    actual = compat.grouped_mm(x, matrices, offs, recipe=recipe, backend=run.backend)
+    torch.manual_seed(1)
+    grads = torch.autograd.grad(actual, [x, *trained], random_gradient(actual, offs))
+    assert_same([actual, *grads], [out, x_grad, *weight_grad[1:]])
 
 
 @IN_RECIPE.case(
