@@ -1,9 +1,12 @@
 """LoRA on TE's modules at rank 16 and 8192 tokens, forward and backward. Needs TE and PEFT.
 
 `lora.py` times `te.Linear` beside its peers, and `lora.py fused` the other modules.
+`lora.py host` times a size so small that only the host counts.
 """
 
+import statistics
 import sys
+import time
 from functools import partial
 
 import peft
@@ -15,6 +18,7 @@ import compat
 
 RANK, TOKENS = 16, 8192
 SIZES = ((4096, 4096), (4096, 14336), (2048, 2048))
+TINY_TOKENS, TINY_WIDTH = 64, 256
 EXPERTS = 8
 FUSED = {
     "LayerNormLinear": ((4096, 6144), {"normalization": "RMSNorm"}),
@@ -40,20 +44,24 @@ def ours(layer, **options):
     return with_trained(layer)
 
 
+def pefts(layer, in_fp32=False):
+    wrapped = peft.get_peft_model(
+        torch.nn.ModuleDict({"layer": layer}),
+        peft.LoraConfig(r=RANK, target_modules=["layer"]),
+        autocast_adapter_dtype=in_fp32,
+    )
+    return with_trained(wrapped.base_model.model["layer"])
+
+
 def contenders(inputs, outputs):
     def frozen():
         return module("Linear", inputs, outputs).requires_grad_(False)
 
     base, a, b = frozen(), module("Linear", inputs, RANK), module("Linear", RANK, outputs)
-    wrapped = peft.get_peft_model(
-        torch.nn.ModuleDict({"layer": frozen()}),
-        peft.LoraConfig(r=RANK, target_modules=["layer"]),
-        autocast_adapter_dtype=False,
-    )
     return {
         "Frozen base": (base, []),
         "Three `te.Linear`": with_trained(lambda x: base(x) + b(a(x) * 2.0), a, b),
-        "PEFT": with_trained(wrapped.base_model.model["layer"]),
+        "PEFT": pefts(frozen()),
         '`adapters="te"`': ours(frozen(), adapters="te"),
         "Ours": ours(frozen()),
     }
@@ -119,6 +127,51 @@ def fused():
     print_tables(rows, ("Frozen base", "Ours"))
 
 
+def host_us(steps, rounds=21, repeats=25):
+    """Each one's median wall time. Short rounds in turn spread the host's noise evenly."""
+    times = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            for _ in range(repeats):
+                step()
+            torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) / repeats * 1e6)
+    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+
+def tiny_step(forward, trained, autocast):
+    x, grad = random(TINY_TOKENS, TINY_WIDTH).requires_grad_(), random(TINY_TOKENS, TINY_WIDTH)
+    run = torch.autocast("cuda", torch.bfloat16)(forward) if autocast else forward
+
+    def step():
+        run(x).backward(grad)
+        for tensor in (x, *trained):
+            tensor.grad = None
+
+    return step
+
+
+def host():
+    size, like = (TINY_WIDTH, TINY_WIDTH), {"device": "cuda", "dtype": torch.bfloat16}
+    layers = {
+        "te.Linear": partial(module, "Linear", *size),
+        "nn.Linear": partial(torch.nn.Linear, *size, bias=False, **like),
+    }
+    print_header("µs", "Frozen base", "PEFT", "Ours", "What ours adds, over what PEFT adds")
+    for in_fp32 in (False, True):
+        for kind, new in layers.items():
+            entrants = {
+                "Frozen base": (new().requires_grad_(False), []),
+                "PEFT": pefts(new(), in_fp32),
+                "Ours": ours(new(), dtype=torch.float32 if in_fp32 else None),
+            }
+            steps = {name: tiny_step(*entrant, in_fp32) for name, entrant in entrants.items()}
+            base, theirs, own = times = host_us(steps).values()
+            label = f"`{kind}`, {'FP32 adapters under autocast' if in_fp32 else 'BF16'}"
+            print_row(label, *map(round, times), f"{(own - base) / (theirs - base):.2f}")
+
+
 if __name__ == "__main__":
     print_machine()
-    {"linear": linear, "fused": fused}[sys.argv[1] if sys.argv[1:] else "linear"]()
+    {"linear": linear, "fused": fused, "host": host}[sys.argv[1] if sys.argv[1:] else "linear"]()

@@ -36,27 +36,6 @@ def test_no_other_file_reaches_into_torch():
     assert [file for file in files if private.search(file.read_text())] == []
 
 
-@pytest.mark.parametrize("is_enabled", [False, True])
-def test_autocast(is_enabled):
-    with torch.autocast("cpu", enabled=is_enabled):
-        assert [function() for function in both("_is_any_autocast_enabled")] == [is_enabled] * 2
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_tracing_and_storage():
-    seen = []
-
-    def look(x):
-        tracing, storage = both("_is_tracing"), both("_has_storage")
-        seen.append([*(function() for function in tracing), *(function(x) for function in storage)])
-        return x + 1
-
-    look(torch.ones(2))
-    torch.vmap(look)(torch.ones(2, 2))
-    torch.jit._trace.trace(look, torch.ones(2), check_trace=False)  # not public in torch 2.16
-    assert seen == [[False, False, True, True], [False] * 4, [True] * 4]
-
-
 def test_trees():
     private, public = both("tree_leaves")
     assert private(TREE) == public(TREE)

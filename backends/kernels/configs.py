@@ -34,6 +34,8 @@ class TileConfig(NamedTuple):
 
 
 DENSE_LORA = {  # by the kernel's name in `dense_lora`
+    "shrink_expand": TileConfig(64, 128, 256, num_warps=4, num_stages=4),
+    "wgrads": TileConfig(128, 64, 16, num_warps=4, num_stages=4, programs_per_unit=2),
     "add": TileConfig(64, 128, 16, num_warps=4, num_stages=1, programs_per_unit=64),
     "dgrad_wgrad": TileConfig(64, 512, 16, num_warps=8, num_stages=3),
     "reduce_partials": TileConfig(8, 256, 16, num_warps=4, num_stages=1, programs_per_unit=4),

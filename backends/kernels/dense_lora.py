@@ -1,12 +1,128 @@
-"""A dense LoRA adapter's kernels. Each is bound by its one pass over a wide `[M,N]` tensor.
+"""A dense LoRA adapter's kernels. Each is bound by its passes over wide tensors, such as `[M,N]`.
 
-All operands are contiguous. `xa` is `[M,R]`, B is `[N,R]` and A is `[R,N]`. `BLOCK_K` covers R.
+`shrink_expand` and `wgrads` make the fewest launches, and the others the fewest passes. Operands
+are contiguous: `xa` is `[M,R]`, B `[N,R]` and A `[R,K]`. Without `BLOCK_R`, `BLOCK_K` covers R.
 """
 
 import triton
 import triton.language as tl
 
 from compat._backends.kernels.loaders import arange64
+
+
+@triton.jit(do_not_specialize=["M"])
+def shrink_expand(
+    out_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    first_ptr: tl.tensor,
+    second_ptr: tl.tensor,
+    xa_ptr: tl.tensor,
+    scale: tl.float32,
+    M: tl.int32,
+    K: tl.int32,
+    N: tl.int32,
+    R: tl.constexpr,
+    IS_FORWARD: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """`xa = x @ A.T`, then `out += scale * xa @ B.T`. Backward, it is `@ B` and then `@ A`.
+
+    Programs to spare share a block of rows: each computes its `xa`, and takes some of its columns.
+    """
+    dtype = x_ptr.dtype.element_ty
+    offs_r, tiles_m, splits = tl.arange(0, BLOCK_R), tl.cdiv(M, BLOCK_M), 1
+    if out_ptr is not None:
+        splits = tl.minimum(tl.maximum(tl.num_programs(0) // tiles_m, 1), tl.cdiv(N, BLOCK_N))
+    for tile in range(tl.program_id(0), tiles_m * splits, tl.num_programs(0)):
+        offs_m, split = arange64(tile // splits * BLOCK_M, BLOCK_M)[:, None], tile % splits
+        acc = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+        for off_k in range(0, K, BLOCK_K):
+            offs_k = off_k + tl.arange(0, BLOCK_K)
+            x = tl.load(x_ptr + offs_m * K + offs_k, (offs_m < M) & (offs_k < K), 0)
+            first = _load_factor(first_ptr, offs_k[:, None], offs_r[None, :], K, R, IS_FORWARD)
+            acc = tl.dot(x, first.to(dtype), acc)
+        xa = acc.to(dtype)
+        tl.store(xa_ptr + offs_m * R + offs_r, xa, (offs_m < M) & (offs_r < R) & (split == 0))
+        if out_ptr is not None:
+            for off_n in tl.range(split * BLOCK_N, N, splits * BLOCK_N, num_stages=3):
+                offs_n = (tl.multiple_of(off_n, BLOCK_N) + tl.arange(0, BLOCK_N))[None, :]
+                out_ptrs, mask = out_ptr + offs_m * N + offs_n, (offs_m < M) & (offs_n < N)
+                second = _load_factor(second_ptr, offs_n, offs_r[:, None], N, R, not IS_FORWARD)
+                out = scale * tl.dot(xa, second.to(dtype))
+                if ACCUMULATE:
+                    out += tl.load(out_ptrs, mask, 0)
+                tl.store(out_ptrs, out, mask)
+
+
+@triton.jit
+def _load_factor(
+    lora_ptr: tl.tensor,
+    offs_n: tl.tensor,
+    offs_r: tl.tensor,
+    N: tl.tensor,
+    R: tl.constexpr,
+    IS_A: tl.constexpr,
+) -> tl.tensor:
+    at = offs_r * N + offs_n if IS_A else offs_n * R + offs_r
+    return tl.load(lora_ptr + at, (offs_n < N) & (offs_r < R), 0)
+
+
+@triton.jit(do_not_specialize=["M"])
+def wgrads(
+    dlora_a_ptr: tl.tensor,
+    dlora_b_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    xa_ptr: tl.tensor,
+    dxa_ptr: tl.tensor,
+    scale: tl.float32,
+    M: tl.int32,
+    K: tl.int32,
+    N: tl.int32,
+    R: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """`scale * dxa.T @ x` and `scale * grad.T @ xa`. One program sums over all rows, in order."""
+    tiles_a = tl.cdiv(K, BLOCK_N)
+    for tile in range(tl.program_id(0), tiles_a + tl.cdiv(N, BLOCK_N), tl.num_programs(0)):
+        offs_r = tl.arange(0, BLOCK_K)
+        if tile < tiles_a:
+            offs_k = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+            acc = scale * _sum_rows(x_ptr, dxa_ptr, offs_k, offs_r, M, K, R, BLOCK_M)
+            mask = (offs_k[:, None] < K) & (offs_r < R)
+            tl.store(dlora_a_ptr + offs_k[:, None] + offs_r * K, acc, mask)
+        else:
+            offs_n = (tile - tiles_a) * BLOCK_N + tl.arange(0, BLOCK_N)
+            acc = scale * _sum_rows(grad_ptr, xa_ptr, offs_n, offs_r, M, N, R, BLOCK_M)
+            mask = (offs_n[:, None] < N) & (offs_r < R)
+            tl.store(dlora_b_ptr + offs_n[:, None] * R + offs_r, acc, mask)
+
+
+@triton.jit
+def _sum_rows(
+    wide_ptr: tl.tensor,
+    xa_ptr: tl.tensor,
+    offs_n: tl.tensor,
+    offs_r: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    R: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tl.tensor:
+    """`wide[:, offs_n].T @ xa`."""
+    acc = tl.zeros((offs_n.shape[0], offs_r.shape[0]), tl.float32)
+    for off_m in range(0, M, BLOCK_M):
+        offs_m = arange64(off_m, BLOCK_M)[:, None]
+        wide = tl.load(wide_ptr + offs_m * N + offs_n, (offs_m < M) & (offs_n < N), 0)
+        xa = tl.load(xa_ptr + offs_m * R + offs_r, (offs_m < M) & (offs_r < R), 0)
+        acc = tl.dot(wide.T, xa, acc)
+    return acc
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -33,8 +149,7 @@ def add(
         out_ptrs, mask = out_ptr + offs_m * N + offs_n, (offs_m < M) & (offs_n < N)
         out = tl.load(out_ptrs, mask, 0)
         a = tl.load(xa_ptr + offs_m * R + offs_r[None, :], (offs_m < M) & (offs_r < R), 0)
-        at = offs_n * R + offs_r[:, None] if IS_B else offs_r[:, None] * N + offs_n
-        b = tl.load(lora_ptr + at, (offs_r[:, None] < R) & (offs_n < N), 0)
+        b = _load_factor(lora_ptr, offs_n, offs_r[:, None], N, R, not IS_B)
         tl.store(out_ptrs, out + scale * tl.dot(a, b), mask)
 
 

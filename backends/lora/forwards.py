@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.overrides import has_torch_function
 
 from compat._backends.expert_modules import run_module
 from compat._backends.grouped_gemm.api import grouped_mm
-from compat._backends.lora import gemm
+from compat._backends.lora import gemm, one_node
 from compat._backends.lora.sites import Kind
 from compat._backends.lora.subclasses import Forward, around_te
 from compat._backends.lora.update import (
@@ -22,15 +23,16 @@ from compat._backends.lora.update import (
     expand,
     expand_dtype,
     shrink,
+    shrink_dtype,
     shrink_operands,
 )
 from compat._backends.moe.operands import cast, with_padded_rank
 from compat._registry.symbols import resolve
 from compat._te.mlp import activation_kernels, halves_of
 from compat._utils.errors import Unsupported
-from compat._utils.torch import is_any_autocast_enabled
 from compat._utils.wrapping import has_foreign_forward
 
+_TORCH_FORWARD = nn.Linear.forward  # before any later patch of the class
 _RETURNS_NORMED = "return_layernorm_output"
 # With these, GroupedLinear writes its output elsewhere, or its rows do not follow `m_splits`.
 _REFUSED_KEYWORDS = ("out", "dgrad_out", "unpad_output", "actual_m_splits", "permute_free_metadata")
@@ -159,24 +161,29 @@ def has_fast_path(layer: nn.Module, forward: Any, x: Any, lora_a: Tensor, lora_b
     return (
         isinstance(x, Tensor)
         and gemm.can_fuse(x, lora_a, lora_b)
-        and x.requires_grad
-        and x.dtype == lora_a.dtype == lora_b.dtype
-        and not lora_a.is_meta
-        and not is_any_autocast_enabled()
         and getattr(forward, "func", None)
-        is (nn.Linear if isinstance(layer, nn.Linear) else resolve("Linear")).forward
+        is (_TORCH_FORWARD if isinstance(layer, nn.Linear) else resolve("Linear").forward)
+        and x.dtype == shrink_dtype(x, lora_a)
+        and not lora_a.is_meta
+        and one_node.is_small(x, lora_a, lora_b)
     )
 
 
 def fast_path(
     layer: Any, forward: Forward, x: Tensor, lora_a: Tensor, lora_b: Tensor, scaling: float, kw: Any
 ) -> Any:
-    """One plain adapter on a stock Linear. On a small, CPU-bound layer `_linear` is 10% slower."""
-    x, xa = gemm.fused_shrink(x, lora_a)
+    """One plain adapter on a small stock Linear, whose time is the host's."""
+    if type(layer) is nn.Linear and not kw:
+        weight, bias = layer.weight, layer.bias
+        is_frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
+        is_plain = type(weight) is nn.Parameter and not has_torch_function((x, bias))
+        if is_frozen and is_plain and weight.dtype == x.dtype:
+            return one_node.apply(x, lora_a, lora_b, scaling, None, weight, bias)
     out = forward(x, **kw)
-    if type(out) is Tensor and out.is_contiguous():
-        return gemm.fused_expand(out, xa, lora_b, scaling)
-    return _expand_first(out, [(Update(layer, lora_a, lora_b, scaling), xa, True)])
+    if type(out) is Tensor and out.dtype == x.dtype and out.is_contiguous():
+        return one_node.apply(x, lora_a, lora_b, scaling, out)
+    update = Update(layer, lora_a, lora_b, scaling)
+    return _expand_first(out, [Pending(update, x, in_place=True, is_deferred=True)])
 
 
 FORWARDS: dict[Kind | None, Forward] = {

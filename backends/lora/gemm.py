@@ -4,7 +4,7 @@
 
 R is small, so the time goes into reading and writing `out` and x's gradient. `fused_shrink` and
 `fused_expand` accumulate into those in place, which saves two passes over each. `linear` is for
-calls that cannot do so. Small layers are CPU-bound, so all three keep their Python to a minimum.
+calls that cannot do so. Most small calls take `one_node` instead.
 """
 
 import functools
@@ -16,23 +16,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compat._backends.grouped_gemm.autograd import is_plain
-from compat._backends.kernels import launch
-from compat._backends.kernels.configs import DENSE_LORA, next_power_of_2
+from compat._backends.kernels.configs import DENSE_LORA, TMA_ALIGNMENT, next_power_of_2
+from compat._backends.kernels.launch import Launch, programs
 from compat._backends.split_k import token_ranges, wgrad
 from compat._environment.gpus import torch_gpu
 from compat._registry.kernel_support import adapter_kernels_are_faster, triton_obstacles
 from compat._te.weights import high_precision
-from compat._utils.torch import current_device, has_storage, in_forward_ad, is_jit_tracing
+from compat._utils.torch import in_forward_ad
 
 _MIN_ROWS = 1024  # fewer gain too little to be worth a compile
 _MAX_ROWS = 2**24  # keeps offsets into `xa` within int32
 _MAX_RANK = 64
 _MAX_ONE_PASS_RANK = 32  # above it, the partial sums cost more traffic than a second pass
+MIN_BLOCK_RANK = 16  # of `tl.dot`
+# TorchScript is being removed, and with no tracer nothing is traced.
+_is_jit_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 def can_fuse(x: Tensor, lora_a: Tensor, lora_b: Tensor) -> bool:
     """Whether these are plain tensors in a call that nothing traces or transforms."""
-    return is_plain(x, lora_a, lora_b) and not in_forward_ad() and not is_jit_tracing()
+    return is_plain(x, lora_a, lora_b) and not in_forward_ad() and not _is_jit_tracing()
 
 
 class _Shrink(torch.autograd.Function):
@@ -71,12 +74,11 @@ class _Expand(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         xa, lora_b = ctx.saved_tensors
         plan = None if torch.is_grad_enabled() else ctx.plan  # the kernels have no double backward
-        return grad, *_dgrad_and_wgrad(plan, grad, xa, lora_b, ctx.scaling), None
+        return grad, *dgrad_and_wgrad(plan, grad, xa, lora_b, ctx.scaling), None
 
 
-# These skip `Function.apply`, which only prepares for the transforms that `can_fuse` rules out.
-fused_shrink: Callable[..., tuple[Tensor, Tensor]] = super(torch.autograd.Function, _Shrink).apply
-fused_expand: Callable[..., Tensor] = super(torch.autograd.Function, _Expand).apply
+fused_shrink: Callable[..., tuple[Tensor, Tensor]] = _Shrink.apply
+fused_expand: Callable[..., Tensor] = _Expand.apply
 
 
 def linear(x: Tensor, weight: Tensor, out: Tensor | None = None, scaling: float = 1.0) -> Tensor:
@@ -117,74 +119,76 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 class Plan:
-    """The cached kernel launches for one N (or K) and one rank, at any M."""
+    """The launches for one N (or K) and one rank, at any M."""
 
     def __init__(self, device: torch.device, n: int, rank: int) -> None:
-        block_k = max(16, next_power_of_2(rank))
-        self._configs = {
-            name: config._replace(block_k=block_k) for name, config in DENSE_LORA.items()
-        }
-        config = self._configs["dgrad_wgrad"]
-        config = self._configs["dgrad_wgrad"] = config._replace(
-            block_n=config.block_n * 16 // block_k
-        )
-        self._device, self.n, self.rank = device, n, rank
-        self.splits_n = -(-n // config.block_n)
-        self.splits_m = max(1, launch.programs(config, device) // self.splits_n)
-        self._launches: dict[tuple[str, tuple[Any, ...]], Callable[..., None]] = {}
-
-    def run(self, name: str, operands: tuple[Any, ...], *constants: Any) -> None:
-        if relaunch := self._launches.get((name, constants)):
-            relaunch(*operands)
-            return
         from compat._backends.kernels import dense_lora  # late, since Triton may be missing
 
-        kernel, config, device = getattr(dense_lora, name), self._configs[name], self._device
-        self._launches[name, constants] = launch.launch(
-            kernel, config, device, operands, *constants
-        )
+        block_k = block_rank(rank)
+
+        def launch(name: str, **constants: Any) -> Launch:
+            config = DENSE_LORA[name]._replace(block_k=block_k)
+            return Launch(getattr(dense_lora, name), config, device, N=n, R=rank, **constants)
+
+        self.n, self.rank = n, rank
+        self.add_a, self.add_b = launch("add", IS_B=False), launch("add", IS_B=True)
+        config = DENSE_LORA["dgrad_wgrad"]
+        block_n = config.block_n * MIN_BLOCK_RANK // block_k
+        self.splits_n = -(-n // block_n)
+        self.splits_m = max(1, programs(config, device) // self.splits_n)
+        self.dgrad_wgrad = launch("dgrad_wgrad", splits_m=self.splits_m, BLOCK_N=block_n)
+        self.reduce = launch("reduce_partials", splits_m=self.splits_m, splits_n=self.splits_n)
+
+
+def block_rank(rank: int) -> int:
+    return max(MIN_BLOCK_RANK, next_power_of_2(rank))
 
 
 def plan_for(tensor: Tensor, rank: int) -> Plan | None:
     """The plan for `x` or `out`, and for its gradient. None where torch's GEMMs are to run."""
-    n, index = tensor.shape[-1], tensor.get_device()
-    if index < 0 or not _MIN_ROWS * n <= tensor.numel() <= _MAX_ROWS * n:
+    n = tensor.shape[-1]
+    if not _MIN_ROWS * n <= tensor.numel() <= _MAX_ROWS * n:
         return None
-    return _plan(index, tensor.dtype, n, rank) if index == current_device() else None
+    return _plan(tensor.get_device(), tensor.dtype, n, rank)
 
 
 @functools.cache
 def _plan(index: int, dtype: torch.dtype, n: int, rank: int) -> Plan | None:
-    if dtype.itemsize != 2 or n % 16 or rank > _MAX_RANK:
+    device = kernel_device(index, dtype, rank, n)
+    return Plan(device, n, rank) if device else None
+
+
+def kernel_device(index: int, dtype: torch.dtype, rank: int, *widths: int) -> torch.device | None:
+    """The GPU of this index, if our kernels are to run there at these sizes."""
+    if index < 0 or dtype.itemsize != 2 or rank > _MAX_RANK or any(n % 16 for n in widths):
         return None
     gpu = torch_gpu(index)
     if not adapter_kernels_are_faster(gpu) or triton_obstacles(gpu):
         return None
-    return Plan(torch.device("cuda", index), n, rank)
+    return torch.device("cuda", index)
 
 
 def _addmm_(
     plan: Plan | None, out: Tensor, xa: Tensor, weight: Tensor, scaling: float, transpose: bool
 ) -> None:
     """`out += scaling * xa @ weight`, or `weight.T`, for a contiguous `out`."""
-    if plan and _fit_kernels(out, xa, weight):
-        operands = (out, xa, weight, float(scaling), out.numel() // plan.n)
-        plan.run("add", operands, plan.n, plan.rank, transpose)
+    if plan and fit_kernels(out, xa, weight):
+        add = plan.add_b if transpose else plan.add_a
+        add(out, xa, weight, float(scaling), out.numel() // plan.n)
     else:
         as_rows(out).addmm_(as_rows(xa), weight.T if transpose else weight, alpha=scaling)
 
 
-def _dgrad_and_wgrad(
+def dgrad_and_wgrad(
     plan: Plan | None, grad: Tensor, xa: Tensor, lora_b: Tensor, scaling: float
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `xa` and `lora_b`. The kernels get both from one pass over `grad`."""
-    if plan and plan.rank <= _MAX_ONE_PASS_RANK and _fit_kernels(grad, xa, lora_b):
+    if plan and plan.rank <= _MAX_ONE_PASS_RANK and fit_kernels(grad, xa, lora_b):
         n, splits_m, splits_n, rank = plan.n, plan.splits_m, plan.splits_n, plan.rank
         m, xa_grad, b_grad = grad.numel() // n, torch.empty_like(xa), torch.empty_like(lora_b)
         partials = grad.new_empty((splits_m * n + splits_n * m) * rank, dtype=torch.float32)
-        plan.run("dgrad_wgrad", (grad, xa, lora_b, partials, m), n, splits_m, rank)
-        operands = (partials, b_grad, xa_grad, float(scaling), m)
-        plan.run("reduce_partials", operands, n, splits_m, splits_n, rank)
+        plan.dgrad_wgrad(grad, xa, lora_b, partials, m)
+        plan.reduce(partials, b_grad, xa_grad, float(scaling), m)
         return xa_grad, b_grad
     # With `beta=0` the first operand gives only the shape, and scaling costs no kernel.
     grad, xa_rows = as_rows(grad), as_rows(xa)
@@ -194,13 +198,14 @@ def _dgrad_and_wgrad(
     return xa_grad, torch.addmm(lora_b, grad.T, xa_rows, beta=0, alpha=scaling)
 
 
-def _fit_kernels(out: Tensor, xa: Tensor, weight: Tensor) -> bool:
+def fit_kernels(first: Tensor, *others: Tensor) -> bool:
     """Checked on each call: a gradient may be traced or batched, and a saved tensor re-strided."""
-    return (
-        type(out) is Tensor
-        and has_storage(out)
-        and out.is_contiguous()
-        and xa.is_contiguous()
-        and weight.is_contiguous()
-        and not (out.data_ptr() | xa.data_ptr() | weight.data_ptr()) % launch.TMA_ALIGNMENT
-    )
+    if type(first) is not Tensor:
+        return False
+    try:
+        for tensor in (first, *others):
+            if tensor.data_ptr() % TMA_ALIGNMENT or not tensor.is_contiguous():
+                return False
+    except RuntimeError:  # a batched tensor has no storage
+        return False
+    return True

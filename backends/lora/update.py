@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from compat._backends.lora import gemm, tensor_parallel
+from compat._backends.lora import gemm, one_node, tensor_parallel
 from compat._backends.lora.gemm import as_rows
 from compat._backends.moe.operands import cast
 from compat._backends.split_k import safe_ranges
@@ -35,7 +35,15 @@ class Update(NamedTuple):
 
 
 Updates = Mapping[str, Sequence[Update]]  # by part; "" for a layer with one weight
-Pending = tuple[Update, Tensor, bool]  # an update, its `xa`, and whether to add it in place
+
+
+class Pending(NamedTuple):
+    """An update between `shrink` and `expand`."""
+
+    update: Update
+    operand: Tensor  # `xa`, or the adapter's input if deferred
+    in_place: bool
+    is_deferred: bool = False  # whether both steps are left to `one_node`
 
 
 def shrink(
@@ -47,8 +55,16 @@ def shrink(
     """
     pending = []
     for update in updates:
-        inp, lora_a = shrink_operands(x, update)
-        in_place = owns_output and gemm.can_fuse(inp, lora_a, update.lora_b)
+        lora_a, lora_b, is_on_torch = update.lora_a, update.lora_b, update.te_a is None
+        dtype = shrink_dtype(x, lora_a) if is_on_torch else lora_a.dtype
+        inp = _cast_input(x, update, dtype)
+        in_place = owns_output and gemm.can_fuse(inp, lora_a, lora_b)
+        can_defer = in_place and is_on_torch and not update.split and inp.dtype == dtype
+        if can_defer and one_node.is_small(inp, lora_a, lora_b):
+            inp = F.dropout(inp, update.dropout) if update.dropout else inp
+            pending.append(Pending(update, inp, in_place, is_deferred=True))
+            continue
+        inp, lora_a = shrink_operands(inp, update)
         if update.te_a is not None:
             xa = _call_without_fp8(update.te_a, inp)
         elif in_place and feeds_base and inp is x and x.requires_grad and x.dtype == lora_a.dtype:
@@ -57,13 +73,13 @@ def shrink(
             xa = gemm.linear(inp, lora_a)
         if update.split:
             xa = tensor_parallel.sync_xa(update.split, xa, bool(update.dropout))
-        pending.append((update, xa, in_place))
+        pending.append(Pending(update, xa, in_place))
     return x, pending
 
 
 def expand(out: Any, pending: Sequence[Pending]) -> Any:
     """Add each update to the base layer's output."""
-    for update, xa, in_place in pending:
+    for update, xa, in_place, is_deferred in pending:
         split, lora_b = update.split, update.lora_b
         if split:
             lora_b = tensor_parallel.sync_lora_b(split, lora_b)
@@ -75,6 +91,11 @@ def expand(out: Any, pending: Sequence[Pending]) -> Any:
             )
         in_place = in_place and type(out) is Tensor and out.is_contiguous()
         out = out if in_place else high_precision(out)
+        if is_deferred:
+            if in_place and out.dtype == xa.dtype:
+                out = one_node.apply(xa, update.lora_a, lora_b, update.scaling, out)
+                continue
+            xa = gemm.linear(xa, cast(update.lora_a, xa.dtype))
         dtype = expand_dtype(xa, out)
         if update.te_b is not None:
             delta = _call_without_fp8(update.te_b, xa)
@@ -87,24 +108,32 @@ def expand(out: Any, pending: Sequence[Pending]) -> Any:
     return out
 
 
+def _cast_input(x: Tensor, update: Update, dtype: torch.dtype) -> Tensor:
+    if update.lora_a.is_meta and not x.is_meta:  # torch would multiply by it without an error
+        raise InvalidValue(
+            "An adapter is still on the meta device. Call to_empty on the model, or on its "
+            "lora_A and lora_B modules, which initializes it."
+        )
+    if type(x) is Tensor and x.dtype == dtype:
+        return x
+    return cast_input(update.owner, high_precision(x), dtype)
+
+
 def shrink_operands(x: Tensor, update: Update) -> tuple[Tensor, Tensor]:
     """`x` and `lora_a` after casting, tensor-parallel synchronization and dropout."""
-    lora_a = update.lora_a
-    if not x.is_meta:
-        if lora_a.is_meta:  # torch would multiply by it without an error
-            raise InvalidValue(
-                "An adapter is still on the meta device. Call to_empty on the model, or on its "
-                "lora_A and lora_B modules, which initializes it."
-            )
-        device = "cuda" if x.is_cuda else x.device.type
-        follows_autocast = update.te_a is None and lora_a.dtype != torch.float64
-        if follows_autocast and torch.is_autocast_enabled(device):
-            lora_a = cast(lora_a, torch.get_autocast_dtype(device))
-    if type(x) is not Tensor or x.dtype != lora_a.dtype:
-        x = cast_input(update.owner, high_precision(x), lora_a.dtype)
+    dtype = shrink_dtype(x, update.lora_a) if update.te_a is None else update.lora_a.dtype
+    x, lora_a = _cast_input(x, update, dtype), cast(update.lora_a, dtype)
     if update.split:
         x, lora_a = tensor_parallel.sync_operands(update.split, x, lora_a, bool(update.dropout))
     return F.dropout(x, update.dropout) if update.dropout else x, lora_a
+
+
+def shrink_dtype(x: Tensor, lora_a: Tensor) -> torch.dtype:
+    """The dtype of the lora_a GEMM: autocast's, or else lora_a's own."""
+    device = "cuda" if x.is_cuda else x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and lora_a.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return lora_a.dtype
 
 
 def expand_dtype(xa: Tensor, out: Tensor) -> torch.dtype:

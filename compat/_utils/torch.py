@@ -29,18 +29,6 @@ def _private(path: str, fallback: _Value) -> _Value:
         return fallback
 
 
-def _any_autocast() -> bool:
-    return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-
-
-def _has_data_pointer(tensor: Tensor) -> bool:
-    try:
-        tensor.data_ptr()
-    except RuntimeError:
-        return False
-    return True
-
-
 def _public_grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     return F.grouped_mm(a, b, offs=offs)
 
@@ -74,12 +62,6 @@ def _no_wrapper_subclasses(*_: Any, **__: Any) -> Any:
 
 # With a public equivalent.
 current_device = _private("torch._C:_cuda_getDevice", torch.cuda.current_device)
-is_any_autocast_enabled = _private("torch._C:_is_any_autocast_enabled", _any_autocast)
-# TorchScript is being removed, and with no tracer nothing is traced.
-is_jit_tracing: Callable[[], bool] = _private(
-    "torch._C:_is_tracing", getattr(torch.jit, "is_tracing", lambda: False)
-)
-has_storage = _private("torch._C:_has_storage", _has_data_pointer)
 grouped_mm = _private("torch:_grouped_mm", _public_grouped_mm)
 default_store = _private("torch.distributed.distributed_c10d:_get_default_store", _world_store)
 tree_leaves = _private("torch.utils._pytree:tree_leaves", _leaves)

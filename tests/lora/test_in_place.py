@@ -9,19 +9,27 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import compat
+from compat._backends.lora import one_node
 from tests.lora.models import adapted, as_if_trained, lora_weights
 
 
-def small():
+@pytest.fixture(autouse=True, params=["one node", "two nodes"])
+def nodes(request, monkeypatch):
+    if request.param == "two nodes":
+        monkeypatch.setattr(one_node, "_MAX_ELEMENTS", 0)
+
+
+def small(active):
     layer = nn.Linear(3, 4, dtype=torch.float64)
     for name in ("default", "second"):
         compat.apply_lora(layer, "all-linear", r=2, name=name)
-    compat.set_adapter(layer, ["default", "second"])
+    compat.set_adapter(layer, active)
     return as_if_trained(layer)
 
 
-def test_first_second_and_batched_derivatives():
-    layer = small()
+@pytest.mark.parametrize("active", [["default"], ["default", "second"]])
+def test_first_second_and_batched_derivatives(active):
+    layer = small(active)
     names = [name for name, p in layer.named_parameters() if p.requires_grad]
 
     def function(x, *values):
@@ -55,6 +63,28 @@ def test_gradients_whatever_the_caller_does(run):
         found = torch.autograd.grad(out, [x, a, b], grad, retain_graph=True)
         assert_close(found, wanted, atol=1e-4, rtol=1e-4)
     assert torch.equal(grad, given)
+
+
+def test_a_base_that_trains_gets_its_gradients():
+    layer, x = adapted()[0].up.requires_grad_(), torch.randn(3, 5, 32, requires_grad=True)
+    (a, b), inputs = lora_weights(layer), [x, *layer.parameters()]
+    outs = layer(x), F.linear(x, layer.weight + 2 * b @ a, layer.bias)
+    grads = [torch.autograd.grad(out.square().mean(), inputs) for out in outs]
+    assert_close(*grads)
+
+
+def test_a_function_mode_s_base_gemm_has_its_own_gradient():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            is_base = function is F.linear and args[1] is layer.weight
+            result = function(*args, **kwargs or {})
+            return result * 2 if is_base else result
+
+    layer, x = adapted()[0].up, torch.randn(5, 32, requires_grad=True)
+    a, b = lora_weights(layer)
+    with Doubling():
+        layer(x).sum().backward()
+    assert_close(x.grad, (2 * layer.weight + 2 * b @ a).sum(0).expand_as(x))
 
 
 def test_an_output_that_a_subclass_keeps_is_left_alone():

@@ -122,11 +122,16 @@ def quantized_blocks():
 
 
 def adapters():
-    for dtype, rank in product(HALVES, (3, 16, 32, 64)):
-        model = nn.Sequential(nn.Linear(64, 64, dtype=dtype))
-        compat.apply_lora(model, ["0"], r=rank)
-        x = trained(1024, 64, dtype=dtype)
-        step(model.to(dtype)(x), x, *model.parameters())
+    for dtype, rank, rows in product(HALVES, (3, 16, 32, 64), (FEW_ROWS, MANY_ROWS)):
+        for lora_dtype, dropout, needs_dgrad in product((dtype, torch.float32), (0, 0.1), (1, 0)):
+            model = nn.Sequential(nn.Linear(64, 64, dtype=dtype))
+            compat.apply_lora(model, ["0"], r=rank, dtype=lora_dtype, dropout=dropout)
+            x = trained(rows, 64, dtype=dtype).requires_grad_(bool(needs_dgrad))
+            with patch.multiple(
+                torch, is_autocast_enabled=lambda _: True, get_autocast_dtype=lambda _, d=dtype: d
+            ):
+                out = model(x)
+            step(out, x, *model.parameters())
 
 
 CASES = (

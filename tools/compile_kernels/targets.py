@@ -11,7 +11,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from compat._backends.kernels import launch
-from compat._backends.lora import gemm
 from compat._backends.moe import block
 from compat._environment.packages import load_package
 from compat._environment.report import Gpu
@@ -76,7 +75,6 @@ def posing_as(target):
     stand_ins = {
         torch.Tensor: {"is_cuda": True, "is_cpu": False, "get_device": lambda _: index},
         torch.version: {"hip": target.is_amd, "cuda": not target.is_amd},
-        gemm: {"current_device": lambda: index},
         torch.cuda: {
             "device": nullcontext,
             "is_current_stream_capturing": lambda: True,  # so that no offsets are read
@@ -85,7 +83,8 @@ def posing_as(target):
             "get_device_properties": lambda _: properties,
         },
         block: {"_chosen": lambda *_: "triton"},  # which reads a device's type
-        launch: {"_MAX_REPEATS": 0},  # on a GPU, a repeat bypasses the compiler
+        # On a GPU, a repeat bypasses the compiler.
+        launch: {"_MAX_REPEATS": 0, "current_device": lambda: index},
     }
     compile_for(target)
     load_package.cache_clear()
