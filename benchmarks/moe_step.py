@@ -1,11 +1,19 @@
-"""A whole LoRA training step of a few layers of Qwen3-30B-A3B's size, against PEFT."""
+"""A whole LoRA training step of a few layers of Qwen3-30B-A3B's size, against PEFT.
+
+`moe_step.py compiled` times twelve such layers, eager and compiled one by one. A mode of
+`torch.compile` may follow, such as `reduce-overhead`.
+"""
 
 import copy
+import statistics
+import sys
+import time
 
 import peft
 import torch
 import transformers
 from experts import RANK, peak_mib
+from lora import gpu_ms
 from workloads import bench, print_header, print_machine, print_row
 
 import compat
@@ -22,6 +30,7 @@ CONFIG = transformers.Qwen3MoeConfig(
     num_hidden_layers=4,
 )
 BATCH = (2, 4096)
+COMPILED_LAYERS, COMPILED_VOCABULARY, COMPILED_BATCH = 12, 4096, (1, 4096)
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
@@ -37,8 +46,7 @@ def step_of(model, input_ids):
     return step
 
 
-def main():
-    print_machine()
+def against_peft():
     torch.manual_seed(0)
     with torch.device("cuda"):
         options = {"dtype": torch.bfloat16, "experts_implementation": "grouped_mm"}
@@ -57,5 +65,49 @@ def main():
         print_row(name, f"{ms:.1f}", f"{rate:,.0f}", f"{peak_mib(steps[name]):.0f}")
 
 
+def wall_ms(step, repeats=7):
+    times = []
+    for _ in range(3 + repeats):  # compiling, and recording CUDA graphs, take the first three
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1000)
+    return statistics.median(times[3:])
+
+
+def compiled(mode=None):
+    config = copy.deepcopy(CONFIG)
+    config.num_hidden_layers, config.vocab_size = COMPILED_LAYERS, COMPILED_VOCABULARY
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        input_ids = torch.randint(config.vocab_size, COMPILED_BATCH)
+    compat.apply_lora(model, [*ATTENTION, "experts"], r=RANK)
+    model.enable_input_require_grads()  # or the first layer, with no dgrad, has its own graph
+    train, eager = step_of(model, input_ids), list(model.model.layers)
+    by_layer = [torch.compile(layer, fullgraph=True, mode=mode) for layer in eager]
+
+    def step_with(layers):
+        layers = torch.nn.ModuleList(layers)
+
+        def step():
+            model.model.layers = layers
+            torch.compiler.cudagraph_mark_step_begin()
+            train()
+
+        return step
+
+    steps = {"Eager": step_with(eager), "Compiled by layer": step_with(by_layer)}
+    walls, graphs = {}, {}
+    for name, step in steps.items():  # before the profiler, which slows the host for good
+        walls[name] = wall_ms(step)
+        graphs[name] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    print_header("", "Wall ms", "Kernel ms", "Graphs")
+    for name, step in steps.items():
+        print_row(name, f"{walls[name]:.1f}", f"{gpu_ms(step, repeats=2):.1f}", graphs[name])
+
+
 if __name__ == "__main__":
-    main()
+    print_machine()
+    command, *arguments = sys.argv[1:] or ["peft"]
+    {"peft": against_peft, "compiled": compiled}[command](*arguments)

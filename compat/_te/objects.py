@@ -5,24 +5,30 @@ from typing import Any
 
 from compat._environment.te_install import TE_MODULE
 from compat._registry.symbols import resolve
+from compat._utils.compiling import constant_when_compiled
 
 # A GEMM's scales. Forward: input, weight, output. Backward: grad_output, grad_input.
 SLOTS_PER_GEMM = {"scaling_fwd": 3, "scaling_bwd": 2}
 
 
+@constant_when_compiled  # or Dynamo guards on the number of modules, and any import recompiles
+def _te_is_imported() -> bool:
+    return TE_MODULE in sys.modules
+
+
 def is_te(value: object, name: str) -> bool:
     """Whether the value is an instance of TE's class of that name."""
-    return TE_MODULE in sys.modules and isinstance(value, resolve(name, ()))
+    return _te_is_imported() and isinstance(value, resolve(name, ()))
 
 
 def fp8_is_enabled() -> bool:
     """Whether the caller runs inside TE's `autocast`, with a recipe switched on."""
-    manager = resolve("FP8GlobalStateManager", None) if TE_MODULE in sys.modules else None
+    manager = resolve("FP8GlobalStateManager", None) if _te_is_imported() else None
     return manager is not None and bool(manager.is_fp8_enabled())
 
 
 def holds_te_modules(model: Any) -> bool:
-    if TE_MODULE not in sys.modules:
+    if not _te_is_imported():
         return False
     base = resolve("TransformerEngineBaseModule", ())
     return any(isinstance(module, base) for module in model.modules())

@@ -131,6 +131,8 @@ def _when_switched_on(
 ) -> Any:
     if not getattr(layer, _SWITCH):
         return forward(*args, **kwargs)
+    if torch.compiler.is_compiling():  # which traces once, and takes no write inside a checkpoint
+        return _switched_off(layer, partial(_recomputed, layer, forward), *args, **kwargs)
     return _recomputed(layer, partial(_switched_off, layer, forward), *args, **kwargs)
 
 

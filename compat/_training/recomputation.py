@@ -54,7 +54,7 @@ def recompute(fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Resu
     if needs_te:
         result = _with_te(partial(_GuardedCall(fn), *args, **kwargs))
     elif torch.compiler.is_compiling():  # the compiler applies side effects once
-        result = _with_torch(fn, args, kwargs)
+        result = _with_torch(partial(_warning_unless_traced, fn), args, kwargs)
     else:
         with _warn_of_inner_autocast():
             result = _with_torch(_GuardedCall(fn), args, kwargs)
@@ -72,7 +72,9 @@ def was_just_recomputed(module: nn.Module) -> bool:
 def _module_behind(fn: Any) -> nn.Module | None:
     """The module that `fn` runs. transformers passes a layer's method inside a partial."""
     if isinstance(fn, partial):
-        holders = [_module_behind(fn.func), *fn.args[:1]]
+        # Before 5.23 that is `super().__call__`, which Dynamo cannot look into.
+        is_opaque = torch.compiler.is_compiling() and len(fn.args) == 0
+        holders = [None if is_opaque else _module_behind(fn.func), *fn.args[:1]]
     else:
         holders = [fn, getattr(fn, "__self__", None)]
     for holder in holders:
@@ -93,6 +95,14 @@ def _with_torch(fn: Callable[..., _Result], args: tuple[Any, ...], kwargs: Any) 
 
     result: _Result = checkpoint(run, *values, use_reentrant=False)
     return result
+
+
+def _warning_unless_traced(fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+    """After a graph break, as on a TE module, the checkpoint runs eagerly."""
+    if torch.compiler.is_compiling():
+        return fn(*args, **kwargs)
+    with _warn_of_inner_autocast():
+        return fn(*args, **kwargs)
 
 
 @contextmanager

@@ -1,40 +1,64 @@
-"""Wraps one module's `forward`, in a way that can be undone, copied and pickled.
+"""Wraps one module's `forward`, in a way that can be undone, copied, pickled and compiled.
 
 A forward hook would not do: Dynamo sets no guard on a module that has no hooks, so it would reuse
-a graph traced for an unwrapped module, and drop the hook in silence.
+a graph traced for an unwrapped module, and drop the hook in silence. The new `forward` is a bound
+method, since Dynamo guards any other callable by identity, and would compile each layer anew.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeGuard
+from types import MethodType
+from typing import Any
 
 from torch import nn
 
 _WRAPPERS = "_compat_wrappers"
+_PATCH = "_compat_forward"  # also the name of the method's function
+
+
+class _Patch:
+    """Holds the instance's earlier `forward`, and lets the method that replaced it be unpickled.
+
+    A method unpickles as `getattr(module, name)`, while the module is still empty. This object
+    comes before it in the module's state, and supplies that attribute until the state arrives.
+    """
+
+    def __init__(self, module: nn.Module, previous: Any) -> None:
+        self.module, self.previous = module, previous
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_patch, (self.module, self.previous)
+
+
+def _unpickle_patch(module: nn.Module, previous: Any) -> _Patch:
+    vars(module).setdefault(_PATCH, MethodType(_compat_forward, module))
+    return _Patch(module, previous)
 
 
 def wrap_forward(
     module: nn.Module, wrapper: Callable[..., Any], *, innermost: bool = False
 ) -> Callable[[], None]:
     """Calls become `wrapper(module, forward, *args, **kwargs)`. Returns what undoes that."""
-    if _WRAPPERS not in vars(module):
-        vars(module)["forward"] = partial(_forward, module, vars(module).get("forward"))
+    state = vars(module)
+    if _WRAPPERS not in state:
+        state[_PATCH] = _Patch(module, state.pop("forward", None))
+        state["forward"] = MethodType(_compat_forward, module)
     others = wrappers_of(module)
-    vars(module)[_WRAPPERS] = (wrapper, *others) if innermost else (*others, wrapper)
+    state[_WRAPPERS] = (wrapper, *others) if innermost else (*others, wrapper)
     return partial(unwrap_forward, module, wrapper)
 
 
 def unwrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    others = list(wrappers_of(module))
+    state, others = vars(module), list(wrappers_of(module))
     others.remove(wrapper)
-    vars(module)[_WRAPPERS] = tuple(others)
-    forward = vars(module).get("forward")
-    if others or not _is_ours(forward):  # a later patch still calls ours
+    state[_WRAPPERS] = tuple(others)
+    if others or not _is_ours(state.get("forward")):  # a later patch still calls ours
         return
-    del vars(module)[_WRAPPERS], vars(module)["forward"]
-    _, previous = forward.args
+    previous = _previous(module)
+    del state[_WRAPPERS], state["forward"]
+    state.pop(_PATCH, None)
     if previous:
-        vars(module)["forward"] = previous
+        state["forward"] = previous
 
 
 def wrappers_of(module: nn.Module) -> tuple[Callable[..., Any], ...]:
@@ -44,11 +68,22 @@ def wrappers_of(module: nn.Module) -> tuple[Callable[..., Any], ...]:
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether something else, such as Accelerate, has put a `forward` on this instance."""
     forward = vars(module).get("forward")
-    return forward is not None and not (_is_ours(forward) and forward.args[1] is None)
+    return forward is not None and not (_is_ours(forward) and _previous(module) is None)
 
 
-def _is_ours(forward: object) -> "TypeGuard[partial[Any]]":
-    return isinstance(forward, partial) and forward.func is _forward
+def _is_ours(forward: object) -> bool:
+    if isinstance(forward, partial):  # as release 0.1.0 pickled it
+        return forward.func is _forward
+    return getattr(forward, "__func__", None) is _compat_forward
+
+
+def _previous(module: nn.Module) -> Any:
+    state = vars(module)
+    return state[_PATCH].previous if _PATCH in state else state["forward"].args[1]
+
+
+def _compat_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return _forward(module, getattr(module, _PATCH).previous, *args, **kwargs)
 
 
 def _forward(module: nn.Module, previous: Any, /, *args: Any, **kwargs: Any) -> Any:

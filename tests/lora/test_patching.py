@@ -1,5 +1,7 @@
 import copy
 import io
+import pickle
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -140,6 +142,30 @@ def test_someone_elses_wrapper_survives(theirs_first):
         assert torch.equal(layer(X), plain)
         compat.apply_lora(layer, "all-linear")
     assert len(calls) == 4
+
+
+def of_negated(forward, x):
+    return forward(-x)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("theirs_first", [True, False])
+def test_a_copy_keeps_someone_elses_wrapper_and_runs_its_own_adapter(theirs_first, clone):
+    layer = two_blocks()[0].up
+    plain = layer(-X)
+    steps = [
+        lambda: setattr(layer, "forward", partial(of_negated, layer.forward)),
+        lambda: compat.apply_lora(layer, "all-linear"),
+    ]
+    for step in steps if theirs_first else reversed(steps):
+        step()
+    twin, method = clone([layer, layer.forward])
+    a, b = lora_weights(as_if_trained(twin))
+    for run in (twin, method):
+        assert_close(run(X), plain + 2 * (X if theirs_first else -X) @ a.T @ b.T)
+    assert_close(layer(X), plain)
+    compat.remove_lora(twin)
+    assert torch.equal(twin(X), plain)
 
 
 def test_an_fp16_model_trains():
