@@ -14,6 +14,15 @@ def gpu_of(x: Tensor) -> Gpu | None:
     return torch_gpu(x.get_device()) if x.is_cuda else None
 
 
+def device_at(index: int) -> torch.device:
+    """The device for which `get_device` gives this."""
+    return torch.device("cpu") if index < 0 else torch.device("cuda", index)
+
+
+def gpu_at(device: torch.device) -> Gpu | None:
+    return torch_gpu(device.index) if device.type == "cuda" else None
+
+
 class Problem(NamedTuple):
     """`rows` rows in `groups` groups, each group with a `k` x `n` matrix."""
 

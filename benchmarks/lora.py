@@ -4,15 +4,13 @@
 `lora.py host` times a size so small that only the host counts.
 """
 
-import statistics
 import sys
-import time
 from functools import partial
 
 import peft
 import torch
 from torch.profiler import ProfilerActivity, profile
-from workloads import bench, print_header, print_machine, print_row, random, training_step
+from workloads import bench, host_us, print_header, print_machine, print_row, random, training_step
 
 import compat
 
@@ -125,19 +123,6 @@ def fused():
                 entrants, is_fp8, x, *splits
             )
     print_tables(rows, ("Frozen base", "Ours"))
-
-
-def host_us(steps, rounds=21, repeats=25):
-    """Each one's median wall time. Short rounds in turn spread the host's noise evenly."""
-    times = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
-            start = time.perf_counter()
-            for _ in range(repeats):
-                step()
-            torch.cuda.synchronize()
-            times[name].append((time.perf_counter() - start) / repeats * 1e6)
-    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
 
 
 def tiny_step(forward, trained, autocast):

@@ -1,6 +1,7 @@
 """The shapes, the routing and the timing method that every GPU benchmark shares."""
 
 import statistics
+import time
 from typing import NamedTuple
 
 import torch
@@ -85,6 +86,27 @@ def bench(contenders, rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             times[name].append(do_bench(contenders[name], warmup=20, rep=120, return_mode="median"))
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def host_us(steps, rounds=21, repeats=25):
+    """Each one's median wall time. Short rounds in turn spread the host's noise evenly."""
+    times = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            for _ in range(repeats):
+                step()
+            torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) / repeats * 1e6)
+    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+
+def graphed(step):
+    """The step as a CUDA graph, whose replay takes the GPU's time alone."""
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return graph.replay
 
 
 def print_machine():

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import compat
+from compat._environment.report import Gpu
 from tests.machines import Machine
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
@@ -50,6 +51,37 @@ def pytest_runtest_teardown():
 @pytest.fixture
 def machine(tmp_path):
     return Machine(tmp_path)
+
+
+@pytest.fixture
+def new_plans():
+    """For a test that changes what kernels are planned on."""
+    from compat._backends.grouped_gemm.dispatch import forget_choices  # which needs torch
+    from compat._backends.kernels.launch import forget_plans
+
+    def forget():
+        forget_choices()
+        forget_plans()
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def pose_as(request, monkeypatch):
+    """Runs another GPU's kernels and tile configs on the GPU at hand, or in the interpreter."""
+
+    def pose(arch, tma=True):
+        request.getfixturevalue("new_plans")
+        gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
+        monkeypatch.setattr("compat._backends.problem.torch_gpu", lambda index: gpu)
+        if not HAS_GPU:
+            monkeypatch.setattr("compat._backends.problem.gpu_at", lambda device: gpu)
+        if not tma:
+            monkeypatch.setattr("compat._backends.kernels.operands.has_ragged_tma", lambda _: False)
+
+    return pose
 
 
 @pytest.fixture

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from compat._backends.grouped_gemm.backend import Backend, TakesQuantized
-from compat._backends.grouped_gemm.dispatch import BUILT_IN, choose
+from compat._backends.grouped_gemm.dispatch import BUILT_IN, choose_for_call
 from compat._backends.grouped_gemm.groups import check_first_call, finish_rows, safe_ends
 from compat._backends.layout import Weights, is_transposed, shape_of, transpose
-from compat._backends.problem import Problem
 from compat._backends.quantized.operators import LIBRARY, define_operator
 from compat._backends.quantized.weight import QuantizedWeight
-from compat._utils.torch import dispatch_mode_count, in_functorch_transform
+from compat._utils.torch import current_device, dispatch_mode_count, in_functorch_transform
 
 TensorFunction = Callable[..., Tensor]
 _Needs = tuple[bool, Sequence[bool], bool]  # of x, each of the weight's tensors, and the bias
 _Gradients = tuple[Tensor | None, Sequence[Tensor | None], Tensor | None]
 _ALIGNED_WIDTH = 8
+_NO_CHANGE = nullcontext()
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, QuantizedWeight, type(None)}
 
 
@@ -36,9 +36,8 @@ class GroupedMm(torch.autograd.Function):
     ) -> Tensor:
         weight = tensors[0] if tensors[0].ndim == 3 else tensors
         with on_device_of(x):
-            problem = Problem.of_call(x, weight)
-            backend = choose(problem, requested)
-            if backend.syncs(problem):
+            backend, syncs = choose_for_call(x, weight, requested)
+            if syncs:
                 offs = offs.cpu()
             check_first_call(x, weight, offs)
             ctx.requested, ctx.backend = requested, backend
@@ -77,8 +76,9 @@ def is_plain(first: Tensor, *others: Tensor | None) -> bool:
 
 
 def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
-    """Triton and TE launch on the current device, wherever their operands are."""
-    return torch.cuda.device(x.get_device()) if x.is_cuda else nullcontext()
+    """TE launches on the current device, wherever its operands are."""
+    index = x.get_device()
+    return torch.cuda.device(index) if index >= 0 and index != current_device() else _NO_CHANGE
 
 
 def save_operands(ctx: Any, first: Tensor, second: Weights, offs: Tensor) -> None:
@@ -158,9 +158,8 @@ def _gradients_by_operators(ctx: Any, grad: Tensor, needs: _Needs) -> _Gradients
 def _run_matmul(x: Tensor, weight: Any, offs: Tensor, bias: Tensor | None, name: str) -> Tensor:
     weight = weight if isinstance(weight, Tensor) else tuple(weight)
     with on_device_of(x):
-        problem = Problem.of_call(x, weight)
-        backend = choose(problem, name)
-        if not backend.syncs(problem):
+        backend, syncs = choose_for_call(x, weight, name)
+        if not syncs:
             check_first_call(x, weight, offs)
         return _matmul(x, weight, offs, bias, backend)
 
@@ -171,7 +170,8 @@ def _fake_matmul(x: Tensor, weight: Any, *_: Any) -> Tensor:
 
 def _run_wgrad(a: Tensor, b: Tensor, offs: Tensor, name: str) -> Tensor:
     with on_device_of(a):
-        return _wgrad(a, b, offs, choose(Problem.of(a, offs.shape[0], b.shape[1]), name))
+        like = a.new_empty((offs.shape[0], a.shape[1], b.shape[1]), device="meta")
+        return _wgrad(a, b, offs, choose_for_call(a, like, name)[0])
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

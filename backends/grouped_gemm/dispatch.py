@@ -1,11 +1,12 @@
 """Chooses a backend. Choices, errors and explanations all come from the backends' obstacles."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from compat._backends.grouped_gemm.backend import Backend, TakesQuantized, TakesRecipes
 from compat._backends.grouped_gemm.blaslt_backend import BlasLtBackend
@@ -13,6 +14,7 @@ from compat._backends.grouped_gemm.cublaslt_grouped_backend import CublasLtGroup
 from compat._backends.grouped_gemm.torch_backend import TorchBackend, uses_grouped_kernel
 from compat._backends.grouped_gemm.triton_backend import TritonBackend
 from compat._backends.kernels.configs import TMA_ALIGNMENT
+from compat._backends.layout import Weights
 from compat._backends.problem import Problem
 from compat._registry import capabilities
 from compat._registry.kernel_support import has_ragged_tma, tf32_is_allowed
@@ -95,6 +97,10 @@ BACKENDS: dict[str, Backend] = {
 BUILT_IN = tuple(BACKENDS)
 # Registered backends that `auto` tries before ours, latest first.
 _preferred: list[str] = []
+# What clears each cache that rests on a choice of backend.
+on_new_choice: list[Callable[[], object]] = []
+# A backend and whether it syncs, by all that a call's choice rests on, with its rows as an octave.
+_by_octave: dict[Hashable, tuple[Backend, bool]] = {}
 
 
 @dataclass(frozen=True)
@@ -118,14 +124,49 @@ def add_backend(backend: Backend, *, prefer: bool) -> None:
     BACKENDS[backend.name] = backend
     if prefer:
         _preferred.insert(0, backend.name)
-    _choose.cache_clear()
+    forget_choices()
 
 
 def remove_backend(name: str) -> None:
     del BACKENDS[name]
     if name in _preferred:
         _preferred.remove(name)
-    _choose.cache_clear()
+    forget_choices()
+
+
+def forget_choices() -> None:
+    for clear in on_new_choice:
+        clear()
+
+
+def choose_for_block(problem: Problem, requested: str) -> str:
+    """The expert block's backend. Fusing, which only ours can, saves more than a faster GEMM."""
+    is_ours_to_choose = requested == "auto" and problem.gpu is not None
+    if is_ours_to_choose and all(_obstacles(name, problem) for name in _preferred):
+        requested = "auto" if _obstacles("triton", problem) else "triton"
+    return choose(problem, requested).name
+
+
+def choose_for_call(x: Tensor, weight: Weights, requested: str) -> tuple[Backend, bool]:
+    """The backend, and whether it syncs. A new number of rows seldom has to be looked into."""
+    index, dtype, octave = x.get_device(), x.dtype, x.shape[0].bit_length()
+    shape = weight.shape if isinstance(weight, Tensor) else (len(weight), weight[0].shape)
+    capturing = index >= 0 and torch.cuda.is_current_stream_capturing()
+    uses_tf32 = dtype is torch.float32 and tf32_is_allowed()
+    format = getattr(weight, "_format", None)
+    key = (index, dtype, octave, shape, format, requested, capturing, uses_tf32)
+    if known := _by_octave.get(key):
+        return known
+    problem = Problem.of_call(x, weight)
+    backend = choose(problem, requested)
+    answer = backend, backend.syncs(problem)
+    # Our rules are thresholds, so the octave's ends speak for it. A third party's may be anything.
+    if requested in BUILT_IN or (requested == "auto" and not _preferred):
+        ends = [problem._replace(rows=rows) for rows in (2**octave // 2, 2**octave - 1)]
+        answers = {(_first_that_runs(end, requested), backend.syncs(end)) for end in ends}
+        if answers == {(backend.name, answer[1])}:
+            _by_octave[key] = answer
+    return answer
 
 
 def choose(problem: Problem, requested: str) -> Backend:
@@ -150,7 +191,8 @@ def _choose(problem: Problem, requested: str, *_cache_key: bool) -> Backend:
     return BACKENDS[name]
 
 
-capabilities.listeners.append(_choose.cache_clear)
+on_new_choice += [_choose.cache_clear, _by_octave.clear]
+capabilities.listeners.append(forget_choices)
 
 
 def explain(problem: Problem, requested: str) -> Explanation:

@@ -1,24 +1,25 @@
-"""Every kernel's tile configs, and the choice among them. Nothing is autotuned at run time.
+"""Every kernel's tile configs, and the choice among them.
 
-The TMA and narrow GEMM configs were timed on an H100. The other GEMM configs are conventional, and
-checked only to fit each GPU's registers and shared memory. `benchmarks/tune_tiles.py` compares
-candidates.
+Hopper's were timed on an H100. The others are conventional, and checked only to fit each GPU's
+registers and shared memory, until `compat tune` has timed them there.
 """
 
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
 
-from compat._backends.problem import Problem
 from compat._environment.report import Gpu
-from compat._registry.kernel_support import has_ragged_tma, has_small_shared_memory, tf32_is_allowed
+from compat._registry.kernel_support import has_small_shared_memory, tf32_is_allowed
 
 # How operands are loaded: by TMA, in 16-byte vectors, or element by element.
 Access = Literal["tma", "wide", "narrow"]
+Kernel = Literal["gemm", "dequant", "scaled", "wgrad"]  # the first three are main loops of `Gemm`
 TMA_ALIGNMENT = 16  # bytes
-_VECTOR_MULTIPLE = 16  # elements; Triton vectorizes only for sizes and strides that have it
-_FEW_ROWS = 32  # per group
+FEW_ROWS = 32  # per group
+MAX_EXPERTS = 2**12  # whose counts the sort can hold in shared memory
+# Gathering slows a TMA main loop by 7%. For a wider output, that costs more than a permute.
+MAX_GATHER_N = 3072
+MAX_ONE_PASS_RANK = 16  # above it, a dgrad's partial sums cost more traffic than a second pass
 _MIN_BLOCK = 64  # of Hopper's matrix instruction
 _MAX_BLOCK_RANK = 64
 _QUANTIZE_ELEMENTS = 4096  # for four warps
@@ -31,8 +32,50 @@ class TileConfig(NamedTuple):
     num_warps: int
     num_stages: int
     programs_per_unit: int = 1  # per SM, or per CU on AMD
+    epilogue_n: int = 256  # the most columns that are stored at once
 
 
+class Variant(NamedTuple):
+    """All that a GEMM's or wgrad's config is chosen by, on one GPU."""
+
+    kernel: Kernel
+    access: Access
+    itemsize: int  # of x, or of a wgrad's operands
+    k: int  # of the weight, or of a wgrad's result as it is stored
+    n: int
+    k_last: bool = False
+    pairing: str | None = None  # of the activation in its epilogue
+    few_rows: bool = False
+
+
+# By kernel, access and a qualifier: "few rows", an architecture, or "" for all else.
+TILES: dict[tuple[Kernel, Access, str], TileConfig] = {
+    ("gemm", "tma", ""): TileConfig(128, 256, 64, 8, 4, epilogue_n=128),
+    # Reading the weights is then the whole cost, and more tiles keep more loads going.
+    ("gemm", "tma", "few rows"): TileConfig(64, 128, 128, 4, 4, epilogue_n=64),
+    ("gemm", "wide", "sm_90"): TileConfig(128, 256, 64, 8, 3),
+    ("gemm", "wide", "gfx950"): TileConfig(256, 128, 64, 8, 2),
+    ("gemm", "wide", "gfx942"): TileConfig(128, 128, 64, 4, 2),
+    ("gemm", "wide", ""): TileConfig(128, 128, 32, 8, 3, programs_per_unit=2),
+    # Each element has an address of its own, so larger tiles run out of registers.
+    ("gemm", "narrow", ""): TileConfig(128, 64, 32, 8, 3, programs_per_unit=2),
+    # Two programs on an SM take turns: one decodes while the other multiplies.
+    ("dequant", "tma", ""): TileConfig(128, 128, 64, 4, 3, programs_per_unit=2),
+    ("dequant", "tma", "few rows"): TileConfig(64, 128, 128, 4, 3, programs_per_unit=2),
+    ("dequant", "wide", ""): TileConfig(64, 128, 64, 8, 2, programs_per_unit=2),
+    ("scaled", "tma", ""): TileConfig(128, 256, 128, 8, 4, epilogue_n=128),
+    ("scaled", "tma", "few rows"): TileConfig(64, 128, 256, 4, 4, epilogue_n=64),
+    ("scaled", "wide", ""): TileConfig(128, 128, 128, 8, 2, epilogue_n=64),
+}
+FLOAT32 = TileConfig(64, 64, 16, 4, 3, programs_per_unit=3)
+SKINNY_GEMM = TileConfig(128, 16, 64, 4, 4, programs_per_unit=4)
+SKINNY_WGRAD = TileConfig(64, 16, 64, 4, 5, programs_per_unit=64)
+SKINNY_WGRAD_AND_DGRAD = TileConfig(256, 16, 64, 4, 3, programs_per_unit=32)
+ACTIVATION_GRAD = TileConfig(8, 256, 1, 8, 1, programs_per_unit=64)
+SORT = TileConfig(1, 128, 1, 4, 1, programs_per_unit=2)
+PERMUTE = TileConfig(4, 512, 1, 8, 1, programs_per_unit=64)
+SUM = TileConfig(4, 512, 1, 4, 1, programs_per_unit=8)
+ADDRESSES = TileConfig(1, 64, 1, 1, 1)
 DENSE_LORA = {  # by the kernel's name in `dense_lora`
     "shrink_expand": TileConfig(64, 128, 256, num_warps=4, num_stages=4),
     "wgrads": TileConfig(128, 64, 16, num_warps=4, num_stages=4, programs_per_unit=2),
@@ -41,86 +84,27 @@ DENSE_LORA = {  # by the kernel's name in `dense_lora`
     "reduce_partials": TileConfig(8, 256, 16, num_warps=4, num_stages=1, programs_per_unit=4),
 }
 
-_TMA = TileConfig(128, 256, 64, num_warps=8, num_stages=4)
-# With so few rows, reading the weights is the whole cost, and more tiles keep more loads going.
-_TMA_FEW_ROWS = TileConfig(64, 128, 128, num_warps=4, num_stages=4)
-_WIDE = {
-    "sm_90": TileConfig(128, 256, 64, num_warps=8, num_stages=3),
-    "gfx950": TileConfig(256, 128, 64, num_warps=8, num_stages=2),
-    "gfx942": TileConfig(128, 128, 64, num_warps=4, num_stages=2),
-}
-_WIDE_ELSEWHERE = TileConfig(128, 128, 32, num_warps=8, num_stages=3, programs_per_unit=2)
-# Each element has an address of its own, so larger tiles run out of registers.
-_NARROW = TileConfig(128, 64, 32, num_warps=8, num_stages=3, programs_per_unit=2)
-_FLOAT32 = TileConfig(64, 64, 16, num_warps=4, num_stages=3, programs_per_unit=3)
 
-# Two programs on an SM take turns: one decodes while the other multiplies.
-_DEQUANT_TMA = TileConfig(128, 128, 64, num_warps=4, num_stages=3, programs_per_unit=2)
-_DEQUANT_TMA_FEW_ROWS = TileConfig(64, 128, 128, num_warps=4, num_stages=3, programs_per_unit=2)
-_DEQUANT = TileConfig(64, 128, 64, num_warps=8, num_stages=2, programs_per_unit=2)
-_SCALED_TMA = TileConfig(128, 256, 128, num_warps=8, num_stages=4)
-_SCALED_TMA_FEW_ROWS = TileConfig(64, 128, 256, num_warps=4, num_stages=4)
-_SCALED = TileConfig(128, 128, 128, num_warps=8, num_stages=2)
-
-SKINNY_GEMM = TileConfig(64, 16, 128, num_warps=4, num_stages=3, programs_per_unit=4)
-SKINNY_WGRAD = TileConfig(128, 16, 64, num_warps=4, num_stages=3, programs_per_unit=4)
-SORT = TileConfig(1, 4096, 1, num_warps=16, num_stages=1, programs_per_unit=2)
-PERMUTE = TileConfig(8, 256, 1, num_warps=4, num_stages=1, programs_per_unit=12)
-ACT_FORWARD = TileConfig(8, 256, 1, num_warps=4, num_stages=1, programs_per_unit=12)
-ACT_BACKWARD = TileConfig(4, 256, 1, num_warps=4, num_stages=1, programs_per_unit=12)
+def choose(gpu: Gpu | None, variant: Variant) -> TileConfig:
+    return default(gpu, variant)
 
 
-def access_for(problem: Problem, *operands: Tensor) -> Access:
-    """The fastest way to load that the GPU and these operands' layouts allow."""
-    if any(tensor.stride(-1) != 1 or tensor.data_ptr() % TMA_ALIGNMENT for tensor in operands):
-        return "narrow"
-    strides = [stride for tensor in operands for stride in tensor.stride()[:-1]]
-    itemsize = problem.dtype.itemsize
-    fits_tma = all(stride and stride * itemsize % TMA_ALIGNMENT == 0 for stride in strides)
-    if fits_tma and itemsize == 2 and has_ragged_tma(problem.gpu):
-        return "tma"
-    is_wide = all(size % _VECTOR_MULTIPLE == 0 for size in (problem.k, problem.n, *strides))
-    return "wide" if is_wide else "narrow"
+def default(gpu: Gpu | None, variant: Variant) -> TileConfig:
+    kernel, access, itemsize, k, n, _, pairing, few_rows = variant
+    is_quantized = kernel in ("dequant", "scaled")
+    row = (kernel, "tma" if access == "tma" else "wide") if is_quantized else ("gemm", access)
+    qualifiers = ("few rows" if few_rows else None, gpu and gpu.arch, "")
+    config = next(TILES[key] for name in qualifiers if (key := (*row, name)) in TILES)
+    if is_quantized:
+        return config
+    config = FLOAT32 if itemsize == 4 else config
+    if pairing == "interleaved" and access != "tma":  # splitting gate from up takes registers
+        config = _shrunk(config, 128, 128)
+    return _shrunk(config, k if kernel == "wgrad" else 1 if few_rows else config.block_m, n)
 
 
 def input_precision(dtype: torch.dtype) -> str:
     return "tf32" if dtype == torch.float32 and tf32_is_allowed() else "ieee"
-
-
-def default(problem: Problem, access: Access) -> TileConfig:
-    """The GEMM config that does not depend on the problem's sizes."""
-    if problem.dtype == torch.float32:
-        return _FLOAT32
-    if access != "wide":
-        return _TMA if access == "tma" else _NARROW
-    return _WIDE.get(problem.gpu.arch if problem.gpu else "", _WIDE_ELSEWHERE)
-
-
-def for_gemm(problem: Problem, access: Access) -> TileConfig:
-    few_rows = problem.rows <= _FEW_ROWS * problem.groups
-    config = _TMA_FEW_ROWS if access == "tma" and few_rows else default(problem, access)
-    return _shrunk(config, _MIN_BLOCK if few_rows else config.block_m, problem.n)
-
-
-def for_wgrad(problem: Problem, access: Access) -> TileConfig:
-    return _shrunk(default(problem, access), problem.k, problem.n)
-
-
-def for_interleaved(config: TileConfig) -> TileConfig:
-    """Without TMA, splitting gate from up leaves too few registers for a larger tile."""
-    return _shrunk(config, 128, 128)
-
-
-def for_dequant(rows: int, groups: int, tma: bool) -> TileConfig:
-    if not tma:
-        return _DEQUANT
-    return _DEQUANT_TMA_FEW_ROWS if rows <= _FEW_ROWS * groups else _DEQUANT_TMA
-
-
-def for_scaled(rows: int, groups: int, tma: bool) -> TileConfig:
-    if not tma:
-        return _SCALED
-    return _SCALED_TMA_FEW_ROWS if rows <= _FEW_ROWS * groups else _SCALED_TMA
 
 
 def for_rank(config: TileConfig, rank: int, gpu: Gpu | None) -> TileConfig:

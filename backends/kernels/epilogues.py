@@ -1,95 +1,100 @@
-"""What follows a GEMM's main loop: activations and their derivatives, LoRA and bias."""
+"""What becomes of a tile after its main loop, whichever that was.
+
+An epilogue goes through the tile in subtiles of `EPILOGUE_N` columns. A TMA store passes through
+shared memory, and a narrow one leaves room for one more stage of the main loop.
+
+`tile` is `(group, rows, off_n)`, with `rows` as in `loaders`.
+"""
 
 import triton
 import triton.language as tl
 
-from compat._backends.kernels.loaders import load_weight
-
-_NO_LIMIT = tl.constexpr(float("inf"))
-_BLOCK_R = tl.constexpr(16)
-
-
-@triton.jit
-def activate(x: tl.tensor, ACT: tl.constexpr, ALPHA: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """`act(x)` and its derivative, with one branch for each row of `activations.FUNCTIONS`.
-
-    The compiler drops whichever result is not used.
-    """
-    if ACT == "silu":
-        sig = _sigmoid(ALPHA * x)
-        act, dact = x * sig, sig * (1 + ALPHA * x * (1 - sig))
-    elif ACT == "gelu":
-        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        act, dact = x * cdf, cdf + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
-    elif ACT == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2 z)
-        sig = _sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
-        dz = 1.5957691216057308 * (1 + 0.134145 * x * x)
-        act, dact = x * sig, sig * (1 + x * (1 - sig) * dz)
-    elif ACT == "relu":
-        act, dact = tl.where(x < 0, 0.0, x), (x > 0).to(tl.float32)
-    else:
-        tl.static_assert(ACT == "relu2")
-        relu = tl.where(x < 0, 0.0, x)
-        act, dact = relu * relu, 2 * relu
-    return act, dact
+from compat._backends.kernels.activations import activate, glu
+from compat._backends.kernels.loaders import (
+    load_row_factors,
+    open_rows,
+    split_halves,
+    store_rows,
+    subtile,
+)
 
 
 @triton.jit
-def glu(
-    gate: tl.tensor,
-    up: tl.tensor,
-    ACT: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    OFFSET: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The gated activation, and its derivatives by `gate` and `up`. NaN stays NaN, as in torch."""
-    if LIMIT == _NO_LIMIT:
-        act, dact = activate(gate, ACT, ALPHA)
-        linear, dup = up, act
-    else:
-        act, dact = activate(tl.where(gate > LIMIT, LIMIT, gate), ACT, ALPHA)
-        linear = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        dact, dup = tl.where(gate > LIMIT, 0.0, dact), tl.where(linear == up, act, 0.0)
-    if OFFSET != 0:
-        linear += OFFSET
-    return act * linear, dact * linear, dup
-
-
-@triton.jit
-def add_lora(
+def store_linear(
     acc: tl.tensor,
-    xa_ptr: tl.tensor,
-    lora_b_ptr: tl.tensor,
-    group: tl.tensor,
-    offs_m: tl.tensor,
-    mask_m: tl.tensor,
-    offs_n: tl.tensor,
-    R: tl.tensor,
+    tile: tl.tuple,
+    bias_ptr: tl.tensor,
+    probs_ptr: tl.tensor,
+    out: tl.tensor,
     N: tl.tensor,
-    RANK_LAST: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-) -> tl.tensor:
-    """Adds `xa[offs_m] @ lora_b[group][:, offs_n]` to a tile, or to a tile's transpose."""
-    if xa_ptr is not None:
-        for off_r in tl.range(0, R, _BLOCK_R, num_stages=1):
-            offs_r = off_r + tl.arange(0, _BLOCK_R)
-            a = tl.load(xa_ptr + offs_m[:, None] * R + offs_r[None, :], mask_m[:, None], 0)
-            b = load_weight(lora_b_ptr, group, offs_r, offs_n, offs_n < N, R, N, RANK_LAST)
-            acc = tl.dot(b.T, a.T, acc) if TRANSPOSED else tl.dot(a, b, acc)
-    return acc
+    EPILOGUE_N: tl.constexpr,
+) -> None:
+    """`out = acc + bias * probs`. The rows of the GEMM's input have had their `probs` already."""
+    group, rows, off_n = tile
+    out_rows = open_rows(out, None, rows, N, acc.shape[0])
+    probs = load_row_factors(probs_ptr, rows, acc.shape[0])
+    for first in tl.static_range(0, acc.shape[1], EPILOGUE_N):
+        y = subtile(acc, first, EPILOGUE_N)
+        if bias_ptr is not None:
+            y += _load_bias(bias_ptr, group, off_n + first, N, EPILOGUE_N) * probs
+        store_rows(out_rows, y, off_n + first, N)
 
 
 @triton.jit
-def add_bias(
-    acc: tl.tensor, bias_ptr: tl.tensor, group: tl.tensor, off_n: tl.tensor, N: tl.tensor
-) -> tl.tensor:
-    if bias_ptr is not None:
-        offs_n = off_n + tl.arange(0, acc.shape[1])
-        acc += tl.load(bias_ptr + group.to(tl.int64) * N + offs_n, offs_n < N, 0)[None, :]
-    return acc
+def store_activation(
+    acc: tl.tensor,
+    acc2: tl.tensor,
+    tile: tl.tuple,
+    bias_ptr: tl.tensor,
+    probs_ptr: tl.tensor,
+    preact: tl.tensor,
+    out: tl.tensor,
+    N: tl.tensor,
+    ACTIVATION: tl.tuple,
+    EPILOGUE_N: tl.constexpr,
+) -> None:
+    """`preact = acc + bias`, and `out = activation(preact) * probs`.
+
+    With halves, `acc` is gate's and `acc2` is up's, and each has N columns in all.
+    """
+    PAIRING: tl.constexpr = ACTIVATION[1]
+    BLOCK_M: tl.constexpr = acc.shape[0]
+    WIDTH: tl.constexpr = 2 * EPILOGUE_N if PAIRING == "interleaved" else EPILOGUE_N
+    group, rows, off_n = tile
+    out_n = tl.multiple_of(N // 2, 16) if PAIRING == "interleaved" else N
+    out_rows = open_rows(out, None, rows, out_n, BLOCK_M)
+    if preact is not None:
+        preact_rows = open_rows(preact, None, rows, 2 * N if PAIRING == "halves" else N, BLOCK_M)
+    probs = load_row_factors(probs_ptr, rows, BLOCK_M)
+    for first in tl.static_range(0, acc.shape[1], WIDTH):
+        y, at = subtile(acc, first, WIDTH), off_n + first
+        if bias_ptr is not None:
+            y += _load_bias(bias_ptr, 2 * group if PAIRING == "halves" else group, at, N, WIDTH)
+        if PAIRING == "halves":
+            up = subtile(acc2, first, WIDTH)
+            if bias_ptr is not None:
+                up += _load_bias(bias_ptr, 2 * group + 1, at, N, WIDTH)
+            if preact is not None:
+                store_rows(preact_rows, y, at, N, 0)
+                store_rows(preact_rows, up, at, N, 1)
+            act = glu(y, up, ACTIVATION)[0]
+        elif PAIRING == "interleaved":
+            if preact is not None:
+                left, right = split_halves(y)
+                store_rows(preact_rows, left, at, N)
+                store_rows(preact_rows, right, at + EPILOGUE_N, N)
+            gate, up = tl.split(y.reshape(BLOCK_M, EPILOGUE_N, 2))
+            act, at = glu(gate, up, ACTIVATION)[0], tl.multiple_of(at // 2, EPILOGUE_N)
+        else:
+            if preact is not None:
+                store_rows(preact_rows, y, at, N)
+            act = activate(y, ACTIVATION)[0]
+        store_rows(out_rows, act * probs, at, out_n)
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.fdiv(1.0, 1.0 + tl.exp(-x), ieee_rounding=False)
+def _load_bias(
+    bias_ptr: tl.tensor, row: tl.tensor, off_n: tl.tensor, N: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    offs_n = off_n + tl.arange(0, WIDTH)
+    return tl.load(bias_ptr + row.to(tl.int64) * N + offs_n, offs_n < N, 0)[None, :]

@@ -1,134 +1,206 @@
-"""The grouped GEMM, for fprop and dgrad: with TMA on Hopper, and with masked loads anywhere."""
+"""Plans and launches the M-grouped GEMM, which does every fprop and dgrad."""
 
-from typing import NamedTuple
+from typing import Any
 
+import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from compat._backends.kernels import configs, loaders
-from compat._backends.kernels.configs import TileConfig
-from compat._backends.kernels.epilogues import add_bias
-from compat._backends.kernels.launch import Repeat, launch
-from compat._backends.kernels.loaders import arange64, split_halves, store_ragged, zero_unused_rows
-from compat._backends.kernels.scheduler import block_e, count_tiles, find_group, group_rows, swizzle
-from compat._backends.layout import is_transposed
-from compat._backends.problem import Problem
+from compat._backends import problem
+from compat._backends.activations import Activation
+from compat._backends.kernels import configs
+from compat._backends.kernels.activations import as_constants
+from compat._backends.kernels.configs import Access, Kernel, TileConfig, Variant
+from compat._backends.kernels.gemm_kernel import gemm_kernel
+from compat._backends.kernels.launch import Launch
+from compat._backends.kernels.operands import (
+    Layout,
+    Weight,
+    access_for,
+    rows_descriptor,
+    weight_descriptor,
+)
+from compat._backends.kernels.quantize import MAX_ROW_LENGTH, QuantizeRows
+from compat._backends.kernels.scheduler import block_e, tile_ranges
+from compat._environment.report import Gpu
+from compat._registry.kernel_support import converts_ocp_fp8, triton_overwrites_running_operands
 
 
-class Gemm(NamedTuple):
-    """`out = x @ weight + bias` by group, with zeros past the last offset."""
+class Gemm:
+    """`x @ weight + xa @ lora_b` by group, planned for these layouts and any number of rows.
 
-    x: Tensor  # [M,K], each row contiguous
-    weight: Tensor  # [E,K,N], of any strides
-    offs: Tensor  # [E]
-    bias: Tensor | None  # [E,N]
-    out: Tensor  # [M,N]
+    It ends in `epilogues.store_activation` if there is an activation, and else in `store_linear`.
 
-    def launch(self) -> Repeat:
-        problem = Problem.of(self.x, len(self.weight), self.out.shape[1])
-        stored = self.weight.mT if is_transposed(self.weight) else self.weight
-        access = configs.access_for(problem, self.x, stored, self.out)
-        return self.launch_with(configs.for_gemm(problem, access), tma=access == "tma")
+    is_pair        gate and up are two weights of this layout. With an activation they stand side
+                   by side along N, and without one, which is their dgrad, along K
+    may_gather     it may set `gathers`, and then takes x with a row for each token
+    zeroes_unused  rows past the last offset become zeros, instead of staying as they are
+    """
 
-    def launch_with(self, config: TileConfig, tma: bool) -> Repeat:
-        x, weight, offs, bias, out = self
-        M, (E, K, N) = len(x), weight.shape
-        if not tma:
-            strides, precision = (x.stride(0), *weight.stride()), configs.input_precision(x.dtype)
-            constants = (M, E, K, N, *strides, precision, block_e(E))
-            return launch(_gemm_kernel, config, x.device, self, *constants)
-        if k_last := is_transposed(weight):
-            weight_desc = loaders.descriptor(weight.mT, 1, config.block_n, config.block_k)
-        else:
-            weight_desc = loaders.descriptor(weight, 1, config.block_k, config.block_n)
-        x_desc = loaders.descriptor(x, config.block_m, config.block_k)
-        out_desc = loaders.ragged_descriptor(out, config.block_m, config.block_n // 2)
-        operands = (x_desc, weight_desc, out_desc, out, bias, offs)
-        constants = (M, E, K, N, k_last, block_e(E))
-        repeat = launch(_gemm_tma_kernel, config, x.device, operands, *constants)
-        return lambda x, weight, offs, bias, out: repeat(x, weight, out, out, bias, offs)
+    def __init__(
+        self,
+        device: torch.device,
+        x: Layout,
+        weight: Layout,
+        lora_b: Layout | None = None,
+        activation: Activation | None = None,
+        *,
+        is_pair: bool = False,
+        may_gather: bool = False,
+        zeroes_unused: bool = False,
+        few_rows: bool = False,
+    ) -> None:
+        gpu, packing = problem.gpu_at(device), weight.packing
+        pairing = activation.pairing if activation else None
+        is_halves = pairing == "halves"
+        width = weight.n * (2 if is_pair and is_halves else 1)
+        out = Layout.of_rows(width if pairing in (None, "none") else width // 2, x.dtype)
+        loop, access = _loop_and_access(gpu, x, weight, out)
+        variant = Variant(loop, access, x.dtype.itemsize, weight.k, width, weight.k_last)
+        config = configs.choose(gpu, variant._replace(pairing=pairing, few_rows=few_rows))
+        self._quantize = None
+        if packing and loop == "scaled":
+            self._quantize = QuantizeRows(device, weight.k, packing)
+            x = Layout.of_rows(packing.line_bytes, torch.uint8)
+
+        # Gate and up take the same columns of their halves. They share one MMA where one TMA load
+        # can feed it, and else have an accumulator each.
+        tma, N = access == "tma", width // 2 if is_halves else width
+        block_n = config.block_n // 2 if is_halves else config.block_n
+        epilogue_n = min(config.epilogue_n, block_n // 2 if pairing == "interleaved" else block_n)
+        is_joint = is_halves and tma and weight.k_last and loop != "dequant" and not is_pair
+        has_two_mmas = is_pair or (is_halves and not is_joint)
+        lora_in_loop = tma and loop == "gemm" and lora_b is not None and lora_b.is_aligned
+        self._flips_lora = False
+        if lora_b and lora_in_loop and lora_b.k_last != weight.k_last:
+            self._flips_lora, lora_b = True, lora_b.dense(weight.k_last)
+        gathers_cheaply = not tma or (width <= configs.MAX_GATHER_N and not has_two_mmas)
+        self.gathers = may_gather and loop == "gemm" and gathers_cheaply
+
+        descriptors = {}
+        if tma:
+            tile = config._replace(block_n=block_n, epilogue_n=epilogue_n)
+            in_loop = lora_b if lora_in_loop else None
+            descriptors = _weight_descriptors(weight, in_loop, tile, is_joint)
+            descriptors |= _out_descriptors(out, pairing, tile)
+            if not self.gathers:
+                descriptors |= _x_descriptors(x, in_loop, tile, is_pair and not is_halves)
+        # A flattened loop loads the next tile while it stores this one. Triton flattens only a
+        # single inner loop, and with two accumulators ptxas would then serialize the MMAs.
+        has_one_loop = loop != "dequant" and (lora_b is None or lora_in_loop)
+        format = packing and packing.format
+        self._launch = Launch(
+            gemm_kernel,
+            config,
+            device,
+            descriptors,
+            E=weight.groups,
+            K=x.n if loop == "scaled" else weight.k,
+            N=N,
+            R=lora_b.k if lora_b else 0,
+            stride_x=x.strides[1],
+            weight_strides=weight.strides,
+            lora_strides=lora_b and lora_b.strides,
+            packing=packing and (weight.n if weight.k_last else weight.k, *packing[1:]),
+            LOOP=loop,
+            ELEMENT=format and format.element,
+            SCALE=format and format.scale,
+            PER_BYTE=format and format.elements_per_byte,
+            SCALE_BLOCK=format and format.block_size,
+            HAS_FP8_CVT=converts_ocp_fp8(gpu),
+            MUST_WAIT=loop == "dequant" and triton_overwrites_running_operands(),
+            PRECISION=configs.input_precision(out.dtype),
+            K_LAST=weight.k_last,
+            ALIGNED=weight.is_aligned,
+            JOINT=is_joint,
+            LORA_IN_LOOP=lora_in_loop,
+            FLATTEN=tma and has_one_loop and not has_two_mmas,
+            BLOCK_E=block_e(weight.groups),
+            BLOCK_N=block_n,
+            EPILOGUE_N=epilogue_n,
+            **as_constants(activation),
+        )
+        self._sizes = (config.block_m, weight.groups, triton.cdiv(N, block_n), weight.k)
+        self._decodes, self._zeroes_unused = loop == "dequant", zeroes_unused
+
+    def __call__(
+        self,
+        x: Tensor,  # [M,K], or [T,K] with `token_ids`
+        weight: Weight,  # [E,K,N]
+        offs: Tensor,  # [E]
+        out: Tensor,  # [M,N], or [M,N/2] after a gated activation
+        weight2: Weight | None = None,  # up's, in a pair
+        token_ids: Tensor | None = None,  # [M]
+        xa: Tensor | None = None,  # [M,R]
+        lora_b: Tensor | None = None,  # [E,R,N]
+        bias: Tensor | None = None,  # [E,N]
+        probs: Tensor | None = None,  # [M]
+        preact: Tensor | None = None,  # [M,N]
+    ) -> None:
+        data, table, scales, amax, _ = weight
+        data2, table2 = (None, None) if weight2 is None else weight2[:2]
+        x_block_scales = x_row_scales = None
+        if self._quantize is not None:
+            x, x_block_scales, x_row_scales = self._quantize(x)
+        elif self._decodes:
+            data = data.view(torch.uint8)
+        if self._flips_lora and lora_b is not None:
+            lora_b = lora_b.mT.contiguous() if lora_b.is_contiguous() else lora_b.contiguous()
+        M, (block_m, groups, tiles_n, K), launch = out.shape[0], self._sizes, self._launch
+        max_tiles = (M // block_m + min(M, groups)) * tiles_n  # under any routing
+        for begin, end in tile_ranges(max_tiles, K, launch.programs):
+            launch(
+                x, x_block_scales, x_row_scales, token_ids,
+                data, table, scales, amax, data2, table2, xa, lora_b,
+                bias, probs, preact, out, out if self._zeroes_unused else None,
+                offs, M, begin, end,
+            )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["M", "E"])
-def _gemm_kernel(
-    x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    offs_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    M: tl.int32,
-    E: tl.int32,
-    K: tl.tensor,
-    N: tl.tensor,
-    stride_xm: tl.tensor,
-    stride_we: tl.tensor,
-    stride_wk: tl.tensor,
-    stride_wn: tl.tensor,
-    PRECISION: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
-    counts, ends = count_tiles(offs_ptr, E, M, N, BLOCK_E, BLOCK_M, BLOCK_N)
-    for tile in range(tl.program_id(0), tl.sum(counts, 0), tl.num_programs(0)):
-        group, local_tile = find_group(tile, counts, ends)
-        start, size = group_rows(offs_ptr, group, E, M)
-        off_m, off_n = swizzle(local_tile, size, N, BLOCK_M, BLOCK_N)
-        offs_m = arange64(start + off_m, BLOCK_M)[:, None]
-        offs_n = arange64(off_n, BLOCK_N)[None, :]
-        mask_m, mask_n = offs_m < start + size, offs_n < N
-        offs_k = tl.arange(0, BLOCK_K)
-        a_ptrs = x_ptr + offs_m * stride_xm + offs_k[None, :]
-        b_ptrs = weight_ptr + group.to(tl.int64) * stride_we + offs_n * stride_wn
-        b_ptrs += offs_k[:, None].to(tl.int64) * stride_wk
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for off_k in range(0, K, BLOCK_K):
-            a = tl.load(a_ptrs, mask_m & (offs_k[None, :] < K - off_k), 0)
-            b = tl.load(b_ptrs, mask_n & (offs_k[:, None] < K - off_k), 0)
-            acc = tl.dot(a, b, acc, input_precision=PRECISION)
-            a_ptrs += BLOCK_K
-            b_ptrs += BLOCK_K * tl.cast(stride_wk, tl.int64)
-        acc = add_bias(acc, bias_ptr, group, off_n, N)
-        tl.store(out_ptr + offs_m * N + offs_n, acc, mask_m & mask_n)
-    zero_unused_rows(out_ptr, offs_ptr, E, M, N)
+def _loop_and_access(
+    gpu: Gpu | None, x: Layout, weight: Layout, out: Layout
+) -> tuple[Kernel, Access]:
+    """Where the matrix units take a weight's format, x is quantized too. Else it is decoded."""
+    if weight.packing is None:
+        return "gemm", access_for(gpu, x, weight, out)
+    if weight.k_last and weight.k <= MAX_ROW_LENGTH and weight.packing.format.has_matrix_units(gpu):
+        return "scaled", access_for(gpu, out)
+    return "dequant", access_for(gpu, x, out)
 
 
-@triton.jit(do_not_specialize=["M", "E", "K", "N"])
-def _gemm_tma_kernel(
-    x_desc: tl.tensor_descriptor,
-    weight_desc: tl.tensor_descriptor,
-    out_desc: tl.tensor_descriptor,
-    out_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    offs_ptr: tl.tensor,
-    M: tl.int32,
-    E: tl.int32,
-    K: tl.int32,
-    N: tl.int32,
-    K_LAST: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
-    counts, ends = count_tiles(offs_ptr, E, M, N, BLOCK_E, BLOCK_M, BLOCK_N)
-    tl.assume(K > 0)
-    # Flattened, the next tile's loads start while this one is being stored.
-    for tile in tl.range(tl.program_id(0), tl.sum(counts, 0), tl.num_programs(0), flatten=True):
-        group, local_tile = find_group(tile, counts, ends)
-        start, size = group_rows(offs_ptr, group, E, M)
-        off_m, off_n = swizzle(local_tile, size, N, BLOCK_M, BLOCK_N)
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for off_k in range(0, K, BLOCK_K):
-            if K_LAST:
-                b = weight_desc.load([group, off_n, off_k]).reshape(BLOCK_N, BLOCK_K).T
-            else:
-                b = weight_desc.load([group, off_k, off_n]).reshape(BLOCK_K, BLOCK_N)
-            # Rows of the next group may be read here; the ragged store drops their results.
-            acc = tl.dot(x_desc.load([start + off_m, off_k]), b, acc)
-        left, right = split_halves(add_bias(acc, bias_ptr, group, off_n, N).to(out_desc.dtype))
-        store_ragged(out_desc, start, size, [off_m, off_n], left)
-        store_ragged(out_desc, start, size, [off_m, off_n + BLOCK_N // 2], right)
-    zero_unused_rows(out_ptr, offs_ptr, E, M, N)
+def _x_descriptors(
+    x: Layout, lora_b: Layout | None, tile: TileConfig, in_halves: bool
+) -> dict[str, Any]:
+    """`xa` takes x's place in the loop's last steps, so their descriptors are of one type."""
+    block = (tile.block_m, tile.block_k)
+    descriptors = {"x": rows_descriptor(x, *block, 2 if in_halves else None)}
+    if lora_b:
+        xa = Layout.of_rows(lora_b.k, x.dtype)
+        descriptors["xa"] = rows_descriptor(xa, *block, 1 if in_halves else None)
+    return descriptors
+
+
+def _weight_descriptors(
+    weight: Layout, lora_b: Layout | None, tile: TileConfig, is_joint: bool
+) -> dict[str, Any]:
+    block_k, block_n = tile.block_k, tile.block_n
+    if packing := weight.packing:  # as its lines of bytes
+        if not weight.k_last:
+            weight, block_k, block_n = weight.mT, block_n, block_k
+        weight = weight._replace(k=packing.line_bytes, dtype=torch.uint8)
+        block_k //= packing.format.elements_per_byte
+    matrices = {"weight": weight, "weight2": weight} | ({"lora_b": lora_b} if lora_b else {})
+    return {
+        name: weight_descriptor(layout, block_k, block_n, is_joint, weight.is_listed)
+        for name, layout in matrices.items()
+    }
+
+
+def _out_descriptors(out: Layout, pairing: str | None, tile: TileConfig) -> dict[str, Any]:
+    """Of one type, so that their stores share a buffer."""
+    block, is_halves = (tile.block_m, tile.epilogue_n), pairing == "halves"
+    preact = Layout.of_rows(out.n if pairing in (None, "none") else 2 * out.n, out.dtype)
+    return {
+        "preact": rows_descriptor(preact, *block, 2 if is_halves else None),
+        "out": rows_descriptor(out, *block, 1 if is_halves else None),
+    }

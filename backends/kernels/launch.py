@@ -1,27 +1,47 @@
-"""Launches a kernel, and repeats the launch cheaply on other tensors of the same layout.
+"""Launches a kernel, cheaply once Triton has compiled it.
 
-Triton's own launch binds, specializes and checks every argument each time. For a small GEMM that
-takes longer than the kernel, so the GPU would wait for the host.
+Triton's public launch binds, specializes and checks every argument each time. For a small GEMM that
+takes longer than the kernel, so the GPU would wait for the host. Later launches therefore take the
+lowest entry that this Triton has in a form that we know, and the public one if it has none.
 """
 
 import dataclasses
 import functools
-import itertools
+import inspect
+import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from compat._backends.kernels.configs import TMA_ALIGNMENT as TMA_ALIGNMENT
 from compat._backends.kernels.configs import TileConfig
 from compat._utils.torch import current_device
 
-Repeat = Callable[..., None]
-Run = Callable[..., None]
-_MAX_REPEATS = 4096
+_Arguments, _Plan = ParamSpec("_Arguments"), TypeVar("_Plan")
+_Entry = Callable[[Sequence[Any], int], object]  # takes the operands and a stream
+_MAX_PLANS = 1024
+_MAX_TENSOR_MAPS = 512  # of one operand
+_C_ARGUMENTS = "iiiKKppOOOOOO"  # before the kernel's own, in Triton 3.5 and 3.6 for NVIDIA
+_plans: list[Any] = []
 _this_thread = threading.local()
+
+
+def planned(make: Callable[_Arguments, _Plan]) -> Callable[_Arguments, _Plan]:
+    """Cache a function that chooses configs and sets up launches, until `forget_plans`."""
+    _plans.append(cached := functools.lru_cache(_MAX_PLANS)(make))
+    return cast(Callable[_Arguments, _Plan], cached)
+
+
+def forget_plans() -> None:
+    for cached in _plans:
+        cached.cache_clear()
+
+
+def programs(config: TileConfig, device: torch.device) -> int:
+    # The CPU is Triton's interpreter, where a few programs exercise the schedule as well as many.
+    return 3 if device.type == "cpu" else _compute_units(device) * config.programs_per_unit
 
 
 class Launch:
@@ -40,33 +60,45 @@ class Launch:
         descriptors: Mapping[str, Any] | None = None,
         **constants: Any,
     ) -> None:
+        import triton  # late, since it may be missing
+
         names = list(kernel.arg_names)
         blocks = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": config.block_k}
         constants = blocks | constants
         self.programs = programs(config, device)
         self._kernel, self._config, self._index = kernel, config, device.index
         self._constants = [constants[name] for name in names if name in constants]
-        self._descriptors = [(names.index(name), d) for name, d in (descriptors or {}).items()]
-        self._is_hip = bool(torch.version.hip)
-        self._compiled: dict[Hashable, Callable[[Sequence[Any]], None]] = {}
+        self._descriptors = {names.index(name): d for name, d in (descriptors or {}).items()}
+        self._kind_of = _hip_kind if torch.version.hip else type
+        self._knobs, self._driver = triton.knobs.runtime, triton.runtime.driver
+        self._entries: dict[Hashable, _Entry] = {}  # by specialization
 
     def __call__(self, *operands: Any) -> None:
-        if self._index is not None and self._index != current_device():
-            with torch.cuda.device(self._index):  # Triton launches on the current device
+        index = self._index
+        if index is not None and index != current_device():
+            with torch.cuda.device(index):  # Triton launches on the current device
                 return self(*operands)
         if self._descriptors and not hasattr(_this_thread, "has_context"):
             # Descriptors need a CUDA context, which autograd's threads get only with a launch.
             _this_thread.has_context = operands[0].new_zeros(1) is not None
-        specialization = tuple(map(_hip_kind if self._is_hip else type, operands))
-        if direct := self._compiled.get(specialization):
-            return direct(operands)
-        if (compiled := self._public(operands)) is not None:  # None under the interpreter
-            self._compiled[specialization] = self._direct(compiled, specialization)
+        specialization = tuple(map(self._kind_of, operands))
+        entry, hook = self._entries.get(specialization), self._knobs.launch_enter_hook
+        if entry is None or getattr(hook, "calls", hook):  # a profiler's
+            compiled = self._public(operands)  # None under the interpreter
+            if compiled is not None and entry is None:
+                self._stream_of = self._driver.active.get_current_stream
+                self._entries[specialization] = self._lowest_entry(compiled, operands)
+            return None
+        try:
+            entry(operands, self._stream_of(index))
+        except TypeError:  # it takes other arguments, and has launched nothing
+            self._entries[specialization] = self._public
+            self._public(operands)
         return None
 
-    def _public(self, operands: Sequence[Any]) -> Any:
+    def _public(self, operands: Sequence[Any], _stream: int = 0) -> Any:
         arguments = list(operands)
-        for at, descriptor in self._descriptors:
+        for at, descriptor in self._descriptors.items():
             if operands[at] is not None:
                 arguments[at] = dataclasses.replace(descriptor, base=operands[at])
         return self._kernel[(self.programs,)](
@@ -77,34 +109,78 @@ class Launch:
             enable_fp_fusion=True,  # Triton 3.9 warns unless told, and 3.10 leaves it off
         )
 
-    def _direct(self, compiled: Any, specialization: Hashable) -> Callable[[Sequence[Any]], None]:
-        """Calls the compiled kernel's launcher as Inductor does, where this Triton has it so."""
-        import triton
+    def _lowest_entry(self, compiled: Any, operands: Sequence[Any]) -> _Entry:
+        for find in (self._c_function, self._launcher):
+            try:
+                return find(compiled, operands)
+            except (AttributeError, LookupError):
+                continue
+        return self._public
 
-        try:
-            launcher, handles = compiled.run, (compiled.function, compiled.packed_metadata)
-            stream_of = triton.runtime.driver.active.get_current_stream
-            knobs = triton.knobs.runtime
-        except AttributeError:
-            return self._public
-        makers = [(at, _unchecked(descriptor)) for at, descriptor in self._descriptors]
-        grid, index, constants = self.programs, self._index, self._constants
+    def _launcher(self, compiled: Any, operands: Sequence[Any]) -> _Entry:
+        """The compiled kernel's launcher, as Inductor calls it."""
+        run, handles = compiled.run, (compiled.function, compiled.packed_metadata)
+        given = {at: d for at, d in self._descriptors.items() if operands[at] is not None}
+        makers = [(at, _unchecked(descriptor)) for at, descriptor in given.items()]
+        grid, constants = self.programs, self._constants
 
-        def direct(operands: Sequence[Any]) -> None:
-            if getattr(knobs.launch_enter_hook, "calls", knobs.launch_enter_hook):  # a profiler
-                self._public(operands)
-                return
+        def entry(operands: Sequence[Any], stream: int) -> None:
             arguments = [*operands, *constants]
             for at, make in makers:
-                if operands[at] is not None:
-                    arguments[at] = make(operands[at])
-            try:
-                launcher(grid, 1, 1, stream_of(index), *handles, None, None, None, *arguments)
-            except TypeError:  # it takes other arguments, and has launched nothing
-                self._compiled[specialization] = self._public
-                self._public(operands)
+                arguments[at] = make(operands[at])
+            run(grid, 1, 1, stream, *handles, None, None, None, *arguments)
 
-        return direct
+        return entry
+
+    def _c_function(self, compiled: Any, operands: Sequence[Any]) -> _Entry:
+        """What that launcher ends in. Its Python, which encodes each descriptor anew, is slow."""
+        run, metadata = compiled.run, compiled.metadata
+        driver, launch = sys.modules[type(run).__module__], run.launch
+        needs_scratch = run.global_scratch_size or run.profile_scratch_size
+        if driver._BASE_ARGS_FORMAT != _C_ARGUMENTS or needs_scratch:
+            raise LookupError
+        if inspect.isfunction(launch):
+            launch = inspect.getclosurevars(launch).nonlocals["launcher"]
+        template = [self.programs, 1, 1, 0, compiled.function, run.launch_cooperative_grid]
+        template += [run.launch_pdl, None, None, compiled.packed_metadata, None, None, None]
+        layouts, plain, mapped = list(metadata.tensordesc_meta or ()), [], []
+        for at, operand in enumerate(operands):
+            if operand is not None and at in self._descriptors:
+                maps = _TensorMaps(
+                    driver.make_tensordesc_arg, self._descriptors[at], layouts.pop(0)
+                )
+                mapped.append((at, len(template), maps))
+                template += maps.encode(operand)  # a tensor map, and then sizes and strides
+                continue
+            if operand is not None:
+                plain.append((at, len(template)))
+            template.append(None)
+        template += self._constants
+
+        def entry(operands: Sequence[Any], stream: int) -> None:
+            arguments = template.copy()
+            arguments[3] = stream
+            for at, to in plain:
+                arguments[to] = operands[at]
+            for at, to, maps in mapped:
+                arguments[to] = maps.get(operands[at].data_ptr()) or maps.encode(operands[at])[0]
+            launch(*arguments)
+
+        return entry
+
+
+class _TensorMaps(dict[int, Any]):
+    """One descriptor's encodings by address. A training loop's tensors return to the same ones."""
+
+    def __init__(self, encode: Callable[[Any, Any], Any], descriptor: Any, layout: Any) -> None:
+        self._encode, self._make, self._layout = encode, _unchecked(descriptor), layout
+
+    def encode(self, tensor: Tensor) -> list[Any]:
+        if len(self) >= _MAX_TENSOR_MAPS:
+            self.clear()
+        arguments: list[Any] = self._encode(self._make(tensor), self._layout)
+        self[tensor.data_ptr()] = arguments[0]
+        return arguments
 
 
 def _hip_kind(operand: Any) -> Hashable:
@@ -120,110 +196,6 @@ def _unchecked(descriptor: Any) -> Callable[[Tensor], Any]:
         self.base = base
 
     return type("Descriptor", (type(descriptor),), {**vars(descriptor), "__init__": set_base})
-
-
-class Launcher:
-    """Caches sequences of launches by their inputs' layouts, and replays them."""
-
-    def __init__(self) -> None:
-        self._repeats: dict[Hashable, dict[int, Repeat]] = {}
-        self._this_thread = threading.local()
-
-    def sequence(self, inputs: Sequence[Any], *key: Hashable) -> Run:
-        """Start a sequence of ops, all of which follow from the layouts of `inputs` and from `key`.
-
-        In the first such sequence `run(op, **options)` calls `op.launch(**options)`, which returns
-        a `Repeat`. Later sequences call that on the op's tensors instead.
-        """
-        if not hasattr(self._this_thread, "has_context"):
-            # TMA descriptors need a current CUDA context, which a thread, such as autograd's,
-            # gets only with its first launch.
-            inputs[0].new_zeros(1)
-            self._this_thread.has_context = True
-        layouts = [
-            None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % TMA_ALIGNMENT)
-            for t in inputs
-        ]
-        if len(self._repeats) >= _MAX_REPEATS:  # the number of rows can change on each step
-            self._repeats.clear()
-        repeats = self._repeats.setdefault((inputs[0].get_device(), key, *layouts), {})
-        steps = itertools.count()
-
-        def run(op: Any, **options: Any) -> None:
-            step = next(steps)
-            if repeat := repeats.get(step):
-                repeat(*op)
-            else:
-                repeats[step] = op.launch(**options)
-
-        return run
-
-
-def launch(
-    kernel: Any,
-    config: TileConfig,
-    device: torch.device,
-    operands: Sequence[Any],
-    *constants: Any,
-) -> Repeat:
-    """Call `kernel(*operands, *constants, BLOCK_M, BLOCK_N, BLOCK_K)` with persistent programs.
-
-    An operand is a tensor, a TMA descriptor of one, None, or a number that the kernel is not
-    specialized on. The function returned launches again on new operands, which must have the same
-    dtypes and alignment, and under a descriptor the same sizes and strides.
-    """
-    block_m, block_n, block_k, num_warps, num_stages, _ = config
-    grid = (programs(config, device), 1, 1)
-    constants = (*constants, block_m, block_n, block_k)
-    # Triton 3.9 warns unless it is told about FMAs, which its successor leaves out by default.
-    jit_launch = functools.partial(
-        kernel[grid], num_warps=num_warps, num_stages=num_stages, enable_fp_fusion=True
-    )
-    compiled = jit_launch(*operands, *constants)  # None under the interpreter
-    run = jit_launch if compiled is None else _direct_launch(compiled, grid, device)
-    makers = [_descriptor_maker(operand) for operand in operands]
-
-    def repeat(*tensors: Any) -> None:
-        pairs = zip(makers, tensors, strict=True)
-        run(*[tensor if make is None else make(tensor) for make, tensor in pairs], *constants)
-
-    return repeat if any(makers) else lambda *tensors: run(*tensors, *constants)
-
-
-def programs(config: TileConfig, device: torch.device) -> int:
-    # The CPU is Triton's interpreter, where a few programs exercise the schedule as well as many.
-    return 3 if device.type == "cpu" else _compute_units(device) * config.programs_per_unit
-
-
-def _direct_launch(compiled: Any, grid: tuple[int, int, int], device: torch.device) -> Run:
-    """Calls the kernel's launcher as Inductor does, unless a profiler hooks Triton's own launch."""
-    import triton
-
-    hooked_launch, runtime = compiled[grid], triton.knobs.runtime
-    launcher, handles = compiled.run, (compiled.function, compiled.packed_metadata)
-    stream_of = triton.runtime.driver.active.get_current_stream
-
-    def run(*arguments: Any) -> None:
-        if getattr(runtime.launch_enter_hook, "calls", runtime.launch_enter_hook):
-            hooked_launch(*arguments)
-        else:
-            launcher(*grid, stream_of(device.index), *handles, None, None, None, *arguments)
-
-    return run
-
-
-def _descriptor_maker(operand: Any) -> Callable[[Any], Any] | None:
-    """For a TMA descriptor, a function that copies it onto another tensor, skipping its checks."""
-    if operand is None or isinstance(operand, Tensor | int | float):
-        return None
-    kind, fields = type(operand), {**vars(operand), "base": None}  # holds no tensor alive
-
-    def make(tensor: Tensor) -> Any:
-        descriptor = object.__new__(kind)
-        vars(descriptor).update(fields, base=tensor)
-        return descriptor
-
-    return make
 
 
 @functools.cache

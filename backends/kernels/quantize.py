@@ -1,37 +1,44 @@
 """Quantizes activations in one pass, each row as `reference.encode` would a matrix of its own."""
 
-from typing import NamedTuple
-
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from compat._backends.kernels.configs import for_quantize
-from compat._backends.kernels.launch import Repeat, launch
+from compat._backends.kernels.launch import Launch
 from compat._backends.kernels.loaders import arange64
+from compat._backends.kernels.operands import Packing
 from compat._quant import reference
-from compat._quant.formats import ELEMENTS, Format
+from compat._quant.formats import ELEMENTS
 
+MAX_ROW_LENGTH = 2**15  # that one program can hold in its registers
 _E4M3_MAX = tl.constexpr(ELEMENTS["e4m3"].max)
 _E2M1_MAX = tl.constexpr(ELEMENTS["e2m1"].max)
 _MAX_MULTIPLIER = tl.constexpr(reference.MAX_MULTIPLIER)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
-class QuantizeRows(NamedTuple):
-    """Quantizes x. Its rows get the weight's padded length, with zeros past K."""
+class QuantizeRows:
+    """Quantizes `[M,K]` to the format and padded length of a weight's lines, with zeros past K."""
 
-    x: Tensor  # [M,K]
-    qdata: Tensor  # [M,row_bytes]
-    block_scales: Tensor | None  # [M,blocks], for MXFP8 and NVFP4
-    row_scales: Tensor | None  # [M] in FP32, for FP8 and NVFP4
-
-    def launch(self, format: Format) -> Repeat:
-        (M, K), row_bytes = self.x.shape, self.qdata.shape[1]
-        blocks = 0 if self.block_scales is None else self.block_scales.shape[1]
+    def __init__(self, device: torch.device, k: int, packing: Packing) -> None:
+        format, row_bytes, blocks = self._packing = packing
         config = for_quantize(row_bytes * format.elements_per_byte)
-        constants = (M, K, row_bytes, blocks, format.scale, format.scaled_max)
-        return launch(_quantize_rows_kernel, config, self.x.device, self, *constants)
+        sizes = {"K": k, "row_bytes": row_bytes, "blocks": blocks}
+        scaling = {"SCALE": format.scale, "SCALED_MAX": format.scaled_max}
+        self._launch = Launch(_quantize_rows_kernel, config, device, None, **sizes, **scaling)
+        self._dtype = reference.FP8_DTYPES.get(format.element, torch.uint8)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The qdata, the blocks' scales (MXFP8 and NVFP4) and the rows' (FP8 and NVFP4)."""
+        M, (format, row_bytes, blocks) = x.shape[0], self._packing
+        qdata, block_scales = x.new_empty((M, row_bytes), dtype=self._dtype), None
+        if not format.has_float_scales:
+            block_scales = x.new_empty((M, blocks), dtype=torch.uint8)
+        row_scales = None if format.scale == "e8m0" else x.new_empty(M, dtype=torch.float32)
+        self._launch(x, qdata, block_scales, row_scales, M)
+        return qdata, block_scales, row_scales
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -48,7 +55,6 @@ def _quantize_rows_kernel(
     SCALED_MAX: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
     for tile in range(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.num_programs(0)):
         offs_m, offs_k = arange64(tile * BLOCK_M, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]

@@ -12,7 +12,21 @@ from compat._backends.kernels.configs import next_power_of_2
 
 # Tiles that run together are up to GROUP_M tiles tall, so that they share operands in L2.
 GROUP_M = tl.constexpr(16)
+_MAX_RANKED = tl.constexpr(256)  # groups, since each is compared with all
 _MIN_BLOCK_E = 128  # spares most models a compile of their own
+# Programs share their operands in L2 only while they keep in step. Over a long launch they drift
+# apart, and read three times as much from memory; a new launch lines them up again.
+_K_PER_LAUNCH = 60_000  # summed over one program's tiles; under a millisecond on an H100
+
+
+def tile_ranges(tiles: int, k: int, programs: int) -> list[tuple[int, int]]:
+    """The tiles of each launch, in whole waves."""
+    waves = -(-tiles // programs)
+    if waves * k <= _K_PER_LAUNCH:
+        return [(0, tiles)]
+    launches = -(-waves * k // _K_PER_LAUNCH)
+    length = -(-waves // launches) * programs
+    return [(begin, min(begin + length, tiles)) for begin in range(0, tiles, length)]
 
 
 def block_e(groups: int) -> int:
@@ -68,6 +82,35 @@ def swizzle(
     size_m = tl.minimum(tiles_m - first_m, group_m)
     local_tile = tile % tiles_per_swizzle
     return (first_m + local_tile % size_m) * BLOCK_M, local_tile // size_m * BLOCK_N
+
+
+@triton.jit
+def rank_groups(sizes: tl.tensor) -> tl.tensor:
+    """Each group's turn in a wgrad, where a tile takes as long as its group has rows.
+
+    With the largest first, the tiles of one wave are alike, and the programs end together.
+    """
+    offs_e = tl.arange(0, sizes.shape[0])
+    ranks = offs_e
+    if sizes.shape[0] <= _MAX_RANKED:
+        others, own = sizes[None, :], sizes[:, None]
+        is_ahead = (others > own) | ((others == own) & (offs_e[None, :] < offs_e[:, None]))
+        ranks = tl.sum(is_ahead.to(tl.int32), 1)
+    return ranks
+
+
+@triton.jit
+def nth_tile(wave: tl.tensor) -> tl.tensor:
+    """Every other wave runs backwards, so that no program always gets the longer tile."""
+    pid, programs = tl.program_id(0), tl.num_programs(0)
+    return wave * programs + tl.where(wave % 2 == 0, pid, programs - 1 - pid)
+
+
+@triton.jit
+def tiles_before(tile: tl.tensor) -> tl.tensor:
+    """How many tiles `nth_tile` gives this program before that one."""
+    wave = tile // tl.num_programs(0)
+    return wave + (nth_tile(wave) < tile).to(tl.int32)
 
 
 @triton.jit

@@ -1,19 +1,22 @@
 """The expert block's entries: they check their inputs, and run fused or else on `grouped_mm`."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
 from compat._backends.activations import Activation
 from compat._backends.grouped_gemm.api import requested_backend
 from compat._backends.grouped_gemm.arguments import require_frozen
-from compat._backends.grouped_gemm.dispatch import choose
-from compat._backends.layout import Weights, is_transposed, tensors_of, transpose
+from compat._backends.grouped_gemm.dispatch import choose_for_block, on_new_choice
+from compat._backends.kernels.configs import MAX_EXPERTS
+from compat._backends.layout import Weights, shape_of, tensors_of
 from compat._backends.moe.checks import check_experts, check_input_kind, check_routed, check_sorted
 from compat._backends.moe.fused import fused
 from compat._backends.moe.operands import (
     MULTIPLE,
+    Checked,
     Experts,
-    Plan,
     Projection,
     cast,
     with_padded_rank,
@@ -24,6 +27,12 @@ from compat._backends.quantized.weight import QuantizedWeight
 from compat._environment.gpus import torch_gpu
 from compat._utils.compiling import constant_when_compiled
 
+_TYPES = {Tensor, torch.nn.Parameter, QuantizedWeight, type(None)}
+# By the parameters' layouts, autocast and the backend asked for.
+_checked: dict[Hashable, Checked] = {}
+_MAX_CHECKED = 1024
+on_new_choice.append(_checked.clear)
+
 
 def run_block(
     x: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts, backend: str
@@ -32,17 +41,13 @@ def run_block(
 
     `x` is `[T,H]`, and the other two are `[T,top_k]`. An id that names no expert adds nothing.
     """
-    check_input_kind(x)
     backend = requested_backend(backend)
-    plan = plan_for(experts, x.dtype, backend)
-    check_routed(x, topk_ids, topk_weights, plan)
-    tokens, experts = cast(x, plan.dtype), _prepared(experts, plan.dtype)
-    if plan.is_fused and topk_ids.numel():
-        assert isinstance(experts.activation, Activation)
-        out = fused(tokens, topk_ids, topk_weights, _as_stored(experts), experts.activation)
-    else:
-        out = unfused_block(tokens, topk_ids, topk_weights, experts, backend)
-    return cast(out, x.dtype)
+    checked, experts = _check_and_prepare(x, experts, backend)
+    check_routed(x, topk_ids, topk_weights, checked)
+    tokens, act = cast(x, checked.dtype), experts.activation
+    if checked.is_fused and isinstance(act, Activation) and topk_ids.numel():
+        return cast(fused(tokens, topk_ids, topk_weights, experts, act), x.dtype)
+    return cast(unfused_block(tokens, topk_ids, topk_weights, experts, backend), x.dtype)
 
 
 def run_sorted(
@@ -52,49 +57,48 @@ def run_sorted(
 
     `x` is `[M,H]`, `offs` comes from `as_offsets`, and `probs` is `[M]` or `[M,1]`.
     """
-    check_input_kind(x)
     backend = requested_backend(backend)
-    plan = plan_for(experts, x.dtype, backend)
-    check_sorted(x, offs, probs, plan)
-    rows, experts = cast(x, plan.dtype), _prepared(experts, plan.dtype)
+    checked, experts = _check_and_prepare(x, experts, backend)
+    check_sorted(x, offs, probs, checked)
+    rows, act = cast(x, checked.dtype), experts.activation
     probs = probs if probs is None or probs.ndim == 1 else probs.squeeze(1)
+    if checked.is_fused and isinstance(act, Activation) and x.shape[0]:
+        return cast(fused(rows, offs, probs, experts, act), x.dtype)
     return cast(unfused_sorted(rows, offs, probs, experts, backend), x.dtype)
 
 
-def plan_for(experts: Experts, x_dtype: torch.dtype, backend: str) -> Plan:
-    """Check the parameters and decide how they run. It reads their layouts, and autocast."""
-    groups, hidden = check_experts(experts)
-    weight = tensors_of(experts.up.weight)[0]
-    device, dtype = weight.device, weight.dtype  # transformers casts the input to it too
-    if isinstance(weight, QuantizedWeight) and x_dtype.itemsize == 2:
-        dtype = x_dtype  # mixed precision casts the input, and leaves such a weight alone
-    if not weight.is_meta and dtype != torch.float64 and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
-    return Plan(groups, hidden, device, dtype, why_unfused(experts, dtype, backend) is None)
-
-
 def why_unfused(experts: Experts, dtype: torch.dtype, backend: str) -> str | None:
-    up, weight = experts.up.weight, experts.down.weight
+    gate, up, down = experts.gate, experts.up.weight, experts.down.weight
     if not isinstance(experts.activation, Activation):
         return "its activation is none that the kernels have"
     if experts.post_norm:
         return "it normalizes each expert's output"
-    if experts.gate is not None or isinstance(up, tuple) or isinstance(weight, tuple):
-        return "its weights are not two stacked tensors"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"it computes in {dtype}, and the kernels in 16 bits"
-    groups, k, n = weight.shape
-    if any(size % MULTIPLE for size in (k, n, *up.shape[1:])):
+    groups, k, n = shape_of(down)
+    if any(size % MULTIPLE for size in (k, n, *shape_of(up)[1:])):
         return f"its sizes are not multiples of {MULTIPLE}"
-    if weight.is_meta:
+    if not 0 < groups <= MAX_EXPERTS or not k * n:
+        return f"the kernels take 1 to {MAX_EXPERTS} experts that are not empty"
+    first = tensors_of(up)[0]
+    if first.is_meta:
         return "it is on the meta device"
-    format = weight.format if isinstance(weight, QuantizedWeight) else None
-    name = _chosen(weight.device, dtype, backend, format, groups, k, n)
-    return None if name == "triton" else f"its grouped GEMM is {name}"
+    if gate is not None and not _are_alike(gate, up):
+        return "its gate and up are quantized, or laid out differently"
+    if isinstance(up, QuantizedWeight) and up._k_last == experts.is_transposed:
+        return "its up weight is quantized in blocks of outputs"
+    format = down.format if isinstance(down, QuantizedWeight) else None
+    return _other_backend(first.device, dtype, backend, format, groups, k, n)
+
+
+def _are_alike(gate: Weights, up: Weights) -> bool:
+    tensors = (*tensors_of(gate), *tensors_of(up))
+    strides = tensors[0].stride()
+    return all([not isinstance(t, QuantizedWeight) and t.stride() == strides for t in tensors])
 
 
 @constant_when_compiled
-def _chosen(
+def _other_backend(
     device: torch.device,
     dtype: torch.dtype,
     backend: str,
@@ -102,13 +106,53 @@ def _chosen(
     groups: int,
     k: int,
     n: int,
-) -> str:
-    """The grouped GEMM backend for these weights, whatever the number of tokens.
-
-    It asks with one row. With many, BLAS may have the faster GEMM, but fusing saves more than that.
-    """
+) -> str | None:
     gpu = torch_gpu(device.index) if device.type == "cuda" else None
-    return choose(Problem(gpu, dtype, 1, groups, k, n, format), backend).name
+    name = choose_for_block(Problem(gpu, dtype, 1, groups, k, n, format), backend)
+    return None if name == "triton" else f"its grouped GEMM is {name}"
+
+
+def _check_and_prepare(x: Tensor, experts: Experts, backend: str) -> tuple[Checked, Experts]:
+    """Parameters are checked once for each layout. Under tracing, the graph is that cache."""
+    check_input_kind(x)
+    key = None if torch.compiler.is_compiling() else _key(x, experts, backend)
+    checked = None if key is None else _checked.get(key)
+    if checked is None:
+        checked = _check(experts, x.dtype, backend)
+        if key is not None:
+            if len(_checked) >= _MAX_CHECKED:
+                _checked.clear()
+            _checked[key] = checked
+    return checked, _prepared(experts, checked.dtype)
+
+
+def _key(x: Tensor, experts: Experts, backend: str) -> Hashable:
+    """All that `_check` reads. None if it has a tensor subclass, no tensor or a caller's function."""
+    up, activation, down, is_transposed, post_norm, gate = experts
+    tensors = [*up[1:4], *down[1:4]]
+    for weight in (gate, up.weight, down.weight):
+        tensors += [*weight, None] if isinstance(weight, tuple) else [weight]
+    if type(activation) is not Activation or post_norm or not _TYPES.issuperset(map(type, tensors)):
+        return None
+    layouts = [
+        t if t is None else (t.shape, t.stride(), t.dtype, t.device, getattr(t, "_format", None))
+        for t in tensors
+    ]
+    kind = x.device.type
+    autocast = not x.is_meta and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    return (activation.pairing, is_transposed, backend, x.dtype, kind, autocast, *layouts)
+
+
+def _check(experts: Experts, x_dtype: torch.dtype, backend: str) -> Checked:
+    groups, hidden = check_experts(experts)
+    weight = tensors_of(experts.up.weight)[0]
+    device, dtype = weight.device, weight.dtype  # transformers casts the input to it too
+    if isinstance(weight, QuantizedWeight) and x_dtype.itemsize == 2:
+        dtype = x_dtype  # mixed precision casts the input, and leaves such a weight alone
+    if not weight.is_meta and dtype != torch.float64 and torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+    is_fused = why_unfused(experts, dtype, backend) is None
+    return Checked(groups, hidden, device, dtype, is_fused)
 
 
 def _prepared(experts: Experts, dtype: torch.dtype) -> Experts:
@@ -137,18 +181,3 @@ def _prepared_weight(weight: Weights, dtype: torch.dtype) -> Weights:
     if isinstance(weight, Tensor):
         return cast(weight, dtype)
     return weight if weight[0].dtype == dtype else tuple([matrix.to(dtype) for matrix in weight])
-
-
-def _as_stored(experts: Experts) -> Experts:
-    """Undo the `.mT` of a caller's weights, which the kernels would make contiguous."""
-    up, activation, down = experts[:3]
-    if isinstance(up.weight, QuantizedWeight) or not is_transposed(up.weight):
-        return experts
-    return Experts(_flipped(up), activation, _flipped(down), not experts.is_transposed)
-
-
-def _flipped(projection: Projection) -> Projection:
-    weight, bias, a, b, scale = projection
-    if a is not None and b is not None:
-        a, b = a.mT, b.mT
-    return Projection(transpose(weight), bias, a, b, scale)

@@ -10,7 +10,7 @@ from compat._backends.grouped_gemm.arguments import (
     check_weights,
 )
 from compat._backends.layout import Weights, shape_of, tensors_of
-from compat._backends.moe.operands import Experts, Plan, Projection
+from compat._backends.moe.operands import Checked, Experts, Projection
 from compat._utils.errors import InvalidType, InvalidValue
 
 _CALLER = "The experts"
@@ -60,16 +60,16 @@ def check_input_kind(x: object) -> None:
         raise InvalidType(f"{_CALLER}: x must be a floating-point tensor, not {got}.")
 
 
-def check_routed(x: Tensor, ids: Tensor, weights: Tensor, plan: Plan) -> None:
+def check_routed(x: Tensor, ids: Tensor, weights: Tensor, checked: Checked) -> None:
     if not (isinstance(ids, Tensor) and isinstance(weights, Tensor)):
         raise InvalidType(
             "The experts take indices and weights as tensors of [tokens, top_k]; "
             f"got {type(ids).__name__} and {type(weights).__name__}."
         )
-    fits = x.ndim == ids.ndim == 2 and x.shape == (ids.shape[0], plan.hidden)
+    fits = x.ndim == ids.ndim == 2 and x.shape == (ids.shape[0], checked.hidden)
     if not fits or ids.shape != weights.shape:
         raise InvalidValue(
-            f"The experts take hidden states of [tokens, {plan.hidden}], and indices and weights "
+            f"The experts take hidden states of [tokens, {checked.hidden}], and indices and weights "
             f"of [tokens, top_k]; got {list(x.shape)}, {list(ids.shape)} and {list(weights.shape)}."
         )
     if ids.dtype not in INDEX_DTYPES or not weights.is_floating_point():
@@ -77,24 +77,24 @@ def check_routed(x: Tensor, ids: Tensor, weights: Tensor, plan: Plan) -> None:
             f"The experts take int32 or int64 indices and floating-point weights, in that order; "
             f"got {ids.dtype} and {weights.dtype}."
         )
-    if not x.device == ids.device == weights.device == plan.device:
+    if not x.device == ids.device == weights.device == checked.device:
         raise InvalidValue(
-            f"The experts are on {plan.device}, and their input, indices and weights on "
+            f"The experts are on {checked.device}, and their input, indices and weights on "
             f"{x.device}, {ids.device} and {weights.device}. Move them to one device."
         )
 
 
-def check_sorted(x: Tensor, offs: Tensor, probs: Tensor | None, plan: Plan) -> None:
-    if x.ndim != 2 or x.shape[1] != plan.hidden:
+def check_sorted(x: Tensor, offs: Tensor, probs: Tensor | None, checked: Checked) -> None:
+    if x.ndim != 2 or x.shape[1] != checked.hidden:
         raise InvalidValue(
-            f"grouped_mlp: x must have shape [M, H] = [M, {plan.hidden}], not {list(x.shape)}."
+            f"grouped_mlp: x must have shape [M, H] = [M, {checked.hidden}], not {list(x.shape)}."
         )
-    if x.device != plan.device:
+    if x.device != checked.device:
         raise InvalidValue(
-            f"grouped_mlp: the weights are on {plan.device} and x on {x.device}. "
+            f"grouped_mlp: the weights are on {checked.device} and x on {x.device}. "
             "Move them to one device."
         )
-    check_offsets("grouped_mlp", offs, plan.groups, x)
+    check_offsets("grouped_mlp", offs, checked.groups, x)
     if probs is None:
         return
     if not isinstance(probs, Tensor) or not probs.is_floating_point():

@@ -10,58 +10,52 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from compat._backends.activations import Activation
-from compat._backends.grouped_gemm.autograd import TensorFunction, is_plain, on_device_of
+from compat._backends.grouped_gemm.autograd import TensorFunction, is_plain
+from compat._backends.grouped_gemm.groups import check_first_call, offs_on_device
 from compat._backends.kernels.configs import TMA_ALIGNMENT
-from compat._backends.layout import aligned
-from compat._backends.moe.operands import Experts, Options, Params, Saved
+from compat._backends.layout import aligned, shape_of
+from compat._backends.moe.operands import Experts, Needs, Options, Params, Saved, empty_grad
 from compat._backends.quantized.operators import define_operator
-from compat._backends.quantized.weight import QuantizedWeight
 from compat._utils.torch import backward_retains_graph
 
 Tensors = Sequence[Tensor | None]
-_NUM_PARAMS = len(Params._fields)
 # `Options` in the types that an operator can take.
-_OPTIONS_SCHEMA = "str function, str pairing, float[] scalars, bool is_transposed"
+_OPTIONS_SCHEMA = "str function, str pairing, float[] scalars, bool is_transposed, int[] lengths"
+_NUM_SAVED = len(Saved._fields)
 
 
 def fused(
-    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts, act: Activation
+    x: Tensor, ids: Tensor, probs: Tensor | None, experts: Experts, act: Activation
 ) -> Tensor:
-    """The block in our kernels. Sizes and ranks are multiples of 16."""
+    """The block in our kernels. There are rows, and sizes and ranks are multiples of 16.
+
+    `ids` and `probs` are `topk_ids` and `topk_weights`, or for sorted rows `offs` and `probs`.
+    """
     up, down = experts.up, experts.down
-    assert isinstance(up.weight, Tensor)
-    assert isinstance(down.weight, Tensor)
-    params = Params(
-        up.weight, up.bias, up.lora_a, up.lora_b, down.weight, down.bias, down.lora_a, down.lora_b
-    )
+    tensors: list[Tensor | None] = []
+    lengths = []
+    for weight in (experts.gate, up.weight, down.weight):
+        tensors += weight if isinstance(weight, tuple) else [weight]
+        lengths.append(len(weight) if isinstance(weight, tuple) else 0)
+    tensors += [up.bias, up.lora_a, up.lora_b, down.bias, down.lora_a, down.lora_b]
     scalars = (act.limit, act.alpha, act.offset, float(up.scale), float(down.scale))
-    options = (act.function, act.pairing, scalars, experts.is_transposed)
-    inputs = (x, topk_weights, *params)
-    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    block: TensorFunction = _FusedBlock.apply
-    return block(options, trains, topk_ids, *inputs)
+    options = (act.function, act.pairing, scalars, experts.is_transposed, lengths)
+    inputs = (x, probs, *tensors)
+    if torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in inputs]):
+        block: TensorFunction = _FusedBlock.apply
+        return block(options, ids, *inputs)
+    return _run(x, ids, probs, tensors, options, False)[0]
 
 
 class _FusedBlock(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        options: Any,
-        trains: bool,
-        topk_ids: Tensor,
-        x: Tensor,
-        topk_weights: Tensor,
-        *flat_params: Any,
-    ) -> Any:
-        inputs = (x, topk_ids, topk_weights, list(flat_params))
-        if is_plain(x, topk_ids, topk_weights, *flat_params):
-            out, *saved = _forward(*inputs, _options(*options), trains)
-        else:
-            out, *saved = _forward_op(*inputs, *options, trains)
+    def forward(ctx: Any, options: Any, ids: Tensor, x: Tensor, probs: Any, *tensors: Any) -> Any:
+        out, *saved = _run(x, ids, probs, tensors, options, True)
         # x serves only the wgrads of the up projection and of its A.
-        params = Params(*flat_params)
-        needs_x = params.up.requires_grad or (params.up_a is not None and params.up_a.requires_grad)
-        ctx.save_for_backward(x if needs_x else None, *flat_params, *saved)
+        gate, up, _, _, up_a, *_ = _any_of(
+            [t is not None and t.requires_grad for t in tensors], options[-1]
+        )
+        ctx.save_for_backward(x if gate or up or up_a else None, *saved, *tensors)
         ctx.options = options
         return out
 
@@ -69,42 +63,69 @@ class _FusedBlock(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *tensors = ctx.saved_tensors
-        params, saved = tensors[:_NUM_PARAMS], tensors[_NUM_PARAMS:]
-        _, _, _, *needs = ctx.needs_input_grad  # of x, `topk_weights` and each parameter
+        saved, params, lengths = tensors[:_NUM_SAVED], tensors[_NUM_SAVED:], ctx.options[-1]
+        needed = ctx.needs_input_grad[2:]  # by x, `probs` and each tensor
+        needs = [*needed[:2], *_any_of(needed[2:], lengths)]
         if is_plain(grad, x, *tensors):
             # Unless the graph is retained, `preact` can be overwritten with its gradient.
             in_place = not backward_retains_graph()
             grads = _backward(grad, x, params, saved, _options(*ctx.options), needs, in_place)
         else:
-            results = _backward_op(grad, x, params, saved, *ctx.options, needs)
-            grads = [g if needed else None for g, needed in zip(results, needs, strict=True)]
-        return (None, None, None, *grads)
+            grads = _backward_op(grad, x, params, saved, *ctx.options, needs)
+        flat = []
+        for gradient, is_needed, length in zip(
+            grads, needs, (0, 0, *lengths, *[0] * 6), strict=True
+        ):
+            flat += gradient.unbind() if length and is_needed else [gradient] * (length or 1)
+        return (
+            None,
+            None,
+            *[g if wanted else None for g, wanted in zip(flat, needed, strict=True)],
+        )
+
+
+def _run(
+    x: Tensor, ids: Tensor, probs: Tensor | None, tensors: Tensors, options: Any, trains: bool
+) -> Sequence[Any]:
+    """The output, and then the fields of `Saved`."""
+    if is_plain(x, ids, probs, *tensors):
+        return _forward(x, ids, probs, tensors, _options(*options), trains)
+    results: list[Tensor] = _forward_op(x, ids, probs, list(tensors), *options, trains)
+    return results
 
 
 def _forward(
-    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, params: Tensors, opts: Options, trains: bool
+    x: Tensor, ids: Tensor, probs: Tensor | None, tensors: Tensors, opts: Options, trains: bool
 ) -> Tensors:
-    """The output, and then the fields of `Saved`."""
-    with on_device_of(x):
-        x, topk_ids, topk_weights = _dense([x, topk_ids, topk_weights])
-        params = Params(*_dense(params))
-        out, saved = _passes().forward(x, topk_ids, topk_weights, params, opts, trains)
+    params = _params(tensors, opts)
+    if ids.ndim == 1:
+        check_first_call(x, params.up, ids)
+        ids = offs_on_device(x, ids)
+    x, ids = aligned(x, TMA_ALIGNMENT), ids.contiguous()
+    probs = None if probs is None else probs.contiguous()
+    out, saved = _passes().forward(x, ids, probs, params, opts, trains)
     return [out, *saved]
 
 
 def _backward(
     grad: Tensor,
     x: Tensor | None,
-    params: Tensors,
+    tensors: Tensors,
     saved: Tensors,
     opts: Options,
     needs: Sequence[bool],
     in_place: bool = False,
-) -> Tensors:
-    with on_device_of(grad):
-        # A saved-tensor hook may have handed any of them back in another layout.
-        (grad, x), params, saved = _dense([grad, x]), Params(*_dense(params)), Saved(*_dense(saved))
-        grads: Tensors = _passes().backward(grad, x, params, saved, opts, needs, in_place)
+) -> list[Any]:
+    # A saved-tensor hook may have handed any of them back in another layout, and an operator
+    # gives an empty tensor for None.
+    grad, x, *saved = [
+        aligned(t, TMA_ALIGNMENT) if t is not None and t.numel() else None
+        for t in (grad, x, *saved)
+    ]
+    params = _params(tensors, opts)
+    grads: list[Any] = _passes().backward(
+        grad, x, params, Saved(*saved), opts, Needs(*needs), in_place
+    )
     return grads
 
 
@@ -116,56 +137,96 @@ def _passes() -> ModuleType:
     return passes
 
 
-def _options(function: str, pairing: str, scalars: Sequence[float], is_transposed: bool) -> Options:
+def _options(
+    function: str,
+    pairing: str,
+    scalars: Sequence[float],
+    is_transposed: bool,
+    lengths: Sequence[int],
+) -> Options:
     limit, alpha, offset, up_scale, down_scale = scalars
     activation = Activation(function, pairing, limit, alpha, offset)
-    return Options(activation, is_transposed, up_scale, down_scale)
+    return Options(activation, is_transposed, up_scale, down_scale, lengths)
 
 
-def _dense(tensors: Tensors) -> list[Any]:
-    return [
-        t if t is None or isinstance(t, QuantizedWeight) else aligned(t, TMA_ALIGNMENT)
-        for t in tensors
+def _unflatten(flat: Sequence[Any], lengths: Sequence[int]) -> list[Any]:
+    """One item for each of `Params`, with a tuple for a weight that is a sequence."""
+    items, at = [], 0
+    for length in lengths:
+        items.append(tuple(flat[at : at + length]) if length else flat[at])
+        at += length or 1
+    return [*items, *flat[at:]]
+
+
+def _any_of(flags: Sequence[bool], lengths: Sequence[int]) -> list[bool]:
+    return [any(f) if isinstance(f, tuple) else f for f in _unflatten(flags, lengths)]
+
+
+def _params(tensors: Tensors, opts: Options) -> Params:
+    """The weights as they are. The rest is small, and is copied unless it is dense."""
+    *weights, up_bias, up_a, up_b, down_bias, down_a, down_b = _unflatten(tensors, opts.lengths)
+    up_bias, down_bias = [
+        b if b is None else aligned(b, TMA_ALIGNMENT) for b in (up_bias, down_bias)
     ]
+    up_a, up_b, down_a, down_b = [
+        f if f is None or f.is_contiguous() or f.mT.is_contiguous() else empty_grad(f, f).copy_(f)
+        for f in (up_a, up_b, down_a, down_b)
+    ]
+    return Params(*weights, up_bias, up_a, up_b, down_bias, down_a, down_b)
 
 
 def _fake_forward(
-    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, params: Any, opts: Options, trains: bool
+    x: Tensor, ids: Tensor, probs: Tensor | None, tensors: Tensors, opts: Options, trains: bool
 ) -> Tensors:
-    params, M, outputs = Params(*params), topk_ids.numel(), 2 if opts.is_transposed else 1
+    params, is_sorted = Params(*_unflatten(tensors, opts.lengths)), ids.ndim == 1
+    M, outputs = x.shape[0] if is_sorted else ids.numel(), 2 if opts.is_transposed else 1
+    shape = shape_of(params.up)
+    width = shape[outputs] * (1 if params.gate is None else 2)
     saved = Saved(
-        offs=x.new_empty(params.up.shape[0], dtype=torch.int32),
-        row_ids=x.new_empty(topk_ids.shape, dtype=torch.int32),
-        token_ids=x.new_empty(M, dtype=torch.int32),
-        probs=topk_weights.new_empty(M),
-        preact=x.new_empty(M, params.up.shape[outputs]) if trains else None,
+        offs=x.new_empty(shape[0], dtype=ids.dtype if is_sorted else torch.int32),
+        probs=None if probs is None else probs.new_empty(M),
+        row_ids=None if is_sorted else x.new_empty(ids.shape, dtype=torch.int32),
+        token_ids=None if is_sorted else x.new_empty(M, dtype=torch.int32),
+        preact=x.new_empty(M, width) if trains else None,
         up_xa=None if params.up_a is None else x.new_empty(M, params.up_a.shape[outputs]),
         down_xa=None if params.down_a is None else x.new_empty(M, params.down_a.shape[outputs]),
     )
-    return [x.new_empty(x.shape[0], params.down.shape[outputs]), *saved]
+    return [x.new_empty(x.shape), *saved]
 
 
 def _fake_backward(
-    grad: Tensor, x: Tensor | None, params: Any, saved: Any, opts: Options, needs: Sequence[bool]
+    grad: Tensor, x: Any, tensors: Tensors, saved: Any, opts: Options, needs: Sequence[bool]
 ) -> Tensors:
-    params, saved = Params(*params), Saved(*saved)
-    grads = [
-        grad.new_empty(grad.shape[0], params.up.shape[1 if opts.is_transposed else 2]),
-        saved.probs.new_empty(saved.row_ids.shape),
-        *(None if param is None else grad.new_empty(param.shape) for param in params),
+    _, probs, row_ids = saved[:3]
+    needs_x, needs_probs, *needs_params = needs
+    return [
+        grad.new_empty(grad.shape) if needs_x else None,
+        probs.new_empty((row_ids if row_ids.ndim == 2 else probs).shape) if needs_probs else None,
+        *(
+            empty_grad(param, grad) if is_needed and param is not None else None
+            for param, is_needed in zip(
+                _unflatten(tensors, opts.lengths), needs_params, strict=True
+            )
+        ),
     ]
-    return [g if needed else None for g, needed in zip(grads, needs, strict=True)]
 
 
 def _as_operator(run: Any, *arguments: Any) -> list[Tensor]:
-    """Adapts `run` to a schema, which has flat options and cannot return None in a list."""
-    *tensors, function, pairing, scalars, is_transposed, wanted = arguments
-    results = run(*tensors, _options(function, pairing, scalars, is_transposed), wanted)
-    return [tensors[0].new_empty(0) if result is None else result for result in results]
+    """Adapts `run` to a schema, which has flat options and returns neither None nor an input."""
+    *inputs, function, pairing, scalars, is_transposed, lengths, wanted = arguments
+    results = run(*inputs, _options(function, pairing, scalars, is_transposed, lengths), wanted)
+    return [
+        inputs[0].new_empty(0)
+        if t is None
+        else t.clone()
+        if t is inputs[1] or t is inputs[2]
+        else t
+        for t in results
+    ]
 
 
 _forward_op = define_operator(
-    "experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor?[] params, "
+    "experts(Tensor x, Tensor ids, Tensor? probs, Tensor?[] params, "
     f"{_OPTIONS_SCHEMA}, bool trains) -> Tensor[]",
     functools.partial(_as_operator, _forward),
     functools.partial(_as_operator, _fake_forward),

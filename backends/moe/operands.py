@@ -1,6 +1,6 @@
 """What the expert block is given, and what its forward pass leaves for its backward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compat._backends.activations import Activation
-from compat._backends.layout import Weights
+from compat._backends.layout import Weights, is_transposed, shape_of
 
 MULTIPLE = 16  # of sizes, for whole vector loads, and of ranks, for the matrix instructions
 
@@ -37,7 +37,7 @@ class Experts(NamedTuple):
     gate: Weights | None = None
 
 
-class Plan(NamedTuple):
+class Checked(NamedTuple):
     """What follows from the parameters' layouts, whatever the number of tokens."""
 
     groups: int  # E
@@ -48,16 +48,33 @@ class Plan(NamedTuple):
 
 
 class Params(NamedTuple):
-    """The tensors of `Experts`, flat, as autograd needs them."""
+    """The tensors of `Experts`."""
 
-    up: Tensor
+    gate: Weights | None
+    up: Weights
+    down: Weights
     up_bias: Tensor | None
     up_a: Tensor | None
     up_b: Tensor | None
-    down: Tensor
     down_bias: Tensor | None
     down_a: Tensor | None
     down_b: Tensor | None
+
+
+class Needs(NamedTuple):
+    """Which gradients are wanted: of the inputs, and of `Params`."""
+
+    x: bool
+    probs: bool
+    gate: bool
+    up: bool
+    down: bool
+    up_bias: bool
+    up_a: bool
+    up_b: bool
+    down_bias: bool
+    down_a: bool
+    down_b: bool
 
 
 class Options(NamedTuple):
@@ -67,18 +84,27 @@ class Options(NamedTuple):
     is_transposed: bool
     up_scale: float
     down_scale: float
+    lengths: Sequence[int]  # of gate, up and down as sequences, or 0 for one that is none
 
 
 class Saved(NamedTuple):
     """Of the wide activations only `preact` is saved, since the others cost less to recompute."""
 
     offs: Tensor  # [E]: where each expert's rows end
-    row_ids: Tensor  # [T,top_k]: the row of each of a token's experts, or -1
-    token_ids: Tensor  # [M]: each row's token
-    probs: Tensor  # [M]: each row's router weight
+    probs: Tensor | None  # [M]: each row's router weight
+    row_ids: Tensor | None  # [T,top_k]: the row of each of a token's experts, or -1
+    token_ids: Tensor | None  # [M]: each row's token. These two are None for sorted rows
     preact: Tensor | None  # [M,2I]
     up_xa: Tensor | None  # [M,R]: `scale * x @ A.T` of the up projection
     down_xa: Tensor | None  # [M,R]: and of the down projection
+
+
+def empty_grad(param: Weights, like: Tensor) -> Tensor:
+    """Stacked, and in the order in which the parameter is stored, or autograd would copy it."""
+    shape = shape_of(param)
+    if len(shape) == 3 and is_transposed(param):
+        return like.new_empty_strided(shape, (shape[1] * shape[2], 1, shape[1]))
+    return like.new_empty(shape)
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,59 +1,46 @@
 """The fused block's forward and backward passes, as sequences of kernels.
 
-The shapes are in this package's docstring. Every operand is contiguous and aligned.
+The shapes are in this package's docstring. Every operand but the weights is dense and aligned.
 """
-
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from compat._backends.kernels import configs
-from compat._backends.kernels.activation import ActBackward, ActForward
-from compat._backends.kernels.fused_gemm import FusedGemm
-from compat._backends.kernels.launch import Launcher
-from compat._backends.kernels.permute import Permute, Sort
+from compat._backends.kernels.gemm import Gemm
+from compat._backends.kernels.operands import Weight
+from compat._backends.kernels.permute import Routing
 from compat._backends.kernels.skinny import SkinnyGemm, SkinnyWgrad
-from compat._backends.kernels.wgrad import Wgrad
-from compat._backends.moe.operands import MULTIPLE, Options, Params, Saved
-from compat._backends.problem import Problem
-from compat._backends.quantized.gemm import quantized_gemm
-from compat._backends.quantized.weight import QuantizedWeight
-from compat._registry.kernel_support import has_ragged_tma
-
-_launcher = Launcher()
+from compat._backends.moe.operands import MULTIPLE, Needs, Options, Params, Saved, empty_grad
+from compat._backends.moe.plan import Plan, plan_for
 
 
 def forward(
-    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, params: Params, opts: Options, trains: bool
+    x: Tensor, ids: Tensor, probs: Tensor | None, params: Params, opts: Options, trains: bool
 ) -> tuple[Tensor, Saved]:
-    M, k_last = topk_ids.numel(), not opts.is_transposed
-    routing = Sort(
-        topk_ids,
-        topk_weights,
-        offs=x.new_empty(params.up.shape[0], dtype=torch.int32),
-        row_ids=x.new_empty(topk_ids.shape, dtype=torch.int32),
-        token_ids=x.new_empty(M, dtype=torch.int32),
-        probs=topk_weights.new_empty(M),
-    )
-    ops = _Ops(routing, (x, topk_ids, topk_weights, *params), opts, trains)
-    ops.run(routing)
+    """`ids` and `probs` are `topk_ids` and `topk_weights`, or for sorted rows `offs` and `probs`."""
+    M, top_k = (x.shape[0], 0) if ids.ndim == 1 else (ids.numel(), ids.shape[1])
+    dtypes = (ids.dtype, None if probs is None else probs.dtype)
+    plan, up, up2, down = plan_for(x, M, top_k, params, opts, *dtypes)
+    routing = plan.sort(ids, probs) if top_k and probs is not None else Routing(ids, probs)
+    offs, probs, row_ids, _ = routing
 
-    rows, up_xa = ops.permute(x, params.up_a, k_last, opts.up_scale)
-    hidden, preact = ops.up_gemm_and_activation(rows, params, up_xa, opts, save=trains)
-    del rows
-    down_xa = ops.skinny_gemm(hidden, params.down_a, k_last, opts.down_scale)
-    rows = ops.gemm(hidden, params.down, down_xa, params.down_b, k_last)
+    shrink = plan.up_lora and plan.up_lora.shrink
+    x, token_ids, up_xa = _rows_for(plan.up, plan, x, routing, shrink, params.up_a, opts.up_scale)
+    hidden = x.new_empty((M, plan.inner))
+    preact = x.new_empty((M, plan.width)) if trains else None
+    plan.up(x, up, offs, hidden, up2, token_ids, up_xa, params.up_b, params.up_bias, probs, preact)
+    del x
+
+    down_xa = None
+    if plan.down_lora and params.down_a is not None:
+        down_xa = plan.down_lora.shrink(hidden, None, params.down_a, offs, opts.down_scale)
+    out, bias = hidden.new_empty((M, plan.hidden)), params.down_bias
+    bias_scales = None if bias is None else probs
+    plan.down(hidden, down, offs, out, None, None, down_xa, params.down_b, bias, bias_scales)
     del hidden
-    if params.down_bias is None:
-        out = ops.unpermute(rows)
-    else:
-        out = ops.unpermute(rows, params.down_bias, topk_ids, topk_weights)
-
-    _, _, offs, row_ids, token_ids, probs = routing
-    return out, Saved(offs, row_ids, token_ids, probs, preact, up_xa, down_xa)
+    if row_ids is not None:
+        out = plan.unpermute(out, row_ids)
+    return out, Saved(*routing, preact, up_xa, down_xa)
 
 
 def backward(
@@ -62,170 +49,117 @@ def backward(
     params: Params,
     saved: Saved,
     opts: Options,
-    needs_grad: Sequence[bool],
+    needs: Needs,
     in_place: bool,
 ) -> list[Tensor | None]:
-    """The gradients that `needs_grad` asks for: of x, of `topk_weights`, and then of `params`.
+    """The gradients that `needs` asks for, in its order. A sequence's is stacked.
 
     A dgrad is a forward GEMM with every matrix transposed, so LoRA's B comes first and A second.
     """
-    assert saved.preact is not None
-    needs = dict(zip(("x", "topk_weights", *Params._fields), needs_grad, strict=True))
+    offs, probs, row_ids, token_ids = routing = Routing(*saved[:4])
+    preact, top_k = saved.preact, 0 if row_ids is None else row_ids.shape[1]
+    assert preact is not None
+    M, dtypes = preact.shape[0], (offs.dtype, None if probs is None else probs.dtype)
+    plan, up, up2, down = plan_for(grad, M, top_k, params, opts, *dtypes)
     grads: dict[str, Tensor] = {}
-    ops = _Ops(saved, (grad, x, saved.probs, *params), opts, tuple(needs_grad))
-    k_last = not opts.is_transposed
 
-    # The down projection's dgrad, and the activation's.
-    rows, grad_b = ops.permute(grad, params.down_b, not k_last, opts.down_scale)
-    hidden = ops.gemm(rows, params.down, grad_b, params.down_a, not k_last)
-    dpreact = saved.preact if in_place else torch.empty_like(saved.preact)
-    dweights = grads["topk_weights"] = saved.probs.new_empty(saved.row_ids.shape)
-    of_bias = None
-    if needs["topk_weights"] and params.down_bias is not None:
-        of_bias = ops.dot_by_row(grad, params.down_bias)
-    ops.run(
-        ActBackward(saved.preact, hidden, saved.row_ids, saved.probs, of_bias, dpreact, dweights),
-        activation=opts.activation,
-    )
+    def new_grad(name: str) -> Tensor:
+        grads[name] = empty_grad(getattr(params, name), grad)
+        return grads[name]
 
-    # The down projection's wgrads. `hidden` now holds the forward pass's values again.
-    if needs["down"]:
-        grads["down"] = ops.wgrad(hidden, rows, k_last)
-    if needs["down_a"]:
-        grads["down_a"] = ops.skinny_wgrad(hidden, grad_b, not k_last)
-    if needs["down_b"]:
-        grads["down_b"] = ops.skinny_wgrad(grad, saved.down_xa, k_last, permute=True)
-    del rows, hidden
-    if needs["down_bias"]:
-        probs = _repeated(saved.probs.to(grad.dtype))
-        grads["down_bias"] = ops.skinny_wgrad(grad, probs, False, permute=True)[:, 0].clone()
+    # The down projection's dgrad, and the activation's. A wgrad needs the rows permuted anyway.
+    dgrad, lora = plan.down_dgrad if needs.down else plan.gathering_down_dgrad, plan.down_lora
+    shrink = lora and lora.shrink_grad
+    rows, ids, dxa = _rows_for(dgrad, plan, grad, routing, shrink, params.down_b, opts.down_scale)
+    hidden, dprobs = grad.new_empty((M, plan.inner)), None
+    dpreact = preact if in_place else torch.empty_like(preact)
+    if needs.probs:
+        splits = plan.activation_grad.splits + (params.down_bias is not None)
+        dprobs = grad.new_empty((splits, M), dtype=torch.float32)
+    again = hidden if needs.down or needs.down_a else None  # gets the forward pass's values
+    dgrad(rows, down, offs, hidden, None, ids, dxa, params.down_a)
+    plan.activation_grad(hidden, offs, probs, preact, dpreact, dprobs, again)
+    if dprobs is not None and probs is not None:
+        if params.down_bias is not None:
+            dprobs[-1] = plan.down_bias_dgrad(grad, token_ids, params.down_bias, offs, 1.0)[:, 0]
+        unpermuted = probs.new_empty(M if row_ids is None else row_ids.shape)
+        grads["probs"] = plan.sum_dprobs(dprobs, offs, row_ids, unpermuted)
+
+    # The down projection's wgrads.
+    if needs.down:
+        plan.down_wgrad(hidden, rows, offs, Weight(new_grad("down")))
+    if needs.down_a and lora and dxa is not None:
+        lora.wgrad_a(hidden, None, dxa, offs, new_grad("down_a"))
+    del rows, hidden, again, dprobs
+    if needs.down_b and lora and saved.down_xa is not None:
+        lora.wgrad_b(grad, token_ids, saved.down_xa, offs, new_grad("down_b"))
+    if needs.down_bias:
+        grads["down_bias"] = _bias_grad(plan.down_bias_wgrad, grad, M, routing)
 
     # The up projection's dgrad and wgrads.
-    grad_b = ops.skinny_gemm(dpreact, params.up_b, not k_last, opts.up_scale)
-    if needs["x"]:
-        grads["x"] = ops.unpermute(ops.gemm(dpreact, params.up, grad_b, params.up_a, not k_last))
-    if needs["up"] and x is not None:
-        grads["up"] = ops.wgrad(ops.permute(x)[0], dpreact, k_last)
-    if needs["up_a"] and x is not None:
-        grads["up_a"] = ops.skinny_wgrad(x, grad_b, not k_last, permute=True)
-    if needs["up_b"]:
-        grads["up_b"] = ops.skinny_wgrad(dpreact, saved.up_xa, k_last)
-    if needs["up_bias"]:
-        ones = dpreact.new_ones(len(dpreact), MULTIPLE)
-        grads["up_bias"] = ops.skinny_wgrad(dpreact, ones, False)[:, 0].clone()
-    return [grads[name] if needed else None for name, needed in needs.items()]
+    lora, dxa = plan.up_lora, None
+    if lora and params.up_b is not None and saved.up_xa is not None:
+        if needs.up_b and lora.takes_one_pass:
+            both = lora.wgrad_and_dgrad_b
+            partials = grad.new_empty((both.splits, *saved.up_xa.shape), dtype=torch.float32)
+            both(dpreact, None, saved.up_xa, offs, new_grad("up_b"), params.up_b, partials)
+            dxa = lora.sum_partials(
+                partials, offs, None, torch.empty_like(saved.up_xa), opts.up_scale
+            )
+            del partials
+        else:
+            dxa = lora.shrink_grad(dpreact, None, params.up_b, offs, opts.up_scale)
+            if needs.up_b:
+                lora.wgrad_b(dpreact, None, saved.up_xa, offs, new_grad("up_b"))
+    if needs.x:
+        rows = grad.new_empty((M, plan.hidden))
+        plan.up_dgrad(dpreact, up, offs, rows, up2, None, dxa, params.up_a)
+        grads["x"] = rows if row_ids is None else plan.unpermute(rows, row_ids)
+        del rows
+    if x is not None and (needs.gate or needs.up):
+        rows = x if row_ids is None else plan.permute(x, row_ids)
+        dgate, dup = (dpreact, dpreact) if up2 is None else dpreact.chunk(2, 1)
+        if needs.gate:
+            plan.up_wgrad(rows, dgate, offs, Weight(new_grad("gate")))
+        if needs.up:
+            plan.up_wgrad(rows, dup, offs, Weight(new_grad("up")))
+    if needs.up_a and lora and x is not None and dxa is not None:
+        lora.wgrad_a(x, token_ids, dxa, offs, new_grad("up_a"))
+    if needs.up_bias:
+        grads["up_bias"] = _bias_grad(plan.up_bias_wgrad, dpreact, M, Routing(offs, None))
+    return list(map(grads.get, Needs._fields))
 
 
-def _repeated(tensor: Tensor) -> Tensor:
-    """With a new second dimension of the smallest rank that the skinny kernels take."""
-    return tensor[:, None].expand(-1, MULTIPLE, *tensor.shape[1:]).contiguous()
+def _rows_for(
+    gemm: Gemm,
+    plan: Plan,
+    x: Tensor,
+    routing: Routing,
+    shrink: SkinnyGemm | None,
+    lora_a: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """A GEMM's `x`, `token_ids` and `xa`. Unless it gathers, x is permuted, in `xa`'s pass."""
+    offs, _, row_ids, token_ids = routing
+    permutes = row_ids is not None and not gemm.gathers
+    if shrink and lora_a is not None:
+        rows = (
+            x.new_empty((token_ids.shape[0], x.shape[1]))
+            if permutes and token_ids is not None
+            else None
+        )
+        xa = shrink(x, token_ids, lora_a, offs, scale, rows)
+        return (x, token_ids, xa) if rows is None else (rows, None, xa)
+    if permutes and row_ids is not None:
+        return plan.permute(x, row_ids), None, None
+    return x, token_ids, None
 
 
-class _Ops:
-    """Allocates and launches on one batch's routing. `k_last`: a matrix is stored `[E,N,K]`."""
-
-    def __init__(self, routing: Sort | Saved, inputs: Sequence[Any], *key: Hashable) -> None:
-        self._offs, self._row_ids = routing.offs, routing.row_ids
-        self._token_ids, self._probs = routing.token_ids, routing.probs
-        self._m = self._probs.shape[0]
-        self._empty: Callable[..., Tensor] = inputs[0].new_empty
-        problem = Problem.of(inputs[0], 1, 1)
-        self._tma = has_ragged_tma(problem.gpu)
-        # One config for any number of tokens, so that a new number compiles nothing.
-        self._config = configs.default(problem, "tma" if self._tma else "wide")
-        formats = [tensor.format for tensor in inputs if isinstance(tensor, QuantizedWeight)]
-        self.run = _launcher.sequence(inputs, self._config, self._tma, *key, *formats)
-        self._quantized_gemm = partial(quantized_gemm, self.run, problem.gpu, offs=self._offs)
-
-    def permute(
-        self, x: Tensor, lora_a: Tensor | None = None, k_last: bool = True, scale: float = 1.0
-    ) -> tuple[Tensor, Tensor | None]:
-        """x's rows in the experts' order, and from the same pass `scale * rows @ lora_a`."""
-        rows = self._empty(self._m, x.shape[1])
-        if lora_a is None:
-            self.run(Permute(x, self._row_ids, rows))
-            return rows, None
-        return rows, self.skinny_gemm(x, lora_a, k_last, scale, permuted=rows)
-
-    def unpermute(
-        self,
-        rows: Tensor,
-        bias: Tensor | None = None,
-        topk_ids: Tensor | None = None,
-        topk_weights: Tensor | None = None,
-    ) -> Tensor:
-        out = self._empty(self._row_ids.shape[0], rows.shape[1])
-        self.run(Permute(out, self._row_ids, rows, bias, topk_ids, topk_weights), unpermute=True)
-        return out
-
-    def gemm(
-        self, x: Tensor, weight: Tensor, xa: Tensor | None, lora_b: Tensor | None, k_last: bool
-    ) -> Tensor:
-        """`x @ weight + xa @ lora_b`."""
-        if isinstance(weight, QuantizedWeight):
-            return self._quantized_gemm(x, weight, k_last=k_last, xa=xa, lora_b=lora_b)
-        out = self._empty(self._m, weight.shape[1 if k_last else 2])
-        op = FusedGemm(x, weight, xa, lora_b, bias=None, offs=self._offs, probs=None, out=out)
-        self.run(op, k_last=k_last, config=self._config, tma=self._tma)
-        return out
-
-    def up_gemm_and_activation(
-        self, x: Tensor, params: Params, xa: Tensor | None, opts: Options, save: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """`act(preact) * probs`, and with `save` also `preact`."""
-        weight, bias, lora_b = params.up, params.up_bias, params.up_b
-        act, k_last = opts.activation, not opts.is_transposed
-        n = weight.shape[1 if k_last else 2]
-        out = self._empty(self._m, n if act.pairing == "none" else n // 2)
-        if isinstance(weight, QuantizedWeight):  # whose GEMMs have no activation epilogue
-            y = self._quantized_gemm(x, weight, k_last=k_last, bias=bias, xa=xa, lora_b=lora_b)
-            self.run(ActForward(y, self._probs, out), activation=act)
-            return out, y if save else None
-        preact = self._empty(self._m, n) if save else None
-        views = preact.chunk(2, 1) if preact is not None and act.pairing == "halves" else [preact]
-        config = self._config
-        if act.pairing == "interleaved" and not self._tma:
-            config = configs.for_interleaved(config)
-        op = FusedGemm(x, weight, xa, lora_b, bias, self._offs, self._probs, out, *views)
-        self.run(op, k_last=k_last, config=config, tma=self._tma, activation=act)
-        return out, preact
-
-    def wgrad(self, x: Tensor, grad: Tensor, k_last: bool) -> Tensor:
-        a, b = (grad, x) if k_last else (x, grad)
-        out = self._empty(self._offs.shape[0], a.shape[1], b.shape[1])
-        self.run(Wgrad(a, b, self._offs, out))
-        return out
-
-    def skinny_gemm(
-        self,
-        x: Tensor,
-        lora_a: Tensor | None,
-        k_last: bool,
-        scale: float,
-        permuted: Tensor | None = None,
-    ) -> Tensor | None:
-        """`scale * x @ lora_a`, or None without LoRA."""
-        if lora_a is None:
-            return None
-        xa = self._empty(self._m, lora_a.shape[1 if k_last else 2])
-        ids = None if permuted is None else self._token_ids
-        self.run(SkinnyGemm(x, ids, lora_a, self._offs, permuted, xa), k_last=k_last, scale=scale)
-        return xa
-
-    def skinny_wgrad(
-        self, wide: Tensor, narrow: Tensor | None, rank_last: bool, permute: bool = False
-    ) -> Tensor:
-        """Each expert's `wide.T @ narrow`. With `permute`, `wide` has one row for each token."""
-        assert narrow is not None
-        n, rank = wide.shape[1], narrow.shape[1]
-        out = self._empty(self._offs.shape[0], *((n, rank) if rank_last else (rank, n)))
-        token_ids = self._token_ids if permute else None
-        self.run(SkinnyWgrad(wide, token_ids, narrow, self._offs, out), rank_last=rank_last)
-        return out
-
-    def dot_by_row(self, x: Tensor, vectors: Tensor) -> Tensor:
-        """For each row, the dot product of its token's row of x and its expert's vector."""
-        dots = self._empty(self._m, MULTIPLE)
-        op = SkinnyGemm(x, self._token_ids, _repeated(vectors), self._offs, permuted=None, xa=dots)
-        self.run(op, k_last=True, scale=1.0)
-        return dots[:, 0].contiguous()
+def _bias_grad(wgrad: SkinnyWgrad, grad: Tensor, rows: int, routing: Routing) -> Tensor:
+    """Each group's sum of rows, weighted by any `probs`."""
+    offs, probs, _, token_ids = routing
+    weights = grad.new_ones((rows, MULTIPLE))
+    if probs is not None:
+        weights *= probs[:, None]
+    sums = grad.new_empty((offs.shape[0], MULTIPLE, grad.shape[1]))
+    return wgrad(grad, token_ids, weights, offs, sums)[:, 0].clone()

@@ -97,9 +97,10 @@ def converts_ocp_fp8(gpu: Gpu | None) -> bool:
 
 
 def triton_overwrites_running_operands() -> bool:
-    """Whether a loop's next step can overwrite registers that its last MMA is still reading.
+    """Whether a loop's next step can overwrite an operand that its last MMA is still reading.
 
-    On Hopper, if the left operand is computed in the loop (triton-lang/triton, issue 9433).
+    On Hopper, if the left operand is computed in the loop (triton-lang/triton, issue 9433), or if
+    something else reads it too, which leaves it one buffer short.
     """
     import triton
 

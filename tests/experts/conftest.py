@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import compat
-from compat._environment.report import Gpu
 from compat._selftest.cases.expert_block import Runner
 
 # `triton/ARCH` runs the kernels on pointers, in that GPU's tile configs, on the GPU at hand.
@@ -13,16 +12,15 @@ ON_GPU = ("auto", "torch", "cublaslt", "hipblaslt", "triton/gfx950")
     params=[
         "cpu-torch",
         pytest.param("cpu-triton", marks=pytest.mark.slow),  # in the interpreter
+        pytest.param("cpu-triton/sm_90", marks=pytest.mark.slow),
         *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
     ]
 )
-def run(request, monkeypatch, dirty_memory, few_slots):
+def run(request, pose_as, dirty_memory, few_slots):
     device, _, variant = request.param.partition("-")
     name, _, arch = variant.partition("/")
     if arch:
-        monkeypatch.setattr(
-            "compat._backends.problem.torch_gpu", lambda topk_ids: Gpu(arch, arch, "rocm")
-        )
+        pose_as(arch)
     # Triton's interpreter has no BF16 arithmetic.
     dtype = torch.bfloat16 if device == "cuda" else torch.float16
     x, offs = torch.zeros(1, 16, 16, device=device, dtype=dtype), torch.tensor([16])

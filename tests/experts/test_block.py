@@ -27,7 +27,7 @@ def test_a_small_block_on_the_kernels(run):
 
 def test_a_gemm_in_several_launches(run, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("compat._backends.kernels.fused_gemm._K_PER_LAUNCH", 1)
+    monkeypatch.setattr("compat._backends.kernels.scheduler._K_PER_LAUNCH", 1)
     run.check(Case(**LORA, tokens=40_001 if run.device == "cuda" else 131))
 
 

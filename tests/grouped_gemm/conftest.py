@@ -2,9 +2,6 @@ import pytest
 import torch
 
 import compat
-from compat._backends.grouped_gemm import dispatch, triton_backend
-from compat._backends.kernels import configs
-from compat._environment.report import Gpu
 from compat._selftest.cases.grouped_gemm import Runner
 
 ON_CPU = ("auto", "torch", "registered")
@@ -35,19 +32,16 @@ def careless_wgrad(left, right, offs):
     params=[
         *(f"cpu-{name}" for name in ON_CPU),
         pytest.param("cpu-triton", marks=pytest.mark.slow),  # in the interpreter
+        pytest.param("cpu-triton/sm_90", marks=pytest.mark.slow),
         *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
     ]
 )
-def run(request, monkeypatch, dirty_memory, few_slots):
+def run(request, pose_as, dirty_memory, few_slots):
     """Each backend in turn; one that lists an obstacle is skipped for that reason."""
     device, _, variant = request.param.partition("-")
     name, _, arch = variant.partition("/")
     if arch:
-        gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
-        monkeypatch.setattr("compat._backends.problem.torch_gpu", lambda index: gpu)
-        monkeypatch.setattr(configs, "has_ragged_tma", lambda gpu: False)
-        # One of its own, which repeats no launch that was chosen for the real GPU.
-        monkeypatch.setitem(dispatch.BACKENDS, "triton", triton_backend.TritonBackend())
+        pose_as(arch, tma=device == "cpu")
     # Triton's interpreter has no BF16 arithmetic.
     runner = Runner(name, device, torch.bfloat16 if device == "cuda" else torch.float16)
     with compat.register_backend("registered", careless_matmul, careless_wgrad):

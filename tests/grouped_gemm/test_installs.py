@@ -1,6 +1,5 @@
 """What dispatch chooses on descriptions of real installs, with no GPU present."""
 
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -9,12 +8,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 import compat
-from compat._backends.activations import Activation
 from compat._backends.grouped_gemm import dispatch
 from compat._backends.kernels import launch
 from compat._backends.lora import gemm
 from compat._backends.moe import block
-from compat._backends.moe.operands import Experts, Projection
 from compat._backends.problem import Problem
 from compat._environment.packages import load_package
 from compat._environment.report import Blas, Gpu, Package, TransformerEngine
@@ -257,17 +254,11 @@ def test_where_block_scales_must_be_powers_of_two(monkeypatch, arch, needs):
     assert not formats.needs_power_of_two_scales(torch.device("cpu"))
 
 
-def test_the_expert_block_is_fused_unless_torch_has_a_kernel_for_the_gpu(install):
-    device = torch.device("cuda", 0)
-    up, down = (
-        Projection(SimpleNamespace(shape=(128, *sizes), device=device, is_meta=False))
-        for sizes in ((1536, 2048), (2048, 768))
-    )
-    experts = Experts(up, Activation("silu", "halves"), down)
-    expected = {"triton": None, "torch": "its grouped GEMM is torch"}[install.plain]
-    assert block.why_unfused(experts, torch.bfloat16, "auto") == expected
-    assert block.why_unfused(experts, torch.float16, "auto") is None
-    assert block._chosen(device, torch.bfloat16, "auto", "mxfp8", 128, 2048, 768) == "triton"
+def test_the_expert_block_is_fused_whichever_backend_has_the_fastest_gemm(install):
+    for format in (None, "mxfp8"):
+        problem = Problem(install.gpu, torch.bfloat16, 1, 128, 2048, 768, format)
+        assert dispatch.choose_for_block(problem, "auto") == "triton"
+        assert dispatch.choose_for_block(problem, "torch") == "torch"
 
 
 def test_an_adapter_has_our_kernels_only_where_they_were_timed(install, monkeypatch):

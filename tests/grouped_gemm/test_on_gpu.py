@@ -179,17 +179,17 @@ print(compat.grouped_mm(*operands).sum().item(), compat.explain_grouped_mm(*oper
     assert "needs a C compiler" in output
 
 
-def test_the_tma_kernels_are_the_ones_that_run_on_hopper():
+def test_the_tma_kernels_are_the_ones_that_run_on_hopper(monkeypatch, new_plans):
     if compat.probe().gpus[0].arch != "sm_90":
         pytest.skip("needs Hopper")
     from compat._backends.kernels import gemm, wgrad
 
-    launches = []
-    for kernel in (gemm._gemm_tma_kernel, wgrad._wgrad_tma_kernel):
-        kernel.add_pre_run_hook(lambda *_, **__: launches.append(1))
+    first_operands = []
+    for kernel in (gemm._gemm_kernel, wgrad._wgrad_kernel):
+        monkeypatch.setattr(kernel, "pre_run_hooks", [lambda x, *_, **__: first_operands.append(x)])
     run = Runner("auto", "cuda", torch.bfloat16)
     assert_conforms(run, *run.operands(UNEVEN, 2880, 1856))
-    assert len(launches) == 4
+    assert {type(operand).__name__ for operand in first_operands} == {"TensorDescriptor"}
 
 
 @pytest.mark.te

@@ -4,10 +4,7 @@ import pytest
 import torch
 
 import compat
-from compat._backends.grouped_gemm import dispatch, triton_backend
-from compat._backends.kernels.launch import Launcher
 from compat._environment.gpus import torch_gpu
-from compat._environment.report import Gpu
 from compat._selftest.cases.quantized import FORMATS, Runner
 
 # `triton/ARCH` runs that GPU's kernels and tiles on an H100, with its scaled instruction emulated.
@@ -17,16 +14,11 @@ ON_GPU = (
 )
 
 
-def pose_as(arch, monkeypatch):
+def emulate_scaled_instructions(monkeypatch):
     if torch_gpu(0).arch != "sm_90":
         pytest.skip("other GPUs' kernels are tried on Hopper")
-    gpu = Gpu(arch, arch, "rocm" if arch.startswith("gfx") else "cuda")
-    monkeypatch.setattr("compat._backends.problem.torch_gpu", lambda index: gpu)
-    # Of their own, which repeat no launch that was chosen for the real GPU.
-    monkeypatch.setitem(dispatch.BACKENDS, "triton", triton_backend.TritonBackend())
-    monkeypatch.setattr("compat._backends.moe.passes._launcher", Launcher())
     stand_in = import_module("tests.quantized.emulation").dot_scaled  # which needs Triton
-    monkeypatch.setattr("compat._backends.kernels.scaled_gemm._dot_scaled", stand_in)
+    monkeypatch.setattr("compat._backends.kernels.mainloops._dot_scaled", stand_in)
 
 
 @pytest.fixture(params=FORMATS)
@@ -41,11 +33,12 @@ def format(request):
         *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
     ]
 )
-def run(request, format, monkeypatch, dirty_memory, few_slots):
+def run(request, format, monkeypatch, pose_as, dirty_memory, few_slots):
     device, _, variant = request.param.partition("-")
     name, _, arch = variant.partition("/")
     if arch:
-        pose_as(arch, monkeypatch)
+        emulate_scaled_instructions(monkeypatch)
+        pose_as(arch)
     # Triton's interpreter has no BF16 arithmetic.
     runner = Runner(name, device, torch.bfloat16 if device == "cuda" else torch.float16, format)
     explanation = compat.explain_grouped_mm(*runner.operands([1])[:3], backend=name)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from compat._backends.kernels.dequant_gemm import _decode_nvfp4
+from compat._backends.kernels.dequant import _decode_nvfp4
 
 
 @triton.jit

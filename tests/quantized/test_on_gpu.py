@@ -25,18 +25,16 @@ def test_the_gpu_quantizes_as_the_cpu_does(format):
 
 @pytest.mark.parametrize("k", [7, 2880, 14336])
 def test_rows_are_quantized_as_weights_are(format, k):
+    from compat._backends.kernels.operands import Packing
     from compat._backends.kernels.quantize import QuantizeRows
 
     x = uneven(1, k, 37, device="cuda")[0].T.contiguous()
     x[3] = 0
     packed = compat.quantize(x[:, :, None], format)._packed
     qdata, scales = packed.qdata, packed.scales
-    ours = torch.empty_like(qdata[:, 0]), torch.empty_like(scales[..., 0])
-    if format == "fp8":
-        QuantizeRows(x, ours[0], None, ours[1]).launch(packed.format)
-    else:
-        row_scales = None if format == "mxfp8" else torch.empty(37).cuda()
-        QuantizeRows(x, *ours, row_scales).launch(packed.format)
+    packing = Packing(packed.format, qdata.shape[2], scales.shape[1])
+    rows, block_scales, row_scales = QuantizeRows(x.device, k, packing)(x)
+    ours = rows, row_scales[:, None] if format == "fp8" else block_scales
     assert torch.equal(ours[0].view(torch.uint8), qdata[:, 0].view(torch.uint8))
     assert torch.equal(ours[1], scales[..., 0])
 

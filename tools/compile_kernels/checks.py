@@ -33,6 +33,8 @@ def faults(launch, kernel):
         yield "its block scales are emulated"
     if _leaves_registers_in_flight(kernel.asm["ttgir"]):
         yield "an MMA on registers may outlast its step, which Triton gets wrong"
+    if _leaves_a_shared_buffer_in_flight(kernel.asm["ttgir"]):
+        yield "an MMA may outlast its step, and Triton refills its operand as something else reads it"
 
 
 def spilled_bytes(kernel):
@@ -49,8 +51,17 @@ def spilled_bytes(kernel):
 
 def _needs_matrix_units(launch, ttir):
     arguments = launch.arguments
-    is_exact = arguments.get("PRECISION") == "ieee" and "fp32" in arguments["out_ptr"]
+    is_exact = arguments.get("PRECISION") == "ieee" and "fp32" in arguments.get(
+        "a", arguments.get("x")
+    )
     return "tt.dot" in ttir and not is_exact
+
+
+def _leaves_a_shared_buffer_in_flight(ttgir):
+    running = re.findall(r"dot_wait (.*) \{pendings = [1-9]", ttgir)
+    views = dict(re.findall(r"(%[\w#]+) = ttg\.memdesc_(?:trans|reshape) (%[\w#]+)", ttgir))
+    buffers = {views.get(name, name) for names in running for name in names.split(", ")}
+    return not buffers.isdisjoint(re.findall(r"ttg\.local_load (%[\w#]+)", ttgir))
 
 
 def _leaves_registers_in_flight(ttgir):

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import triton
 from packaging.version import Version
+from triton.compiler import ASTSource
 
 from tools.compile_kernels.cases import CASES
 from tools.compile_kernels.targets import TARGETS, compile_for, posing_as, tensors_over_2_gib
 
 # With the tiles, these decide which loops a kernel has, and so make a configuration.
-_SHAPING = ("PRECISION", "PAIRING", "ELEMENT", "SCALE", "K_BLOCKED", "TMA")
+_SHAPING = ("PRECISION", "PAIRING", "ELEMENT", "SCALE", "LOOP", "FLATTEN")
 
 
 class Launch(NamedTuple):
@@ -20,7 +21,7 @@ class Launch(NamedTuple):
     kernel: str  # its full name
     tiles: tuple[int, ...]  # BLOCK_M, BLOCK_N, BLOCK_K, num_warps and num_stages
     arguments: dict[str, str]  # each constant's value, or else a type and what is known of it
-    specialization: str  # as Triton serializes it
+    specialization: tuple  # its signature, constants and attributes, as Triton found them
     with_te_knobs: bool = False
 
     @property
@@ -36,7 +37,9 @@ class Launch(NamedTuple):
         with triton.knobs.amd.scope():
             for knob in TARGETS[self.arch].te_knobs if self.with_te_knobs else ():
                 setattr(triton.knobs.amd, knob, True)
-            return kernel.preload(self.specialization)
+            options = dict(zip(("num_warps", "num_stages"), self.tiles[3:], strict=True))
+            source = ASTSource(kernel, *self.specialization)
+            return triton.compile(source, options=options | {"enable_fp_fusion": True})
 
 
 def short(name):
@@ -51,9 +54,9 @@ def record(arch):
         kernel = f"{fn.module}.{fn.name}"
         if (kernel, key) not in launches:
             arguments = _arguments(fn.jit_function.arg_names, compile)
-            sides = (int(arguments.pop(name)) for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K"))
+            sides = (int(arguments.get(name, 1)) for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K"))
             tiles = (*sides, compile["num_warps"], compile["num_stages"])
-            data = compile["specialization_data"]
+            data = (compile["signature"], compile["constants"], compile["configs"][0])
             launches[kernel, key] = Launch(arch, kernel, tiles, arguments, data)
         return True
 
@@ -72,7 +75,7 @@ def _arguments(names, compile):
         if (place,) in compile["constants"]:
             return str(compile["constants"][place,])
         known = compile["configs"][0].get((place,), ())
-        return compile["signature"][name] + "".join(f":{number}" for _, number in known)
+        return str(compile["signature"][name]) + "".join(f":{number}" for _, number in known)
 
     return {name: describe(place, name) for place, name in enumerate(names)}
 

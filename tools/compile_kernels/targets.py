@@ -10,6 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from compat._backends.grouped_gemm import autograd
 from compat._backends.kernels import launch
 from compat._backends.moe import block
 from compat._environment.packages import load_package
@@ -82,9 +83,9 @@ def posing_as(target):
             "current_device": lambda: index,
             "get_device_properties": lambda _: properties,
         },
-        block: {"_chosen": lambda *_: "triton"},  # which reads a device's type
-        # On a GPU, a repeat bypasses the compiler.
-        launch: {"_MAX_REPEATS": 0, "current_device": lambda: index},
+        block: {"_other_backend": lambda *_: None},  # which reads a device's type
+        autograd: {"current_device": lambda: index},
+        launch: {"current_device": lambda: index},
     }
     compile_for(target)
     load_package.cache_clear()

@@ -1,0 +1,164 @@
+"""The M-grouped GEMM kernel: a scheduler, loaders, one of three main loops, and an epilogue.
+
+`gemm.Gemm` describes its arguments. Whatever is None there is compiled out.
+"""
+
+import triton
+import triton.language as tl
+
+from compat._backends.kernels.dequant import NVFP4_IN_EPILOGUE, dequant_mainloop
+from compat._backends.kernels.epilogues import store_activation, store_linear
+from compat._backends.kernels.loaders import open_rows, open_weight, split_halves, zero_unused_rows
+from compat._backends.kernels.mainloops import add_lora, block_scaled_mainloop, mainloop, rescale
+from compat._backends.kernels.scheduler import count_tiles, find_group, group_rows, swizzle
+
+
+@triton.jit(
+    do_not_specialize=["M", "tile_begin", "tile_end", "E"],
+    do_not_specialize_on_alignment=["amax_ptr", "bias_ptr", "probs_ptr", "offs_ptr"],
+)
+def gemm_kernel(
+    x: tl.tensor,
+    x_block_scales_ptr: tl.tensor,
+    x_row_scales_ptr: tl.tensor,
+    token_ids_ptr: tl.tensor,
+    weight: tl.tensor,
+    table_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
+    weight2: tl.tensor,
+    table2_ptr: tl.tensor,
+    xa: tl.tensor,
+    lora_b: tl.tensor,
+    bias_ptr: tl.tensor,
+    probs_ptr: tl.tensor,
+    preact: tl.tensor,
+    out: tl.tensor,
+    unused_ptr: tl.tensor,  # `out` again, if its rows in no group are to be zeroed
+    offs_ptr: tl.tensor,
+    M: tl.int32,
+    tile_begin: tl.int32,
+    tile_end: tl.int32,
+    E: tl.int32,
+    K: tl.int32,
+    N: tl.int32,  # of one half, if gate and up are halves
+    R: tl.int32,
+    stride_x: tl.tensor,
+    weight_strides: tl.tuple,
+    lora_strides: tl.tuple,
+    packing: tl.tuple,  # a quantized weight's lines, and the bytes and scales in each
+    LOOP: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr,
+    PER_BYTE: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
+    HAS_FP8_CVT: tl.constexpr,
+    MUST_WAIT: tl.constexpr,
+    PRECISION: tl.constexpr,
+    K_LAST: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    JOINT: tl.constexpr,
+    LORA_IN_LOOP: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    ACT: tl.constexpr,
+    PAIRING: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    OFFSET: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EPILOGUE_N: tl.constexpr,
+) -> None:
+    HALVES: tl.constexpr = PAIRING == "halves"
+    APART: tl.constexpr = HALVES and not JOINT  # up has loads and MMAs of its own
+    counts, ends = count_tiles(offs_ptr, E, M, N, BLOCK_E, BLOCK_M, BLOCK_N)
+    first, last = tile_begin + tl.program_id(0), tl.minimum(tile_end, tl.sum(counts, 0))
+    tl.assume(K > 0)
+    for tile in tl.range(first, last, tl.num_programs(0), flatten=FLATTEN):
+        group, local_tile = find_group(tile, counts, ends)
+        start, size = group_rows(offs_ptr, group, E, M)
+        off_m, off_n = swizzle(local_tile, size, N, BLOCK_M, BLOCK_N)
+        rows, columns, up_columns = (start, size, off_m), (off_n, N), (off_n + N, 2 * N)
+
+        # Loaders.
+        a = open_rows(x, token_ids_ptr, rows, stride_x, BLOCK_M)
+        if LOOP != "dequant":
+            b = open_weight(weight, table_ptr, group, columns, weight_strides, BLOCK_N, ALIGNED)
+            if weight2 is not None:
+                b2 = open_weight(
+                    weight2, table2_ptr, group, columns, weight_strides, BLOCK_N, ALIGNED
+                )
+            elif APART:
+                b2 = open_weight(
+                    weight, table_ptr, group, up_columns, weight_strides, BLOCK_N, ALIGNED
+                )
+            loaders = (a, b, b2) if APART else (a, b)
+        if xa is not None:
+            lora = (
+                open_rows(xa, None, rows, R, BLOCK_M),
+                open_weight(lora_b, None, group, columns, lora_strides, BLOCK_N),
+                open_weight(lora_b, None, group, up_columns, lora_strides, BLOCK_N),
+            )
+
+        # The main loop. With halves, `acc` is gate's and `acc2` is up's.
+        if LOOP == "dequant":  # on their transposes
+            acc, acc2 = dequant_mainloop(
+                a, (weight, scales_ptr, group, packing), columns, up_columns if HALVES else None,
+                K, (ELEMENT, SCALE, PER_BYTE, SCALE_BLOCK, HAS_FP8_CVT), K_LAST, MUST_WAIT,
+                BLOCK_M, BLOCK_N, BLOCK_K,
+            )  # fmt: skip
+            if amax_ptr is not None:
+                factor = tl.load(amax_ptr + group) * NVFP4_IN_EPILOGUE
+                acc, acc2 = acc * factor, acc2 * factor
+        else:
+            acc = tl.zeros((BLOCK_M, 2 * BLOCK_N if JOINT else BLOCK_N), tl.float32)
+            acc2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+            if SCALE_BLOCK is None:
+                acc, acc2 = mainloop(
+                    acc, acc2, loaders, lora if LORA_IN_LOOP else None, K, R, 0,
+                    K_LAST, PRECISION, BLOCK_K,
+                )  # fmt: skip
+            else:
+                acc, acc2 = block_scaled_mainloop(
+                    acc, acc2, loaders, (x_block_scales_ptr, scales_ptr, group, packing),
+                    (rows, columns, up_columns), SCALE, PER_BYTE, SCALE_BLOCK, BLOCK_K,
+                )  # fmt: skip
+            if weight2 is not None and not HALVES:  # up's part of a pair's dgrad
+                acc, _ = mainloop(acc, acc2, (a, b2), None, K, R, 1, K_LAST, PRECISION, BLOCK_K)
+            if JOINT:
+                acc, acc2 = split_halves(acc)
+            if x_row_scales_ptr is not None:
+                acc = rescale(
+                    acc, x_row_scales_ptr, scales_ptr, amax_ptr, group, rows, columns, packing
+                )
+                if HALVES:
+                    acc2 = rescale(
+                        acc2,
+                        x_row_scales_ptr,
+                        scales_ptr,
+                        amax_ptr,
+                        group,
+                        rows,
+                        up_columns,
+                        packing,
+                    )
+        if xa is not None and not LORA_IN_LOOP:
+            acc = add_lora(acc, lora[0], lora[1], R, LOOP == "dequant")
+            if HALVES:
+                acc2 = add_lora(acc2, lora[0], lora[2], R, LOOP == "dequant")
+        if LOOP == "dequant":
+            acc, acc2 = acc.T, acc2.T
+
+        # The epilogue.
+        if ACT is None:
+            store_linear(acc, (group, rows, off_n), bias_ptr, probs_ptr, out, N, EPILOGUE_N)
+        else:
+            store_activation(
+                acc, acc2, (group, rows, off_n), bias_ptr, probs_ptr, preact, out, N,
+                (ACT, PAIRING, LIMIT, ALPHA, OFFSET), EPILOGUE_N,
+            )  # fmt: skip
+    if unused_ptr is not None:  # noqa: SIM102 (the first test is made by the compiler)
+        if tile_begin == 0:
+            zero_unused_rows(unused_ptr, offs_ptr, E, M, N)

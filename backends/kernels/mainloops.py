@@ -1,0 +1,146 @@
+"""The main loops for operands that the matrix units take as they are, and LoRA's update."""
+
+import triton
+import triton.language as tl
+
+from compat._backends.kernels.loaders import (
+    load_row_factors,
+    load_rows,
+    load_weight,
+    open_rows,
+    open_weight,
+)
+from compat._quant.formats import FORMATS
+
+_BLOCK_R = tl.constexpr(16)
+_NVFP4_MAX = tl.constexpr(FORMATS["nvfp4"].scaled_max)
+
+
+@triton.jit
+def mainloop(
+    acc: tl.tensor,
+    acc2: tl.tensor,
+    loaders: tl.tuple,
+    lora: tl.tuple,
+    K: tl.tensor,
+    R: tl.tensor,
+    part: tl.constexpr,
+    K_LAST: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`acc += a @ b` for the loaders `(a, b)`. With a third loader, also `acc2 += a @ b2`.
+
+    `lora` is None, or the like loaders of `xa` and B. They take the same loop's last steps, so the
+    update is prefetched with the rest and needs no buffers of its own. `part` is `load_rows`'s.
+    """
+    padded_k = tl.cdiv(K, BLOCK_K) * BLOCK_K
+    total_k = padded_k if lora is None else padded_k + R
+    tl.assume(total_k > 0)
+    for step_k in range(0, total_k, BLOCK_K):
+        sources, off_k, end_k = loaders, step_k, K
+        if lora is not None:  # noqa: SIM102 (the first test is made by the compiler)
+            if step_k >= padded_k:
+                sources = lora if len(loaders) == 3 else (lora[0], lora[1])
+                off_k, end_k = step_k - padded_k, R
+        a = load_rows(sources[0], off_k, end_k, BLOCK_K, part)
+        b = load_weight(sources[1], off_k, end_k, BLOCK_K, K_LAST)
+        if len(loaders) == 3:
+            b2 = load_weight(sources[2], off_k, end_k, BLOCK_K, K_LAST)
+        acc = tl.dot(a, b, acc, input_precision=PRECISION)
+        if len(loaders) == 3:
+            acc2 = tl.dot(a, b2, acc2, input_precision=PRECISION)
+    return acc, acc2
+
+
+@triton.jit
+def block_scaled_mainloop(
+    acc: tl.tensor,
+    acc2: tl.tensor,
+    loaders: tl.tuple,
+    scales: tl.tuple,
+    tile: tl.tuple,
+    SCALE: tl.constexpr,
+    PER_BYTE: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `mainloop`, on qdata with a scale for each block, which the matrix units apply."""
+    BYTES: tl.constexpr = BLOCK_K // PER_BYTE
+    BLOCKS: tl.constexpr = BLOCK_K // SCALE_BLOCK
+    x_scales_ptr, scales_ptr, group, packing = scales
+    lines, line_bytes, blocks = packing
+    rows, columns, columns2 = tile
+    strides = (tl.cast(blocks, tl.int64) * lines, lines, 1)
+    a_scales = open_rows(x_scales_ptr, None, rows, blocks, acc.shape[0])
+    b_scales = open_weight(scales_ptr, None, group, columns, strides, acc.shape[1])
+    b2_scales = open_weight(scales_ptr, None, group, columns2, strides, acc.shape[1])
+    for step in range(tl.cdiv(line_bytes, BYTES)):
+        a = load_rows(loaders[0], step * BYTES, line_bytes, BYTES)
+        a_scale = load_rows(a_scales, step * BLOCKS, blocks, BLOCKS)
+        b = load_weight(loaders[1], step * BYTES, line_bytes, BYTES, True)
+        b_scale = load_weight(b_scales, step * BLOCKS, blocks, BLOCKS, False).T
+        acc = _dot_scaled(a, a_scale, b, b_scale, acc, SCALE)
+        if len(loaders) == 3:
+            b = load_weight(loaders[2], step * BYTES, line_bytes, BYTES, True)
+            b_scale = load_weight(b2_scales, step * BLOCKS, blocks, BLOCKS, False).T
+            acc2 = _dot_scaled(a, a_scale, b, b_scale, acc2, SCALE)
+    return acc, acc2
+
+
+@triton.jit
+def rescale(
+    acc: tl.tensor,
+    x_row_scales_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
+    group: tl.tensor,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    packing: tl.tuple,
+) -> tl.tensor:
+    """Applies the scales that hold all along K: x's, and the weight's by line or its global one."""
+    row_scales = load_row_factors(x_row_scales_ptr, rows, acc.shape[0])
+    if amax_ptr is None:
+        offs_n = columns[0] + tl.arange(0, acc.shape[1])
+        line_ptrs = scales_ptr + group.to(tl.int64) * packing[0] + offs_n
+        acc = acc * row_scales * tl.load(line_ptrs, offs_n < columns[1], 0)[None, :]
+    else:
+        acc *= row_scales * (tl.load(amax_ptr + group) * (1 / _NVFP4_MAX))
+    return acc
+
+
+@triton.jit
+def finished(acc: tl.tensor) -> tl.tensor:
+    """An empty use of `acc`, which makes its MMA finish before the loop's next step."""
+    return tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
+
+
+@triton.jit
+def add_lora(
+    acc: tl.tensor, xa: tl.tuple, lora_b: tl.tuple, R: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """Adds `xa @ lora_b` to a tile or its transpose, where the main loop cannot."""
+    for off_r in tl.range(0, R, _BLOCK_R, num_stages=1):
+        a = load_rows(xa, off_r, R, _BLOCK_R)
+        b = load_weight(lora_b, off_r, R, _BLOCK_R, False)
+        acc = tl.dot(b.T, a.T, acc) if TRANSPOSED else tl.dot(a, b, acc)
+    return acc
+
+
+@triton.jit
+def _dot_scaled(
+    a: tl.tensor,
+    a_scale: tl.tensor,
+    b: tl.tensor,
+    b_scale: tl.tensor,
+    acc: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tl.tensor:
+    if SCALE == "e8m0":
+        acc = tl.dot_scaled(a, a_scale, "e4m3", b, b_scale, "e4m3", acc)
+    else:
+        a_scale = a_scale.to(tl.float8e4nv, bitcast=True)
+        b_scale = b_scale.to(tl.float8e4nv, bitcast=True)
+        acc = tl.dot_scaled(a, a_scale, "e2m1", b, b_scale, "e2m1", acc)
+    return acc
