@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import compat
 from compat._environment.report import Gpu
-from tests.machines import Machine
+from tests.machines import NO_TUNING_FILE, Machine
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,8 +26,10 @@ else:
         "lora",
         "quantized",
         "test_example.py",
+        "tuning",
     ]
 
+os.environ["COMPAT_TUNING_FILE"] = NO_TUNING_FILE  # and not the developer's own
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 

@@ -12,6 +12,7 @@ from tools.te_installs import write_metadata
 
 BASE_INSTALL = ("compat", "packaging", "rich", "pygments", "markdown_it", "mdurl", "tomli")
 CUDA_PARTS = ("transformer_engine", "transformer_engine_cu13", "transformer_engine_torch")
+NO_TUNING_FILE = "/dev/null/tuning.json"
 
 
 class Machine:
@@ -80,6 +81,7 @@ class Machine:
 
     def python(self, *arguments):
         defaults = {"PYTHONPATH": str(self.site), "PATH": str(self.site / "bin"), "COLUMNS": "200"}
+        defaults["COMPAT_TUNING_FILE"] = NO_TUNING_FILE
         return subprocess.run(
             [sys.executable, "-S", *arguments],
             cwd=self.site,

@@ -13,6 +13,7 @@ from compat._backends.grouped_gemm.blaslt_backend import BlasLtBackend
 from compat._backends.grouped_gemm.cublaslt_grouped_backend import CublasLtGroupedBackend
 from compat._backends.grouped_gemm.torch_backend import TorchBackend, uses_grouped_kernel
 from compat._backends.grouped_gemm.triton_backend import TritonBackend
+from compat._backends.kernels import tuned
 from compat._backends.kernels.configs import TMA_ALIGNMENT
 from compat._backends.layout import Weights
 from compat._backends.problem import Problem
@@ -22,7 +23,7 @@ from compat._utils.errors import Unsupported
 
 
 class Preference(NamedTuple):
-    """Backends from fastest to slowest. `cublaslt_grouped` is in none: it is unmeasured."""
+    """Backends from fastest to slowest. `cublaslt_grouped` is in none: only tuning picks it."""
 
     applies: Callable[[Problem], bool]
     order: tuple[str, ...]
@@ -142,8 +143,8 @@ def forget_choices() -> None:
 def choose_for_block(problem: Problem, requested: str) -> str:
     """The expert block's backend. Fusing, which only ours can, saves more than a faster GEMM."""
     is_ours_to_choose = requested == "auto" and problem.gpu is not None
-    if is_ours_to_choose and all(_obstacles(name, problem) for name in _preferred):
-        requested = "auto" if _obstacles("triton", problem) else "triton"
+    if is_ours_to_choose and all(obstacles_of(name, problem) for name in _preferred):
+        requested = "auto" if obstacles_of("triton", problem) else "triton"
     return choose(problem, requested).name
 
 
@@ -160,7 +161,8 @@ def choose_for_call(x: Tensor, weight: Weights, requested: str) -> tuple[Backend
     problem = Problem.of_call(x, weight)
     backend = choose(problem, requested)
     answer = backend, backend.syncs(problem)
-    # Our rules are thresholds, so the octave's ends speak for it. A third party's may be anything.
+    # Our rules are thresholds, and tuned choices hold for whole octaves, so an octave's ends speak
+    # for it. A third party's rules may be anything.
     if requested in BUILT_IN or (requested == "auto" and not _preferred):
         ends = [problem._replace(rows=rows) for rows in (2**octave // 2, 2**octave - 1)]
         answers = {(_first_that_runs(end, requested), backend.syncs(end)) for end in ends}
@@ -197,17 +199,44 @@ capabilities.listeners.append(forget_choices)
 
 def explain(problem: Problem, requested: str) -> Explanation:
     name = _first_that_runs(problem, requested)
-    obstacles = {other: tuple(_obstacles(other, problem)) for other in BACKENDS}
+    obstacles = {other: tuple(obstacles_of(other, problem)) for other in BACKENDS}
     if requested != "auto":
         why = "it was forced" if name else f"{requested} was forced, and cannot run"
     elif name is None:
         why = "each one that `auto` considers has an obstacle"
     elif name in _preferred:
         why = "it was registered as preferred"
+    elif name in _tuned_backend(problem):
+        why = f"`compat tune` chose it for these sizes, in {tuned.for_gpu(problem.gpu).path}"
     else:
         _, order, why = _preference(problem)
         why = why if name == order[0] else f"{why}; it is the first of {', '.join(order)} that runs"
+    if name == "triton" and _has_tuned_tiles(problem):
+        why += f"; {tuned.for_gpu(problem.gpu).path} has tuned tiles for these sizes"
     return Explanation(name, why, obstacles)
+
+
+def untuned_choice(problem: Problem) -> str | None:
+    return next((n for n in _preference(problem).order if not obstacles_of(n, problem)), None)
+
+
+def _tuned_backend(problem: Problem) -> tuple[str, ...]:
+    """The backend that was chosen for the power of two below these rows, or else above."""
+    if problem.gpu is None or problem.recipe or problem.is_sequence:
+        return ()
+    backends, above = tuned.for_gpu(problem.gpu).backends, 2 ** problem.rows.bit_length()
+    key = (problem.dtype_name, problem.format, problem.groups, problem.k, problem.n)
+    entry = backends.get((*key, above // 2)) or backends.get((*key, above))
+    return (entry["backend"],) if entry else ()
+
+
+def _has_tuned_tiles(problem: Problem) -> bool:
+    """For its fprop, dgrad or wgrad, in either layout."""
+    wanted = (bool(problem.format), problem.dtype.itemsize, {problem.k, problem.n}, None)
+    return any(
+        (kernel in ("dequant", "scaled"), itemsize, {k, n}, pairing) == wanted
+        for kernel, _, itemsize, k, n, _, pairing, _ in tuned.for_gpu(problem.gpu).tiles
+    )
 
 
 def _preference(problem: Problem) -> Preference:
@@ -216,11 +245,13 @@ def _preference(problem: Problem) -> Preference:
 
 def _first_that_runs(problem: Problem, requested: str) -> str | None:
     # Lazily, so that TE is imported only if a backend that needs it is reached.
-    order = (*_preferred, *_preference(problem).order) if requested == "auto" else (requested,)
-    return next((name for name in order if not _obstacles(name, problem)), None)
+    order: tuple[str, ...] = (requested,)
+    if requested == "auto":
+        order = (*_preferred, *_tuned_backend(problem), *_preference(problem).order)
+    return next((name for name in order if not obstacles_of(name, problem)), None)
 
 
-def _obstacles(name: str, problem: Problem) -> list[str]:
+def obstacles_of(name: str, problem: Problem) -> list[str]:
     backend = BACKENDS.get(name)
     if backend is None:  # removed between a forward pass and its backward
         return ["it is no longer registered"]

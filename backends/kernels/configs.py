@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from compat._backends.kernels import tuned
 from compat._environment.report import Gpu
 from compat._registry.kernel_support import has_small_shared_memory, tf32_is_allowed
 
@@ -86,7 +87,8 @@ DENSE_LORA = {  # by the kernel's name in `dense_lora`
 
 
 def choose(gpu: Gpu | None, variant: Variant) -> TileConfig:
-    return default(gpu, variant)
+    entry = tuned.for_gpu(gpu).tiles.get(tuned.key_of(variant))
+    return TileConfig(**entry) if entry else default(gpu, variant)
 
 
 def default(gpu: Gpu | None, variant: Variant) -> TileConfig:

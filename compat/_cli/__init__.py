@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from compat import __version__
-from compat._cli import check, checkpoint, doctor, selftest, where
+from compat._cli import check, checkpoint, doctor, selftest, tune, where
 from compat._utils.errors import InvalidValue, MissingFile, printable
 
 # Each module has `add_arguments` and `run`, and its docstring is the command's help.
@@ -18,6 +18,7 @@ _COMMANDS = {
     "check": check,
     "checkpoint": checkpoint,
     "selftest": selftest,
+    "tune": tune,
 }
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ends
 

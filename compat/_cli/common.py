@@ -1,8 +1,12 @@
-"""The argument types and the console that several commands share."""
+"""The argument types, checks and console that several commands share."""
 
 import argparse
+import tempfile
+from pathlib import Path
 
 from rich.console import Console
+
+from compat._utils.errors import InvalidValue
 
 _MAX_SECONDS = 24 * 60 * 60
 
@@ -17,6 +21,21 @@ def seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(
         f"{text!r} is not a number of seconds from above 0 to {_MAX_SECONDS}"
     )
+
+
+def positive_int(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
+    return int(text)
+
+
+def check_writable(folder: Path, remedy: str) -> None:
+    """Fail before a run, whose results would otherwise be lost."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InvalidValue(f"{remedy} a folder that can be written: {error}") from error
 
 
 class PlainConsole(Console):

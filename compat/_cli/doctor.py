@@ -3,14 +3,16 @@
 import argparse
 import json
 from dataclasses import asdict
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from compat._backends.kernels import tuned
 from compat._cli.common import PlainConsole, seconds
 from compat._cli.examination import Examination, examine
-from compat._environment.report import Package
+from compat._environment.report import Package, Report
 from compat._utils.errors import printable, printable_lines
 
 _TITLES = {
@@ -52,6 +54,7 @@ def _as_json(examination: Examination) -> str:
         **asdict(examination.report),
         "fingerprint": examination.report.fingerprint,
         "grouped_gemm": examination.backends,
+        "tuning": _tuning(examination.report),
         "capabilities": {name: asdict(answer) for name, answer in examination.capabilities.items()},
         "faults": [
             {"capability": fault.capability, "summary": fault.summary, "source": fault.source}
@@ -80,6 +83,12 @@ def _show(examination: Examination, console: Console) -> None:
     if not report.gpus:
         table.add_row("GPU", "none")
     table.add_row("Fingerprint", report.fingerprint)
+    if tuning := _tuning(report):
+        if tuning["applies"]:
+            counts = f"{tuning['tiles']} tile configs, {tuning['backends']} backend choices"
+            table.add_row("Tuning", printable(f"{tuning['path']} applies: {counts}"))
+        if tuning["problem"]:
+            table.add_row("Tuning", Text(printable(tuning["problem"]), "yellow"))
     _add_verdicts(table, "grouped_mm in BF16", examination.backends)
     answers = examination.capabilities.items()
     _add_verdicts(table, "Capabilities", {name: () if a else (a.reason,) for name, a in answers})
@@ -95,6 +104,21 @@ def _show(examination: Examination, console: Console) -> None:
         console.print(f"To fix it:\n  {printable(remedy)}", soft_wrap=True)
     if not examination.findings:
         console.print("\nNothing is broken.")
+
+
+def _tuning(report: Report) -> dict[str, Any] | None:
+    """What the tuning file has for the first GPU, if there are both."""
+    if not (report.gpus and tuned.exists()):
+        return None
+    machine = {"gpu": report.gpus[0].name, "triton": str(report.triton.version)}
+    path, tiles, backends, problem = tuned.read(machine)
+    return {
+        "path": str(path),
+        "applies": bool(tiles or backends or not problem),
+        "tiles": len(tiles),
+        "backends": len(backends),
+        "problem": problem,
+    }
 
 
 def _add_verdicts(table: Table, title: str, verdicts: dict[str, tuple[str, ...]]) -> None:

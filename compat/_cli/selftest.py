@@ -3,14 +3,13 @@
 import argparse
 import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import get_args
 
 from rich.console import Console
 
-from compat._cli.common import PlainConsole, seconds
+from compat._cli.common import PlainConsole, check_writable, positive_int, seconds
 from compat._environment.report import Vendor
 from compat._quant.formats import WEIGHT_FORMATS
 from compat._selftest import reporting, running
@@ -45,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long one case may take before it counts as a hang (default: 180)",
     )
-    add("--jobs", type=_positive_int, metavar="N", help="groups to run at once (default: up to 8)")
+    add("--jobs", type=positive_int, metavar="N", help="groups to run at once (default: up to 8)")
     add(
         "--bench",
         type=_shape,
@@ -60,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
     if is_bench and (options.groups or options.jobs):
         raise InvalidValue("--bench times one backend at a time, and takes no GROUP or --jobs.")
     if options.report:
-        _check_writable(options.report)
+        check_writable(options.report, "--report takes")
     # With JSON on stdout, the table still shows how far a long run has got.
     console = PlainConsole(stderr=options.json)
     start, record = time.perf_counter(), Run(is_bench)
@@ -108,21 +107,6 @@ def _run_into(record: Run, options: argparse.Namespace, console: Console) -> Non
     record.problems += running.coverage_problems(record.groups, report, options.require)
 
 
-def _check_writable(folder: Path) -> None:
-    """Fail before the run, whose results would otherwise be lost."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InvalidValue(f"--report takes a folder that can be written: {error}") from error
-
-
-def _positive_int(text: str) -> int:
-    if not (text.isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
-    return int(text)
-
-
 def _shape(text: str) -> Shape:
     parts = [part.strip() for part in text.split(",")]
     if len(parts) not in (4, 5) or not {*parts[4:]} <= {*_PRECISIONS}:
@@ -130,5 +114,5 @@ def _shape(text: str) -> Shape:
             f"{text!r} is no shape. Give experts, K, N and the rows of all experts together, as in "
             f"128,2048,1536,65536, and if you like one of {', '.join(_PRECISIONS)}"
         )
-    experts, k, n, rows = map(_positive_int, parts[:4])
+    experts, k, n, rows = map(positive_int, parts[:4])
     return Shape(experts, k, n, rows, *parts[4:])
