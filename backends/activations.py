@@ -1,7 +1,7 @@
 """The activations that the kernels fuse, and recognizing one by what a function computes.
 
 To add one, add a row to `FUNCTIONS` and to `GATED`, and a branch to `activate` in
-`kernels/epilogues.py`.
+`kernels/activations.py`.
 """
 
 import math

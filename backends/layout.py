@@ -4,7 +4,7 @@ Only an operand that is not dense and aligned already is copied.
 """
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +12,16 @@ from torch import Tensor
 # Stacked as `[E,K,N]`, or one `[K,N]` matrix for each expert. Those are never empty, and have one
 # shape, dtype and device, but each has its own address and strides.
 Weights: TypeAlias = Tensor | tuple[Tensor, ...]
+
+
+class Weight(NamedTuple):
+    """E matrices, as a kernel takes them."""
+
+    data: Tensor  # the stacked matrices, their qdata, or the first of a sequence
+    table: Tensor | None = None  # [E]: the address of each matrix in a sequence
+    scales: Tensor | None = None  # [E,blocks,lines]
+    amax: Tensor | None = None  # [E]
+    matrices: Sequence[Tensor] = ()  # that the table points to, kept alive
 
 
 def shape_of(weight: Weights) -> tuple[int, ...]:

@@ -18,7 +18,16 @@ import torch
 import torch.nn.functional as F
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
-from workloads import HEADLINE, bench, print_header, print_machine, print_row, random, training_step
+from workloads import (
+    HEADLINE,
+    bench,
+    gpu_ms,
+    print_header,
+    print_machine,
+    print_row,
+    random,
+    training_step,
+)
 
 import compat
 
@@ -133,8 +142,19 @@ def measure(label, steps, rounds):
 
 
 def headline():
+    """Wall time comes first, since the profiler slows the host for good."""
     print_header("Shape", *NAMES)
-    rows = [measure([n], steps_of(contenders(s), s), rounds=5) for n, s in HEADLINE.items()]
+    print_means([measure([n], steps_of(contenders(s), s), rounds=5) for n, s in HEADLINE.items()])
+    print_header("GPU time", *NAMES)
+    rows = []
+    for name, shape in HEADLINE.items():
+        steps = steps_of(contenders(shape), shape)
+        rows.append({contender: gpu_ms(step, repeats=8) for contender, step in steps.items()})
+        print_row(name, *(f"{ms:.2f}" for ms in rows[-1].values()))
+    print_means(rows)
+
+
+def print_means(rows):
     for peer, own in (("transformers", "Ours"), ("Six calls", "Our LoRA"), ("PEFT", "Our LoRA")):
         mean = geometric_mean(row[peer] / row[own] for row in rows)
         print(f"\n{own} against {peer}: {mean:.2f}x")

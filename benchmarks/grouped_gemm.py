@@ -47,7 +47,7 @@ def measure(shape):
     for ours, theirs in zip(steps["auto"](), steps["torch"](), strict=True):
         assert (ours - theirs).norm() < 0.01 * theirs.norm(), "the gradients differ from torch's"
     gigaflop = 6e-9 * len(x) * shape.k * shape.n
-    rates = {name: gigaflop / ms for name, ms in bench(steps, rounds=8).items()}
+    rates = {name: gigaflop / ms for name, ms in bench(steps, rounds=4).items()}
     return rates, compat.explain_grouped_mm(x, weight.mT, offs).backend
 
 

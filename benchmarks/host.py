@@ -3,6 +3,7 @@
 A step is forward and backward. With "new counts", no number of tokens comes twice.
 """
 
+from functools import cache
 from itertools import cycle
 
 import torch
@@ -35,14 +36,24 @@ def stepper(forward, trained, batches):
     return step
 
 
+@cache
+def buffer(name, width):
+    return random(max(new_counts()), width)
+
+
+def rows_of(name, rows, width):
+    """Every batch is at one address, as the caching allocator mostly has it in training."""
+    return buffer(name, width)[:rows].detach()
+
+
 def sorted_batch(rows):
     offs = torch.linspace(0, rows, SHAPE.experts + 1, device="cuda")[1:].int()
-    return random(rows, SHAPE.k).requires_grad_(), offs, random(rows, SHAPE.n)
+    return rows_of("x", rows, SHAPE.k).requires_grad_(), offs, rows_of("grad", rows, SHAPE.n)
 
 
 def routed_batch(tokens):
     weights, ids = random(tokens, SHAPE.experts).softmax(1).topk(SHAPE.top_k)
-    x, grad = random(tokens, SHAPE.k).requires_grad_(), random(tokens, SHAPE.k)
+    x, grad = rows_of("x", tokens, SHAPE.k).requires_grad_(), rows_of("grad", tokens, SHAPE.k)
     return x, ids, weights.requires_grad_(), grad
 
 

@@ -9,8 +9,16 @@ from functools import partial
 
 import peft
 import torch
-from torch.profiler import ProfilerActivity, profile
-from workloads import bench, host_us, print_header, print_machine, print_row, random, training_step
+from workloads import (
+    bench,
+    gpu_ms,
+    host_us,
+    print_header,
+    print_machine,
+    print_row,
+    random,
+    training_step,
+)
 
 import compat
 
@@ -77,16 +85,6 @@ def steps_of(entrants, is_fp8, *inputs):
         name: training_step(partial(run, forward), [inputs[0], *trained], grad)
         for name, (forward, trained) in entrants.items()
     }
-
-
-def gpu_ms(step, repeats=20):
-    """The kernels' own time, without the gaps in which the GPU waits for the host."""
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiled:
-        for _ in range(repeats):
-            step()
-        torch.cuda.synchronize()
-    kernels = (event for event in profiled.events() if event.device_type.name == "CUDA")
-    return sum(kernel.device_time for kernel in kernels) / repeats / 1000
 
 
 def print_tables(rows, titles):

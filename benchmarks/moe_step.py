@@ -13,8 +13,7 @@ import peft
 import torch
 import transformers
 from experts import RANK, peak_mib
-from lora import gpu_ms
-from workloads import bench, print_header, print_machine, print_row
+from workloads import bench, gpu_ms, print_header, print_machine, print_row
 
 import compat
 

@@ -5,6 +5,7 @@ import time
 from typing import NamedTuple
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench
 
 import compat
@@ -101,12 +102,15 @@ def host_us(steps, rounds=21, repeats=25):
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
 
 
-def graphed(step):
-    """The step as a CUDA graph, whose replay takes the GPU's time alone."""
+def gpu_ms(step, repeats=20):
+    """The kernels' own time, without the gaps in which the GPU waits for the host."""
     step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step()
-    return graph.replay
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiled:
+        for _ in range(repeats):
+            step()
+        torch.cuda.synchronize()
+    kernels = (event for event in profiled.events() if event.device_type.name == "CUDA")
+    return sum(kernel.device_time for kernel in kernels) / repeats / 1000
 
 
 def print_machine():

@@ -58,16 +58,11 @@ def machine(tmp_path):
 @pytest.fixture
 def new_plans():
     """For a test that changes what kernels are planned on."""
-    from compat._backends.grouped_gemm.dispatch import forget_choices  # which needs torch
-    from compat._backends.kernels.launch import forget_plans
+    from compat._backends.kernels.launch import forget_plans  # which needs torch
 
-    def forget():
-        forget_choices()
-        forget_plans()
-
-    forget()
+    forget_plans()
     yield
-    forget()
+    forget_plans()
 
 
 @pytest.fixture
@@ -87,10 +82,32 @@ def pose_as(request, monkeypatch):
 
 
 @pytest.fixture
-def few_slots(monkeypatch):
-    """Triton's interpreter reduces a kernel's BLOCK_E vectors one element at a time."""
-    if find_spec("triton") and not HAS_GPU:
-        monkeypatch.setattr("compat._backends.kernels.scheduler._MIN_BLOCK_E", 4)
+def quick_interpreter(monkeypatch):
+    """Spares Triton's interpreter two costs that would be most of a test's time.
+
+    It reduces a kernel's BLOCK_E vectors one element at a time, and it patches the whole language
+    again for each call of a device function.
+    """
+    if HAS_GPU or not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    monkeypatch.setattr("compat._backends.kernels.scheduler._MIN_BLOCK_E", 4)
+    function, patched = interpreter.InterpretedFunction, set()
+    run, call = function.run, function.__call__
+
+    def run_anew(self, *args, **kwargs):
+        patched.clear()
+        return run(self, *args, **kwargs)
+
+    def call_patched(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    monkeypatch.setattr(function, "run", run_anew)
+    monkeypatch.setattr(function, "__call__", call_patched)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import os
 import torch
 from torch import Tensor
 
-from compat._backends.grouped_gemm import dispatch
+from compat._backends.grouped_gemm import dispatch, repeated
 from compat._backends.grouped_gemm.arguments import (
     Integers,
     WeightsLike,
@@ -16,18 +16,20 @@ from compat._backends.grouped_gemm.arguments import (
     check_weights,
     require_frozen,
 )
-from compat._backends.grouped_gemm.autograd import GroupedMm, TensorFunction, is_plain, matmul_op
+from compat._backends.grouped_gemm.autograd import GroupedMm, is_plain, matmul_op
 from compat._backends.grouped_gemm.dispatch import BACKENDS
 from compat._backends.grouped_gemm.recipes import matmul_in_recipe
 from compat._backends.layout import Weights, shape_of
 from compat._backends.problem import Problem
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._utils.errors import InvalidType, InvalidValue
+from compat._utils.torch import direct_apply
 
 _CALLER = "grouped_mm"
 _ENV_VAR = "COMPAT_GROUPED_GEMM"
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
+_apply_eagerly = direct_apply(GroupedMm)
 
 
 def grouped_mm(
@@ -48,14 +50,20 @@ def grouped_mm(
     `quantize`. With one of TE's recipes, fprop, dgrad and wgrad use its formats.
     """
     backend, offs = requested_backend(backend), as_offsets(_CALLER, offs, counts)
-    x, weight, bias = _checked_operands(x, weight, offs, bias, recipe)
+    key = repeated.key_of(x, weight, offs, backend) if bias is None and recipe is None else None
+    if key is not None and (step := repeated.steps.get(key)):
+        return repeated.repeat(x, weight, offs, step)
+
+    rows, matrices, bias = _checked_operands(x, weight, offs, bias, recipe)
     if recipe is not None:
-        return matmul_in_recipe(x, weight, offs, bias, recipe, backend)
-    tensors = (weight,) if isinstance(weight, Tensor) else weight
-    if not is_plain(x, offs, bias, *tensors):
-        return matmul_op(x, weight, offs, bias, backend)
-    gemm: TensorFunction = GroupedMm.apply
-    return gemm(x, offs, bias, backend, *tensors)
+        return matmul_in_recipe(rows, matrices, offs, bias, recipe, backend)
+    tensors = (matrices,) if isinstance(matrices, Tensor) else matrices
+    if not is_plain(rows, offs, bias, *tensors):
+        return matmul_op(rows, matrices, offs, bias, backend)
+    out: Tensor = _apply_eagerly(rows, offs, bias, backend, *tensors)
+    if key is not None and rows is x and tensors[0] is weight:  # autocast has cast neither
+        repeated.remember(key, x, tensors[0], offs, backend)
+    return out
 
 
 def explain_grouped_mm(

@@ -50,9 +50,11 @@ class GroupedMm(torch.autograd.Function):
         needs = (needs_x, needs_weights, needs_bias)
         # A backend of ours that can run a GEMM can run its gradients; a third party is asked again.
         if torch.is_grad_enabled() or backend.name not in BUILT_IN or not is_plain(grad):
-            grads = _gradients_by_operators(ctx, grad, needs)
+            grads = gradients_by_operators(ctx, grad, needs, ctx.saved_tensors)
         else:
-            grads = _gradients(ctx, grad, needs, _matmul, _wgrad, backend, backend)
+            grads = _gradients(
+                ctx, grad, needs, ctx.saved_tensors, _matmul, _wgrad, backend, backend
+            )
         x_grad, weight_grads, bias_grad = grads
         return (x_grad, None, bias_grad, None, *weight_grads)
 
@@ -77,7 +79,7 @@ def is_plain(first: Tensor, *others: Tensor | None) -> bool:
 
 def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
     """TE launches on the current device, wherever its operands are."""
-    index = x.get_device()
+    index = x.get_device() if x.is_cuda else -1
     return torch.cuda.device(index) if index >= 0 and index != current_device() else _NO_CHANGE
 
 
@@ -128,13 +130,14 @@ def _gradients(
     ctx: Any,
     grad: Tensor,
     needs: _Needs,
+    saved: Sequence[Any],
     matmul: TensorFunction,
     wgrad: TensorFunction,
     backend: Any,
     bias_backend: Any,
 ) -> _Gradients:
     """The GEMM's backward pass, through either the eager functions or the operators."""
-    (x, offs, *tensors), (needs_x, needs_weights, needs_bias) = ctx.saved_tensors, needs
+    (x, offs, *tensors), (needs_x, needs_weights, needs_bias) = saved, needs
     x_grad = stacked = bias_grad = None
     if needs_x:
         weight: Weights = tuple(tensors) if ctx.is_sequence else tensors[0]
@@ -149,10 +152,12 @@ def _gradients(
     return x_grad, split_gradient(ctx, stacked, needs_weights), bias_grad
 
 
-def _gradients_by_operators(ctx: Any, grad: Tensor, needs: _Needs) -> _Gradients:
+def gradients_by_operators(
+    ctx: Any, grad: Tensor, needs: _Needs, saved: Sequence[Any]
+) -> _Gradients:
     # A third party may well refuse the narrow wgrad that gives the bias its gradient.
     bias_backend = ctx.requested if ctx.requested in BUILT_IN else "auto"
-    return _gradients(ctx, grad, needs, matmul_op, wgrad_op, ctx.requested, bias_backend)
+    return _gradients(ctx, grad, needs, saved, matmul_op, wgrad_op, ctx.requested, bias_backend)
 
 
 def _run_matmul(x: Tensor, weight: Any, offs: Tensor, bias: Tensor | None, name: str) -> Tensor:
@@ -182,7 +187,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     needs_x, needs_weight, _, needs_bias = ctx.needs_input_grad[:4]
     needs = (needs_x, needs_weight if ctx.is_sequence else [needs_weight], needs_bias)
-    x_grad, weight_grads, bias_grad = _gradients_by_operators(ctx, grad, needs)
+    x_grad, weight_grads, bias_grad = gradients_by_operators(ctx, grad, needs, ctx.saved_tensors)
     return x_grad, weight_grads if ctx.is_sequence else weight_grads[0], None, bias_grad, None
 
 

@@ -15,6 +15,7 @@ from compat._backends.grouped_gemm.torch_backend import TorchBackend, uses_group
 from compat._backends.grouped_gemm.triton_backend import TritonBackend
 from compat._backends.kernels import tuned
 from compat._backends.kernels.configs import TMA_ALIGNMENT
+from compat._backends.kernels.launch import forget_plans, on_forget
 from compat._backends.layout import Weights
 from compat._backends.problem import Problem
 from compat._registry import capabilities
@@ -98,8 +99,6 @@ BACKENDS: dict[str, Backend] = {
 BUILT_IN = tuple(BACKENDS)
 # Registered backends that `auto` tries before ours, latest first.
 _preferred: list[str] = []
-# What clears each cache that rests on a choice of backend.
-on_new_choice: list[Callable[[], object]] = []
 # A backend and whether it syncs, by all that a call's choice rests on, with its rows as an octave.
 _by_octave: dict[Hashable, tuple[Backend, bool]] = {}
 
@@ -125,19 +124,14 @@ def add_backend(backend: Backend, *, prefer: bool) -> None:
     BACKENDS[backend.name] = backend
     if prefer:
         _preferred.insert(0, backend.name)
-    forget_choices()
+    forget_plans()
 
 
 def remove_backend(name: str) -> None:
     del BACKENDS[name]
     if name in _preferred:
         _preferred.remove(name)
-    forget_choices()
-
-
-def forget_choices() -> None:
-    for clear in on_new_choice:
-        clear()
+    forget_plans()
 
 
 def choose_for_block(problem: Problem, requested: str) -> str:
@@ -150,12 +144,7 @@ def choose_for_block(problem: Problem, requested: str) -> str:
 
 def choose_for_call(x: Tensor, weight: Weights, requested: str) -> tuple[Backend, bool]:
     """The backend, and whether it syncs. A new number of rows seldom has to be looked into."""
-    index, dtype, octave = x.get_device(), x.dtype, x.shape[0].bit_length()
-    shape = weight.shape if isinstance(weight, Tensor) else (len(weight), weight[0].shape)
-    capturing = index >= 0 and torch.cuda.is_current_stream_capturing()
-    uses_tf32 = dtype is torch.float32 and tf32_is_allowed()
-    format = getattr(weight, "_format", None)
-    key = (index, dtype, octave, shape, format, requested, capturing, uses_tf32)
+    key = _octave_key(x, weight, requested)
     if known := _by_octave.get(key):
         return known
     problem = Problem.of_call(x, weight)
@@ -164,11 +153,27 @@ def choose_for_call(x: Tensor, weight: Weights, requested: str) -> tuple[Backend
     # Our rules are thresholds, and tuned choices hold for whole octaves, so an octave's ends speak
     # for it. A third party's rules may be anything.
     if requested in BUILT_IN or (requested == "auto" and not _preferred):
-        ends = [problem._replace(rows=rows) for rows in (2**octave // 2, 2**octave - 1)]
+        above = 2 ** problem.rows.bit_length()
+        ends = [problem._replace(rows=rows) for rows in (above // 2, above - 1)]
         answers = {(_first_that_runs(end, requested), backend.syncs(end)) for end in ends}
         if answers == {(backend.name, answer[1])}:
             _by_octave[key] = answer
     return answer
+
+
+def holds_for_octave(x: Tensor, weight: Weights, requested: str, name: str) -> bool:
+    """Whether that backend was found to run all calls like this one, in a graph or outside."""
+    known = _by_octave.get(_octave_key(x, weight, requested))
+    return known is not None and known[0].name == name and not _is_capturing()
+
+
+def _octave_key(x: Tensor, weight: Weights, requested: str) -> Hashable:
+    index, dtype, octave = x.get_device() if x.is_cuda else -1, x.dtype, x.shape[0].bit_length()
+    shape = weight.shape if isinstance(weight, Tensor) else (len(weight), weight[0].shape)
+    capturing = index >= 0 and torch.cuda.is_current_stream_capturing()
+    uses_tf32 = dtype is torch.float32 and tf32_is_allowed()
+    format = getattr(weight, "_format", None)
+    return (index, dtype, octave, shape, format, requested, capturing, uses_tf32)
 
 
 def choose(problem: Problem, requested: str) -> Backend:
@@ -193,8 +198,8 @@ def _choose(problem: Problem, requested: str, *_cache_key: bool) -> Backend:
     return BACKENDS[name]
 
 
-on_new_choice += [_choose.cache_clear, _by_octave.clear]
-capabilities.listeners.append(forget_choices)
+on_forget.extend([_choose.cache_clear, _by_octave.clear])
+capabilities.listeners.append(forget_plans)
 
 
 def explain(problem: Problem, requested: str) -> Explanation:

@@ -112,7 +112,7 @@ def input_precision(dtype: torch.dtype) -> str:
 def for_rank(config: TileConfig, rank: int, gpu: Gpu | None) -> TileConfig:
     """A skinny kernel's config, widened to the rank."""
     block_n = min(next_power_of_2(rank), _MAX_BLOCK_RANK)
-    if block_n > config.block_n and has_small_shared_memory(gpu):
+    if has_small_shared_memory(gpu):
         # With asynchronous copies, which AMD's TE can switch on, every stage has a buffer.
         config = config._replace(num_stages=2)
     num_warps = 8 if block_n == _MAX_BLOCK_RANK else config.num_warps

@@ -63,14 +63,16 @@ class Gemm:
             self._quantize = QuantizeRows(device, weight.k, packing)
             x = Layout.of_rows(packing.line_bytes, torch.uint8)
 
-        # Gate and up take the same columns of their halves. They share one MMA where one TMA load
-        # can feed it, and else have an accumulator each.
+        # Gate and up take the same columns of their halves. They share one MMA where one load can
+        # feed it, and else have an accumulator each.
         tma, N = access == "tma", width // 2 if is_halves else width
         block_n = config.block_n // 2 if is_halves else config.block_n
         epilogue_n = min(config.epilogue_n, block_n // 2 if pairing == "interleaved" else block_n)
-        is_joint = is_halves and tma and weight.k_last and loop != "dequant" and not is_pair
+        is_joint = is_halves and (weight.k_last or not tma) and loop != "dequant" and not is_pair
         has_two_mmas = is_pair or (is_halves and not is_joint)
-        lora_in_loop = tma and loop == "gemm" and lora_b is not None and lora_b.is_aligned
+        lora_in_loop = (
+            tma and loop == "gemm" and bool(lora_b and lora_b.is_aligned and lora_b.is_dense)
+        )
         self._flips_lora = False
         if lora_b and lora_in_loop and lora_b.k_last != weight.k_last:
             self._flips_lora, lora_b = True, lora_b.dense(weight.k_last)

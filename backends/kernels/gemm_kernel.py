@@ -85,7 +85,9 @@ def gemm_kernel(
         # Loaders.
         a = open_rows(x, token_ids_ptr, rows, stride_x, BLOCK_M)
         if LOOP != "dequant":
-            b = open_weight(weight, table_ptr, group, columns, weight_strides, BLOCK_N, ALIGNED)
+            b = open_weight(
+                weight, table_ptr, group, columns, weight_strides, BLOCK_N, ALIGNED, JOINT
+            )
             if weight2 is not None:
                 b2 = open_weight(
                     weight2, table2_ptr, group, columns, weight_strides, BLOCK_N, ALIGNED
@@ -121,10 +123,15 @@ def gemm_kernel(
                     K_LAST, PRECISION, BLOCK_K,
                 )  # fmt: skip
             else:
-                acc, acc2 = block_scaled_mainloop(
-                    acc, acc2, loaders, (x_block_scales_ptr, scales_ptr, group, packing),
-                    (rows, columns, up_columns), SCALE, PER_BYTE, SCALE_BLOCK, BLOCK_K,
-                )  # fmt: skip
+                lines, _, blocks = packing
+                strides = (tl.cast(blocks, tl.int64) * lines, lines, 1)
+                scales = (
+                    open_rows(x_block_scales_ptr, None, rows, blocks, BLOCK_M),
+                    open_weight(scales_ptr, None, group, columns, strides, BLOCK_N, True, JOINT),
+                )
+                acc = block_scaled_mainloop(
+                    acc, loaders, scales, packing, SCALE, PER_BYTE, SCALE_BLOCK, BLOCK_K
+                )
             if weight2 is not None and not HALVES:  # up's part of a pair's dgrad
                 acc, _ = mainloop(acc, acc2, (a, b2), None, K, R, 1, K_LAST, PRECISION, BLOCK_K)
             if JOINT:

@@ -11,6 +11,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
@@ -19,24 +20,27 @@ from torch import Tensor
 from compat._backends.kernels.configs import TileConfig
 from compat._utils.torch import current_device
 
-_Arguments, _Plan = ParamSpec("_Arguments"), TypeVar("_Plan")
-_Entry = Callable[[Sequence[Any], int], object]  # takes the operands and a stream
+_Arguments = ParamSpec("_Arguments")
+_Plan = TypeVar("_Plan")
+_Entry = Callable[[Sequence[Any]], object]  # takes the operands
 _MAX_PLANS = 1024
 _MAX_TENSOR_MAPS = 512  # of one operand
 _C_ARGUMENTS = "iiiKKppOOOOOO"  # before the kernel's own, in Triton 3.5 and 3.6 for NVIDIA
-_plans: list[Any] = []
+# What clears each cache that rests on a choice of backend or config.
+on_forget: list[Callable[[], object]] = []
 _this_thread = threading.local()
 
 
 def planned(make: Callable[_Arguments, _Plan]) -> Callable[_Arguments, _Plan]:
     """Cache a function that chooses configs and sets up launches, until `forget_plans`."""
-    _plans.append(cached := functools.lru_cache(_MAX_PLANS)(make))
+    cached = functools.lru_cache(_MAX_PLANS)(make)
+    on_forget.append(cached.cache_clear)
     return cast(Callable[_Arguments, _Plan], cached)
 
 
 def forget_plans() -> None:
-    for cached in _plans:
-        cached.cache_clear()
+    for clear in on_forget:
+        clear()
 
 
 def programs(config: TileConfig, device: torch.device) -> int:
@@ -67,6 +71,7 @@ class Launch:
         constants = blocks | constants
         self.programs = programs(config, device)
         self._kernel, self._config, self._index = kernel, config, device.index
+        self._is_gpu = device.type == "cuda"
         self._constants = [constants[name] for name in names if name in constants]
         self._descriptors = {names.index(name): d for name, d in (descriptors or {}).items()}
         self._kind_of = _hip_kind if torch.version.hip else type
@@ -74,40 +79,35 @@ class Launch:
         self._entries: dict[Hashable, _Entry] = {}  # by specialization
 
     def __call__(self, *operands: Any) -> None:
-        index = self._index
-        if index is not None and index != current_device():
-            with torch.cuda.device(index):  # Triton launches on the current device
-                return self(*operands)
-        if self._descriptors and not hasattr(_this_thread, "has_context"):
-            # Descriptors need a CUDA context, which autograd's threads get only with a launch.
-            _this_thread.has_context = operands[0].new_zeros(1) is not None
         specialization = tuple(map(self._kind_of, operands))
         entry, hook = self._entries.get(specialization), self._knobs.launch_enter_hook
-        if entry is None or getattr(hook, "calls", hook):  # a profiler's
+        is_profiled = getattr(hook, "calls", hook)
+        if entry is None or is_profiled or (self._is_gpu and self._index != current_device()):
             compiled = self._public(operands)  # None under the interpreter
             if compiled is not None and entry is None:
-                self._stream_of = self._driver.active.get_current_stream
                 self._entries[specialization] = self._lowest_entry(compiled, operands)
-            return None
+            return
         try:
-            entry(operands, self._stream_of(index))
+            entry(operands)
         except TypeError:  # it takes other arguments, and has launched nothing
             self._entries[specialization] = self._public
             self._public(operands)
-        return None
 
-    def _public(self, operands: Sequence[Any], _stream: int = 0) -> Any:
+    def _public(self, operands: Sequence[Any]) -> Any:
         arguments = list(operands)
-        for at, descriptor in self._descriptors.items():
-            if operands[at] is not None:
-                arguments[at] = dataclasses.replace(descriptor, base=operands[at])
-        return self._kernel[(self.programs,)](
-            *arguments,
-            *self._constants,
-            num_warps=self._config.num_warps,
-            num_stages=self._config.num_stages,
-            enable_fp_fusion=True,  # Triton 3.9 warns unless told, and 3.10 leaves it off
-        )
+        # Triton launches on the current device, wherever the operands are.
+        with torch.cuda.device(self._index) if self._is_gpu else nullcontext():
+            for at, descriptor in self._descriptors.items():
+                if operands[at] is not None:
+                    _ensure_context(operands[at])
+                    arguments[at] = dataclasses.replace(descriptor, base=operands[at])
+            return self._kernel[(self.programs,)](
+                *arguments,
+                *self._constants,
+                num_warps=self._config.num_warps,
+                num_stages=self._config.num_stages,
+                enable_fp_fusion=True,  # Triton 3.9 warns unless told, and 3.10 leaves it off
+            )
 
     def _lowest_entry(self, compiled: Any, operands: Sequence[Any]) -> _Entry:
         for find in (self._c_function, self._launcher):
@@ -122,13 +122,14 @@ class Launch:
         run, handles = compiled.run, (compiled.function, compiled.packed_metadata)
         given = {at: d for at, d in self._descriptors.items() if operands[at] is not None}
         makers = [(at, _unchecked(descriptor)) for at, descriptor in given.items()]
-        grid, constants = self.programs, self._constants
+        grid, constants, index = self.programs, self._constants, self._index
+        stream_of = self._driver.active.get_current_stream
 
-        def entry(operands: Sequence[Any], stream: int) -> None:
+        def entry(operands: Sequence[Any]) -> None:
             arguments = [*operands, *constants]
             for at, make in makers:
                 arguments[at] = make(operands[at])
-            run(grid, 1, 1, stream, *handles, None, None, None, *arguments)
+            run(grid, 1, 1, stream_of(index), *handles, None, None, None, *arguments)
 
         return entry
 
@@ -143,7 +144,9 @@ class Launch:
             launch = inspect.getclosurevars(launch).nonlocals["launcher"]
         template = [self.programs, 1, 1, 0, compiled.function, run.launch_cooperative_grid]
         template += [run.launch_pdl, None, None, compiled.packed_metadata, None, None, None]
-        layouts, plain, mapped = list(metadata.tensordesc_meta or ()), [], []
+        layouts, mapped = list(metadata.tensordesc_meta or ()), []
+        numbers: list[tuple[int, int]] = []  # each operand's place, and its place in `template`
+        pointers: list[tuple[int, int]] = []
         for at, operand in enumerate(operands):
             if operand is not None and at in self._descriptors:
                 maps = _TensorMaps(
@@ -153,15 +156,18 @@ class Launch:
                 template += maps.encode(operand)  # a tensor map, and then sizes and strides
                 continue
             if operand is not None:
-                plain.append((at, len(template)))
+                (pointers if isinstance(operand, Tensor) else numbers).append((at, len(template)))
             template.append(None)
         template += self._constants
+        stream_of, index = self._driver.active.get_current_stream, self._index
 
-        def entry(operands: Sequence[Any], stream: int) -> None:
+        def entry(operands: Sequence[Any]) -> None:
             arguments = template.copy()
-            arguments[3] = stream
-            for at, to in plain:
+            arguments[3] = stream_of(index)
+            for at, to in numbers:
                 arguments[to] = operands[at]
+            for at, to in pointers:  # given a tensor, Triton would ask the driver about it
+                arguments[to] = operands[at].data_ptr()
             for at, to, maps in mapped:
                 arguments[to] = maps.get(operands[at].data_ptr()) or maps.encode(operands[at])[0]
             launch(*arguments)
@@ -183,16 +189,23 @@ class _TensorMaps(dict[int, Any]):
         return arguments
 
 
-def _hip_kind(operand: Any) -> Hashable:
+def _hip_kind(operand: Any) -> Any:
     """AMD's backend compiles 32-bit addressing for a tensor whose storage allows it."""
     is_tensor = isinstance(operand, Tensor)
     return operand.untyped_storage().nbytes() < 2**31 if is_tensor else type(operand)
+
+
+def _ensure_context(tensor: Tensor) -> None:
+    """Descriptors need a CUDA context, which autograd's threads get only with a launch."""
+    if not hasattr(_this_thread, "has_context"):
+        _this_thread.has_context = tensor.new_zeros(1, dtype=torch.uint8) is not None
 
 
 def _unchecked(descriptor: Any) -> Callable[[Tensor], Any]:
     """A class of descriptors that are like this one but for their tensor, and skip its checks."""
 
     def set_base(self: Any, base: Tensor) -> None:
+        _ensure_context(base)
         self.base = base
 
     return type("Descriptor", (type(descriptor),), {**vars(descriptor), "__init__": set_base})

@@ -104,8 +104,12 @@ def open_weight(
     strides: tl.tuple,
     BLOCK_N: tl.constexpr,
     ALIGNED: tl.constexpr = True,
+    JOINT: tl.constexpr = False,
 ) -> tl.tuple:
-    """A group's matrix, stacked in `weight` or at the address in `table`."""
+    """A group's matrix, stacked in `weight` or at the address in `table`.
+
+    With `JOINT`, a load takes these columns of gate and then of up, which begins at `end_n`.
+    """
     off_n, end_n = columns
     if isinstance(weight, tl.tensor):
         if table_ptr is None:
@@ -114,8 +118,12 @@ def open_weight(
             matrix_ptr = tl.load(table_ptr + group).to(weight.dtype)
             if ALIGNED:
                 matrix_ptr = tl.multiple_of(matrix_ptr, 16)
-        offs_n = (off_n + tl.arange(0, BLOCK_N))[None, :]
-        loader = (matrix_ptr + offs_n.to(tl.int64) * strides[2], offs_n < end_n, strides[1])
+        local_n = tl.arange(0, 2 * BLOCK_N if JOINT else BLOCK_N)[None, :]
+        offs_n = off_n + (local_n % BLOCK_N if JOINT else local_n)
+        mask_n = offs_n < end_n
+        if JOINT:
+            offs_n += local_n // BLOCK_N * end_n
+        loader = (matrix_ptr + offs_n.to(tl.int64) * strides[2], mask_n, strides[1])
     elif table_ptr is None:
         loader = (weight, tl.zeros_like(group), group, off_n)
     else:

@@ -7,8 +7,6 @@ from compat._backends.kernels.loaders import (
     load_row_factors,
     load_rows,
     load_weight,
-    open_rows,
-    open_weight,
 )
 from compat._quant.formats import FORMATS
 
@@ -56,36 +54,25 @@ def mainloop(
 @triton.jit
 def block_scaled_mainloop(
     acc: tl.tensor,
-    acc2: tl.tensor,
     loaders: tl.tuple,
     scales: tl.tuple,
-    tile: tl.tuple,
+    packing: tl.tuple,
     SCALE: tl.constexpr,
     PER_BYTE: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
     BLOCK_K: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """As `mainloop`, on qdata with a scale for each block, which the matrix units apply."""
+) -> tl.tensor:
+    """`acc += a @ b` on qdata. `scales` has the like loaders of the blocks' scales."""
     BYTES: tl.constexpr = BLOCK_K // PER_BYTE
     BLOCKS: tl.constexpr = BLOCK_K // SCALE_BLOCK
-    x_scales_ptr, scales_ptr, group, packing = scales
-    lines, line_bytes, blocks = packing
-    rows, columns, columns2 = tile
-    strides = (tl.cast(blocks, tl.int64) * lines, lines, 1)
-    a_scales = open_rows(x_scales_ptr, None, rows, blocks, acc.shape[0])
-    b_scales = open_weight(scales_ptr, None, group, columns, strides, acc.shape[1])
-    b2_scales = open_weight(scales_ptr, None, group, columns2, strides, acc.shape[1])
+    _, line_bytes, blocks = packing
     for step in range(tl.cdiv(line_bytes, BYTES)):
         a = load_rows(loaders[0], step * BYTES, line_bytes, BYTES)
-        a_scale = load_rows(a_scales, step * BLOCKS, blocks, BLOCKS)
         b = load_weight(loaders[1], step * BYTES, line_bytes, BYTES, True)
-        b_scale = load_weight(b_scales, step * BLOCKS, blocks, BLOCKS, False).T
+        a_scale = load_rows(scales[0], step * BLOCKS, blocks, BLOCKS)
+        b_scale = load_weight(scales[1], step * BLOCKS, blocks, BLOCKS, False).T
         acc = _dot_scaled(a, a_scale, b, b_scale, acc, SCALE)
-        if len(loaders) == 3:
-            b = load_weight(loaders[2], step * BYTES, line_bytes, BYTES, True)
-            b_scale = load_weight(b2_scales, step * BLOCKS, blocks, BLOCKS, False).T
-            acc2 = _dot_scaled(a, a_scale, b, b_scale, acc2, SCALE)
-    return acc, acc2
+    return acc
 
 
 @triton.jit

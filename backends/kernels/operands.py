@@ -12,6 +12,7 @@ from torch import Tensor
 
 from compat._backends.kernels.configs import ADDRESSES, TMA_ALIGNMENT, Access
 from compat._backends.kernels.launch import Launch, planned
+from compat._backends.layout import Weight as Weight
 from compat._backends.layout import is_transposed
 from compat._backends.problem import device_at
 from compat._environment.report import Gpu
@@ -65,21 +66,22 @@ class Layout(NamedTuple):
         stride_e, stride_k, stride_n = self.strides
         return self._replace(k=self.n, n=self.k, strides=(stride_e, stride_n, stride_k))
 
+    @property
+    def is_dense(self) -> bool:
+        return self.strides == self.dense(self.k_last).strides
+
+    def of_grad(self) -> "Layout":
+        """As `torch.empty_like` gives it, or stacked for a sequence."""
+        if self.is_listed or self.packing:
+            return self.dense(self.k_last)
+        like = torch.empty_like(_meta(self[:3], self.strides, self.dtype))
+        return Layout(*self[:3], like.stride(), self.dtype)
+
     def dense(self, k_last: bool) -> "Layout":
         """These sizes, stacked in new memory."""
         if k_last:
             return Layout.stacked(self.groups, self.n, self.k, self.dtype).mT
         return Layout.stacked(self.groups, self.k, self.n, self.dtype)
-
-
-class Weight(NamedTuple):
-    """E matrices, as a kernel takes them."""
-
-    data: Tensor  # the stacked matrices, their qdata, or the first of a sequence
-    table: Tensor | None = None  # [E]: the address of each matrix in a sequence
-    scales: Tensor | None = None  # [E,blocks,lines]
-    amax: Tensor | None = None  # [E]
-    matrices: Sequence[Tensor] = ()  # that the table points to, kept alive
 
 
 def layout_of(stacked: Tensor) -> Layout:
@@ -97,7 +99,7 @@ def listed(matrices: Sequence[Tensor]) -> tuple[Layout, Weight]:
     is_aligned = reduce(or_, map(Tensor.data_ptr, matrices)) % TMA_ALIGNMENT == 0
     (k, n), strides = first.shape, (0, *first.stride())
 
-    # A kernel writes the addresses, since a copy from the host could not be captured in a graph.
+    # A kernel writes the addresses, since a CUDA graph cannot capture a copy from the host.
     padded = (*matrices, *[first] * (-count % size))
     table, launch = first.new_empty(len(padded), dtype=torch.int64), _addresses(first.get_device())
     for begin in range(0, count, size):
@@ -121,7 +123,7 @@ def access_for(gpu: Gpu | None, *layouts: Layout) -> Access:
 
 
 def rows_descriptor(rows: Layout, block_m: int, block_n: int, parts: int | None = None) -> Any:
-    """For any number of rows, which may be cut into `parts`. TMA keeps within a group and a part."""
+    """For any number of rows, whole or cut into `parts`. TMA keeps within a group and a part."""
     from triton.tools.ragged_tma import create_ragged_descriptor
 
     if parts is None:

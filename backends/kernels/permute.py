@@ -39,7 +39,7 @@ class Sort:
     def __call__(self, topk_ids: Tensor, topk_weights: Tensor) -> Routing:
         M, offs = topk_ids.numel(), topk_ids.new_empty(self._experts, dtype=torch.int32)
         counts, probs = offs.new_empty(self._counts), topk_weights.new_empty(M)
-        routing = Routing(offs, probs, offs.new_empty(topk_ids.shape), offs.new_empty(M))
+        routing = Routing(offs, probs, offs.new_empty(*topk_ids.shape), offs.new_empty(M))
         self._count(topk_ids, counts, M)
         self._place(topk_ids, topk_weights, counts, *routing, M)
         return routing
@@ -57,7 +57,7 @@ class Permute:
 
     def __call__(self, source: Tensor, row_ids: Tensor) -> Tensor:
         tokens = row_ids.shape[0]
-        out = source.new_empty((tokens * self._rows_per_token, self._n))
+        out = source.new_empty(tokens * self._rows_per_token, self._n)
         self._launch(source, row_ids, out, tokens)
         return out
 

@@ -46,7 +46,7 @@ class SkinnyGemm:
         permuted: Tensor | None = None,  # [M,K]: gets `x[token_ids]`
     ) -> Tensor:
         M = (x if token_ids is None else token_ids).shape[0]
-        xa = x.new_empty((M, self._rank))
+        xa = x.new_empty(M, self._rank)
         self._launch(x, token_ids, lora_a, offs, permuted, xa, scale, M)
         return xa
 

@@ -36,8 +36,6 @@ from compat._backends.kernels.scheduler import (
     tiles_before,
 )
 
-X = {"sort": True}
-
 
 class Wgrad:
     """`out[e] = a[rows of e].T @ b[rows of e]`, planned for these layouts and any number of rows.
@@ -79,7 +77,6 @@ class Wgrad:
             FLATTEN=access == "tma",
             BLOCK_E=block_e(out.groups),
             EPILOGUE_N=epilogue_n,
-            SORT=X["sort"],
         )
 
     def __call__(self, a: Tensor, b: Tensor, offs: Tensor, out: Weight) -> None:
@@ -111,11 +108,10 @@ def _wgrad_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EPILOGUE_N: tl.constexpr,
-    SORT: tl.constexpr,
 ) -> None:
     tiles_per_group = tl.cdiv(K, BLOCK_M) * tl.cdiv(N, BLOCK_N)
     _, sizes = group_rows(offs_ptr, tl.arange(0, BLOCK_E), E, M)
-    ranks = rank_groups(sizes) if SORT else tl.arange(0, BLOCK_E)
+    ranks = rank_groups(sizes)
     schedule = (offs_ptr, ranks, tiles_per_group, M, E, K, N)
     inputs = (a, b, stride_a, stride_b, K, N)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -129,7 +125,7 @@ def _wgrad_kernel(
         wave, group, start, size, off_m, off_n, off_k = 0, 0, 0, 0, 0, 0, 0
         for _step in range(steps):
             if off_k == 0:
-                group, start, size, off_m, off_n = _locate(wave, schedule, BLOCK_M, BLOCK_N, SORT)
+                group, start, size, off_m, off_n = _locate(wave, schedule, BLOCK_M, BLOCK_N)
                 wave += 1
             acc = _add_rows(acc, inputs, (start, size, off_k), off_m, off_n, PRECISION, BLOCK_K)
             is_last = off_k + BLOCK_K >= size
@@ -140,7 +136,7 @@ def _wgrad_kernel(
                 acc = tl.zeros_like(acc)
     else:
         for wave in range(tiles_before(E * tiles_per_group)):
-            group, start, size, off_m, off_n = _locate(wave, schedule, BLOCK_M, BLOCK_N, SORT)
+            group, start, size, off_m, off_n = _locate(wave, schedule, BLOCK_M, BLOCK_N)
             acc = tl.zeros_like(acc)
             for off_k in range(0, size, BLOCK_K):
                 acc = _add_rows(acc, inputs, (start, size, off_k), off_m, off_n, PRECISION, BLOCK_K)
@@ -150,20 +146,12 @@ def _wgrad_kernel(
 
 @triton.jit
 def _locate(
-    wave: tl.tensor,
-    schedule: tl.tuple,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    SORT: tl.constexpr,
+    wave: tl.tensor, schedule: tl.tuple, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
     """The group of this program's tile in a wave, that group's rows, and the tile's corner."""
     offs_ptr, ranks, tiles_per_group, M, E, K, N = schedule
     tile = nth_tile(wave)
-    group = (
-        tl.sum(tl.where(ranks == tile // tiles_per_group, tl.arange(0, ranks.shape[0]), 0), 0)
-        if SORT
-        else tile // tiles_per_group
-    )
+    group = tl.sum(tl.where(ranks == tile // tiles_per_group, tl.arange(0, ranks.shape[0]), 0), 0)
     start, size = group_rows(offs_ptr, group, E, M)
     off_m, off_n = swizzle(tile % tiles_per_group, K, N, BLOCK_M, BLOCK_N)
     return group, start, size, off_m, off_n

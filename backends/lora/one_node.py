@@ -20,6 +20,7 @@ from compat._backends.lora import gemm
 from compat._backends.lora.gemm import as_rows, fit_kernels
 from compat._backends.moe.operands import cast
 from compat._backends.split_k import wgrad
+from compat._utils.torch import direct_apply
 
 _MAX_ELEMENTS = 2**25  # of x and out together, from which the two nodes' fewer passes count
 _MIN_WIDTH = 2048  # a narrower layer is no faster, since `wgrads` has a program for some columns
@@ -148,4 +149,4 @@ def _with_torch(
     return x_grad, wgrad(xa_grad, x_rows), b_grad
 
 
-apply: Callable[..., Tensor] = _Adapter.apply
+apply: Callable[..., Tensor] = direct_apply(_Adapter)  # `can_fuse` has ruled transforms out

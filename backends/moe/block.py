@@ -1,6 +1,7 @@
 """The expert block's entries: they check their inputs, and run fused or else on `grouped_mm`."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +9,9 @@ from torch import Tensor
 from compat._backends.activations import Activation
 from compat._backends.grouped_gemm.api import requested_backend
 from compat._backends.grouped_gemm.arguments import require_frozen
-from compat._backends.grouped_gemm.dispatch import choose_for_block, on_new_choice
+from compat._backends.grouped_gemm.dispatch import choose_for_block
 from compat._backends.kernels.configs import MAX_EXPERTS
+from compat._backends.kernels.launch import on_forget
 from compat._backends.layout import Weights, shape_of, tensors_of
 from compat._backends.moe.checks import check_experts, check_input_kind, check_routed, check_sorted
 from compat._backends.moe.fused import fused
@@ -31,7 +33,7 @@ _TYPES = {Tensor, torch.nn.Parameter, QuantizedWeight, type(None)}
 # By the parameters' layouts, autocast and the backend asked for.
 _checked: dict[Hashable, Checked] = {}
 _MAX_CHECKED = 1024
-on_new_choice.append(_checked.clear)
+on_forget.append(_checked.clear)
 
 
 def run_block(
@@ -94,7 +96,7 @@ def why_unfused(experts: Experts, dtype: torch.dtype, backend: str) -> str | Non
 def _are_alike(gate: Weights, up: Weights) -> bool:
     tensors = (*tensors_of(gate), *tensors_of(up))
     strides = tensors[0].stride()
-    return all([not isinstance(t, QuantizedWeight) and t.stride() == strides for t in tensors])
+    return all(not isinstance(t, QuantizedWeight) and t.stride() == strides for t in tensors)
 
 
 @constant_when_compiled
@@ -116,31 +118,39 @@ def _check_and_prepare(x: Tensor, experts: Experts, backend: str) -> tuple[Check
     """Parameters are checked once for each layout. Under tracing, the graph is that cache."""
     check_input_kind(x)
     key = None if torch.compiler.is_compiling() else _key(x, experts, backend)
-    checked = None if key is None else _checked.get(key)
-    if checked is None:
-        checked = _check(experts, x.dtype, backend)
-        if key is not None:
-            if len(_checked) >= _MAX_CHECKED:
-                _checked.clear()
-            _checked[key] = checked
-    return checked, _prepared(experts, checked.dtype)
+    if key is not None and (checked := _checked.get(key)):
+        return checked, experts if checked.is_prepared else _prepared(experts, checked.dtype)
+    checked = _check(experts, x.dtype, backend)
+    prepared = _prepared(experts, checked.dtype)
+    if key is not None:
+        if len(_checked) >= _MAX_CHECKED:
+            _checked.clear()
+        pairs = zip(_tensors(experts), _tensors(prepared), strict=True)
+        is_prepared = all(old is new and not isinstance(old, QuantizedWeight) for old, new in pairs)
+        _checked[key] = checked._replace(is_prepared=is_prepared)
+    return checked, prepared
+
+
+def _tensors(experts: Experts) -> list[Any]:
+    up, down = experts.up, experts.down
+    tensors: list[Any] = [*up[1:4], *down[1:4]]
+    for weight in (experts.gate, up.weight, down.weight):
+        tensors += [*weight, None] if type(weight) is tuple else [weight]
+    return tensors
 
 
 def _key(x: Tensor, experts: Experts, backend: str) -> Hashable:
-    """All that `_check` reads. None if it has a tensor subclass, no tensor or a caller's function."""
-    up, activation, down, is_transposed, post_norm, gate = experts
-    tensors = [*up[1:4], *down[1:4]]
-    for weight in (gate, up.weight, down.weight):
-        tensors += [*weight, None] if isinstance(weight, tuple) else [weight]
-    if type(activation) is not Activation or post_norm or not _TYPES.issuperset(map(type, tensors)):
+    """All that `_check` reads, or None if there is more to it, as with a tensor subclass."""
+    act, tensors = experts.activation, _tensors(experts)
+    types = tuple(map(type, tensors))
+    if type(act) is not Activation or experts.post_norm or not _TYPES.issuperset(types):
         return None
-    layouts = [
-        t if t is None else (t.shape, t.stride(), t.dtype, t.device, getattr(t, "_format", None))
-        for t in tensors
-    ]
-    kind = x.device.type
+    layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    if QuantizedWeight in types:
+        layouts += [getattr(tensor, "_format", None) for tensor in tensors]
+    kind = "cuda" if x.is_cuda else x.device.type
     autocast = not x.is_meta and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-    return (activation.pairing, is_transposed, backend, x.dtype, kind, autocast, *layouts)
+    return (act.pairing, experts.is_transposed, backend, x.dtype, kind, autocast, *layouts)
 
 
 def _check(experts: Experts, x_dtype: torch.dtype, backend: str) -> Checked:

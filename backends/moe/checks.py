@@ -69,8 +69,9 @@ def check_routed(x: Tensor, ids: Tensor, weights: Tensor, checked: Checked) -> N
     fits = x.ndim == ids.ndim == 2 and x.shape == (ids.shape[0], checked.hidden)
     if not fits or ids.shape != weights.shape:
         raise InvalidValue(
-            f"The experts take hidden states of [tokens, {checked.hidden}], and indices and weights "
-            f"of [tokens, top_k]; got {list(x.shape)}, {list(ids.shape)} and {list(weights.shape)}."
+            f"The experts take hidden states of [tokens, {checked.hidden}], and indices and "
+            "weights of [tokens, top_k]; "
+            f"got {list(x.shape)}, {list(ids.shape)} and {list(weights.shape)}."
         )
     if ids.dtype not in INDEX_DTYPES or not weights.is_floating_point():
         raise InvalidType(

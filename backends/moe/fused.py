@@ -16,11 +16,12 @@ from compat._backends.kernels.configs import TMA_ALIGNMENT
 from compat._backends.layout import aligned, shape_of
 from compat._backends.moe.operands import Experts, Needs, Options, Params, Saved, empty_grad
 from compat._backends.quantized.operators import define_operator
-from compat._utils.torch import backward_retains_graph
+from compat._utils.torch import backward_retains_graph, direct_apply
 
 Tensors = Sequence[Tensor | None]
 # `Options` in the types that an operator can take.
 _OPTIONS_SCHEMA = "str function, str pairing, float[] scalars, bool is_transposed, int[] lengths"
+_STACKED = (0, 0, 0)  # `Options.lengths` if no weight is a sequence
 _NUM_SAVED = len(Saved._fields)
 
 
@@ -32,63 +33,76 @@ def fused(
     `ids` and `probs` are `topk_ids` and `topk_weights`, or for sorted rows `offs` and `probs`.
     """
     up, down = experts.up, experts.down
-    tensors: list[Tensor | None] = []
-    lengths = []
-    for weight in (experts.gate, up.weight, down.weight):
-        tensors += weight if isinstance(weight, tuple) else [weight]
-        lengths.append(len(weight) if isinstance(weight, tuple) else 0)
-    tensors += [up.bias, up.lora_a, up.lora_b, down.bias, down.lora_a, down.lora_b]
+    params = (experts.gate, up.weight, down.weight, *up[1:4], *down[1:4])
+    tensors, lengths = _flatten(params)
     scalars = (act.limit, act.alpha, act.offset, float(up.scale), float(down.scale))
     options = (act.function, act.pairing, scalars, experts.is_transposed, lengths)
-    inputs = (x, probs, *tensors)
-    if torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in inputs]):
-        block: TensorFunction = _FusedBlock.apply
-        return block(options, ids, *inputs)
-    return _run(x, ids, probs, tensors, options, False)[0]
+    is_eager = is_plain(x, ids, probs, *tensors)
+    if torch.is_grad_enabled():
+        for tensor in (x, probs, *tensors):
+            if tensor is not None and tensor.requires_grad:
+                block: TensorFunction = _apply_eagerly if is_eager else _FusedBlock.apply
+                return block(options, is_eager, ids, x, probs, *tensors)
+    out: Tensor = _run(x, ids, probs, tensors, options, is_eager, False)[0]
+    return out
 
 
 class _FusedBlock(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: Any, ids: Tensor, x: Tensor, probs: Any, *tensors: Any) -> Any:
-        out, *saved = _run(x, ids, probs, tensors, options, True)
+    def forward(
+        ctx: Any, options: Any, is_eager: bool, ids: Tensor, x: Tensor, probs: Any, *tensors: Any
+    ) -> Any:
+        out, *saved = _run(x, ids, probs, tensors, options, is_eager, True)
         # x serves only the wgrads of the up projection and of its A.
-        gate, up, _, _, up_a, *_ = _any_of(
-            [t is not None and t.requires_grad for t in tensors], options[-1]
-        )
+        trains = [tensor is not None and tensor.requires_grad for tensor in tensors]
+        gate, up, _, _, up_a, *_ = _any_of(trains, options[-1])
         ctx.save_for_backward(x if gate or up or up_a else None, *saved, *tensors)
         ctx.options = options
         return out
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, *tensors = ctx.saved_tensors
-        saved, params, lengths = tensors[:_NUM_SAVED], tensors[_NUM_SAVED:], ctx.options[-1]
-        needed = ctx.needs_input_grad[2:]  # by x, `probs` and each tensor
-        needs = [*needed[:2], *_any_of(needed[2:], lengths)]
-        if is_plain(grad, x, *tensors):
-            # Unless the graph is retained, `preact` can be overwritten with its gradient.
-            in_place = not backward_retains_graph()
-            grads = _backward(grad, x, params, saved, _options(*ctx.options), needs, in_place)
-        else:
-            grads = _backward_op(grad, x, params, saved, *ctx.options, needs)
-        flat = []
-        for gradient, is_needed, length in zip(
-            grads, needs, (0, 0, *lengths, *[0] * 6), strict=True
-        ):
-            flat += gradient.unbind() if length and is_needed else [gradient] * (length or 1)
-        return (
-            None,
-            None,
-            *[g if wanted else None for g, wanted in zip(flat, needed, strict=True)],
-        )
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _gradients_once(ctx, grad) if torch.is_grad_enabled() else _gradients(ctx, grad)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, *tensors = ctx.saved_tensors
+    saved, params, lengths = tensors[:_NUM_SAVED], tensors[_NUM_SAVED:], ctx.options[-1]
+    needed = ctx.needs_input_grad[3:]  # by x, `probs` and each tensor
+    needs = [*needed[:2], *_any_of(needed[2:], lengths)]
+    if is_plain(grad, x, *tensors):
+        # Unless the graph is retained, `preact` can be overwritten with its gradient.
+        in_place = not backward_retains_graph()
+        grads = _backward(grad, x, params, saved, _options(*ctx.options), needs, in_place)
+    else:
+        results = _backward_op(grad, x, params, saved, *ctx.options, needs)
+        grads = [g if is_needed else None for g, is_needed in zip(results, needs, strict=True)]
+    if lengths != _STACKED:
+        flat = grads[:2]
+        for stacked, length in zip(grads[2:5], lengths, strict=True):
+            flat += (
+                stacked.unbind() if length and stacked is not None else [stacked] * (length or 1)
+            )
+        flat += grads[5:]
+        grads = [g if is_needed else None for g, is_needed in zip(flat, needed, strict=True)]
+    return (None, None, None, *grads)
+
+
+_gradients_once = once_differentiable(_gradients)
+_apply_eagerly = direct_apply(_FusedBlock)
 
 
 def _run(
-    x: Tensor, ids: Tensor, probs: Tensor | None, tensors: Tensors, options: Any, trains: bool
+    x: Tensor,
+    ids: Tensor,
+    probs: Tensor | None,
+    tensors: Tensors,
+    options: Any,
+    is_eager: bool,
+    trains: bool,
 ) -> Sequence[Any]:
     """The output, and then the fields of `Saved`."""
-    if is_plain(x, ids, probs, *tensors):
+    if is_eager:
         return _forward(x, ids, probs, tensors, _options(*options), trains)
     results: list[Tensor] = _forward_op(x, ids, probs, list(tensors), *options, trains)
     return results
@@ -97,7 +111,7 @@ def _run(
 def _forward(
     x: Tensor, ids: Tensor, probs: Tensor | None, tensors: Tensors, opts: Options, trains: bool
 ) -> Tensors:
-    params = _params(tensors, opts)
+    params = Params(*_unflatten(tensors, opts.lengths))
     if ids.ndim == 1:
         check_first_call(x, params.up, ids)
         ids = offs_on_device(x, ids)
@@ -116,17 +130,22 @@ def _backward(
     needs: Sequence[bool],
     in_place: bool = False,
 ) -> list[Any]:
-    # A saved-tensor hook may have handed any of them back in another layout, and an operator
-    # gives an empty tensor for None.
-    grad, x, *saved = [
-        aligned(t, TMA_ALIGNMENT) if t is not None and t.numel() else None
+    # The forward operator gives an empty tensor for None, and a saved-tensor hook may hand a
+    # tensor back in another layout.
+    saved = [t if t is not None and t.numel() else None for t in saved]
+    dense: list[Any] = [
+        t if t is None or (t.is_contiguous() and not t.data_ptr() % TMA_ALIGNMENT) else _copy(t)
         for t in (grad, x, *saved)
     ]
-    params = _params(tensors, opts)
+    params, needs = Params(*_unflatten(tensors, opts.lengths)), Needs(*needs)
     grads: list[Any] = _passes().backward(
-        grad, x, params, Saved(*saved), opts, Needs(*needs), in_place
+        *dense[:2], params, Saved(*dense[2:]), opts, needs, in_place
     )
     return grads
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 @functools.cache
@@ -137,20 +156,30 @@ def _passes() -> ModuleType:
     return passes
 
 
+@functools.lru_cache(maxsize=256)
 def _options(
     function: str,
     pairing: str,
-    scalars: Sequence[float],
+    scalars: tuple[float, ...],
     is_transposed: bool,
-    lengths: Sequence[int],
+    lengths: tuple[int, ...],
 ) -> Options:
     limit, alpha, offset, up_scale, down_scale = scalars
     activation = Activation(function, pairing, limit, alpha, offset)
     return Options(activation, is_transposed, up_scale, down_scale, lengths)
 
 
-def _unflatten(flat: Sequence[Any], lengths: Sequence[int]) -> list[Any]:
-    """One item for each of `Params`, with a tuple for a weight that is a sequence."""
+def _flatten(params: Sequence[Any]) -> tuple[Sequence[Any], tuple[int, ...]]:
+    """`Params` with each sequence's matrices in its place, and `Options.lengths`."""
+    lengths = tuple([len(weight) if type(weight) is tuple else 0 for weight in params[:3]])
+    if lengths == _STACKED:
+        return params, lengths
+    return [t for item in params for t in (item if type(item) is tuple else [item])], lengths
+
+
+def _unflatten(flat: Sequence[Any], lengths: Sequence[int]) -> Sequence[Any]:
+    if lengths == _STACKED:
+        return flat
     items, at = [], 0
     for length in lengths:
         items.append(tuple(flat[at : at + length]) if length else flat[at])
@@ -158,21 +187,11 @@ def _unflatten(flat: Sequence[Any], lengths: Sequence[int]) -> list[Any]:
     return [*items, *flat[at:]]
 
 
-def _any_of(flags: Sequence[bool], lengths: Sequence[int]) -> list[bool]:
-    return [any(f) if isinstance(f, tuple) else f for f in _unflatten(flags, lengths)]
-
-
-def _params(tensors: Tensors, opts: Options) -> Params:
-    """The weights as they are. The rest is small, and is copied unless it is dense."""
-    *weights, up_bias, up_a, up_b, down_bias, down_a, down_b = _unflatten(tensors, opts.lengths)
-    up_bias, down_bias = [
-        b if b is None else aligned(b, TMA_ALIGNMENT) for b in (up_bias, down_bias)
-    ]
-    up_a, up_b, down_a, down_b = [
-        f if f is None or f.is_contiguous() or f.mT.is_contiguous() else empty_grad(f, f).copy_(f)
-        for f in (up_a, up_b, down_a, down_b)
-    ]
-    return Params(*weights, up_bias, up_a, up_b, down_bias, down_a, down_b)
+def _any_of(flags: Sequence[bool], lengths: Sequence[int]) -> Sequence[bool]:
+    """One flag for each of `Params`."""
+    if lengths == _STACKED:
+        return flags
+    return [any(flag) if type(flag) is tuple else flag for flag in _unflatten(flags, lengths)]
 
 
 def _fake_forward(
@@ -199,9 +218,10 @@ def _fake_backward(
 ) -> Tensors:
     _, probs, row_ids = saved[:3]
     needs_x, needs_probs, *needs_params = needs
+    is_routed = row_ids is not None and row_ids.ndim == 2
     return [
         grad.new_empty(grad.shape) if needs_x else None,
-        probs.new_empty((row_ids if row_ids.ndim == 2 else probs).shape) if needs_probs else None,
+        probs.new_empty((row_ids if is_routed else probs).shape) if needs_probs else None,
         *(
             empty_grad(param, grad) if is_needed and param is not None else None
             for param, is_needed in zip(
@@ -214,7 +234,9 @@ def _fake_backward(
 def _as_operator(run: Any, *arguments: Any) -> list[Tensor]:
     """Adapts `run` to a schema, which has flat options and returns neither None nor an input."""
     *inputs, function, pairing, scalars, is_transposed, lengths, wanted = arguments
-    results = run(*inputs, _options(function, pairing, scalars, is_transposed, lengths), wanted)
+    results = run(
+        *inputs, _options(function, pairing, tuple(scalars), is_transposed, tuple(lengths)), wanted
+    )
     return [
         inputs[0].new_empty(0)
         if t is None

@@ -45,6 +45,7 @@ class Checked(NamedTuple):
     device: torch.device
     dtype: torch.dtype  # to compute in
     is_fused: bool
+    is_prepared: bool = False  # whether no parameter has to be cast, padded or checked again
 
 
 class Params(NamedTuple):
@@ -100,11 +101,12 @@ class Saved(NamedTuple):
 
 
 def empty_grad(param: Weights, like: Tensor) -> Tensor:
-    """Stacked, and in the order in which the parameter is stored, or autograd would copy it."""
-    shape = shape_of(param)
-    if len(shape) == 3 and is_transposed(param):
-        return like.new_empty_strided(shape, (shape[1] * shape[2], 1, shape[1]))
-    return like.new_empty(shape)
+    """In the parameter's own layout, or autograd would copy it. A sequence's is stacked."""
+    if isinstance(param, Tensor):
+        return torch.empty_like(param)
+    E, K, N = shape_of(param)
+    strides = (K * N, 1, K) if is_transposed(param) else (K * N, N, 1)
+    return like.new_empty_strided((E, K, N), strides)
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -103,6 +103,14 @@ _queue_callback: Callable[[Any], None] = _private(
 )
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python, which only prepares for functorch's transforms."""
+    apply: Callable[..., Any] = getattr(
+        super(torch.autograd.Function, function), "apply", function.apply
+    )
+    return apply
+
+
 def backward_sequence_nr() -> int | None:
     """The sequence number that the running autograd node got in the forward pass."""
     return getattr(_current_node(), "_sequence_nr", lambda: None)()

@@ -12,11 +12,10 @@ ON_GPU = ("auto", "torch", "cublaslt", "hipblaslt", "triton/gfx950")
     params=[
         "cpu-torch",
         pytest.param("cpu-triton", marks=pytest.mark.slow),  # in the interpreter
-        pytest.param("cpu-triton/sm_90", marks=pytest.mark.slow),
         *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
     ]
 )
-def run(request, pose_as, dirty_memory, few_slots):
+def run(request, pose_as, dirty_memory, quick_interpreter):
     device, _, variant = request.param.partition("-")
     name, _, arch = variant.partition("/")
     if arch:

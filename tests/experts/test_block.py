@@ -1,6 +1,7 @@
 """The block on each backend, fused or not, against float64."""
 
 import functools
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -8,15 +9,25 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
+import compat
 from compat._selftest.cases.expert_block import Case, with_gradients
 from compat._selftest.cases.experts import EVERYTHING, EXPERTS
+from compat._selftest.suite import error
 
 LORA = {"up_rank": 16, "down_rank": 16}
 
 
 @pytest.mark.parametrize("case", EXPERTS)
 def test_the_selftests_cases(run, case):
+    EXPERTS[case](run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["cpu-triton/sm_90"], indirect=True)
+@pytest.mark.parametrize("case", [c for c in EXPERTS if c.startswith(("lora_and", "weights_as"))])
+def test_hoppers_loaders_in_the_interpreter(run, case):
     EXPERTS[case](run)
 
 
@@ -128,3 +139,39 @@ def test_bad_input(change, error, message):
     changed, topk_ids = change(tensors, Case().topk_ids("cpu"))
     with pytest.raises(error, match=message):
         Case().block(tensors | changed, topk_ids, "auto")
+
+
+@pytest.mark.parametrize("traced", ["forward", "backward"])
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_one_pass_alone_under_a_dispatch_mode(run, traced, is_sorted):
+    """As under selective checkpointing, or a FLOP counter."""
+    torch.manual_seed(0)
+    sizes = ((8, 16), (2, 16, 32), (2, 16, 16))
+    x, *weights = inputs = [
+        torch.randn(size).to(run.device, run.dtype).requires_grad_() for size in sizes
+    ]
+    ids, offs = (
+        torch.arange(8, device=run.device)[:, None] % 2,
+        torch.tensor([3, 8], device=run.device),
+    )
+
+    def gradients(traced):
+        with FlopCounterMode(display=False) if traced == "forward" else nullcontext():
+            if is_sorted:
+                out = compat.grouped_mlp(x, *weights, offs, backend=run.backend)
+            else:
+                out = compat.moe_mlp(x, *weights, ids, ids + 0.5, backend=run.backend)
+        with FlopCounterMode(display=False) if traced == "backward" else nullcontext():
+            return torch.autograd.grad(out.sum(), inputs)
+
+    assert max(map(error, gradients(traced), gradients(None))) < 0.02
+
+
+def test_a_gradient_has_its_parameters_strides_as_the_traced_operator_says(run):
+    case = replace(EVERYTHING, tokens=4, top_k=2, experts=2, hidden=16, inner=16)
+    tensors, topk_ids = run.operands(case)
+    for name in ("up_bias", "up_a", "down"):
+        tensors[name] = tensors[name].detach().mT.contiguous().mT.requires_grad_()
+    results = run.check(case, tensors, topk_ids)
+    if run.backend == "triton":
+        assert all(results[name].stride() == tensor.stride() for name, tensor in tensors.items())

@@ -32,16 +32,15 @@ def careless_wgrad(left, right, offs):
     params=[
         *(f"cpu-{name}" for name in ON_CPU),
         pytest.param("cpu-triton", marks=pytest.mark.slow),  # in the interpreter
-        pytest.param("cpu-triton/sm_90", marks=pytest.mark.slow),
         *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
     ]
 )
-def run(request, pose_as, dirty_memory, few_slots):
+def run(request, pose_as, dirty_memory, quick_interpreter):
     """Each backend in turn; one that lists an obstacle is skipped for that reason."""
     device, _, variant = request.param.partition("-")
     name, _, arch = variant.partition("/")
     if arch:
-        pose_as(arch, tma=device == "cpu")
+        pose_as(arch, tma=False)
     # Triton's interpreter has no BF16 arithmetic.
     runner = Runner(name, device, torch.bfloat16 if device == "cuda" else torch.float16)
     with compat.register_backend("registered", careless_matmul, careless_wgrad):

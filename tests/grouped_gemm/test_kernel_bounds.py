@@ -23,7 +23,7 @@ HALF = torch.float16
         *(pytest.param(f"cuda-{access}", marks=pytest.mark.gpu) for access in ("pointers", "tma")),
     ]
 )
-def device(request, pose_as, few_slots):
+def device(request, pose_as, quick_interpreter):
     kind, access = request.param.split("-")
     if (kind == "cuda") != HAS_GPU:
         pytest.skip("Triton either interprets or compiles")

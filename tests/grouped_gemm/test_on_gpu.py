@@ -185,7 +185,7 @@ def test_the_tma_kernels_are_the_ones_that_run_on_hopper(monkeypatch, new_plans)
     from compat._backends.kernels import gemm, wgrad
 
     first_operands = []
-    for kernel in (gemm._gemm_kernel, wgrad._wgrad_kernel):
+    for kernel in (gemm.gemm_kernel, wgrad._wgrad_kernel):
         monkeypatch.setattr(kernel, "pre_run_hooks", [lambda x, *_, **__: first_operands.append(x)])
     run = Runner("auto", "cuda", torch.bfloat16)
     assert_conforms(run, *run.operands(UNEVEN, 2880, 1856))

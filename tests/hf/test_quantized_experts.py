@@ -19,7 +19,7 @@ from tests.hf.test_experts_lora import base, logits
 from tests.hf.test_fsdp_ranks import mesh
 from tests.lora.models import as_if_trained
 from tests.quantized.comparing import same_bytes
-from tests.quantized.conftest import pose_as
+from tests.quantized.conftest import emulate_scaled_instructions
 from tests.ranks import on_two_ranks
 
 every_kind = pytest.mark.parametrize(
@@ -276,12 +276,13 @@ def losses(format):
 @pytest.mark.parametrize(
     ("format", "arch"), [*((format, None) for format in FORMATS), ("nvfp4", "sm_100")]
 )
-def test_lora_follows_the_bf16_loss_curve(format, arch, monkeypatch):
+def test_lora_follows_the_bf16_loss_curve(format, arch, monkeypatch, pose_as):
     """On Blackwell, NVFP4 rounds the activations to four bits too."""
     expected = losses(None)
     assert expected[-1] < 0.5 * expected[0]
     if arch:
-        pose_as(arch, monkeypatch)
+        emulate_scaled_instructions(monkeypatch)
+        pose_as(arch)
     curve = losses(format)
     print(f"{format}, {arch}: at most {(curve / expected - 1).abs().max():.2%} from {expected}")
     torch.testing.assert_close(curve, expected, rtol=0.05 if arch else 0.02, atol=0)

@@ -33,7 +33,7 @@ def format(request):
         *(pytest.param(f"cuda-{name}", marks=pytest.mark.gpu) for name in ON_GPU),
     ]
 )
-def run(request, format, monkeypatch, pose_as, dirty_memory, few_slots):
+def run(request, format, monkeypatch, pose_as, dirty_memory, quick_interpreter):
     device, _, variant = request.param.partition("-")
     name, _, arch = variant.partition("/")
     if arch:

@@ -11,7 +11,7 @@ from compat._selftest.cases.experts import SMALL, with_quantized_weights
     "device",
     [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
 )
-def test_it_compiles_as_one_graph(device, few_slots):
+def test_it_compiles_as_one_graph(device, quick_interpreter):
     pytest.importorskip("triton")
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("needs the interpreter")

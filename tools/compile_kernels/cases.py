@@ -11,8 +11,12 @@ from torch import nn
 
 import compat
 from compat._backends.activations import FUNCTIONS, Activation
+from compat._backends.kernels.operands import Layout
+from compat._backends.kernels.wgrad import Wgrad
 from compat._backends.moe.block import run_block
 from compat._backends.moe.operands import Experts, Projection
+from compat._backends.problem import device_at
+from compat._backends.quantized.operand import as_operand
 from compat._quant.formats import WEIGHT_FORMATS
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -114,6 +118,34 @@ def blocks():
         block_step(ACTIVATIONS[0], torch.bfloat16, rank, is_transposed, groups=MANY_GROUPS)
 
 
+def public_ops():
+    """Rows that come sorted, and each form of weight in both orientations."""
+    dtype, offs = torch.bfloat16, torch.empty(4, dtype=torch.int32)
+    x, probs = trained(1024, 256, dtype=dtype), trained(1024, dtype=torch.float32)
+    for k_last, is_listed, is_pair, rank in product(
+        (True, False), (True, False), (True, False), (16, 0)
+    ):
+
+        def weight(k, n, k_last=k_last):
+            return trained(4, n, k, dtype=dtype).mT if k_last else trained(4, k, n, dtype=dtype)
+
+        weights = [weight(256, 256), weight(256, 256 if is_pair else 512), weight(256, 256)]
+        gate, up, down = (list(w) if is_listed else w for w in weights)
+        lora = (weight(256, rank), weight(rank, 512), 1.0) if rank else None
+        gate_up = (gate, up) if is_pair else up
+        out = compat.grouped_mlp(
+            x, gate_up, down, offs, probs=probs if rank else None, gate_up_lora=lora
+        )
+        step(out, x, *weights[not is_pair :])
+
+
+def accumulating_wgrads():
+    x, offs = torch.empty(1024, 256, dtype=torch.bfloat16), torch.empty(4, dtype=torch.int32)
+    rows, buffers = Layout.of_rows(256, x.dtype), torch.empty(4, 256, 256)
+    for layout, out in map(as_operand, (buffers, buffers.unbind())):
+        Wgrad(device_at(x.get_device()), rows, rows, layout, accumulates=True)(x, x, offs, out)
+
+
 def quantized_blocks():
     for act, dtype in zip(ACTIVATIONS, cycle(HALVES)):
         block_step(act, dtype, 0, False, format="fp8")
@@ -141,6 +173,8 @@ CASES = (
     quantized_gemms,
     quantized_rows,
     blocks,
+    public_ops,
+    accumulating_wgrads,
     quantized_blocks,
     adapters,
 )

@@ -34,7 +34,7 @@ def faults(launch, kernel):
     if _leaves_registers_in_flight(kernel.asm["ttgir"]):
         yield "an MMA on registers may outlast its step, which Triton gets wrong"
     if _leaves_a_shared_buffer_in_flight(kernel.asm["ttgir"]):
-        yield "an MMA may outlast its step, and Triton refills its operand as something else reads it"
+        yield "an MMA may outlast its step on an operand with a second reader, which Triton refills"
 
 
 def spilled_bytes(kernel):

@@ -23,14 +23,6 @@ def _has_fp8(gpu):
 
 # By the start of a name. Whatever is not here must be compiled for every target.
 _ONLY_WHERE = {
-    "gemm._gemm_tma": has_ragged_tma,
-    "wgrad._wgrad_tma": has_ragged_tma,
-    "configs._TMA": has_ragged_tma,
-    "configs._WIDE_ELSEWHERE": lambda gpu: gpu.arch not in configs._WIDE,
-    "configs._DEQUANT_TMA": has_ragged_tma,
-    "configs._SCALED_TMA": has_ragged_tma,
-    "configs._SCALED": _has_fp8,
-    "scaled_gemm.": _has_fp8,
     "quantize.": _has_fp8,
     "dense_lora.": adapter_kernels_are_faster,
     "configs.DENSE_LORA": adapter_kernels_are_faster,
@@ -70,11 +62,21 @@ def _kernels():
     return {name: name for name in names if name.startswith("compat.")}
 
 
+def _applies(kernel, access, qualifier, gpu):
+    is_replaced = not qualifier and (kernel, access, gpu.arch) in configs.TILES
+    return (
+        qualifier in ("", "few rows", gpu.arch)
+        and not is_replaced
+        and (access != "tma" or has_ragged_tma(gpu))
+        and (kernel != "scaled" or _has_fp8(gpu))
+    )
+
+
 def _tiles(gpu):
     found = {}
     for name, value in _members():
-        if value is configs._WIDE:
-            value = value.get(gpu.arch)
+        if value is configs.TILES:
+            value = {key: config for key, config in value.items() if _applies(*key, gpu)}
         for key, config in value.items() if isinstance(value, dict) else [("", value)]:
             if isinstance(config, TileConfig):
                 found[f"{name} {key}".strip()] = config[:5]

@@ -4,11 +4,13 @@ import importlib
 import math
 from contextlib import nullcontext
 from typing import NamedTuple
+from unittest.mock import patch
 
 import triton
 from packaging.version import Version
 from triton.compiler import ASTSource
 
+from compat._backends.kernels import launch as kernel_launch
 from tools.compile_kernels.cases import CASES
 from tools.compile_kernels.targets import TARGETS, compile_for, posing_as, tensors_over_2_gib
 
@@ -19,7 +21,7 @@ _SHAPING = ("PRECISION", "PAIRING", "ELEMENT", "SCALE", "LOOP", "FLATTEN")
 class Launch(NamedTuple):
     arch: str
     kernel: str  # its full name
-    tiles: tuple[int, ...]  # BLOCK_M, BLOCK_N, BLOCK_K, num_warps and num_stages
+    tiles: tuple[int, ...]  # its config's three blocks, `num_warps` and `num_stages`
     arguments: dict[str, str]  # each constant's value, or else a type and what is known of it
     specialization: tuple  # its signature, constants and attributes, as Triton found them
     with_te_knobs: bool = False
@@ -48,20 +50,23 @@ def short(name):
 
 def record(arch):
     """Each distinct launch. Triton specializes it as ever, and then stops short of compiling."""
-    launches = {}
+    launches, configs, call = {}, [], kernel_launch.Launch.__call__
+
+    def note_config(self, *operands):
+        configs[:] = [self._config]
+        call(self, *operands)
 
     def note(*, key, fn, compile, **_):
         kernel = f"{fn.module}.{fn.name}"
         if (kernel, key) not in launches:
             arguments = _arguments(fn.jit_function.arg_names, compile)
-            sides = (int(arguments.get(name, 1)) for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K"))
-            tiles = (*sides, compile["num_warps"], compile["num_stages"])
+            tiles = configs[-1][:5]
             data = (compile["signature"], compile["constants"], compile["configs"][0])
             launches[kernel, key] = Launch(arch, kernel, tiles, arguments, data)
         return True
 
     target = TARGETS[arch]
-    with triton.knobs.runtime.scope():
+    with triton.knobs.runtime.scope(), patch.object(kernel_launch.Launch, "__call__", note_config):
         triton.knobs.runtime.jit_cache_hook = note
         for sizes in (nullcontext, tensors_over_2_gib) if target.is_amd else (nullcontext,):
             with posing_as(target), sizes():

@@ -271,6 +271,8 @@ def a_second_call_of_one_layout_uses_its_own_operands(
     assert_conforms(run, *run.operands(UNEVEN, k, transposed=transposed))
     x, weight, offs, bias = run.operands(UNEVEN[::-1], k, transposed=transposed)
     assert_conforms(run, 2 * x, -weight, offs, 3 * bias)
+    for factor in (3, 4):  # without a bias, the second call skips its checks
+        assert_conforms(run, factor * x, weight / factor, offs, None)
 
 
 @GEMMS.case(on_host=[False, True])
