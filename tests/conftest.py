@@ -112,8 +112,8 @@ def quick_interpreter(monkeypatch):
 
 @pytest.fixture
 def dirty_memory():
-    from compat._selftest.cases import recipes  # which needs torch
+    from compat._utils import memory  # which needs torch
 
-    with recipes.dirty_memory():
+    with memory.dirty_memory():
         assert torch.empty(1).isnan()
         yield

@@ -54,7 +54,7 @@ TILES: dict[tuple[Kernel, Access, str], TileConfig] = {
     ("gemm", "tma", ""): TileConfig(128, 256, 64, 8, 4, epilogue_n=128),
     # Reading the weights is then the whole cost, and more tiles keep more loads going.
     ("gemm", "tma", "few rows"): TileConfig(64, 128, 128, 4, 4, epilogue_n=64),
-    ("gemm", "wide", "sm_90"): TileConfig(128, 256, 64, 8, 3),
+    ("gemm", "wide", "sm_90"): TileConfig(128, 256, 64, 8, 3, epilogue_n=128),
     ("gemm", "wide", "gfx950"): TileConfig(256, 128, 64, 8, 2),
     ("gemm", "wide", "gfx942"): TileConfig(128, 128, 64, 4, 2),
     ("gemm", "wide", ""): TileConfig(128, 128, 32, 8, 3, programs_per_unit=2),

@@ -100,11 +100,11 @@ def gemm_kernel(
         if xa is not None:
             lora = (
                 open_rows(xa, None, rows, R, BLOCK_M),
-                open_weight(lora_b, None, group, columns, lora_strides, BLOCK_N),
+                open_weight(lora_b, None, group, columns, lora_strides, BLOCK_N, True, JOINT),
                 open_weight(lora_b, None, group, up_columns, lora_strides, BLOCK_N),
             )
 
-        # The main loop. With halves, `acc` is gate's and `acc2` is up's.
+        # The main loop. With halves, it leaves gate's tile in `acc` and up's in `acc2`.
         if LOOP == "dequant":  # on their transposes
             acc, acc2 = dequant_mainloop(
                 a, (weight, scales_ptr, group, packing), columns, up_columns if HALVES else None,
@@ -134,29 +134,24 @@ def gemm_kernel(
                 )
             if weight2 is not None and not HALVES:  # up's part of a pair's dgrad
                 acc, _ = mainloop(acc, acc2, (a, b2), None, K, R, 1, K_LAST, PRECISION, BLOCK_K)
-            if JOINT:
-                acc, acc2 = split_halves(acc)
             if x_row_scales_ptr is not None:
                 acc = rescale(
-                    acc, x_row_scales_ptr, scales_ptr, amax_ptr, group, rows, columns, packing
+                    acc,
+                    x_row_scales_ptr,
+                    scales_ptr,
+                    amax_ptr,
+                    (group, rows, columns),
+                    packing,
+                    JOINT,
                 )
-                if HALVES:
-                    acc2 = rescale(
-                        acc2,
-                        x_row_scales_ptr,
-                        scales_ptr,
-                        amax_ptr,
-                        group,
-                        rows,
-                        up_columns,
-                        packing,
-                    )
         if xa is not None and not LORA_IN_LOOP:
             acc = add_lora(acc, lora[0], lora[1], R, LOOP == "dequant")
-            if HALVES:
+            if APART:
                 acc2 = add_lora(acc2, lora[0], lora[2], R, LOOP == "dequant")
         if LOOP == "dequant":
             acc, acc2 = acc.T, acc2.T
+        elif JOINT:
+            acc, acc2 = split_halves(acc)
 
         # The epilogue.
         if ACT is None:

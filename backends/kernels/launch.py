@@ -25,7 +25,7 @@ _Plan = TypeVar("_Plan")
 _Entry = Callable[[Sequence[Any]], object]  # takes the operands
 _MAX_PLANS = 1024
 _MAX_TENSOR_MAPS = 512  # of one operand
-_C_ARGUMENTS = "iiiKKppOOOOOO"  # before the kernel's own, in Triton 3.5 and 3.6 for NVIDIA
+_C_ARGUMENTS = "iiiKKppOOOOOO"  # before the kernel's own, in Triton 3.6 for NVIDIA
 # What clears each cache that rests on a choice of backend or config.
 on_forget: list[Callable[[], object]] = []
 _this_thread = threading.local()

@@ -7,6 +7,7 @@ from compat._backends.kernels.loaders import (
     load_row_factors,
     load_rows,
     load_weight,
+    open_weight,
 )
 from compat._quant.formats import FORMATS
 
@@ -81,17 +82,19 @@ def rescale(
     x_row_scales_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     amax_ptr: tl.tensor,
-    group: tl.tensor,
-    rows: tl.tuple,
-    columns: tl.tuple,
+    tile: tl.tuple,
     packing: tl.tuple,
+    JOINT: tl.constexpr,
 ) -> tl.tensor:
     """Applies the scales that hold all along K: x's, and the weight's by line or its global one."""
+    BLOCK_N: tl.constexpr = acc.shape[1] // 2 if JOINT else acc.shape[1]
+    group, rows, columns = tile
     row_scales = load_row_factors(x_row_scales_ptr, rows, acc.shape[0])
     if amax_ptr is None:
-        offs_n = columns[0] + tl.arange(0, acc.shape[1])
-        line_ptrs = scales_ptr + group.to(tl.int64) * packing[0] + offs_n
-        acc = acc * row_scales * tl.load(line_ptrs, offs_n < columns[1], 0)[None, :]
+        scales = open_weight(
+            scales_ptr, None, group, columns, (packing[0], 0, 1), BLOCK_N, True, JOINT
+        )
+        acc = acc * row_scales * load_weight(scales, 0, 1, 1, False)
     else:
         acc *= row_scales * (tl.load(amax_ptr + group) * (1 / _NVFP4_MAX))
     return acc

@@ -234,17 +234,9 @@ def _fake_backward(
 def _as_operator(run: Any, *arguments: Any) -> list[Tensor]:
     """Adapts `run` to a schema, which has flat options and returns neither None nor an input."""
     *inputs, function, pairing, scalars, is_transposed, lengths, wanted = arguments
-    results = run(
-        *inputs, _options(function, pairing, tuple(scalars), is_transposed, tuple(lengths)), wanted
-    )
-    return [
-        inputs[0].new_empty(0)
-        if t is None
-        else t.clone()
-        if t is inputs[1] or t is inputs[2]
-        else t
-        for t in results
-    ]
+    opts = _options(function, pairing, tuple(scalars), is_transposed, tuple(lengths))
+    results = [inputs[0].new_empty(0) if t is None else t for t in run(*inputs, opts, wanted)]
+    return [t.clone() if t is inputs[1] or t is inputs[2] else t for t in results]
 
 
 _forward_op = define_operator(

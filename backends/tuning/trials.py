@@ -26,6 +26,7 @@ from compat._backends.tuning.workloads import Workload
 from compat._environment.report import Gpu
 from compat._registry.kernel_support import triton_obstacles
 from compat._utils.errors import Unsupported
+from compat._utils.memory import dirty_memory
 
 STAND_IN_EXPERTS = 2
 _MIN_ROUNDS, _MAX_ROUNDS, _ENOUGH_SECONDS = 3, 15, 1.5
@@ -92,7 +93,7 @@ def compile_kernel(workload: Workload, variant: Variant, config: TileConfig) -> 
 @functools.lru_cache(maxsize=1)
 def _step(workload: Workload) -> Step:
     step = Step(workload, _device())
-    with _intercepting({}, lambda *_: None), _dirty_memory():
+    with _intercepting({}, lambda *_: None), dirty_memory():
         step()  # compiles the kernels that are not tuned
     assert step.expected
     return step
@@ -188,7 +189,7 @@ def interleaved(
 
 
 def _check(step: Step, backend: str) -> None:
-    with _dirty_memory():
+    with dirty_memory():
         results = step(backend)
     try:
         step.check(results)
@@ -210,16 +211,6 @@ def _stand_in(workload: Workload) -> Step:
 
 def _no_launches() -> Any:
     return patch.object(Launch, "__call__", lambda *_: None)
-
-
-@contextmanager
-def _dirty_memory() -> Iterator[None]:
-    """New tensors hold NaN, and not the right result that an earlier candidate left there."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @contextmanager

@@ -31,13 +31,13 @@ from compat._selftest.cases.quantized import FORMATS, QUANTIZED
 from compat._selftest.cases.recipes import (
     IN_RECIPE,
     STATELESS,
-    dirty_memory,
     fresh_te,
     recipe_named,
     why_unsupported,
 )
 from compat._selftest.running import Need, Outcome, Plan, Shape, Timing
 from compat._selftest.suite import Suite, assert_within, error
+from compat._utils.memory import dirty_memory
 
 _SECONDS = 0.15  # for one measurement
 # A backend may quantize x as well.

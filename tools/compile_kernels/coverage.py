@@ -31,7 +31,7 @@ _ONLY_WHERE = {
 
 def gaps(gpu, compiled):
     """The names of what `gpu` could launch, and is not among the `compiled` launches."""
-    found = {launch.kernel for launch in compiled} | {launch.tiles for launch in compiled}
+    found = {launch.kernel for launch in compiled} | {launch.tiles[:4] for launch in compiled}
     declared = {**_kernels(), **_tiles(gpu)}
     return [short(name) for name, it in declared.items() if it not in found and _runs(name, gpu)]
 
@@ -79,5 +79,7 @@ def _tiles(gpu):
             value = {key: config for key, config in value.items() if _applies(*key, gpu)}
         for key, config in value.items() if isinstance(value, dict) else [("", value)]:
             if isinstance(config, TileConfig):
-                found[f"{name} {key}".strip()] = config[:5]
+                found[f"{name} {key}".strip()] = config[
+                    :4
+                ]  # the stages may give way to shared memory
     return found

@@ -58,16 +58,6 @@ def weights_held_in(recipe: Any) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def dirty_memory() -> Iterator[None]:
-    """torch fills every new buffer with NaN, so that an element left unwritten shows."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
-@contextmanager
 def fresh_te() -> Iterator[None]:
     try:
         # TE would compile its fused GELU for each case, and turns it off under its checkpoint.
