@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from random import Random
 from typing import NamedTuple
 
 import torch
@@ -90,10 +91,14 @@ def bench(contenders, rounds):
 
 
 def host_us(steps, rounds=21, repeats=25):
-    """Each one's median wall time. Short rounds in turn spread the host's noise evenly."""
+    """Each one's median wall time.
+
+    Short rounds spread the host's noise evenly. They are shuffled, since a step runs faster after
+    one that used the same code.
+    """
     times = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
+    for turn in range(rounds):
+        for name, step in Random(turn).sample(list(steps.items()), len(steps)):
             start = time.perf_counter()
             for _ in range(repeats):
                 step()

@@ -34,5 +34,5 @@ def test_the_cudnn_version_is_the_one_that_torch_sees():
 
     if compat.probe().torch.vendor != "cuda":
         pytest.skip("ROCm has no cuDNN")
-    major, minor, patch = compat.probe().cudnn.release[:3]
-    assert torch.backends.cudnn.version() == major * 10000 + minor * 100 + patch
+    # torch.backends.cudnn.version() raises where the loaded one is older than torch's own.
+    assert compat.probe().cudnn.release[:3] == tuple(torch._C._cudnn.getRuntimeVersion())
