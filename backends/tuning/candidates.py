@@ -39,9 +39,9 @@ def first_round(variant: Variant, limits: Limits) -> list[TileConfig]:
 
 
 def neighbors(config: TileConfig, variant: Variant, limits: Limits) -> list[TileConfig]:
-    """The same tile, with one other setting a step up or down."""
+    """The same tile, with one other setting a step up or down, or with less shared memory."""
     config = config._replace(epilogue_n=min(config.epilogue_n, config.block_n))
-    found = []
+    found = [config._replace(num_stages=config.num_stages - 1, epilogue_n=config.epilogue_n // 2)]
     for step, factor in ((-1, 0.5), (1, 2)):
         refilled = (
             config._replace(block_k=int(config.block_k * factor)),
