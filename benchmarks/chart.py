@@ -26,6 +26,7 @@ def read_times(lines):
     return {
         shape: {name: float(cell.split()[0]) for name, cell in zip(names, cells, strict=True)}
         for shape, *cells in rows
+        if not shape.endswith("-small")  # whose times depend on the host
     }
 
 
@@ -44,7 +45,7 @@ def draw(times):
         panel.legend(frameon=False, fontsize=8, loc="upper right")
     panels[0].set_yticks(range(len(times)), times)
     panels[0].invert_yaxis()
-    figure.supxlabel("ms for an expert block, forward and backward, on an H100", fontsize=9)
+    figure.supxlabel("ms for an expert block, forward and backward, on an H200", fontsize=9)
     return figure
 
 
