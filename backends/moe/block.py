@@ -24,9 +24,8 @@ from compat._backends.moe.operands import (
     with_padded_rank,
 )
 from compat._backends.moe.unfused import unfused_block, unfused_sorted
-from compat._backends.problem import Problem
+from compat._backends.problem import Problem, gpu_at
 from compat._backends.quantized.weight import QuantizedWeight
-from compat._environment.gpus import torch_gpu
 from compat._utils.compiling import constant_when_compiled
 
 _TYPES = {Tensor, torch.nn.Parameter, QuantizedWeight, type(None)}
@@ -109,8 +108,7 @@ def _other_backend(
     k: int,
     n: int,
 ) -> str | None:
-    gpu = torch_gpu(device.index) if device.type == "cuda" else None
-    name = choose_for_block(Problem(gpu, dtype, 1, groups, k, n, format), backend)
+    name = choose_for_block(Problem(gpu_at(device), dtype, 1, groups, k, n, format), backend)
     return None if name == "triton" else f"its grouped GEMM is {name}"
 
 

@@ -11,7 +11,6 @@ import compat
 from compat._backends.grouped_gemm import dispatch
 from compat._backends.kernels import launch
 from compat._backends.lora import gemm
-from compat._backends.moe import block
 from compat._backends.problem import Problem
 from compat._environment.packages import load_package
 from compat._environment.report import Blas, Gpu, Package, TransformerEngine
@@ -91,8 +90,7 @@ def pose_as(software, gpu, monkeypatch):
     monkeypatch.setattr(kernel_support, "load_package", package)
     for module in (capabilities, formats):
         monkeypatch.setattr(module, "current_gpu", lambda: gpu)
-    for module in (block, gemm):
-        monkeypatch.setattr(module, "torch_gpu", lambda index: gpu)
+    monkeypatch.setattr(gemm, "torch_gpu", lambda index: gpu)
     monkeypatch.setenv("NVTE_ROCM_ENABLE_MXFP8", "1")
 
 
