@@ -15,7 +15,7 @@ from compat._utils.modules import ADAPTER_CHILDREN
 from compat._utils.torch import without_dispatch_modes
 
 BACKEND = "_compat_backend"
-_ACTIVATION = "_compat_gate"  # cached, since a whole-graph compile cannot recognize it
+ACTIVATION = "_compat_gate"  # cached, since a whole-graph compile cannot recognize it
 # Where families keep their activation's numbers. One counts only if it is seen to be used.
 _LIMITS = ("limit", "swiglu_limit")
 _ALPHAS = ("alpha", "swiglu_alpha")
@@ -51,7 +51,7 @@ def experts_of(module: Any, updates: Updates | None = None) -> Experts:
 
 def activation_of(module: Any) -> Any:
     """The module's activation: an `Activation` if one matches it, or else its own function."""
-    cached_key, activation = getattr(module, _ACTIVATION, (None, None))
+    cached_key, activation = getattr(module, ACTIVATION, (None, None))
     if not torch.compiler.is_compiling():
         state = vars(module)
         numbers = [state.get(name) for name in (*_LIMITS, *_ALPHAS)]
@@ -59,7 +59,7 @@ def activation_of(module: Any) -> Any:
         key = (*functions, getattr(module, "act_fn", None), numbers)
         if key != cached_key:
             activation = _recognize(module, numbers)
-            state[_ACTIVATION] = (key, activation)
+            state[ACTIVATION] = (key, activation)
     elif cached_key is None:  # recognizing runs the function, which cannot be traced
         return torch.compiler.disable(activation_of)(module)
     return _own_activation(module) if activation is None else activation
@@ -68,7 +68,7 @@ def activation_of(module: Any) -> Any:
 def forget_unused_activation(module: nn.Module) -> None:
     """Drop the cached activation, unless `use_experts` or an adapter still runs the module."""
     if BACKEND not in vars(module) and module._modules.keys().isdisjoint(ADAPTER_CHILDREN):
-        vars(module).pop(_ACTIVATION, None)
+        vars(module).pop(ACTIVATION, None)
 
 
 def _own_activation(module: Any) -> Any:

@@ -108,14 +108,17 @@ def host_us(steps, rounds=21, repeats=25):
 
 
 def gpu_ms(step, repeats=20):
-    """The kernels' own time, without the gaps in which the GPU waits for the host."""
+    """The time in which any kernel runs, without the gaps in which the GPU waits for the host."""
     step()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiled:
         for _ in range(repeats):
             step()
         torch.cuda.synchronize()
     kernels = (event for event in profiled.events() if event.device_type.name == "CUDA")
-    return sum(kernel.device_time for kernel in kernels) / repeats / 1000
+    busy = latest = 0  # TE runs its GEMMs on several streams at once
+    for start, end in sorted((k.time_range.start, k.time_range.end) for k in kernels):
+        busy, latest = busy + max(end - max(start, latest), 0), max(end, latest)
+    return busy / repeats / 1000
 
 
 def print_machine():

@@ -43,7 +43,7 @@ _EXPORTS = {
     "_backends.grouped_gemm.third_party": ["register_backend"],
     "_backends.moe.api": ["grouped_mlp", "moe_mlp"],
     "_backends.te_linear": ["use_te"],
-    "_backends.integrations.transformers": ["use_experts"],
+    "_backends.integrations.experts": ["use_experts"],
     "_backends.lora.patching": ["apply_lora", "remove_lora"],
     "_backends.lora.merging": ["merge_lora", "unmerge_lora"],
     "_backends.lora.switching": ["set_adapter", "disable_adapters"],
@@ -58,10 +58,10 @@ if _TYPE_CHECKING:
     from compat._backends.grouped_gemm.api import explain_grouped_mm as explain_grouped_mm
     from compat._backends.grouped_gemm.api import grouped_mm as grouped_mm
     from compat._backends.grouped_gemm.third_party import register_backend as register_backend
+    from compat._backends.integrations.experts import use_experts as use_experts
     from compat._backends.integrations.peft.register import (
         register_peft_layers as register_peft_layers,
     )
-    from compat._backends.integrations.transformers import use_experts as use_experts
     from compat._backends.lora.io.loading import load_adapter as load_adapter
     from compat._backends.lora.io.saving import save_adapter as save_adapter
     from compat._backends.lora.merging import merge_lora as merge_lora

@@ -1,4 +1,4 @@
-"""Runs a test's body on two gloo ranks."""
+"""Runs a test's body on gloo ranks."""
 
 import datetime
 import faulthandler
@@ -9,20 +9,25 @@ import torch
 import torch.distributed as dist
 
 # Imported once, in a server that each rank is forked from.
-multiprocessing.set_forkserver_preload(["torch.distributed.fsdp", "transformers.modeling_utils"])
+PRELOADED = ["torch.distributed.fsdp", "transformers.modeling_utils"]
+multiprocessing.set_forkserver_preload(PRELOADED)
 
 
 def on_two_ranks(body, *args):
+    on_ranks(2, body, *args)
+
+
+def on_ranks(count, body, *args):
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
-            _rank, (folder, body, args), nprocs=2, start_method="forkserver"
+            _rank, (count, folder, body, args), nprocs=count, start_method="forkserver"
         )
 
 
-def _rank(rank, folder, body, args):
+def _rank(rank, count, folder, body, args):
     faulthandler.enable()
     torch.set_num_threads(1)
-    options = {"rank": rank, "world_size": 2, "timeout": datetime.timedelta(seconds=120)}
+    options = {"rank": rank, "world_size": count, "timeout": datetime.timedelta(seconds=120)}
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", **options)
     body(*args)
     dist.barrier()

@@ -54,7 +54,7 @@ def test_the_api_page_has_each_signature():
 
 def test_the_api_page_has_each_attribute_of_what_is_returned(tmp_path):
     torch = pytest.importorskip("torch")
-    from compat._backends.integrations.transformers import ExpertsHandle
+    from compat._backends.integrations.experts import ExpertsHandle
     from compat._backends.te_linear import Conversion
     from compat._registry.aliases import Aliases
     from compat._registry.ranks import differences

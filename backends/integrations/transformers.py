@@ -1,8 +1,8 @@
-"""`use_experts`: transformers' experts on the fused block, with quantized weights on request."""
+"""transformers' experts on the fused block, with quantized weights on request."""
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -18,23 +18,20 @@ from compat._backends.expert_modules import (
     expert_weight_names,
     experts_of,
     forget_unused_activation,
-    is_experts,
     run_module,
 )
 from compat._backends.grouped_gemm.api import requested_backend
 from compat._backends.moe.block import why_unfused
 from compat._backends.quantized.weight import QuantizedWeight, quantize
-from compat._quant.formats import weight_format
 from compat._registry.symbols import resolve
 from compat._te.tensors import dequantize
 from compat._te.weights import dequantize_to_cpu
 from compat._utils.distributed import is_fsdp_unit, is_sharded
-from compat._utils.errors import InvalidValue, Unsupported
-from compat._utils.handle import Handle, set_attribute
+from compat._utils.errors import Unsupported
+from compat._utils.handle import set_attribute
 from compat._utils.modules import (
     FROZEN_BY_LORA,
     FROZEN_BY_QUANTIZING,
-    base_modules,
     is_quantized_weight,
     unwrapped,
 )
@@ -49,64 +46,38 @@ _SAMPLE_BYTES = 2**12  # of each tensor
 _checked_ddps: "WeakSet[DistributedDataParallel]" = WeakSet()
 
 
-class ExpertsHandle(Handle):
-    """`converted` names the experts modules. `unfused` says why any does not run fused."""
-
-    def __init__(
-        self, undo: Callable[[], object], converted: tuple[str, ...], unfused: Mapping[str, str]
-    ) -> None:
-        super().__init__(undo)
-        self.converted, self.unfused = converted, unfused
-
-
-def use_experts(
-    model: nn.Module | None = None, *, backend: str = "auto", quantize: str | None = None
-) -> ExpertsHandle:
-    """Run a transformers model's experts on the fused block. `backend` is as in `grouped_mm`.
-
-    With or without a model, it makes `experts_implementation="compat"` known to transformers.
-    `quantize` names a format in which the experts' weights are then held, frozen.
-    """
-    chosen = requested_backend(backend)
-    if quantize is not None:
-        weight_format(quantize)
-    if model is None and backend != "auto":
-        raise InvalidValue("`backend` is kept on a model. Pass one, or set COMPAT_GROUPED_GEMM.")
-    if model is None and quantize is not None:
-        raise InvalidValue("`quantize` changes a model's weights. Pass the model.")
-    # The name stays after `undo`, since copies of the model and other models may use it.
-    registration = _Registration()
-    modules = {} if model is None else _experts_modules(model)
-    with ExitStack() as restore:
-        for module in modules.values():
-            restore.callback(forget_unused_activation, module)
-        if model is not None and quantize is not None:
-            _quantize_experts(model, modules, quantize, restore)
-        reasons = {
-            name: why_unfused(experts_of(module), weight.dtype, chosen)
-            for name, module in modules.items()
-            if not is_sharded(weight := module.get_parameter("down_proj"))
-        }
-        for config in {id(module.config): module.config for module in modules.values()}.values():
-            restore.callback(set_attribute(config, _IMPLEMENTATION, _NAME))
-        for module in modules.values():
-            restore.callback(set_attribute(module, BACKEND, backend))
-            restore.callback(set_attribute(module, _REGISTRATION, registration))
-        unfused = {name: why for name, why in reasons.items() if why}
-        return ExpertsHandle(restore.pop_all().close, tuple(modules), unfused)
-
-
-def _experts_modules(model: nn.Module) -> dict[str, nn.Module]:
-    modules = {name: module for name, module in base_modules(model).items() if is_experts(module)}
-    if not modules:
-        raise InvalidValue(
-            f"{type(model).__name__} has no experts that go through transformers' registry. Either "
-            "it is no MoE model, or its family joins the registry in a later release, if at all."
-        )
+def convert(
+    model: nn.Module,
+    modules: Mapping[str, nn.Module],
+    backend: str,
+    quantize: str | None,
+    restore: ExitStack,
+) -> dict[str, str | None]:
+    """Put these experts modules of the model on the block. Returns why each does not run fused."""
     for name, module in modules.items():
         if (dtype := module.get_parameter("down_proj").dtype).itemsize == 1:
             raise Unsupported(f"{name!r} holds {dtype} weights. Load the model in 16 or 32 bits.")
-    return modules
+    registration = register()
+    for module in modules.values():
+        restore.callback(forget_unused_activation, module)
+    if quantize is not None:
+        _quantize_experts(model, modules, quantize, restore)
+    reasons = {
+        name: why_unfused(experts_of(module), weight.dtype, requested_backend(backend))
+        for name, module in modules.items()
+        if not is_sharded(weight := module.get_parameter("down_proj"))
+    }
+    for config in {id(module.config): module.config for module in modules.values()}.values():
+        restore.callback(set_attribute(config, _IMPLEMENTATION, _NAME))
+    for module in modules.values():
+        restore.callback(set_attribute(module, BACKEND, backend))
+        restore.callback(set_attribute(module, _REGISTRATION, registration))
+    return reasons
+
+
+def register() -> object:
+    """Make the block known by name, for good: copies of a model and other models may use it."""
+    return _Registration()
 
 
 class _Registration:

@@ -27,24 +27,23 @@ def dequant_mainloop(
     a: tl.tuple,
     weight: tl.tuple,
     columns: tl.tuple,
-    columns2: tl.tuple,
     K: tl.tensor,
     FORMAT: tl.tuple,
     K_LAST: tl.constexpr,
+    JOINT: tl.constexpr,
     MUST_WAIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """`[BLOCK_N, BLOCK_M]` for `columns`, and for `columns2` unless that is None."""
-    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    acc2 = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+) -> tl.tensor:
+    """`[BLOCK_N, BLOCK_M]` for `columns`. With `JOINT`, up's follow gate's."""
+    acc = tl.zeros((2 * BLOCK_N if JOINT else BLOCK_N, BLOCK_M), tl.float32)
     for off_k in range(0, K, BLOCK_K):
         x = load_rows(a, off_k, K, BLOCK_K).T
-        acc = _step(acc, x, weight, columns, off_k, FORMAT, K_LAST, MUST_WAIT)
-        if columns2 is not None:
-            acc2 = _step(acc2, x, weight, columns2, off_k, FORMAT, K_LAST, MUST_WAIT)
-    return acc, acc2
+        acc = _step(acc, x, weight, columns, off_k, FORMAT, K_LAST, JOINT)
+        if MUST_WAIT:
+            acc = finished(acc)
+    return acc
 
 
 @triton.jit
@@ -56,7 +55,7 @@ def _step(
     off_k: tl.tensor,
     FORMAT: tl.tuple,
     K_LAST: tl.constexpr,
-    MUST_WAIT: tl.constexpr,
+    JOINT: tl.constexpr,
 ) -> tl.tensor:
     """Decodes LENGTH elements from each of LINES lines, and multiplies."""
     PER_BYTE: tl.constexpr = FORMAT[2]
@@ -64,27 +63,29 @@ def _step(
     LINES: tl.constexpr = acc.shape[0] if K_LAST else x.shape[0]
     LENGTH: tl.constexpr = x.shape[0] if K_LAST else acc.shape[0]
     BYTES: tl.constexpr = LENGTH // PER_BYTE
+    RUN: tl.constexpr = LINES // 2 if JOINT else LINES  # of adjacent lines
     qdata, scales_ptr, group, packing = weight
     lines, line_bytes, blocks = packing
     off_line, end_line = columns if K_LAST else (off_k, lines)
     chunk = (off_k if K_LAST else columns[0]) // LENGTH
 
     strides = (tl.cast(lines, tl.int64) * line_bytes, 1, line_bytes)
-    loader = open_weight(qdata, None, group, (off_line, end_line), strides, LINES)
+    loader = open_weight(qdata, None, group, (off_line, end_line), strides, RUN, True, JOINT)
     q = load_weight(loader, chunk * BYTES, line_bytes, BYTES, True).T
     scales_ptr += group.to(tl.int64) * blocks * lines
-    offs_line = off_line + tl.arange(0, LINES)[:, None]
+    local_line = tl.arange(0, LINES)[:, None]
+    offs_line = off_line + (local_line % RUN if JOINT else local_line)
+    mask_line = offs_line < end_line
+    if JOINT:
+        offs_line += local_line // RUN * end_line
     if SCALE_BLOCK is None:
-        scales = tl.load(scales_ptr + offs_line, offs_line < end_line, 0)
+        scales = tl.load(scales_ptr + offs_line, mask_line, 0)
     else:
         offs_s = chunk * (LENGTH // SCALE_BLOCK) + tl.arange(0, LENGTH // SCALE_BLOCK)[None, :]
-        mask = (offs_line < end_line) & (offs_s < blocks)
+        mask = mask_line & (offs_s < blocks)
         scales = tl.load(scales_ptr + (offs_s * lines + offs_line), mask, 0)
     w = _decode(q, scales, x.dtype, FORMAT[0], FORMAT[1], FORMAT[4])
-    acc = tl.dot(w if K_LAST else w.T, x, acc)
-    if MUST_WAIT:
-        acc = finished(acc)
-    return acc
+    return tl.dot(w if K_LAST else w.T, x, acc)
 
 
 @triton.jit

@@ -68,7 +68,7 @@ class Gemm:
         tma, N = access == "tma", width // 2 if is_halves else width
         block_n = config.block_n // 2 if is_halves else config.block_n
         epilogue_n = min(config.epilogue_n, block_n // 2 if pairing == "interleaved" else block_n)
-        is_joint = is_halves and (weight.k_last or not tma) and loop != "dequant" and not is_pair
+        is_joint = is_halves and (weight.k_last or not tma) and not is_pair
         has_two_mmas = is_pair or (is_halves and not is_joint)
         lora_in_loop = (
             tma and loop == "gemm" and bool(lora_b and lora_b.is_aligned and lora_b.is_dense)

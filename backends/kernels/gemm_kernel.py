@@ -105,18 +105,17 @@ def gemm_kernel(
             )
 
         # The main loop. With halves, it leaves gate's tile in `acc` and up's in `acc2`.
-        if LOOP == "dequant":  # on their transposes
-            acc, acc2 = dequant_mainloop(
-                a, (weight, scales_ptr, group, packing), columns, up_columns if HALVES else None,
-                K, (ELEMENT, SCALE, PER_BYTE, SCALE_BLOCK, HAS_FP8_CVT), K_LAST, MUST_WAIT,
+        acc2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        if LOOP == "dequant":  # on the tile's transpose
+            acc = dequant_mainloop(
+                a, (weight, scales_ptr, group, packing), columns, K,
+                (ELEMENT, SCALE, PER_BYTE, SCALE_BLOCK, HAS_FP8_CVT), K_LAST, JOINT, MUST_WAIT,
                 BLOCK_M, BLOCK_N, BLOCK_K,
             )  # fmt: skip
             if amax_ptr is not None:
-                factor = tl.load(amax_ptr + group) * NVFP4_IN_EPILOGUE
-                acc, acc2 = acc * factor, acc2 * factor
+                acc *= tl.load(amax_ptr + group) * NVFP4_IN_EPILOGUE
         else:
             acc = tl.zeros((BLOCK_M, 2 * BLOCK_N if JOINT else BLOCK_N), tl.float32)
-            acc2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             if SCALE_BLOCK is None:
                 acc, acc2 = mainloop(
                     acc, acc2, loaders, lora if LORA_IN_LOOP else None, K, R, 0,
@@ -147,10 +146,10 @@ def gemm_kernel(
         if xa is not None and not LORA_IN_LOOP:
             acc = add_lora(acc, lora[0], lora[1], R, LOOP == "dequant")
             if APART:
-                acc2 = add_lora(acc2, lora[0], lora[2], R, LOOP == "dequant")
+                acc2 = add_lora(acc2, lora[0], lora[2], R, False)
         if LOOP == "dequant":
-            acc, acc2 = acc.T, acc2.T
-        elif JOINT:
+            acc = acc.T
+        if JOINT:
             acc, acc2 = split_halves(acc)
 
         # The epilogue.

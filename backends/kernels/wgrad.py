@@ -3,6 +3,7 @@
 Each group's output is `[K,N]`, so here `BLOCK_M` runs along K, and `BLOCK_K` along the rows.
 """
 
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ class Wgrad:
     def __init__(
         self, device: torch.device, a: Layout, b: Layout, out: Layout, *, accumulates: bool = False
     ) -> None:
+        # The same GEMM, but added to matrices of a given layout.
+        self.accumulating = cache(partial(Wgrad, device, a, b, accumulates=True))
         self._swaps = out.k_last
         if self._swaps:  # as the transpose, whose rows are contiguous
             a, b, out = b, a, out.mT

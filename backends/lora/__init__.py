@@ -12,5 +12,6 @@ creates lora_a and lora_b (factors.py) and wraps each layer's `forward`. A call 
     gemm                        those two GEMMs, with their dgrad and wgrad
 
 To support a new kind of layer, describe its weights in sites.py and add its forward to `FORWARDS`.
+If it is one framework's, do both in that integration's `Framework` (frameworks.py).
 Merging (merging.py) and adapter files (io/) find its weights through `Site`.
 """

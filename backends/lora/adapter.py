@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from compat._backends.expert_modules import activation_of, forget_unused_activation
 from compat._backends.lora import idle_warnings
-from compat._backends.lora.factors import new_holders
+from compat._backends.lora.factors import as_te_linear, new_holders
 from compat._backends.lora.forwards import FORWARDS, fast_path, has_fast_path
+from compat._backends.lora.frameworks import framework_of
 from compat._backends.lora.sites import ADAPTERS, PLAIN_KEY, Kind, Site, kind_of, site_name
 from compat._backends.lora.subclasses import Forward, needs_merged_weight, with_merged_weight
-from compat._backends.lora.tensor_parallel import Split, split_of
+from compat._backends.lora.tensor_parallel import Split, split_of, sync_factors
 from compat._backends.lora.update import Update
-from compat._backends.te_linear import new_te_linear
 from compat._te.objects import ignore_dtypes_of_children
 from compat._utils.errors import InvalidValue, did_you_mean
 from compat._utils.modules import ADAPTER_CHILDREN, base_modules
@@ -73,7 +73,7 @@ class Adapter:
         cls, site: Site, settings: Settings, dtype: torch.dtype | None, backend: Backend
     ) -> "Adapter":
         holder_a, holder_b = (
-            _as_te_linear(holder) if backend == "te" else holder
+            as_te_linear(holder) if backend == "te" else holder
             for holder in new_holders(site, settings.r, dtype)
         )
         return cls(site.key, (holder_a, holder_b), settings, backend, split_of(site))
@@ -91,14 +91,9 @@ class Adapter:
         (lora_a, lora_b), settings = self.parameters, self.settings
         dropout = settings.dropout if layer.training else 0.0
         te_a, te_b = self.holders if self.arithmetic == "te" else (None, None)
-        return Update(layer, lora_a, lora_b, settings.scaling, dropout, self.split, te_a, te_b)
-
-
-def _as_te_linear(holder: Any) -> nn.Module:
-    n, k = (weight := holder.weight).shape
-    linear = new_te_linear(k, n, bias=False, dtype=weight.dtype, device=weight.device)
-    linear.weight = weight
-    return linear
+        if (split := self.split) and split.is_reduced_outside:
+            (lora_a, lora_b), split = sync_factors(split, lora_a, lora_b), None
+        return Update(layer, lora_a, lora_b, settings.scaling, dropout, split, te_a, te_b)
 
 
 @dataclass(eq=False)
@@ -111,6 +106,7 @@ class Adapters:
     is_on: bool = True  # False under `disable_adapters`
     sole: Adapter | None = None  # the only active one, if it is plain enough for `fast_path`
     merges_weight: bool = False  # whether the forward is `with_merged_weight`
+    run: Forward | None = None  # the forward, if the layer is a framework's own
     watched: frozenset[str] = frozenset()  # the names that `idle_warnings` has finished with
     is_watched: bool = False  # whether an active name is not among those
     # For each `disable_adapters` in force, the set of all that it has disabled.
@@ -121,6 +117,27 @@ class Adapters:
 
     def active_adapters(self) -> list[Adapter]:
         return [adapter for name in self.active for adapter in self.by_name[name].values()]
+
+    def holders(self) -> list[Any]:
+        """The modules with the parameters of all adapters. A layer's parts share theirs."""
+        return [h for parts in self.by_name.values() for h in next(iter(parts.values())).holders]
+
+    def note_call(self, layer: nn.Module) -> None:
+        if torch.compiler.is_compiling():
+            idle_warnings.note_trace()
+            return
+        if self.is_watched and self.is_on:
+            idle_warnings.note_call(layer)
+        if self.history:
+            self.warn_if_recomputed_differently()
+
+    def updates(self, layer: nn.Module) -> dict[str, list[Update]]:
+        """Of the adapters that run now, by part."""
+        updates: dict[str, list[Update]] = {}
+        for name in self.active if self.is_on else ():
+            for part, adapter in self.by_name[name].items():
+                updates.setdefault(part, []).append(adapter.update(layer))
+        return updates
 
     def activate(self, names: Collection[object]) -> None:
         self._switch(tuple(name for name in self.by_name if name in names))
@@ -186,24 +203,18 @@ class Adapters:
 def _adapted_forward(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Every call of an adapted layer starts here. `forward` is the layer's own."""
     adapters: Adapters = getattr(layer, ADAPTERS)
-    if torch.compiler.is_compiling():
-        idle_warnings.note_trace()
-    else:
-        if adapters.is_watched and adapters.is_on:
-            idle_warnings.note_call(layer)
-        if adapters.history:
-            adapters.warn_if_recomputed_differently()
+    adapters.note_call(layer)
+    if adapters.run is not None:
+        if updates := adapters.updates(layer):
+            return adapters.run(layer, forward, updates, *args, **kwargs)
+        return forward(*args, **kwargs)
     if adapters.kind != "experts" and not isinstance(layer, nn.Linear):
         ignore_dtypes_of_children(layer)
     if (sole := adapters.sole) and adapters.is_on and len(args) == 1:
         lora_a, lora_b = sole.parameters
         if has_fast_path(layer, forward, args[0], lora_a, lora_b):
             return fast_path(layer, forward, args[0], lora_a, lora_b, sole.settings.scaling, kwargs)
-    updates: dict[str, list[Update]] = {}
-    for name in adapters.active if adapters.is_on else ():
-        for part, adapter in adapters.by_name[name].items():
-            updates.setdefault(part, []).append(adapter.update(layer))
-    if not updates:
+    if not (updates := adapters.updates(layer)):
         return forward(*args, **kwargs)
     run = with_merged_weight if adapters.merges_weight else FORWARDS[adapters.kind]
     return run(layer, forward, updates, *args, **kwargs)
@@ -240,15 +251,14 @@ def detach(layer: nn.Module, name: str) -> dict[str, Adapter]:
 
 
 def _patch(layer: nn.Module) -> Adapters:
-    adapters = Adapters(kind_of(layer), merges_weight=needs_merged_weight(layer))
+    run = framework_of(layer).forward_of(layer)
+    adapters = Adapters(kind_of(layer), merges_weight=needs_merged_weight(layer), run=run)
     vars(layer)[ADAPTERS] = adapters
     for child in ADAPTER_CHILDREN:
         layer.add_module(child, nn.ModuleDict().train(layer.training))
     wrap_forward(layer, _adapted_forward, innermost=True)  # so that recomputation replays it
-    if adapters.kind == "experts":
-        activation_of(
-            layer
-        )  # recognize the activation now, since the first forward may be compiled
+    if adapters.kind == "experts" and not run:
+        activation_of(layer)  # recognize it now, since the first forward may be compiled
     # torch's fused encoder layer reads weights directly, unless some module in it has a hook.
     getattr(layer, ADAPTER_CHILDREN[0]).register_forward_pre_hook(_do_nothing)
     return adapters

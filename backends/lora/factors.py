@@ -1,5 +1,6 @@
 """The `lora_A` and `lora_B` modules, and how their parameters are initialized."""
 
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -7,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from compat._backends.lora.sites import Site
-from compat._backends.lora.tensor_parallel import Split, full_shape, split_of
-from compat._utils.distributed import copy_into
+from compat._backends.lora.tensor_parallel import Split, expert_group, full_shape, split_of
+from compat._backends.te_linear import new_te_linear
+from compat._utils.distributed import copy_into, is_sharded, placed_like
 from compat._utils.errors import Unsupported
 
 # Megatron reads these from a parameter, to reduce its gradient and to count it once in a norm.
@@ -22,10 +24,13 @@ class Start(NamedTuple):
     seed: int = 0
     is_normal: bool = False
     shard: tuple[int, int] = (0, 1)  # of the last dimension: its index, and how many there are
+    expert_shard: tuple[int, int] = (0, 1)  # the same, of the first
 
 
 class Factors(nn.Module):
     """`layer.lora_A[name]` or `layer.lora_B[name]`: a parameter for each site, under its key."""
+
+    _has_no_values = False  # made on the meta device, and neither initialized nor loaded since
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,14 +42,27 @@ class Factors(nn.Module):
     def reset_parameters(self) -> None:
         for key, start in self._starts.items():
             _initialize(getattr(self, key), start)
+        self._has_no_values = any(getattr(self, key).is_meta for key in self._starts)
+
+    def init_lora_weights(self, *_: Any) -> None:
+        """Automodel calls this after its own `to_empty`, which does not go through `_apply`."""
+        if self._has_no_values:
+            self.reset_parameters()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         # No checkpoint of the base model will fill what `to_empty` allocates here.
         on_meta = [key for key in self._starts if getattr(self, key).is_meta]
-        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        nn.Module._apply(self, *args, **kwargs)
         for key in on_meta:
             _initialize(getattr(self, key), self._starts[key])
+        if on_meta:
+            self._has_no_values = getattr(self, on_meta[0]).is_meta
         return self
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *args)
+        if all(prefix + key in state and not getattr(self, key).is_meta for key in self._starts):
+            self._has_no_values = False
 
     def _replicate_for_data_parallel(self) -> NoReturn:
         raise Unsupported(
@@ -54,6 +72,18 @@ class Factors(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{key}={list(getattr(self, key).shape)}" for key in self._starts)
+
+
+def as_te_linear(holder: Any) -> nn.Module:
+    """A `te.Linear` with the holder's weight, which leaves the meta device as the holder would."""
+    n, k = (weight := holder.weight).shape
+    linear = new_te_linear(k, n, bias=False, dtype=weight.dtype, device=weight.device)
+    linear.weight = weight
+    if weight.is_meta:
+        vars(linear).update(_starts=holder._starts, _has_no_values=True)
+        for method in ("reset_parameters", "init_lora_weights", "_apply"):
+            vars(linear)[method] = partial(getattr(Factors, method), linear)
+    return linear
 
 
 def lora_shapes(site: Site, shape: tuple[int, ...], r: int) -> list[list[int]]:
@@ -73,13 +103,17 @@ def new_holders(
         dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
     seed, is_normal = _shared_seed(split), init == "gaussian"
     shard = (split.rank, split.size) if split and not split.column_parallel else (0, 1)
+    experts = (0, 1) if (group := expert_group(site)) is None else (group.rank(), group.size())
     starts = (
-        Start(1 / r if is_normal else full_shape(site)[-1] ** -0.5, seed, is_normal, shard),
+        Start(
+            1 / r if is_normal else full_shape(site)[-1] ** -0.5, seed, is_normal, shard, experts
+        ),
         Start(0.0 if init else r**-0.5, seed + 1),
     )
     holders, key = (Factors(), Factors()), site.key
     for holder, shape, start in zip(holders, lora_shapes(site, site.shape, r), starts, strict=True):
-        parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device=weight.device))
+        empty = torch.empty(shape, dtype=dtype, device=weight.device)
+        parameter = nn.Parameter(placed_like(weight, empty) if is_sharded(weight) else empty)
         holder._parameters[key], holder._starts[key] = parameter, start
         holder.reset_parameters()
     lora_a, lora_b = (getattr(holder, key) for holder in holders)
@@ -94,14 +128,16 @@ def _initialize(parameter: Tensor, start: Start) -> None:
     if not start.spread:
         parameter.zero_()
         return
-    (*sizes, last), (index, shards) = parameter.shape, start.shard
+    (first, *middle, last), (index, shards) = parameter.shape, start.shard
+    expert_index, expert_shards = start.expert_shard
+    shape = (first * expert_shards, *middle, last * shards)
     generator = torch.Generator(parameter.device).manual_seed(start.seed)
-    full = torch.empty(*sizes, last * shards, dtype=torch.float32, device=parameter.device)
+    full = torch.empty(shape, dtype=torch.float32, device=parameter.device)
     if start.is_normal:
         full.normal_(std=start.spread, generator=generator)
     else:
         full.uniform_(-start.spread, start.spread, generator=generator)
-    copy_into(parameter, full.chunk(shards, -1)[index])
+    copy_into(parameter, full.chunk(expert_shards)[expert_index].chunk(shards, -1)[index])
 
 
 def _shared_seed(split: Split | None) -> int:
@@ -118,6 +154,6 @@ def _mark_for_megatron(lora_a: Tensor, lora_b: Tensor, weight: Tensor, split: Sp
     if split:
         vars(lora_b if split.column_parallel else lora_a).update(
             tensor_model_parallel=True,
-            partition_dim=0 if split.column_parallel else 1,
+            partition_dim=lora_a.ndim - (2 if split.column_parallel else 1),
             partition_stride=getattr(weight, "partition_stride", 1),
         )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.overrides import has_torch_function
@@ -14,8 +15,13 @@ from torch.overrides import has_torch_function
 from compat._backends.expert_modules import run_module
 from compat._backends.grouped_gemm.api import grouped_mm
 from compat._backends.lora import gemm, one_node
-from compat._backends.lora.sites import Kind
-from compat._backends.lora.subclasses import Forward, around_te
+from compat._backends.lora.sites import Kind, Site
+from compat._backends.lora.subclasses import (
+    Forward,
+    around_te,
+    is_known_plain,
+    require_plain_gemm,
+)
 from compat._backends.lora.update import (
     Pending,
     Update,
@@ -45,15 +51,34 @@ def _linear(layer: Any, forward: Forward, updates: Updates, /, *args: Any, **kw:
         return _te_subclass(layer, forward, updates, *args, **kw)
     # A subclass or a wrapper may keep the base's output, which must then stay unchanged.
     owns_output = is_stock and not torch.compiler.is_compiling() and not has_foreign_forward(layer)
-    return _around_gemm(forward, updates[""], owns_output, *args, **kw)
+    return around_gemm(forward, updates[""], owns_output, *args, **kw)
 
 
-@around_te("Linear")
+def _after_own_gemm(layer: Any, output: Any, updates: Updates, /, *args: Any, **kw: Any) -> Any:
+    """For a subclass of Linear or LayerNormLinear that has run its own GEMM, and any norm."""
+    x = next(value for value in (*args, *kw.values()) if isinstance(value, Tensor))
+    x = _normalized(layer, x) if hasattr(layer, "layer_norm_weight") else x
+    if not (is_known_plain(layer) or updates[""][0].split):  # a rank has only part of that GEMM
+        out = output[0] if isinstance(output, (tuple, list)) else output
+        require_plain_gemm(layer, x, Site(layer).weights, out)
+    _, pending = shrink(x, updates[""], owns_output=False, feeds_base=False)
+    return _expand_first(output, pending)
+
+
+def _normalized(layer: Any, x: Tensor) -> Tensor:
+    gamma = cast(layer.layer_norm_weight, x.dtype)
+    gamma = gamma + 1 if layer.zero_centered_gamma else gamma
+    if layer.normalization == "RMSNorm":
+        return F.rms_norm(x, gamma.shape, gamma, layer.eps)
+    return F.layer_norm(x, gamma.shape, gamma, cast(layer.layer_norm_bias, x.dtype), layer.eps)
+
+
+@around_te("Linear", _after_own_gemm)
 def _te_subclass(_: Any, forward: Forward, updates: Updates, /, *args: Any, **kw: Any) -> Any:
-    return _around_gemm(forward, updates[""], True, *args, **kw)
+    return around_gemm(forward, updates[""], True, *args, **kw)
 
 
-@around_te("LayerNormLinear")
+@around_te("LayerNormLinear", _after_own_gemm)
 def _norm_linear(layer: Any, forward: Forward, updates: Updates, /, *args: Any, **kw: Any) -> Any:
     return _after_norm(layer, forward, updates[""], *args, **kw)
 
@@ -65,7 +90,7 @@ def _mlp(layer: Any, _: Forward, updates: Updates, /, inp: Tensor, *args: Any, *
         output = _after_norm(fc1, fc1.forward, updates.get("fc1", ()), inp, *args, **kw)
         preact, *normed = output if layer.return_layernorm_output else (output,)
         hidden = _Activation.apply(preact, *activation_kernels(layer))  # type: ignore[no-untyped-call]
-        output = _around_gemm(fc2.forward, updates.get("fc2", ()), True, hidden, *args, **kw)
+        output = around_gemm(fc2.forward, updates.get("fc2", ()), True, hidden, *args, **kw)
     outputs = (*(output if layer.return_bias else (output,)), *normed)
     return outputs if len(outputs) > 1 else outputs[0]
 
@@ -83,18 +108,34 @@ class _Activation(torch.autograd.Function):
         return ctx.dact(grad.contiguous(), *ctx.saved_tensors), None, None
 
 
-@around_te("GroupedLinear")
+def _after_own_grouped_gemm(
+    layer: Any, output: Any, updates: Updates, /, inp: Tensor, m_splits: Any, *_: Any, **__: Any
+) -> Any:
+    if not is_known_plain(layer):
+        counts, out = torch.as_tensor(m_splits), output[0] if isinstance(output, tuple) else output
+        busiest, weights = int(counts.argmax()), Site(layer).weights
+        rows = slice(start := int(counts[:busiest].sum()), start + int(counts[busiest]))
+        weight = weights[0][busiest] if weights[0].ndim == 3 else weights[busiest]
+        out = out.flatten(0, -2)[rows] if isinstance(out, Tensor) else out
+        require_plain_gemm(layer, inp.flatten(0, -2)[rows], [weight], out)
+    return _add_grouped(output, updates[""], inp, m_splits)
+
+
+@around_te("GroupedLinear", _after_own_grouped_gemm)
 def _grouped_linear(
     _: Any, forward: Forward, updates: Updates, /, inp: Tensor, m_splits: Any, *args: Any, **kw: Any
 ) -> Any:
-    """inp [M, K], sorted by expert; lora_a [E, R, K]; lora_b [E, N, R]; out [M, N]."""
     for keyword in _REFUSED_KEYWORDS:
         if kw.get(keyword) is not None and kw[keyword] is not False:
             raise Unsupported(f"An adapted GroupedLinear does not take `{keyword}`. Leave it out.")
-    output = forward(inp, m_splits, *args, **kw)
+    return _add_grouped(forward(inp, m_splits, *args, **kw), updates[""], inp, m_splits)
+
+
+def _add_grouped(output: Any, updates: Sequence[Update], inp: Tensor, m_splits: Any) -> Any:
+    """inp [M, K], sorted by expert; lora_a [E, R, K]; lora_b [E, N, R]; out [M, N]."""
     out = output[0] if isinstance(output, tuple) else output
     offs = torch.as_tensor(m_splits).cumsum(0, dtype=torch.int32).to(inp.device, non_blocking=True)
-    for update in updates[""]:
+    for update in updates:
         x, lora_a = shrink_operands(inp, update)
         lora_a, lora_b = with_padded_rank(lora_a, update.lora_b)
         xa = grouped_mm(x.flatten(0, -2), lora_a.mT, offs) * update.scaling
@@ -106,11 +147,11 @@ def _grouped_linear(
 
 def _experts(layer: Any, _: Forward, updates: Updates, /, *args: Any, **kw: Any) -> Any:
     """Runs our MoE block, since no forward of transformers' experts has a place for an update."""
-    joined = {part: _cat_ranks(active, layer.is_transposed) for part, active in updates.items()}
+    joined = {part: cat_ranks(active, layer.is_transposed) for part, active in updates.items()}
     return run_module(layer, *args, **kw, updates=joined)
 
 
-def _cat_ranks(updates: Sequence[Update], is_transposed: bool) -> tuple[Tensor, Tensor, float]:
+def cat_ranks(updates: Sequence[Update], is_transposed: bool) -> tuple[Tensor, Tensor, float]:
     """One lora_a [E, R, K], lora_b [E, N, R] and scaling for all; if transposed, their `.mT`."""
     if len(updates) == 1:
         return updates[0].lora_a, updates[0].lora_b, updates[0].scaling
@@ -119,7 +160,7 @@ def _cat_ranks(updates: Sequence[Update], is_transposed: bool) -> tuple[Tensor, 
     return lora_a, torch.cat([update.lora_b * update.scaling for update in updates], dim_b), 1.0
 
 
-def _around_gemm(
+def around_gemm(
     forward: Forward, updates: Sequence[Update], owns_output: bool, /, *args: Any, **kw: Any
 ) -> Any:
     """Shrink the first tensor argument, call `forward`, and expand into its first result."""

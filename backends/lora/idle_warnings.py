@@ -100,6 +100,8 @@ class _Watch:
         self._first_gradient: int | None = None
 
     def note_call(self, layer: nn.Module) -> None:
+        if id(layer) not in self._calls:
+            _warn_if_uninitialized(layer)
         self._has_run = True
         self._calls[id(layer)] += torch.is_grad_enabled()
         if not torch.is_grad_enabled():
@@ -185,6 +187,17 @@ def _after_forward(model: nn.Module, *_: Any) -> None:
         watch(model)  # a copy has this hook, and no watch yet
     if (current := _watches.get(model)) and torch.is_grad_enabled():
         current.note_model_call(model.training)
+
+
+def _warn_if_uninitialized(layer: nn.Module) -> None:
+    for holder in vars(layer)[ADAPTERS].holders():
+        if getattr(holder, "_has_no_values", False) and not next(holder.parameters()).is_meta:
+            warnings.warn(
+                "A LoRA adapter has left the meta device by another way than to_empty, and may "
+                "hold uninitialized memory. Unless you have loaded it, call reset_parameters() on "
+                "the modules in each layer's lora_A and lora_B.",
+                stacklevel=1,
+            )
 
 
 def _is_watched(layer: nn.Module) -> bool:

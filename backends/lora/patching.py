@@ -33,6 +33,7 @@ from compat._backends.lora.targets import (
     Target,
     find_sites,
     require_adaptable,
+    require_called,
     require_no_dropout_on_experts,
     te_backend_obstacle,
     value_per_site,
@@ -94,6 +95,7 @@ def apply_lora(
     sites = find_sites(model, targets)
     ranks, alphas = value_per_site("r", r, sites), value_per_site("alpha", alpha, sites)
     settings = {path: Settings(ranks[path], alphas[path], dropout, rslora) for path in sites}
+    require_called(model, sites)
     reshard(model)
     built = build_adapters(sites, settings, dtype, name, adapters)
     warn_of_missed_experts(model, targets, sites)

@@ -4,12 +4,20 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from torch import Tensor, nn
 
-from compat._backends.expert_modules import expert_weight_names, is_experts
+from compat._backends.expert_modules import is_experts
+from compat._backends.lora.frameworks import framework_of
 from compat._te.objects import is_te
 from compat._utils.modules import base_modules
 
 Kind = Literal[
-    "nn.Linear", "te.Linear", "te.LayerNormLinear", "te.LayerNormMLP", "te.GroupedLinear", "experts"
+    "nn.Linear",
+    "te.Linear",
+    "te.LayerNormLinear",
+    "te.LayerNormMLP",
+    "te.GroupedLinear",
+    "experts",
+    "ColumnParallelLinear",
+    "RowParallelLinear",
 ]
 TE_KINDS: tuple[Kind, ...] = tuple(kind for kind in get_args(Kind) if kind.startswith("te."))
 ADAPTERS = "_compat_adapters"  # the attribute that holds an adapted layer's `Adapters`
@@ -50,7 +58,7 @@ class Site(NamedTuple):
     @property
     def is_transposed(self) -> bool:
         """Whether the weight is stored as [E, K, N]. Then lora_a and lora_b are transposed too."""
-        return self.kind == "experts" and self.module.is_transposed
+        return self.kind == "experts" and framework_of(self.module).expert_weights(self.module)[1]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,6 +76,8 @@ def kind_of(module: nn.Module) -> Kind | None:
         return "nn.Linear"
     if is_experts(module):
         return "experts"
+    if kind := framework_of(module).kind_of(module):
+        return kind
     return next((kind for kind in TE_KINDS if is_te(module, kind.removeprefix("te."))), None)
 
 
@@ -75,7 +85,7 @@ def parts_of(module: nn.Module) -> tuple[str, ...]:
     """The parts of a module that has two weights. Empty for any other."""
     kind = kind_of(module)
     if kind == "experts":
-        return expert_weight_names(module)
+        return framework_of(module).expert_weights(module)[0]
     return MLP_PARTS if kind == "te.LayerNormMLP" else ()
 
 

@@ -1,18 +1,17 @@
 """Adapters on subclasses that do more than their base class's GEMM.
 
 Adding the update to such a layer's output would not equal updating its weight. So on a subclass of
-a TE module, `around_te` intercepts its call of `super().forward`. On a subclass of `nn.Linear`,
-`with_merged_weight` swaps in `weight + scaling * lora_b @ lora_a` for the length of the call.
+a TE module, `around_te` intercepts its call of `super().forward`. One that runs a GEMM of its own
+instead gets the update added to its output, which `require_plain_gemm` checks. On a subclass of
+`nn.Linear`, `with_merged_weight` swaps in `weight + scaling * lora_b @ lora_a` during the call.
 """
 
 import functools
-import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from types import CodeType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 
 from compat._backends.lora.update import Updates
 from compat._registry.symbols import resolve
+from compat._te.weights import high_precision
 from compat._utils.errors import Unsupported
 from compat._utils.torch import tree_leaves
 
@@ -28,29 +28,17 @@ _INTERCEPT = "_compat_intercept"
 _PROBE_ROWS = 16
 _PROBE_MAGNITUDE = 8  # large enough to show a clamp or a soft cap, and too small to overflow FP16
 _TOLERANCE = 0.02  # a few roundings to BF16
+_QUANTIZED_TOLERANCE = 0.3  # both operands in FP4
+_plain_gemms: "WeakSet[type]" = WeakSet()
 # A call briefly modifies its layer, so threads take turns. Kept here, as locks do not copy.
 _locks: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()
 
 
-def may_reach_te(layer: nn.Module, class_name: str) -> bool:
-    """False if the layer overrides TE's `forward` and never mentions `super().forward`."""
-    te_class, classes = resolve(class_name), type(layer).__mro__
-    forward = inspect.unwrap(type(layer).forward)
-    is_decorated = not inspect.isfunction(forward) or forward.__name__ != "forward"
-    if type(layer).forward is te_class.forward or is_decorated:
-        return True
-    members = (value for cls in classes[: classes.index(te_class)] for value in vars(cls).values())
-    methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    return any({"super", "forward"} <= _names_in(method.__code__) for method in methods)
+def around_te(class_name: str, after: Forward | None = None) -> Callable[[Forward], Forward]:
+    """Call the decorated function in place of TE's own `forward`, even under a subclass's.
 
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(value) for value in code.co_consts if isinstance(value, CodeType))
-    return set(code.co_names).union(*inner)
-
-
-def around_te(class_name: str) -> Callable[[Forward], Forward]:
-    """Call the decorated function in place of TE's own `forward`, even under a subclass's."""
+    If a subclass never calls that, `after` is called likewise, with the output for `forward`.
+    """
 
     def decorate(run: Forward) -> Forward:
         def adapted(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +48,7 @@ def around_te(class_name: str) -> Callable[[Forward], Forward]:
             with _lock_of(layer):
                 if type(layer).forward is te_class.forward:
                     return run(layer, forward, *args, **kwargs)
-                return _through_subclass(run, te_class, layer, forward, *args, **kwargs)
+                return _through_subclass(run, after, te_class, layer, forward, *args, **kwargs)
 
         return adapted
 
@@ -73,6 +61,7 @@ def _lock_of(layer: nn.Module) -> Any:
 
 def _through_subclass(
     run: Forward,
+    after: Forward | None,
     te_class: type,
     layer: nn.Module,
     forward: Forward,
@@ -96,12 +85,38 @@ def _through_subclass(
     finally:
         object.__setattr__(layer, "__class__", subclass)
         del vars(layer)[_INTERCEPT]
-    if not was_reached:
-        raise Unsupported(
-            f"{subclass.__name__}.forward does not reach TE's through super().forward, so LoRA "
-            "cannot be added to it. Call remove_lora, and leave this layer out of the targets."
-        )
-    return output
+    if was_reached:
+        return output
+    if after is None:
+        raise _not_reached(layer, "so")
+    return after(layer, output, updates, *args, **kwargs)
+
+
+def _not_reached(layer: nn.Module, conjunction: str) -> Unsupported:
+    return Unsupported(
+        f"{type(layer).__name__}.forward does not reach TE's through super().forward, "
+        f"{conjunction} LoRA cannot be added to it. Call remove_lora, and leave this layer out of "
+        "the targets."
+    )
+
+
+def is_known_plain(layer: nn.Module) -> bool:
+    return type(layer) in _plain_gemms
+
+
+@torch.no_grad()
+def require_plain_gemm(layer: nn.Module, x: Tensor, weights: Sequence[Tensor], out: Any) -> None:
+    """Raise unless a few rows of `out` are `x @ weight.T` and a bias. It holds for the class."""
+    weight = torch.cat([high_precision(weight) for weight in weights]).float()
+    if isinstance(out, Tensor) and out.shape == (*x.shape[:-1], len(weight)):
+        x, out = (high_precision(t).flatten(0, -2)[:_PROBE_ROWS].float() for t in (x, out))
+        expected = x.diff(dim=0) @ weight.T  # differences of rows leave the bias out
+        if not expected.norm() > 0:  # these rows cannot tell
+            return
+        if (out.diff(dim=0) - expected).norm() < _QUANTIZED_TOLERANCE * expected.norm():
+            _plain_gemms.add(type(layer))
+            return
+    raise _not_reached(layer, "and its first result is not its GEMM's, so")
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from compat._backends.lora import idle_warnings, save_warnings
 from compat._backends.lora.adapter import Adapters, adapted_layers, require_adapters
+from compat._backends.lora.frameworks import framework_in
 from compat._utils.distributed import reshard
 from compat._utils.errors import InvalidValue
 from compat._utils.handle import Handle
@@ -20,9 +21,10 @@ from compat._utils.modules import (
     base_modules,
     is_quantized_weight,
     one_or_many,
+    unwrapped,
 )
 
-_RESET = "reset_parameters"
+_RESET, _INITIALIZE = "reset_parameters", "initialize_weights"
 
 
 def set_adapter(model: nn.Module, names: str | Iterable[str]) -> None:
@@ -63,6 +65,7 @@ def activate(model: nn.Module, names: Collection[object]) -> None:
             for adapter in parts.values():
                 for parameter in adapter.parameters:
                     parameter.requires_grad_(name in names)
+    framework_in(model).follow_adapters(model)
     idle_warnings.watch(model)
     save_warnings.guard_save_pretrained(model)
     for module in model.modules():
@@ -72,6 +75,7 @@ def activate(model: nn.Module, names: Collection[object]) -> None:
 
 def remove_unused_hooks(model: nn.Module) -> None:
     """Remove the hooks that `activate` added, if the model has no adapters left."""
+    framework_in(model).follow_adapters(model)
     if not adapted_layers(model):
         idle_warnings.stop_watching(model)
         save_warnings.unguard_save_pretrained(model)
@@ -90,6 +94,9 @@ def freeze_base(model: nn.Module) -> None:
                 vars(module).setdefault(FROZEN_BY_LORA, set()).add(name)
             if parameter.is_meta and reset and not reset.__module__.startswith("torch."):
                 vars(module).setdefault(_RESET, partial(_reset_and_keep_frozen, module))
+    root = unwrapped(model)
+    if hasattr(type(root), _INITIALIZE) and any(p.is_meta for p in root.parameters()):
+        vars(root).setdefault(_INITIALIZE, partial(_initialize_adapters_too, root))
 
 
 def unfreeze_base(model: nn.Module) -> None:
@@ -98,8 +105,22 @@ def unfreeze_base(model: nn.Module) -> None:
         for name, parameter in module.named_parameters(recurse=False):
             if name in frozen and not is_quantized_weight(parameter):
                 parameter.requires_grad_(True)
-        if getattr(vars(module).get(_RESET), "func", None) is _reset_and_keep_frozen:
-            del vars(module)[_RESET]
+        for name, ours in (
+            (_RESET, _reset_and_keep_frozen),
+            (_INITIALIZE, _initialize_adapters_too),
+        ):
+            if getattr(vars(module).get(name), "func", None) is ours:
+                del vars(module)[name]
+
+
+def _initialize_adapters_too(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Automodel leaves the meta device by its own `to_empty`, and then calls this."""
+    result = type(model).initialize_weights(model, *args, **kwargs)
+    for adapters in adapted_layers(model).values():
+        for holder in adapters.holders():
+            if getattr(holder, "_has_no_values", False):
+                holder.reset_parameters()
+    return result
 
 
 def _reset_and_keep_frozen(module: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -8,10 +8,11 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from compat._backends.lora.adapter import Settings, adapters_of
+from compat._backends.lora.frameworks import PLAIN, framework_in, framework_of
 from compat._backends.lora.sites import (
     PLAIN_KEY,
     TE_KINDS,
@@ -22,7 +23,6 @@ from compat._backends.lora.sites import (
     possible_sites,
     site_name,
 )
-from compat._backends.lora.subclasses import may_reach_te
 from compat._backends.lora.tensor_parallel import parallel_mode
 from compat._backends.te_linear import device_obstacle
 from compat._utils.distributed import is_sharded
@@ -166,14 +166,16 @@ def _is_adaptable(module: nn.Module) -> bool:
 
 
 def _all_linear(model: nn.Module) -> list[str]:
-    """Every adaptable layer but heads and transformers' experts, as in PEFT."""
+    """Every adaptable layer but heads and stacked experts, as in PEFT."""
     root, heads = unwrapped(model), []
     if output_embeddings := getattr(root, "get_output_embeddings", None):  # a transformers model
         heads = [output_embeddings(), *(getattr(root, name, None) for name in _CLASSIFIER_HEADS)]
+    framework = framework_in(model)
     names = [
         name
         for name, module in base_modules(model).items()
         if _is_adaptable(module) and kind_of(module) != "experts" and module not in heads
+        if not framework.is_head(name)
     ]
     if not names:
         raise InvalidValue(f"{_ALL_LINEAR!r} matches nothing: the model has no linear layers.")
@@ -186,6 +188,20 @@ def require_adaptable(sites: Mapping[str, Site], name: str) -> None:
             raise Unsupported(f"LoRA cannot adapt {path!r} ({type(site.module).__name__}): {why}.")
 
 
+def require_called(model: nn.Module, sites: Mapping[str, Site]) -> None:
+    """Raise for a layer whose parent would leave its adapter out of training or checkpoints."""
+    parents = {
+        child: (parent, name)
+        for parent in model.modules()
+        if framework_of(parent) is not PLAIN
+        for name, child in parent.named_children()
+    }
+    for path, site in sites.items():
+        parent, name = parents.get(site.module, (None, ""))
+        if parent is not None and (why := framework_of(parent).obstacle_in(parent, name)):
+            raise Unsupported(f"LoRA cannot adapt {path!r}, in a {type(parent).__name__}: {why}.")
+
+
 def require_no_dropout_on_experts(path: str, site: Site, settings: Settings) -> None:
     if site.kind == "experts" and settings.dropout:
         raise Unsupported(
@@ -195,21 +211,23 @@ def require_no_dropout_on_experts(path: str, site: Site, settings: Settings) -> 
 
 def obstacle(site: Site) -> str | None:
     layer, kind = site.module, site.kind
+    if why := framework_of(layer).obstacle(site):
+        return why
     if kind is None:
         return (
-            f"only nn.Linear, {', '.join(TE_KINDS)} and transformers 5's experts take adapters. "
-            "Name the layers inside it"
+            f"only nn.Linear, {', '.join(TE_KINDS)}, Megatron's linear layers, and the experts of "
+            "transformers 5 and Automodel take adapters. Name the layers inside it"
         )
     if isinstance(layer, NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention reads its weight and never calls it. Leave it out"
     if site.part and has_foreign_forward(layer):
         return "something, such as a device map, has replaced its forward. Apply LoRA before that"
-    return (_te_obstacle(site) if kind in TE_KINDS else None) or _weight_obstacle(site.weights[0])
+    return (_te_obstacle(site) if kind in TE_KINDS else None) or _weight_obstacle(site)
 
 
 def te_backend_obstacle(site: Site) -> str | None:
-    if site.key != PLAIN_KEY or parallel_mode(site) or site.weights[0].is_meta:
-        return "is fused, tensor-parallel or on the meta device: use adapters='auto'"
+    if site.key != PLAIN_KEY or parallel_mode(site):
+        return "is fused or tensor-parallel: use adapters='auto'"
     return device_obstacle(site.weights[0])
 
 
@@ -224,11 +242,6 @@ def _conflict(site: Site, name: str) -> str | None:
 
 def _te_obstacle(site: Site) -> str | None:
     layer = site.module
-    if not may_reach_te(layer, str(site.kind).removeprefix("te.")):
-        return (
-            f"{type(layer).__name__}.forward does not reach TE's through super().forward. "
-            "Leave it out"
-        )
     for name, is_set in vars(layer).items():
         if name.startswith(_USERBUFFER_FLAGS) and is_set:
             return f"it uses userbuffer overlap ({name}). Build it without"
@@ -239,37 +252,28 @@ def _te_obstacle(site: Site) -> str | None:
         )
     if site.part and getattr(layer, "checkpoint", False):
         return "its checkpoint=True would be lost. Build it without, and call enable_recompute"
-    if _has_megatron_expert_shards(site) or (layer.tp_size > 1 and site.kind == "te.GroupedLinear"):
+    if layer.tp_size > 1 and site.kind == "te.GroupedLinear":
         return (
             "it has expert tensor parallelism, whose ranks exchange results outside the layer. "
             "Use an expert tensor-parallel size of 1, or leave the experts out"
         )
     if layer.tp_size > 1 and site.part and not layer.set_parallel_mode:
         return "it is tensor-parallel without set_parallel_mode=True. Build it with that"
-    if parallel_mode(site) and not getattr(layer, "tp_group_initialized", False):
+    if (
+        layer.tp_size > 1
+        and parallel_mode(site)
+        and not getattr(layer, "tp_group_initialized", False)
+    ):
         return "its tensor-parallel group is not set yet. Call set_tensor_parallel_group first"
     return None
 
 
-def _has_megatron_expert_shards(site: Site) -> bool:
-    """Whether Megatron has split the experts' weights. It tells TE that they are whole."""
-    layer: Any = site.module
-    # Releases differ in how they mark a grouped layer's weights, and a layer that is duplicated.
-    is_duplicated = getattr(layer, "rng_tracker_name", None) == "data-parallel-rng"
-    is_marked = getattr(site.weights[0], "tensor_model_parallel", False) and not is_duplicated
-    if layer.tp_size > 1 or not (is_marked or getattr(layer, "explicit_expert_comm", False)):
-        return False
-    if (group := getattr(layer, "_tp_group", None)) is not None:
-        return bool(group.size() > 1)
-    size = getattr(getattr(layer, "config", None), "expert_tensor_parallel_size", None) or 1
-    return size > 1 and bool(getattr(layer, "explicit_expert_comm", False))
-
-
-def _weight_obstacle(weight: Tensor) -> str | None:
+def _weight_obstacle(site: Site) -> str | None:
+    weight = site.weights[0]
     if nn.parameter.is_lazy(weight):
         return "its size is not known yet. Run one forward pass first"
     if weight.dtype not in DTYPES:
         return f"its weight is {weight.dtype}. Load the model in a 16- or 32-bit float"
-    if is_sharded(weight):
+    if is_sharded(weight) and not framework_of(site.module).shards_adapters(site):
         return "its weight is sharded. Apply LoRA before sharding"
     return None

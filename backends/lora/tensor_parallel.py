@@ -3,7 +3,8 @@
     column-parallel    lora_a [R, K], replicated    lora_b [N/T, R]
     row-parallel       lora_a [R, K/T]              lora_b [N, R], replicated
 
-The collectives leave each gradient complete, with nothing for a framework to reduce.
+The collectives leave each gradient complete, with nothing for a framework to reduce. A layer
+with experts has them as a first dimension, which expert parallelism splits.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from compat._backends.lora.frameworks import framework_of
 from compat._backends.lora.sites import TE_KINDS, Site
 
 _Op = Callable[[Tensor, Any], Tensor]  # a collective, of a tensor and a process group
@@ -22,6 +24,9 @@ class Split(NamedTuple):
     column_parallel: bool  # or else row-parallel
     sequence_parallel: bool  # between layers, each rank holds a slice of the first dimension
     group: Any
+    # As in expert tensor parallelism: the layer gets whole rows, and its caller sums the ranks'
+    # outputs and dgrads. Only the replicated factor's gradient is left to reduce.
+    is_reduced_outside: bool = False
 
     @property
     def size(self) -> int:
@@ -34,6 +39,8 @@ class Split(NamedTuple):
 
 def parallel_mode(site: Site) -> str | None:
     layer = site.module
+    if split := framework_of(layer).split_of(layer):
+        return "column" if split.column_parallel else "row"
     if site.kind not in TE_KINDS or layer.tp_size == 1:
         return None
     if site.part:
@@ -43,17 +50,32 @@ def parallel_mode(site: Site) -> str | None:
 
 
 def split_of(site: Site) -> Split | None:
+    if split := framework_of(site.module).split_of(site.module):
+        return split
     if (mode := parallel_mode(site)) is None:
         return None
     return Split(mode == "column", site.module.sequence_parallel, site.module.tp_group)
 
 
+def expert_group(site: Site) -> Any:
+    return framework_of(site.module).expert_group(site.module)
+
+
 def full_shape(site: Site) -> tuple[int, ...]:
     """`site.shape` over all ranks."""
-    if (split := split_of(site)) is None:
-        return site.shape
-    n, k = site.shape[-2:]
-    return (n * split.size, k) if split.column_parallel else (n, k * split.size)
+    shape = list(site.shape)
+    if split := split_of(site):
+        shape[-2 if split.column_parallel else -1] *= split.size
+    if (group := expert_group(site)) is not None:
+        shape[0] *= group.size()
+    return tuple(shape)
+
+
+def sync_factors(split: Split, lora_a: Tensor, lora_b: Tensor) -> tuple[Tensor, Tensor]:
+    """All that a split which is reduced outside its layer needs."""
+    if split.column_parallel:
+        return _all_reduce_grad(lora_a, split), lora_b
+    return lora_a, _all_reduce_grad(lora_b, split)
 
 
 def sync_operands(split: Split, x: Tensor, lora_a: Tensor, dropout: bool) -> tuple[Tensor, Tensor]:

@@ -165,11 +165,11 @@ def _check(experts: Experts, x_dtype: torch.dtype, backend: str) -> Checked:
 
 def _prepared(experts: Experts, dtype: torch.dtype) -> Experts:
     """Cast to the compute dtype, and with LoRA's ranks padded."""
-    up, activation, down, transposed, post_norm, gate = experts
+    up, activation, down, transposed, post_norm, gate, accumulator = experts
     up = _prepared_projection(up, dtype, transposed)
     down = _prepared_projection(down, dtype, transposed)
     gate = None if gate is None else _prepared_weight(gate, dtype)
-    return Experts(up, activation, down, transposed, post_norm, gate)
+    return Experts(up, activation, down, transposed, post_norm, gate, accumulator)
 
 
 def _prepared_projection(

@@ -18,7 +18,7 @@ _CALLER = "The experts"
 
 def check_experts(experts: Experts) -> tuple[int, int]:
     """Check the parameters' shapes, dtypes and devices, and return E and H."""
-    up, act, down, is_transposed, _, gate = experts
+    up, act, down, is_transposed, _, gate, _ = experts
     weights = {"gate_up": up.weight} if gate is None else {"gate": gate, "up": up.weight}
     weights["down"] = down.weight
     for name, weight in weights.items():

@@ -1,7 +1,7 @@
 """Connects `passes` to autograd: directly in eager mode, and as operators under tracing."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +14,15 @@ from compat._backends.grouped_gemm.autograd import TensorFunction, is_plain
 from compat._backends.grouped_gemm.groups import check_first_call, offs_on_device
 from compat._backends.kernels.configs import TMA_ALIGNMENT
 from compat._backends.layout import aligned, shape_of
-from compat._backends.moe.operands import Experts, Needs, Options, Params, Saved, empty_grad
+from compat._backends.moe.operands import (
+    Accumulation,
+    Experts,
+    Needs,
+    Options,
+    Params,
+    Saved,
+    empty_grad,
+)
 from compat._backends.quantized.operators import define_operator
 from compat._utils.torch import backward_retains_graph, direct_apply
 
@@ -42,7 +50,7 @@ def fused(
         for tensor in (x, probs, *tensors):
             if tensor is not None and tensor.requires_grad:
                 block: TensorFunction = _apply_eagerly if is_eager else _FusedBlock.apply
-                return block(options, is_eager, ids, x, probs, *tensors)
+                return block(options, is_eager, experts.accumulator, ids, x, probs, *tensors)
     out: Tensor = _run(x, ids, probs, tensors, options, is_eager, False)[0]
     return out
 
@@ -50,14 +58,21 @@ def fused(
 class _FusedBlock(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, options: Any, is_eager: bool, ids: Tensor, x: Tensor, probs: Any, *tensors: Any
+        ctx: Any,
+        options: Any,
+        is_eager: bool,
+        accumulator: Any,
+        ids: Tensor,
+        x: Tensor,
+        probs: Any,
+        *tensors: Any,
     ) -> Any:
         out, *saved = _run(x, ids, probs, tensors, options, is_eager, True)
         # x serves only the wgrads of the up projection and of its A.
         trains = [tensor is not None and tensor.requires_grad for tensor in tensors]
         gate, up, _, _, up_a, *_ = _any_of(trains, options[-1])
         ctx.save_for_backward(x if gate or up or up_a else None, *saved, *tensors)
-        ctx.options = options
+        ctx.options, ctx.accumulator = options, accumulator
         return out
 
     @staticmethod
@@ -68,24 +83,36 @@ class _FusedBlock(torch.autograd.Function):
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, *tensors = ctx.saved_tensors
     saved, params, lengths = tensors[:_NUM_SAVED], tensors[_NUM_SAVED:], ctx.options[-1]
-    needed = ctx.needs_input_grad[3:]  # by x, `probs` and each tensor
+    needed = ctx.needs_input_grad[4:]  # by x, `probs` and each tensor
     needs = [*needed[:2], *_any_of(needed[2:], lengths)]
+    into = _accumulations(ctx.accumulator, Needs(*needs)) if ctx.accumulator else {}
     if is_plain(grad, x, *tensors):
         # Unless the graph is retained, `preact` can be overwritten with its gradient.
         in_place = not backward_retains_graph()
-        grads = _backward(grad, x, params, saved, _options(*ctx.options), needs, in_place)
+        grads = _backward(grad, x, params, saved, _options(*ctx.options), needs, in_place, into)
     else:
         results = _backward_op(grad, x, params, saved, *ctx.options, needs)
         grads = [g if is_needed else None for g, is_needed in zip(results, needs, strict=True)]
+        for name, (buffers, _) in into.items():  # the operator changes none of its inputs
+            for buffer, wgrad in zip(buffers, results[Needs._fields.index(name)], strict=True):
+                buffer.add_(wgrad)
     if lengths != _STACKED:
         flat = grads[:2]
-        for stacked, length in zip(grads[2:5], lengths, strict=True):
-            flat += (
-                stacked.unbind() if length and stacked is not None else [stacked] * (length or 1)
-            )
+        for name, stacked, length in zip(Params._fields[:3], grads[2:5], lengths, strict=True):
+            if name in into:
+                flat += into[name].placeholders
+            elif length and stacked is not None:
+                flat += stacked.unbind()
+            else:
+                flat += [stacked] * (length or 1)
         flat += grads[5:]
         grads = [g if is_needed else None for g, is_needed in zip(flat, needed, strict=True)]
-    return (None, None, None, *grads)
+    return (None, None, None, None, *grads)
+
+
+def _accumulations(accumulator: Any, needs: Needs) -> dict[str, Accumulation]:
+    wanted = (name for name in ("up", "down") if getattr(needs, name))
+    return {name: found for name in wanted if (found := accumulator(name))}
 
 
 _gradients_once = once_differentiable(_gradients)
@@ -129,6 +156,7 @@ def _backward(
     opts: Options,
     needs: Sequence[bool],
     in_place: bool = False,
+    into: Mapping[str, Accumulation] | None = None,
 ) -> list[Any]:
     # The forward operator gives an empty tensor for None, and a saved-tensor hook may hand a
     # tensor back in another layout.
@@ -139,7 +167,7 @@ def _backward(
     ]
     params, needs = Params(*_unflatten(tensors, opts.lengths)), Needs(*needs)
     grads: list[Any] = _passes().backward(
-        *dense[:2], params, Saved(*dense[2:]), opts, needs, in_place
+        *dense[:2], params, Saved(*dense[2:]), opts, needs, in_place, into or {}
     )
     return grads
 

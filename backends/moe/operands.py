@@ -26,6 +26,17 @@ class Projection(NamedTuple):
     scale: float = 1.0
 
 
+class Accumulation(NamedTuple):
+    """Where the wgrad of a sequence of matrices goes, if not to autograd."""
+
+    buffers: tuple[Tensor, ...]  # that it is added to, in the matrices' shape and any float dtype
+    placeholders: Sequence[Tensor | None]  # that autograd gets instead
+
+
+# Called in the backward pass, with "up" or "down". None leaves that wgrad to autograd.
+Accumulator = Callable[[str], Accumulation | None]
+
+
 class Experts(NamedTuple):
     up: Projection  # with the gate, unless there is none or it is apart
     activation: Activation | Callable[[Tensor], Tensor]  # only the former can be fused
@@ -35,6 +46,7 @@ class Experts(NamedTuple):
     post_norm: Callable[[Tensor, Tensor], Tensor] | None = None
     # If set, `up.weight` is the up half alone. Its bias and LoRA still span both, gate first.
     gate: Weights | None = None
+    accumulator: Accumulator | None = None  # only the fused block asks it
 
 
 class Checked(NamedTuple):

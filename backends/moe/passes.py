@@ -3,16 +3,27 @@
 The shapes are in this package's docstring. Every operand but the parameters is dense and aligned.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from compat._backends.kernels.configs import TMA_ALIGNMENT
 from compat._backends.kernels.gemm import Gemm
-from compat._backends.kernels.operands import Weight
+from compat._backends.kernels.operands import Weight, listed
 from compat._backends.kernels.permute import Routing
 from compat._backends.kernels.skinny import SkinnyGemm, SkinnyWgrad
+from compat._backends.kernels.wgrad import Wgrad
 from compat._backends.layout import aligned
-from compat._backends.moe.operands import MULTIPLE, Needs, Options, Params, Saved, empty_grad
+from compat._backends.moe.operands import (
+    MULTIPLE,
+    Accumulation,
+    Needs,
+    Options,
+    Params,
+    Saved,
+    empty_grad,
+)
 from compat._backends.moe.plan import LoraKernels, Plan, plan_for
 
 
@@ -57,8 +68,11 @@ def backward(
     opts: Options,
     needs: Needs,
     in_place: bool,
+    into: Mapping[str, Accumulation],
 ) -> list[Tensor | None]:
     """The gradients that `needs` asks for, in its order. A sequence's is stacked.
+
+    The wgrads that `into` names are added to its buffers instead.
 
     A dgrad is a forward GEMM with every matrix transposed, so LoRA's B comes first and A second.
     Gradients are allocated late and wide tensors freed early, to keep the peak low.
@@ -73,6 +87,12 @@ def backward(
     def new_grad(name: str) -> Tensor:
         grads[name] = empty_grad(getattr(params, name), grad)
         return grads[name]
+
+    def wgrad(kernel: Wgrad, name: str, a: Tensor, b: Tensor) -> None:
+        if name not in into:
+            return kernel(a, b, offs, Weight(new_grad(name)))
+        layout, buffers = listed(into[name].buffers)
+        return kernel.accumulating(layout if opts.is_transposed else layout.mT)(a, b, offs, buffers)
 
     # The down projection's dgrad. Its wgrad cannot gather, so for that the rows are permuted.
     dgrad, lora = plan.down_dgrad if needs.down else plan.gathering_down_dgrad, plan.down_lora
@@ -99,7 +119,7 @@ def backward(
 
     # The down projection's wgrads that take `hidden`.
     if needs.down:
-        plan.down_wgrad(hidden, rows, offs, Weight(new_grad("down")))
+        wgrad(plan.down_wgrad, "down", hidden, rows)
     if needs.down_a and lora and dxa is not None:
         lora.wgrad_a(hidden, None, dxa, offs, new_grad("down_a"))
     del rows, hidden
@@ -118,9 +138,9 @@ def backward(
         rows = x if row_ids is None else plan.permute(x, row_ids)
         dgate, dup = (dpreact, dpreact) if up2 is None else dpreact.chunk(2, 1)
         if needs.gate:
-            plan.up_wgrad(rows, dgate, offs, Weight(new_grad("gate")))
+            wgrad(plan.up_wgrad, "gate", rows, dgate)
         if needs.up:
-            plan.up_wgrad(rows, dup, offs, Weight(new_grad("up")))
+            wgrad(plan.up_wgrad, "up", rows, dup)
         del rows
     if needs.up_a and lora and x is not None and dxa is not None:
         lora.wgrad_a(x, token_ids, dxa, offs, new_grad("up_a"))

@@ -130,17 +130,17 @@ def _te_hooks(module: nn.Module, history_len: int | None) -> dict[str, Any]:
         "register_parameter": partial(_register_parameter, module),
     }
     if hasattr(type(module), "sharded_state_dict"):
-        hooks["sharded_state_dict"] = partial(_sharded_state_dict, module)
+        hooks["sharded_state_dict"] = partial(_sharded_state_dict, module.sharded_state_dict)
     return hooks
 
 
-def _sharded_state_dict(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _sharded_state_dict(earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
     warnings.warn(
         "Megatron's sharded_state_dict expects TE's own pickled _extra_state, which "
         "install_state_dict_hooks replaces, so its checkpoint may not load. Undo the hooks first.",
         stacklevel=2,
     )
-    return type(module).sharded_state_dict(module, *args, **kwargs)
+    return earlier(*args, **kwargs)
 
 
 def _get_extra_state(module: nn.Module, size: int) -> Tensor:

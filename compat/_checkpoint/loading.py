@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compat._checkpoint import load_checks
+from compat._checkpoint import load_checks, megatron
 from compat._checkpoint.buffers import plan_buffers, restore_buffers
 from compat._checkpoint.io.entries import Entries, is_tensor, nested, under, with_tensors_read
 from compat._checkpoint.io.extra_state import KEY, is_extra_state, module_of
@@ -78,18 +78,30 @@ class ModelLoad:
     """A planned load. Building it runs every check, and only `apply` changes the model."""
 
     def __init__(self, model: nn.Module, opened: Opened, strict: bool, prefix: str | None) -> None:
-        self._model, self._targets = model, model_entries(model)
+        self._model = model = megatron.without_wrappers(model)
+        self._targets = model_entries(model)
         entries = {without_wrappers(key): entry for key, entry in opened.entries.items()}
         tensors = {
             key: id(target) for key, target in self._targets.items() if not is_extra_state(key)
         }
-        prefix = find_prefix(tensors, entries, prefix, "prefix")
-        regrouped = self._regroup_extra_states(under(entries, prefix))
+        prefix, unstacked = find_prefix(tensors, entries, prefix, "prefix"), None
+        if megatron.is_sharded_for(model, entries):
+            unstacked = megatron.unstack(model, entries, prefix and f"{prefix}.")
+            for key in unstacked.new_adapters:
+                del self._targets[key]
+        regrouped = self._regroup_extra_states(
+            unstacked.entries if unstacked else under(entries, prefix)
+        )
         self._entries = saved = match_model_layout(regrouped, self._targets)
         self._pairs = {key: Pair(self._targets[key], saved[key]) for key in tensors if key in saved}
         self._is_raw = opened.container != "portable"
         unknown_variant = [key for key, entry in saved.items() if lacks_variant(entry)]
         self.report = LoadReport(prefix, _keys_outside(prefix, entries), bool(unknown_variant))
+        if unstacked:
+            self.report.ignored[:] = unstacked.ignored
+            self.report.converted.update(unstacked.converted)
+            kept = dict.fromkeys(unstacked.new_adapters, "in no base checkpoint, so left as it is")
+            self.report.converted.update(kept)
         self.warnings: list[str] = []  # to be given before anything is written
         self._steps: list[Callable[[], object]] = []
         self._foreign_steps: list[Callable[[], object]] = []
@@ -111,8 +123,12 @@ class ModelLoad:
             *load_checks.reversible_merge(self._modules, self._pairs),
             *load_checks.broken_ties(model, self._pairs),
             *load_checks.gamma_mismatch(self._modules, self._pairs, is_from_te),
-            *load_checks.shared_path_warning(self._modules.values(), opened.files[0]),
+            *megatron.optimizer_warning(target for target, _ in self._pairs.values()),
         ]
+        if not unstacked:
+            self.warnings += load_checks.shared_path_warning(
+                self._modules.values(), opened.files[0]
+            )
 
     def apply(self) -> None:
         # Another library's `set_extra_state` can still fail, so it runs before any write.

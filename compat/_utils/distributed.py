@@ -24,12 +24,16 @@ def local_shard(tensor: Any) -> Any:
     return local_tensor(tensor) if is_sharded(tensor) else tensor
 
 
-def shard_of(sharded: Any, whole: Tensor) -> Tensor:
-    """This rank's shard of `whole`, placed like `sharded`, with no communication."""
+def placed_like(sharded: Any, whole: Tensor) -> Any:
+    """`whole` as a DTensor that is placed like `sharded`, with no communication."""
     from torch.distributed.tensor import distribute_tensor
 
-    mesh, placements = sharded.device_mesh, sharded.placements
-    return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
+    return distribute_tensor(whole, sharded.device_mesh, sharded.placements, src_data_rank=None)
+
+
+def shard_of(sharded: Any, whole: Tensor) -> Tensor:
+    shard: Tensor = placed_like(sharded, whole).to_local()
+    return shard
 
 
 def sharded_like(sharded: Any, local: Tensor) -> Tensor:
@@ -53,6 +57,16 @@ def reshard(model: nn.Module) -> None:
     for module in unwrapped(model).modules():
         if is_fsdp_unit(module):
             module.reshard()  # type: ignore[operator]
+
+
+def all_gather_objects(groups: Iterable[Any], value: Any) -> list[Any]:
+    """The value of every rank in the grid that these groups span."""
+    values = [value]
+    for group in groups:
+        gathered: list[Any] = [None] * group.size()
+        dist.all_gather_object(gathered, values, group)
+        values = [item for items in gathered for item in items]
+    return values
 
 
 def is_first_rank(groups: Iterable[Any]) -> bool:

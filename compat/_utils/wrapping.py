@@ -61,6 +61,16 @@ def unwrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
         state["forward"] = previous
 
 
+def set_wrapper(
+    module: nn.Module, wrapper: Callable[..., Any], is_wanted: bool, *, innermost: bool = False
+) -> None:
+    """Have the wrapper there once, or not at all."""
+    if is_wanted and wrapper not in wrappers_of(module):
+        wrap_forward(module, wrapper, innermost=innermost)
+    elif not is_wanted and wrapper in wrappers_of(module):
+        unwrap_forward(module, wrapper)
+
+
 def wrappers_of(module: nn.Module) -> tuple[Callable[..., Any], ...]:
     return tuple(vars(module).get(_WRAPPERS, ()))
 

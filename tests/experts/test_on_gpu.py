@@ -87,20 +87,25 @@ def test_no_sync_and_no_compile_for_a_new_number_of_tokens(monkeypatch):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_a_cuda_graph_follows_new_routing():
-    case = Case(**LORA)
-    tensors, topk_ids = case.tensors("cuda", torch.bfloat16), case.topk_ids("cuda")
+def assert_a_cuda_graph_follows(case, routing, others):
+    tensors = case.tensors("cuda", torch.bfloat16)
 
     def run():
-        out = case.block(tensors, topk_ids, "auto")
+        out = case.block(tensors, routing, "auto")
         return out.detach(), torch.autograd.grad(out.square().sum(), [*tensors.values()])
 
     run()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = run()
-    topk_ids.copy_(case.topk_ids("cuda"))
-    graph.replay()
-    torch.testing.assert_close(replayed, run(), rtol=0, atol=0)
+    for other in others:
+        routing.copy_(other)
+        graph.replay()
+        torch.testing.assert_close(replayed, run(), rtol=0, atol=0)
+
+
+def test_a_cuda_graph_follows_new_routing():
+    case = Case(**LORA)
+    assert_a_cuda_graph_follows(case, case.topk_ids("cuda"), [case.topk_ids("cuda")])
 
 
 @pytest.mark.parametrize(
@@ -109,19 +114,8 @@ def test_a_cuda_graph_follows_new_routing():
     ids=["stacked", "pair", "sequence"],
 )
 def test_a_cuda_graph_follows_new_counts(case):
-    tensors, counts = case.tensors("cuda", torch.bfloat16), case.routing("cuda")
-
-    def run():
-        out = case.block(tensors, counts, "auto")
-        return out.detach(), torch.autograd.grad(out.square().sum(), [*tensors.values()])
-
-    run()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        replayed = run()
-    for sizes in (case.counts[::-1], (0, 130, 7, 0)):
-        counts.copy_(torch.tensor(sizes))
-        graph.replay()
-        torch.testing.assert_close(replayed, run(), rtol=0, atol=0)
+    others = torch.tensor([case.counts[::-1], (0, 130, 7, 0)])
+    assert_a_cuda_graph_follows(case, case.routing("cuda"), others)
 
 
 @pytest.mark.xdist_group("huge")

@@ -12,6 +12,7 @@ from torch import nn
 
 from compat._backends.lora.adapter import Adapter, Settings, name_or_default, named_adapters
 from compat._backends.lora.factors import lora_shapes
+from compat._backends.lora.frameworks import PLAIN, framework_in
 from compat._backends.lora.io import peft_config, peft_experts, shards, storage
 from compat._backends.lora.io.saving import require_storable
 from compat._backends.lora.io.storage import Entry, Pair
@@ -19,7 +20,12 @@ from compat._backends.lora.io.unfused import Layouts, Unfused
 from compat._backends.lora.patching import LoraReport, build_adapters, install, make_report
 from compat._backends.lora.sites import MLP_PARTS, PLAIN_KEY, Site, possible_sites, site_name
 from compat._backends.lora.subclasses import needs_merged_weight
-from compat._backends.lora.targets import require_adaptable, require_no_dropout_on_experts
+from compat._backends.lora.switching import freeze_base
+from compat._backends.lora.targets import (
+    require_adaptable,
+    require_called,
+    require_no_dropout_on_experts,
+)
 from compat._backends.lora.tensor_parallel import full_shape
 from compat._checkpoint.io.opening import as_path
 from compat._utils.distributed import reshard
@@ -53,9 +59,14 @@ def load_adapter(
     """
     name = name_or_default(model, name, "load_adapter")
     reshard(model)
-    sites, existing = possible_sites(model), named_adapters(model, name)
     config = storage.read_config(as_path(dir))
-    stored = _read(as_path(dir), config, sites, unfused)
+    peft_config.require_supported(config)
+    entries, is_of_first_release = storage.read_pairs(as_path(dir), config)
+    # That release knew no framework, and wrote each rank's own names.
+    framework = framework_in(model)
+    stage = shards.Stage(model, PLAIN if is_of_first_release else framework)
+    sites, existing = stage.sites, stage.renamed(named_adapters(model, name))
+    stored = _in_our_layout(as_path(dir), entries, config, stage, unfused)
     if extra := [path for path in existing if path not in stored]:
         raise InvalidValue(
             f"The model has an adapter on {extra[0]!r}, and {dir} has none. Call remove_lora "
@@ -64,6 +75,7 @@ def load_adapter(
     unpatched = {path: sites[path] for path in stored if path not in existing}
     try:
         require_adaptable(unpatched, name)
+        require_called(model, unpatched)
     except Unsupported as error:
         raise Unsupported(f"{error} Or load {dir} with PEFT.") from None
     # Before any adapter is built, so that a wrong rank in the config allocates nothing.
@@ -79,30 +91,40 @@ def load_adapter(
         _require_in_range(dir, path, stored[path].pair, adapter.lora_a.dtype)
     if storage.digest_of(config) is None:
         _warn_of_updates_to_outputs(dir, {path: sites[path] for path in stored})
+    framework.before_file_access(model, is_loading=True)
 
     for path, adapter in (loaded | new).items():
-        shards.scatter(adapter, shards.segments_of(path, sites), stored[path].pair)
+        shards.scatter(sites[path], adapter, stage.segments_of(path), stored[path].pair)
         adapter.settings = settings[path]
     install(model, sites, name, new)
-    return make_report(model, name, (path for path in sites if path in stored))
+    if not stored:  # all of it is on other stages
+        freeze_base(model)
+    own_names = (path for path in possible_sites(model) if stage.global_name(path) in stored)
+    return make_report(model, name, own_names)
 
 
-def _read(
-    directory: Path, config: Mapping[str, Any], sites: Mapping[str, Site], unfused: Layouts | None
+def _in_our_layout(
+    directory: Path,
+    entries: Mapping[Entry, Pair],
+    config: Mapping[str, Any],
+    stage: shards.Stage,
+    unfused: Layouts | None,
 ) -> dict[str, _Stored]:
-    """The file's adapter in our layout, by the name of each site."""
-    peft_config.require_supported(config)
-    entries = storage.read_pairs(directory, config)
-    mapping = Unfused({} if unfused is None else unfused, sites)
+    """This stage's part of the file's adapter, by the name of each site."""
+    sites, mapping = stage.sites, Unfused({} if unfused is None else unfused, stage)
     plain = {layer: pair for (layer, key), pair in entries.items() if key == PLAIN_KEY}
     fused = {entry: pair for entry, pair in entries.items() if entry.key != PLAIN_KEY}
     stacked = mapping.stacked()
     weights = {theirs: sites[path] for theirs, path in stacked.items()}
-    pairs = peft_experts.from_file(plain, config, weights)
+    are_elsewhere = any(stage.gather(bool(weights))) and not weights
+    pairs = plain if are_elsewhere else peft_experts.from_file(plain, config, weights)
     reader = peft_config.SettingsReader(config)
     settings = {layer: reader.of(layer) for layer in pairs}
     if unfused is None:
-        _require_known(directory, [layer for layer in pairs if layer not in sites])
+        layers = (*pairs, *(entry.layer for entry in fused))
+        _require_known(directory, stage, [layer for layer in layers if layer not in sites])
+        pairs = {layer: pair for layer, pair in pairs.items() if layer in sites}
+        fused = {entry: pair for entry, pair in fused.items() if entry.layer in sites}
         for layer in pairs:
             if (kind := sites[layer].kind) in STOCK_MEANINGS and not sites[layer].part:
                 raise stock_adapter_error(str(directory), layer, kind)
@@ -117,7 +139,7 @@ def _read(
         if names := [layer for layer in mapping.layers(path) if layer in pairs]:
             stored[path] = _Stored(*mapping.fuse(path, pairs, settings))
             used.update(names)
-    _require_known(directory, [layer for layer in pairs if layer not in used])
+    _require_known(directory, stage, [layer for layer in pairs if layer not in used])
     return stored
 
 
@@ -127,7 +149,6 @@ def _on_fused_modules(
     reader: peft_config.SettingsReader,
     sites: Mapping[str, Site],
 ) -> dict[str, _Stored]:
-    _require_known(directory, [layer for layer, _ in pairs if layer not in sites])
     stored = {}
     for (layer, key), pair in pairs.items():
         path = site_name(layer, key if key in MLP_PARTS else "")
@@ -140,7 +161,9 @@ def _on_fused_modules(
     return stored
 
 
-def _require_known(directory: Path, absent: Collection[str]) -> None:
+def _require_known(directory: Path, stage: shards.Stage, unused: Collection[str]) -> None:
+    nowhere = set.intersection(*stage.gather(set(unused)))
+    absent = [layer for layer in unused if layer in nowhere]
     for layer in absent:
         if re.search(r"experts\.\d+\.", layer):
             raise Unsupported(

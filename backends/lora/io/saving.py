@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import nn
 
@@ -13,11 +14,12 @@ from compat._backends.lora.adapter import (
     named_adapters,
     require_adapters,
 )
+from compat._backends.lora.frameworks import framework_in
 from compat._backends.lora.io import peft_config, peft_experts, shards, storage
 from compat._backends.lora.io.storage import Entry, Pair
 from compat._backends.lora.io.unfused import Layouts, Unfused
 from compat._backends.lora.save_warnings import warn_of_peft_adapters
-from compat._backends.lora.sites import PLAIN_KEY, Site, module_name, possible_sites
+from compat._backends.lora.sites import PLAIN_KEY, Site, module_name
 from compat._checkpoint.io.opening import as_path
 from compat._registry.peft_layouts import RIGHT_SINCE, converts_single_experts, misreads_experts
 from compat._utils.distributed import on_first_rank, reshard
@@ -35,18 +37,22 @@ def save_adapter(
     """Write an adapter, by default the active one, to a directory that PEFT loads.
 
     With `unfused`, it is written for a model that has those separate layers in place of our fused
-    ones. If the adapter is sharded, every rank must call. A failed save changes no file.
+    ones. If the adapter or the model is split over ranks, every rank must call. A failed save
+    changes no file.
     """
     directory, name = as_path(dir), name_or_default(model, name, "save_adapter")
-    require_adapters(model, "save_adapter", name)
+    stage = shards.Stage(model, framework := framework_in(model))
+    sites, adapted = stage.sites, stage.renamed(named_adapters(model, name))
+    if not any(stage.gather(bool(adapted))):
+        require_adapters(model, "save_adapter", name)
     reshard(model)
-    sites, adapted = possible_sites(model), named_adapters(model, name)
-    mapping = Unfused({} if unfused is None else unfused, sites)
+    mapping = Unfused({} if unfused is None else unfused, stage)
     for path, (site, adapter) in adapted.items():
         require_storable("save_adapter", path, site, adapter)
+    framework.before_file_access(model, is_loading=False)
     full = {
-        path: shards.gather(adapter, shards.segments_of(path, sites))
-        for path, (_, adapter) in adapted.items()
+        path: shards.gather(site, adapter, stage.segments_of(path))
+        for path, (site, adapter) in adapted.items()
     }
 
     pairs: dict[Entry, Pair] = {}
@@ -77,20 +83,28 @@ def save_adapter(
         warnings.warn(message, stacklevel=2)
     warn_of_peft_adapters(model, stacklevel=2)
     layout = sites if unfused is None else mapping.sites()
-    config = peft_config.to_config(model, settings, layout, list(weights))
-    groups = [group for _, adapter in adapted.values() for group in shards.process_groups(adapter)]
+    groups = [group for pair in adapted.values() for group in shards.process_groups(*pair)]
+    expert_weights = list(weights)
+    if stage.groups:
+        parts = {path: Site(None, site.part) for path, site in layout.items()}  # which pickle
+        own = (pairs, settings, parts, dict.fromkeys(weights), {directory: None})
+        pairs, settings, layout, all_weights, directories = map(
+            _union, zip(*stage.gather(own), strict=True)
+        )
+        expert_weights = list(all_weights)
+        # Stages that name different directories each write the whole adapter.
+        groups += stage.groups if len(directories) == 1 else []
+    config = peft_config.to_config(model, settings, layout, expert_weights)
     on_first_rank(groups, lambda: storage.write(directory, config, pairs))
+
+
+def _union(dicts: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
+    return {key: value for items in dicts for key, value in items.items()}
 
 
 def require_storable(caller: str, path: str, site: Site, adapter: Adapter | None) -> None:
     if any(tensor.is_meta for tensor in (adapter.parameters if adapter else site.weights)):
         raise Unsupported(f"{caller}: {path!r} has no values. Take it off the meta device first.")
-    is_expert = not getattr(site.weights[0], "allreduce", True)
-    if is_expert and getattr(site.module, "expert_parallel", False):
-        raise Unsupported(
-            f"{caller}: {path!r} has Megatron's expert parallelism, so this rank holds only some "
-            "of the experts. Use the adapter's keys in state_dict() on each rank."
-        )
 
 
 def _lost_training(model: nn.Module, pairs: Mapping[str, Pair]) -> Iterator[str]:

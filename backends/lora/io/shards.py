@@ -1,37 +1,59 @@
-"""Gathers and scatters an adapter that FSDP2 or tensor parallelism has split over ranks.
+"""How an adapter is spread over ranks: gathering it, scattering it, and its layers' global names.
 
 A fused weight's rows are made of segments, such as Q, K and V, or gate and up. A column-parallel
 rank holds a slice of each segment, so lora_b is gathered and scattered segment by segment.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from compat._backends.lora.adapter import Adapter
+from compat._backends.lora.frameworks import Framework, Segments
 from compat._backends.lora.io.storage import Pair
-from compat._backends.lora.sites import Site
-from compat._backends.lora.tensor_parallel import Split
+from compat._backends.lora.sites import Site, possible_sites, site_name
+from compat._backends.lora.tensor_parallel import expert_group
 from compat._te.objects import is_te
-from compat._utils.distributed import copy_into, is_sharded
+from compat._utils.distributed import all_gather_objects, copy_into, is_sharded
 
+_Value = TypeVar("_Value")
 _QUERY_KEY_VALUE = ("layernorm_qkv", "qkv")
 _KEY_VALUE = "key_value"
 
 
-class Segments(NamedTuple):
-    sizes: tuple[int, ...]  # in rows, on this rank
-    interleaved: bool = False  # whether they repeat for each GQA group
+class Stage:
+    """The layers that this rank holds, by their names in the whole model.
 
-    def sharded_sizes(self, rows: int) -> list[int]:
-        """Of the segments that are split over ranks. Interleaved ones are split as one."""
-        return [rows] if self.interleaved else list(self.sizes)
+    Creating it is a collective, if a pipeline or expert parallelism gives others to other ranks.
+    """
+
+    def __init__(self, model: nn.Module, framework: Framework) -> None:
+        self._framework, self._names = framework, framework.global_names(model)
+        self.groups = framework.stage_groups(model)
+        self.sites = self.renamed(possible_sites(model))
+        self.all_names = [name for names in self.gather(list(self.sites)) for name in names]
+
+    def renamed(self, by_local_name: Mapping[str, _Value]) -> dict[str, _Value]:
+        return {self.global_name(name): value for name, value in by_local_name.items()}
+
+    def global_name(self, name: str) -> str:
+        if name in self._names or not self._names:
+            return self._names.get(name, name)
+        module, _, part = name.rpartition(".")
+        return site_name(self._names[module], part)
+
+    def gather(self, value: _Value) -> list[_Value]:
+        """Every stage's value."""
+        return all_gather_objects(self.groups, value)
+
+    def segments_of(self, name: str) -> Segments:
+        return self._framework.segments_of(name, self.sites) or _segments_of(name, self.sites)
 
 
-def segments_of(name: str, sites: Mapping[str, Site]) -> Segments:
+def _segments_of(name: str, sites: Mapping[str, Site]) -> Segments:
     site, (parent, _, child) = sites[name], name.rpartition(".")
     attention, rows = sites[parent].module, site.shape[-2]
     if child in (*_QUERY_KEY_VALUE, _KEY_VALUE) and is_te(attention, "MultiheadAttention"):
@@ -50,39 +72,49 @@ def segments_of(name: str, sites: Mapping[str, Site]) -> Segments:
     return Segments((rows // count,) * count)
 
 
-def gather(adapter: Adapter, segments: Segments) -> Pair:
+def gather(site: Site, adapter: Adapter, segments: Segments) -> Pair:
     """The full lora_a and lora_b, on the CPU. Every rank that holds a shard must call this."""
     detached: list[Any] = [parameter.detach() for parameter in adapter.parameters]
     lora_a, lora_b = (matrix.full_tensor() if is_sharded(matrix) else matrix for matrix in detached)
     if (split := adapter.split) and split.column_parallel:
-        sizes = segments.sharded_sizes(len(lora_b))
-        by_rank = [shard.split(sizes) for shard in _all_gather(lora_b, split)]
-        lora_b = torch.cat([shard for segment in zip(*by_rank, strict=True) for shard in segment])
+        sizes = segments.sharded_sizes(lora_b.shape[-2])
+        by_rank = [shard.split(sizes, -2) for shard in _all_gather(lora_b, split.group)]
+        lora_b = torch.cat(
+            [shard for segment in zip(*by_rank, strict=True) for shard in segment], -2
+        )
     elif split:
-        lora_a = torch.cat(_all_gather(lora_a, split), 1)
+        lora_a = torch.cat(_all_gather(lora_a, split.group), -1)
+    if (group := expert_group(site)) is not None:
+        lora_a, lora_b = (torch.cat(_all_gather(matrix, group)) for matrix in (lora_a, lora_b))
     return Pair(lora_a.cpu(), lora_b.cpu())
 
 
 @torch.no_grad()
-def scatter(adapter: Adapter, segments: Segments, full: Pair) -> None:
+def scatter(site: Site, adapter: Adapter, segments: Segments, full: Pair) -> None:
     """Copy this rank's shards of the full lora_a and lora_b into the adapter."""
     lora_a, lora_b = full
+    if (group := expert_group(site)) is not None:
+        lora_a, lora_b = (matrix.chunk(group.size())[group.rank()] for matrix in full)
     if (split := adapter.split) and split.column_parallel:
-        sizes = [size * split.size for size in segments.sharded_sizes(len(lora_b) // split.size)]
-        lora_b = torch.cat([rows.chunk(split.size)[split.rank] for rows in lora_b.split(sizes)])
+        sizes = [size * split.size for size in segments.sharded_sizes(site.shape[-2])]
+        own = [rows.chunk(split.size, -2)[split.rank] for rows in lora_b.split(sizes, -2)]
+        lora_b = torch.cat(own, -2)
     elif split:
-        lora_a = lora_a.chunk(split.size, 1)[split.rank]
+        lora_a = lora_a.chunk(split.size, -1)[split.rank]
     for parameter, values in zip(adapter.parameters, (lora_a, lora_b), strict=True):
         copy_into(parameter, values)
+    for holder in adapter.holders:
+        vars(holder).pop("_has_no_values", None)
 
 
-def process_groups(adapter: Adapter) -> list[Any]:
+def process_groups(site: Site, adapter: Adapter) -> list[Any]:
     lora_a: Any = adapter.lora_a
     fsdp_groups = lora_a.device_mesh.get_all_groups() if is_sharded(lora_a) else []
-    return [*fsdp_groups, *([adapter.split.group] if adapter.split else [])]
+    others = (adapter.split and adapter.split.group, expert_group(site))
+    return [*fsdp_groups, *(group for group in others if group is not None)]
 
 
-def _all_gather(shard: Tensor, split: Split) -> list[Tensor]:
-    shards = [torch.empty_like(shard) for _ in range(split.size)]
-    dist.all_gather(shards, shard, split.group)
+def _all_gather(shard: Tensor, group: Any) -> list[Tensor]:
+    shards = [torch.empty_like(shard) for _ in range(group.size())]
+    dist.all_gather(shards, shard, group)
     return shards

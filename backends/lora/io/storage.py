@@ -100,7 +100,8 @@ def read_config(directory: Path) -> dict[str, Any]:
     return config
 
 
-def read_pairs(directory: Path, config: Mapping[str, Any]) -> dict[Entry, Pair]:
+def read_pairs(directory: Path, config: Mapping[str, Any]) -> tuple[dict[Entry, Pair], bool]:
+    """The tensors, and whether te-compat's first release wrote them."""
     tensors: defaultdict[Entry, dict[str, Tensor]] = defaultdict(dict)
     try:
         with _reading(directory / _TENSORS) as path, safe_open(path, "pt") as file:
@@ -122,7 +123,8 @@ def read_pairs(directory: Path, config: Mapping[str, Any]) -> dict[Entry, Pair]:
         raise InvalidValue(f"{directory} holds no tensors. Save the adapter again.")
     if lone := [entry.layer for entry, both in tensors.items() if len(both) < 2]:
         raise InvalidValue(f"{path} needs A and B for {lone[0]!r}, and has one. Save it again.")
-    return {entry: Pair(both["A"], both["B"]) for entry, both in tensors.items()}
+    pairs = {entry: Pair(both["A"], both["B"]) for entry, both in tensors.items()}
+    return pairs, _VERSION_KEY in metadata and _CONFIG_KEY not in metadata
 
 
 def _require_same_save(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from compat._backends.lora.adapter import Settings
-from compat._backends.lora.io.shards import segments_of
+from compat._backends.lora.io.shards import Stage
 from compat._backends.lora.io.storage import Pair
 from compat._backends.lora.sites import PLAIN_KEY, Site, parts_of
 from compat._backends.lora.targets import by_ending, endings_of
@@ -33,9 +33,9 @@ class _Piece(NamedTuple):
 
 
 class Unfused:
-    def __init__(self, layouts: Layouts, sites: Mapping[str, Site]) -> None:
-        _require_valid(layouts, sites)
-        self._layouts, self._sites = layouts, sites
+    def __init__(self, layouts: Layouts, stage: Stage) -> None:
+        _require_valid(layouts, stage.all_names)
+        self._layouts, self._stage, self._sites = layouts, stage, stage.sites
         self._renames = {key: new for key, new in layouts.items() if isinstance(new, str)}
 
     @property
@@ -163,7 +163,7 @@ class Unfused:
 
     def _known_sizes(self, name: str) -> list[int]:
         """The sizes of the segments that the module reports, over all ranks."""
-        site, segments = self._sites[name], segments_of(name, self._sites)
+        site, segments = self._sites[name], self._stage.segments_of(name)
         ranks = 1 if segments.interleaved else full_shape(site)[-2] // site.shape[-2]
         return [size * ranks for size in segments.sizes]
 
@@ -171,7 +171,7 @@ class Unfused:
         site, known = self._sites[name], self._known_sizes(name)
         if sizes == known:
             return
-        if segments_of(name, self._sites).interleaved and sum(known) < full_shape(site)[-2]:
+        if self._stage.segments_of(name).interleaved and sum(known) < full_shape(site)[-2]:
             raise InvalidValue(
                 f"`unfused` gives {name!r} segments of {sizes} rows, and its attention "
                 f"interleaves segments of {known}. Give a list of {len(known)} names."
@@ -206,7 +206,7 @@ def _stack_experts(
     return Pair(lora_a.double(), lora_b.double()), own
 
 
-def _require_valid(layouts: Layouts, sites: Mapping[str, Site]) -> None:
+def _require_valid(layouts: Layouts, sites: Sequence[str]) -> None:
     if not isinstance(layouts, Mapping):
         raise InvalidType(f"`unfused` maps the model's names to others; got {layouts!r}.")
     known = by_ending(sites if layouts else ())

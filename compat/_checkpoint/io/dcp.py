@@ -7,9 +7,10 @@ With `use_collectives=False` every rank writes an index of its own chunks, repli
 import io
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,17 @@ from compat._utils.lazy import Lazy
 ReadValues = Callable[[Any], Tensor]  # reads a chunk, and dequantizes it if it is TE's
 
 
+Bounds = list[tuple[int, int]]  # a start and a stop for each axis
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Chunked(Lazy):
+    """A tensor of which a box can be read alone, from the chunks that it touches."""
+
+    # Takes an index into the first axes, and the bounds in the others. Beyond the tensor are zeros.
+    read_box: Callable[[tuple[int, ...], Bounds], Tensor]
+
+
 class _Chunk(NamedTuple):
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
@@ -35,7 +47,7 @@ class _Chunk(NamedTuple):
     replicas: list[Region]  # the same chunk, as later ranks wrote it
 
     @property
-    def bounds(self) -> list[tuple[int, int]]:
+    def bounds(self) -> Bounds:
         return [(start, start + size) for start, size in zip(self.offsets, self.shape, strict=True)]
 
 
@@ -78,8 +90,8 @@ def read_distributed(
                 f"has chunks of {key!r} that overlap or leave a gap. Pass a folder with the files "
                 "of every rank, all from one save."
             )
-        assemble = partial(_assemble, folder, key, saved, reading, read_values)
-        entries[key] = Lazy(saved.shape, saved.dtype, assemble)
+        tensor = _Tensor(folder, key, saved, reading, read_values)
+        entries[key] = Chunked(saved.shape, saved.dtype, tensor.read, read_box=tensor.read_box)
     if differing:
         _warn_of_replicas(folder, differing)
     return entries
@@ -163,26 +175,66 @@ def _is_covered(shape: tuple[int, ...], chunks: list[_Chunk], budget: Budget) ->
     return not any(corners.values())
 
 
-def _assemble(
-    folder: Path, key: str, saved: _IndexEntry, reading: Reading, read_values: ReadValues
-) -> Tensor:
-    def read(chunk: _Chunk) -> Tensor:
-        allow_list = AllowList(reading.allow_list.also_allowed)
+@dataclass
+class _Tensor:
+    folder: Path
+    key: str
+    saved: _IndexEntry
+    reading: Reading
+    read_values: ReadValues
+
+    def __post_init__(self) -> None:
+        self._by_index = cache(self._index_chunks)
+
+    def read(self) -> Tensor:
+        if len(chunks := list(self.saved.chunks.values())) != 1:
+            return self.read_box((), [(0, size) for size in self.saved.shape])
+        self._check_replicas(chunks)
+        return self._read_chunk(chunks[0])
+
+    def read_box(self, index: tuple[int, ...], box: Bounds) -> Tensor:
+        bounds = [(at, at + 1) for at in index] + box
+        overlaps = [
+            (
+                chunk,
+                [
+                    (max(a, c), min(b, d))
+                    for (a, b), (c, d) in zip(bounds, chunk.bounds, strict=True)
+                ],
+            )
+            for chunk in self._by_index(len(index)).get(index, ())
+        ]
+        overlaps = [pair for pair in overlaps if all(start < stop for start, stop in pair[1])]
+        self._check_replicas([chunk for chunk, _ in overlaps])
+        with refusing(self.folder):
+            shape = [stop - start for start, stop in bounds]
+            out = torch.zeros(shape, dtype=self.saved.dtype, device="cpu")
+        for chunk, overlap in overlaps:
+            out[_within(overlap, bounds)] = self._read_chunk(chunk)[_within(overlap, chunk.bounds)]
+        return out.view(shape[len(index) :])
+
+    def _index_chunks(self, axes: int) -> dict[tuple[int, ...], list[_Chunk]]:
+        by_index = defaultdict(list)
+        for chunk in self.saved.chunks.values():
+            for index in itertools.product(*itertools.starmap(range, chunk.bounds[:axes])):
+                by_index[index].append(chunk)
+        return by_index
+
+    def _check_replicas(self, chunks: list[_Chunk]) -> None:
+        with refusing(self.folder):
+            is_different = any(map(_replicas_differ, chunks))
+        if is_different:
+            _warn_of_replicas(self.folder, [self.key])
+
+    def _read_chunk(self, chunk: _Chunk) -> Tensor:
+        allow_list = AllowList(self.reading.allow_list.also_allowed)
         with refusing(chunk.region.name), allow_list.enforced():
             found = _read_chunk(chunk.region, Reading(Budget(chunk.region.size), allow_list))
-            if (found.shape, found.dtype) != (chunk.shape, saved.dtype):
+            if (found.shape, found.dtype) != (chunk.shape, self.saved.dtype):
                 raise ValueError("a chunk is not what the index says")
-            return read_values(found)
+            return self.read_values(found)
 
-    chunks = list(saved.chunks.values())
-    with refusing(folder):
-        is_different = any(map(_replicas_differ, chunks))
-        shape = saved.shape if len(chunks) != 1 else ()
-        whole = torch.empty(shape, dtype=saved.dtype, device="cpu")
-    if is_different:
-        _warn_of_replicas(folder, [key])
-    if len(chunks) == 1:
-        return read(chunks[0])
-    for chunk in chunks:
-        whole[tuple(itertools.starmap(slice, chunk.bounds))] = read(chunk)
-    return whole
+
+def _within(inner: Bounds, outer: Bounds) -> tuple[slice, ...]:
+    pairs = zip(inner, outer, strict=True)
+    return tuple(slice(start - origin, stop - origin) for (start, stop), (origin, _) in pairs)

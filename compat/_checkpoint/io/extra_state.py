@@ -128,7 +128,7 @@ def _join_old_modes(modes: dict[str, Any], interpreter: Interpreter) -> dict[str
 def _read(node: Any, interpreter: Interpreter) -> torch.Tensor:
     tensor = interpreter.tensor(node)
     interpreter.reading.budget.spend(size=tensor.nbytes)
-    values: torch.Tensor = tensor.read().contiguous()
+    values: torch.Tensor = tensor.read()  # in its strides, which `with_experts_own_scales` needs
     return values
 
 

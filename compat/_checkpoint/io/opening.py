@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compat._checkpoint.io import dcp, portable
+from compat._checkpoint.io import dcp, megatron, portable
 from compat._checkpoint.io.entries import Entries, add, flatten
 from compat._checkpoint.io.extra_state import is_extra_state
 from compat._checkpoint.io.limits import Budget, refusing, warn
@@ -55,6 +55,7 @@ def open_checkpoint(path: PathLike, fnuz: bool | None, allow: str | Iterable[str
         raise InvalidType(f"`allow` takes dotted names, such as ['my.Config']; got {allow!r}.")
     given = as_path(path)
     with refusing(given):
+        given = megatron.latest_save(given) if given.is_dir() else given
         with AllowList(frozenset(names)).enforced() as allow_list:
             reader = _Reader(_main_files(given), allow_list)
             container, entries = reader.read()
@@ -169,7 +170,22 @@ class _Reader:
         state = dcp.read_distributed(
             indexes, interpreter.reading, lambda chunk: self.with_variant(chunk, "A chunk").read()
         )
-        return flatten(state, interpreter)
+        if (backend := self._megatron_backend()) is None:
+            return flatten(state, interpreter)
+        (common,) = state.pop(megatron.COMMON_KEY, [{}])
+        entries = flatten({megatron.BACKEND_KEY: backend} | common | state, interpreter)
+        if (path := folder / megatron.COMMON).is_file():
+            self.files.append(path)
+            entries = self._file(path)[1] | entries
+        return megatron.with_experts_own_scales(entries)
+
+    def _megatron_backend(self) -> Any:
+        if not (path := self._path.with_name(megatron.METADATA)).is_file():
+            return None
+        self.files.append(path)
+        with refusing(path):
+            metadata = read_json(Region.of_file(path))
+        return metadata.get(megatron.BACKEND_KEY) if isinstance(metadata, dict) else None
 
 
 def _checkpoint_is_fnuz(entries: Entries, given: bool | None) -> bool | None:

@@ -67,7 +67,8 @@ _PATTERNS = (
     rf"(transformer_engine_(torch|extensions)\.|{_TE})(DType|Float8BlockScaleTensorFormat)(\.\w+)?",
     rf"{_TE}\w+(Quantizer|Tensor|TensorBase|TensorStorage|QuantizerRole)",
     rf"{_TE}_make_(\w+_)?in_reduce_ex",
-    r"megatron\.core\.[\w.]*transformer_engine\.TEDelayedScaling",
+    # Megatron's recipe, its save plans, and the enums and configs in a run's `args`
+    r"megatron\.[\w.]+|signal\.Signals|torch\._C\.Generator|numpy\.dtypes\.\w+",
 )
 _ALLOWED = re.compile("|".join(_PATTERNS), re.ASCII)
 _LITERALS = {

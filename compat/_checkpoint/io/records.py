@@ -20,6 +20,8 @@ from compat._utils.lazy import Lazy
 
 _CYCLE = "<cycle>"  # stands for a reference to an object from inside itself
 _STEPS_PER_TENSOR = 10
+# Megatron puts this in the place of torch's `_load_from_bytes`.
+_MEGATRON_STORAGE = "megatron.core.safe_globals.safe_load_from_bytes"
 
 
 class _Visit(NamedTuple):
@@ -85,6 +87,8 @@ class Interpreter:
             return te_tensor(node, self.tensor)
         if node.name == OWN_WEIGHT:
             return self._quantized_weight(*node.args)
+        if node.name == _MEGATRON_STORAGE:
+            return self._storage(node)
         match node.name.rpartition(".")[2] if node.name.startswith(("torch.", "numpy.")) else "":
             # After the view come `requires_grad` and the backward hooks, which are not read.
             case "_rebuild_tensor" | "_rebuild_tensor_v2":

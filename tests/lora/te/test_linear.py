@@ -203,3 +203,29 @@ def test_use_te_goes_on_past_a_layer_that_it_must_leave():
 def test_use_te_refuses_a_model_on_the_cpu():
     with pytest.raises(NotImplementedError, match="move the model first"):
         compat.use_te(two_blocks())
+
+
+@pytest.mark.parametrize("by_hand", [False, True], ids=["to_empty", "as Automodel does"])
+def test_te_s_adapters_start_on_the_meta_device(by_hand, dirty_memory):
+    def patched(device):
+        model = two_blocks().to(device)
+        torch.manual_seed(1)
+        compat.apply_lora(model, ["up", "down"], adapters="te")
+        return model
+
+    model, expected = patched("meta"), patched("cuda")
+    if by_hand:
+        for module in model.modules():
+            for name, old in module.named_parameters(recurse=False):
+                new = torch.empty_like(old, device="cuda")
+                module._parameters[name] = torch.nn.Parameter(new, old.requires_grad)
+            getattr(module, "init_lora_weights", bool)("xavier")
+    else:
+        model.to_empty(device="cuda")
+    base = {key: value for key, value in expected.state_dict().items() if "lora" not in key}
+    model.load_state_dict(base, strict=False)
+    x = torch.randn(16, 32, device="cuda")
+    for each in (model, expected):
+        each(x).square().sum().backward()
+    for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
+        torch.testing.assert_close((ours, ours.grad), (theirs, theirs.grad))

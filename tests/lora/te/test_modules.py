@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
 import compat
@@ -228,6 +229,32 @@ def test_a_subclass_s_own_steps_stay_outside_the_adapter(kind):
     expected = results(lambda module, x: Reference()(module, x.flip(-1)).tanh(), module, x)
     assert max(error(found[name], expected[name]) for name in expected) < 0.05
     assert type(module) is Subclass
+
+
+@pytest.mark.parametrize("kind", LEAVES)
+def test_a_subclass_that_runs_its_own_gemm_is_adapted(kind):
+    """As Primus-Turbo's do."""
+
+    class OwnGemm(compat.resolve(kind)):
+        def forward(self, x, splits=None):
+            if kind == "GroupedLinear":
+                groups = enumerate(x.split(splits))
+                return torch.cat(
+                    [
+                        F.linear(rows, *(getattr(self, f"{n}{e}") for n in ("weight", "bias")))
+                        for e, rows in groups
+                    ]
+                )
+            if kind == "LayerNormLinear":
+                x = F.layer_norm(
+                    x, x.shape[-1:], self.layer_norm_weight, self.layer_norm_bias, self.eps
+                )
+            return F.linear(x, self.weight, self.bias)
+
+    if kind == "LayerNormMLP":
+        pytest.skip("its first update goes inside it")
+    module, x = trained(build(kind, cls=OwnGemm)), sample(kind)
+    assert max(errors_of(module, x).values()) < IN_BF16
 
 
 @pytest.mark.parametrize("kind", LEAVES)

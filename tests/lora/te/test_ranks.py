@@ -1,6 +1,5 @@
 """Tensor parallelism and FSDP2, on two processes that share one GPU over gloo."""
 
-from importlib.util import find_spec
 from itertools import product
 
 import pytest
@@ -168,56 +167,3 @@ def fully_sharded(folder):
 
 def test_fused_modules_patched_on_the_meta_device_train_under_fsdp2(tmp_path):
     on_two_ranks(fully_sharded, tmp_path)
-
-
-def megatron(folder):
-    from megatron.core import parallel_state
-    from megatron.core.extensions import transformer_engine as layers
-    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-    from megatron.core.transformer import TransformerConfig
-
-    parallel_state.initialize_model_parallel(2)
-    model_parallel_cuda_manual_seed(0)
-    sizes = {"num_layers": 1, "hidden_size": HIDDEN, "num_attention_heads": 8}
-    config = TransformerConfig(**sizes, tensor_model_parallel_size=2, params_dtype=torch.bfloat16)
-    options = {"config": config, "init_method": config.init_method, "bias": False}
-    options |= {"skip_bias_add": False, "is_expert": False}
-    model = nn.ModuleList(
-        [
-            layers.TELayerNormColumnParallelLinear(HIDDEN, INNER, gather_output=False, **options),
-            layers.TERowParallelLinear(INNER, HIDDEN, input_is_parallel=True, **options),
-        ]
-    )
-
-    def run():
-        hidden, no_bias = model[0](sample())
-        assert no_bias is None
-        return model[1](hidden.tanh())[0]
-
-    base = run()
-    compat.apply_lora(model, "all-linear")
-    torch.manual_seed(0)
-    with_large_updates(model)
-    compat.save_adapter(model, folder)
-    compat.load_adapter(model, folder)
-    adapted = run()
-    compat.merge_lora(model)
-    assert error(run(), adapted) < 0.02 < 0.5 < error(base, adapted)
-
-    whole = {"parallel_mode": "duplicated", "skip_weight_param_allocation": False}
-    assert compat.apply_lora(
-        layers.TELinear(HIDDEN, INNER, **whole, **options), "all-linear"
-    ).layers
-    options["is_expert"] = True
-    for experts in (
-        layers.TEColumnParallelGroupedLinear(2, HIDDEN, INNER, **options),
-        layers.TEColumnParallelLinear(HIDDEN, INNER, gather_output=False, **options),
-    ):
-        with pytest.raises(NotImplementedError, match="expert tensor parallelism"):
-            compat.apply_lora(experts, "all-linear")
-
-
-def test_megatron_s_own_layers(tmp_path):
-    if not find_spec("megatron"):
-        pytest.skip("needs megatron-core")
-    on_two_ranks(megatron, tmp_path)

@@ -1,0 +1,74 @@
+"""`use_experts`: finds each framework's experts, and hands them to its integration."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+
+from torch import nn
+
+from compat._backends.expert_modules import is_experts
+from compat._backends.grouped_gemm.api import requested_backend
+from compat._backends.integrations import automodel, transformers
+from compat._backends.integrations.megatron import experts as megatron
+from compat._quant.formats import weight_format
+from compat._utils.errors import InvalidValue, Unsupported
+from compat._utils.handle import Handle
+from compat._utils.modules import base_modules
+
+
+class ExpertsHandle(Handle):
+    """`converted` names the experts modules. `unfused` says why any does not run fused."""
+
+    def __init__(
+        self, undo: Callable[[], object], converted: tuple[str, ...], unfused: Mapping[str, str]
+    ) -> None:
+        super().__init__(undo)
+        self.converted, self.unfused = converted, unfused
+
+
+def use_experts(
+    model: nn.Module | None = None, *, backend: str = "auto", quantize: str | None = None
+) -> ExpertsHandle:
+    """Run the experts of a transformers, Megatron or Automodel model on the fused block.
+
+    `backend` is as in `grouped_mm`. `quantize` names a format in which transformers' experts are
+    then held, frozen. For those, or with no model, it makes `experts_implementation="compat"` known
+    to transformers.
+    """
+    requested_backend(backend)
+    if quantize is not None:
+        weight_format(quantize)
+    if model is None:
+        if backend != "auto":
+            raise InvalidValue(
+                "`backend` is kept on a model. Pass one, or set COMPAT_GROUPED_GEMM."
+            )
+        if quantize is not None:
+            raise InvalidValue("`quantize` changes a model's weights. Pass the model.")
+        transformers.register()
+        return ExpertsHandle(lambda: None, (), {})
+
+    modules = base_modules(model)
+    of_transformers, of_megatron, of_automodel = (
+        {name: module for name, module in modules.items() if recognizes(module)}
+        for recognizes in (is_experts, megatron.is_experts, automodel.is_experts)
+    )
+    if not (converted := (*of_transformers, *of_megatron, *of_automodel)):
+        raise InvalidValue(
+            f"{type(model).__name__} has no experts that go through transformers' registry, and "
+            "none of Megatron's or Automodel's. Either it is no MoE model, or its family joins the "
+            "registry in a later release, if at all."
+        )
+    if quantize is not None and (of_megatron or of_automodel):
+        raise Unsupported(
+            "`quantize` is for transformers' experts. Megatron and Automodel keep their own "
+            "parameters and checkpoints, so leave it out."
+        )
+    unfused: dict[str, str] = {}
+    with ExitStack() as restore:
+        reasons = {n: automodel.convert(m, backend, restore) for n, m in of_automodel.items()}
+        if of_transformers:
+            reasons |= transformers.convert(model, of_transformers, backend, quantize, restore)
+        unfused |= {name: why for name, why in reasons.items() if why}
+        for name, module in of_megatron.items():
+            megatron.convert(module, backend, name, unfused, restore)
+        return ExpertsHandle(restore.pop_all().close, converted, unfused)
