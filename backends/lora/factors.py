@@ -74,6 +74,15 @@ class Factors(nn.Module):
         return ", ".join(f"{key}={list(getattr(self, key).shape)}" for key in self._starts)
 
 
+def lacks_values(holder: nn.Module) -> bool:
+    return bool(getattr(holder, "_has_no_values", False))  # which a `te.Linear` may not have
+
+
+def mark_loaded(holder: Any) -> None:
+    if lacks_values(holder):
+        holder._has_no_values = False
+
+
 def as_te_linear(holder: Any) -> nn.Module:
     """A `te.Linear` with the holder's weight, which leaves the meta device as the holder would."""
     n, k = (weight := holder.weight).shape

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from compat._backends.lora.factors import lacks_values
 from compat._backends.lora.sites import ADAPTERS
 from compat._utils.compiling import constant_when_compiled
 from compat._utils.modules import base_modules, has_forward, unwrapped
@@ -191,7 +192,7 @@ def _after_forward(model: nn.Module, *_: Any) -> None:
 
 def _warn_if_uninitialized(layer: nn.Module) -> None:
     for holder in vars(layer)[ADAPTERS].holders():
-        if getattr(holder, "_has_no_values", False) and not next(holder.parameters()).is_meta:
+        if lacks_values(holder) and not next(holder.parameters()).is_meta:
             warnings.warn(
                 "A LoRA adapter has left the meta device by another way than to_empty, and may "
                 "hold uninitialized memory. Unless you have loaded it, call reset_parameters() on "

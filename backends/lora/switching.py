@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from compat._backends.lora import idle_warnings, save_warnings
 from compat._backends.lora.adapter import Adapters, adapted_layers, require_adapters
+from compat._backends.lora.factors import lacks_values
 from compat._backends.lora.frameworks import framework_in
 from compat._utils.distributed import reshard
 from compat._utils.errors import InvalidValue
@@ -118,7 +119,7 @@ def _initialize_adapters_too(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = type(model).initialize_weights(model, *args, **kwargs)
     for adapters in adapted_layers(model).values():
         for holder in adapters.holders():
-            if getattr(holder, "_has_no_values", False):
+            if lacks_values(holder):
                 holder.reset_parameters()
     return result
 

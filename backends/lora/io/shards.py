@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from compat._backends.lora.adapter import Adapter
+from compat._backends.lora.factors import mark_loaded
 from compat._backends.lora.frameworks import Framework, Segments
 from compat._backends.lora.io.storage import Pair
 from compat._backends.lora.sites import Site, possible_sites, site_name
@@ -104,7 +105,7 @@ def scatter(site: Site, adapter: Adapter, segments: Segments, full: Pair) -> Non
     for parameter, values in zip(adapter.parameters, (lora_a, lora_b), strict=True):
         copy_into(parameter, values)
     for holder in adapter.holders:
-        vars(holder).pop("_has_no_values", None)
+        mark_loaded(holder)
 
 
 def process_groups(site: Site, adapter: Adapter) -> list[Any]:

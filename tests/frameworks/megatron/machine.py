@@ -42,6 +42,7 @@ def prepare_rank():
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
         setattr(buffers, name, blocking(getattr(buffers, name)))
     torch.distributed.all_reduce = blocking(torch.distributed.all_reduce)
+    torch.compiler.set_stance("force_eager")  # Megatron compiles each of its small fusions
     fork = multiprocessing.get_context("fork")  # spawning a saver's helpers takes seconds
     torch.multiprocessing.get_context = lambda *_: fork
     if sys.version_info < (3, 12):
@@ -119,7 +120,6 @@ def pose_as_a_gpu():
         load(self, parameter, {"step": step} | tensors)
 
     DistributedOptimizer._set_main_param_and_optimizer_states = load_with_steps
-    torch.compiler.set_stance("force_eager")
 
 
 def building():

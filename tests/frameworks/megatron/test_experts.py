@@ -136,7 +136,6 @@ ACTIVATIONS = {
 
 def each_activation():
     models.start()
-    torch.compiler.set_stance("force_eager")
     for name, options in ACTIVATIONS.items():
         module = experts(**options)
         if not HAS_GPU:  # `SequentialMLP` recomputes nothing
