@@ -34,6 +34,23 @@ HF = {
     "5.27.1": "0.22.0",
 }
 OLDEST_HF, *_, NEWEST_HF = HF
+# Releases of Megatron Core, each with a TE that it supports, and the other frameworks' packages.
+FRAMEWORKS = {
+    "0.16.1": ("2.9.0", ()),
+    "0.21.0": (
+        "2.21.0",
+        (
+            "nvidia-resiliency-ext==0.7.1",  # for its asynchronous save
+            "nemo-automodel==0.7.0",
+            *("torchtitan==0.4.0", "spmd_types==0.3.1", "torch_remat==0.2.2"),
+        ),
+    ),
+}
+# Megatron's wheels are for Python 3.12 on Linux, but the tests use none of their compiled code.
+AS_PYTHON_3_12 = (
+    *("--python-version=3.12", "--only-binary=:all:"),
+    *("--platform=manylinux_2_28_x86_64", "--platform=manylinux_2_39_x86_64"),
+)
 PINS = ("-c", "ci/constraints.txt")
 TRITONS = {"oldest": ["triton==3.4.0"], "pinned": [*PINS, "triton"], "newest": ["triton==3.9.0"]}
 TE_NEEDS = ("einops", "importlib-metadata", "onnx", "onnxscript", "pydantic")
@@ -81,7 +98,13 @@ def tests(session):
     python=False,
     requires=[
         *("wheel", "slow", "references", "kernels(pinned)", "te_spread"),
-        *(f"hf({OLDEST_HF})", "hf_names", "remote_code", "coverage"),
+        *(
+            f"hf({OLDEST_HF})",
+            "hf_names",
+            "remote_code",
+        ),
+        *(f"frameworks({release})" for release in FRAMEWORKS),
+        "coverage",
     ],
 )
 def ci(session):
@@ -203,6 +226,26 @@ def remote_code(session):
         "tests/hf/remote_code/test_families.py",
     )
     session.run(*command, *session.posargs, env=CPU_VARIABLES | variables, external=True)
+
+
+@in_hf_env
+@nox.parametrize("megatron", list(FRAMEWORKS), ids=list(FRAMEWORKS))
+def frameworks(session, megatron):
+    """Inside Megatron Core, on the Python source of TE. With 0.21, Automodel and torchtitan too."""
+    (te_release, others), wheels = FRAMEWORKS[megatron], (session.cache_dir / "te").resolve()
+    site, te_root = (session.cache_dir / f"megatron-{megatron}").resolve(), wheels / te_release
+    install = ("pip", "install", "-q", "--no-deps", "--no-compile", "--upgrade", f"--target={site}")
+    packages = (*AS_PYTHON_3_12, f"megatron-core=={megatron}", *others)
+    run_in("torch_env", session, "python", "-m", *install, *packages)
+    run_in("torch_env", session, "python", "-m", "tools.te_installs", te_release, te_root)
+    run_in(
+        "hf_env",
+        session,
+        *("python", *PYTEST, "-m", ON_CPU, "--disable-warnings", "tests/frameworks"),
+        *session.posargs,
+        PYTHONPATH=f"{site}{os.pathsep}{te_root / 'site'}",
+        **CPU_VARIABLES,
+    )
 
 
 # On request only.

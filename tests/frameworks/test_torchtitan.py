@@ -4,9 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import compat
 from compat._selftest.suite import error
 
-pytest.importorskip("torchtitan")
+if not (compat.installed("torchtitan", ">=0.4") and compat.installed("torch", ">=2.13")):
+    pytest.skip("needs torchtitan 0.4, and a torch that it imports on", allow_module_level=True)
 from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe.moe import RoutedExperts
 from torchtitan.models.common.moe.token_dispatcher import LocalTokenDispatcher

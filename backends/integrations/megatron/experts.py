@@ -33,6 +33,10 @@ from compat._utils.wrapping import has_foreign_forward, set_wrapper
 _CONVERSION, _FOR_LORA = "_compat_conversion", "_compat_conversion_for_lora"
 _LAYERS = {"up": "linear_fc1", "down": "linear_fc2"}
 _QUICK_GELU_ALPHA = 1.702
+# Of one expert's forward pass. Above it, Megatron's host time hides behind its GEMMs, and cuBLAS's
+# are up to 4% faster than ours at the power limit. See `benchmarks/frameworks.py crossover`.
+_MAX_FLOPS = 2**36
+_FASTER = "at this many rows for each expert, its own GEMMs are faster"
 # What only Megatron's own forward does: by the attribute of the module, or of its config.
 _MODULE_OPTIONS = {
     "_with_fused_impl": "it runs on TE's op fuser",
@@ -127,7 +131,9 @@ def _forward(module: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any
     obstacle = conversion.obstacle or _obstacle_now(module)
     if not obstacle and (len(args) != 3 or any(value is not None for value in kwargs.values())):
         obstacle = "it was given more than its three positional arguments"
-    conversion.note(obstacle, is_foreseen=False)
+    if not obstacle and _is_slower(module, args[0], conversion.backend):
+        obstacle = _FASTER
+    conversion.note(obstacle, is_foreseen=obstacle is _FASTER)
     if obstacle or conversion.activation is None:
         return forward(*args, **kwargs)
 
@@ -238,6 +244,14 @@ def _obstacle_now(module: Any) -> str | None:
         if layer.training and any(adapter.settings.dropout for adapter in active):
             return "its adapters have dropout"
     return None
+
+
+def _is_slower(module: Any, x: Tensor, backend: str) -> bool:
+    """Only in full training. Megatron's path would run any adapters as GEMMs of their own."""
+    up, down = module.linear_fc1.weight0, module.linear_fc2.weight0
+    is_large = 2 * len(x) * (up.numel() + down.numel()) > _MAX_FLOPS * module.num_local_experts
+    is_full = up.requires_grad and _FOR_LORA not in vars(module)
+    return is_large and is_full and x.is_cuda and requested_backend(backend) == "auto"
 
 
 def _activation_of(module: Any, device: torch.device) -> Activation | None:

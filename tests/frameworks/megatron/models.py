@@ -200,6 +200,7 @@ class Trainer:
     def step(self, number):
         """The loss over all ranks, and the gradients' norm."""
         model, group = self.model, parallel_state.get_data_parallel_group()
+        model.module.set_is_first_microbatch()
         model.zero_grad_buffer()
         self.optimizer.zero_grad()
         total = torch.zeros((), device=DEVICE)

@@ -1,10 +1,12 @@
 """`use_experts` on `TEGroupedMLP`. With no GPU, the reference is Megatron's `SequentialMLP`."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import compat
 from compat._selftest.suite import error
@@ -34,15 +36,29 @@ def flat(gradients):
     return [torch.cat([gradients[name].flatten() for name in names]) for names in (experts, others)]
 
 
+def with_fixed_choices(model):
+    """In BF16, a token near a tie changes experts, which would hide any smaller difference."""
+    generator = torch.Generator().manual_seed(0)
+    preferred = torch.rand(4 * models.LENGTH, models.EXPERTS, generator=generator).argsort() < 2
+    for layer in model.decoder.layers:
+
+        def gating(x, earlier=layer.mlp.router.gating):
+            logits = earlier(x)
+            return logits + 20 * preferred[: x[..., 0].numel()].to(x.device).view_as(logits)
+
+        layer.mlp.router.gating = gating
+    return model
+
+
 def follows_megatron(sizes, options):
     models.start(**sizes)
-    model = models.build(**options)
+    model, reference = (with_fixed_choices(models.build(g, **options)) for g in (True, HAS_GPU))
     keys = list(model.state_dict())
     handle = compat.use_experts(model)
     assert handle.converted == tuple(f"decoder.layers.{n}.mlp.experts" for n in range(2))
     assert list(model.state_dict()) == keys
-    ours, stock = models.Trainer(model), models.Trainer(models.build(grouped=HAS_GPU, **options))
-    losses, limit = [], 0.08 if HAS_GPU else 1e-4
+    ours, stock = models.Trainer(model), models.Trainer(reference)
+    losses, limit = [], 0.05 if HAS_GPU else 1e-4
     for step in range(20 if HAS_GPU else 6):
         (loss, norm), (expected_loss, expected_norm) = ours.step(step), stock.step(step)
         assert loss == pytest.approx(expected_loss, rel=limit / 10)
@@ -50,10 +66,12 @@ def follows_megatron(sizes, options):
         errors = list(map(error, flat(ours.gradients), flat(stock.gradients)))
         assert max(errors) < limit, (step, errors)
         losses.append(loss)
+        print(f"Step {step}: loss {loss:.4f} and {expected_loss:.4f}, errors {errors}")
     assert losses[-1] < losses[0] - 0.1
     assert not (HAS_GPU and handle.unfused)
 
 
+PADDED = {"moe_expert_capacity_factor": 2.0, "moe_pad_expert_input_to_capacity": True}
 RECOMPUTE = {
     "recompute_granularity": "full",
     "recompute_method": "uniform",
@@ -66,7 +84,7 @@ RECOMPUTE = {
     [
         pytest.param(1, {}, {}, id="one rank"),
         pytest.param(2, {"ep": 2}, {}, id="expert parallel"),
-        pytest.param(2, {"ep": 2}, RECOMPUTE, id="recomputed"),
+        pytest.param(2, {"ep": 2}, RECOMPUTE | PADDED, id="recomputed and padded"),
         pytest.param(2, {"tp": 2, "etp": 2}, {}, id="expert tensor parallel"),
     ],
 )
@@ -167,15 +185,13 @@ def accumulation():
             assert all(
                 w.grad is not None and w.grad_added_to_main_grad for w in module.parameters()
             )
-        with torch.utils.flop_counter.FlopCounterMode(display=False):  # which takes the operators
+        with FlopCounterMode(display=False):  # which takes the operators
             call(module, [4, 4, 4, 4])
         call(reference, [4, 4, 4, 4])
         assert_close([wgrads(module, "main_grad")], [wgrads(reference) + 1], dtype)
 
 
 def test_wgrads_are_added_to_main_grad():
-    import torch.utils.flop_counter  # noqa: F401
-
     on_ranks(1, accumulation)
 
 
@@ -231,7 +247,8 @@ def left_to_megatron():
                 call(module, [16, 16, 16, 16])
             assert seen == [(64, models.HIDDEN)]
             assert "linear_fc1 has hooks" in handle.unfused[""]
-        with warnings.catch_warnings(action="error", category=UserWarning):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
             assert torch.equal(call(module, [16, 16, 16, 16])[0], ours[0])
         assert not handle.unfused
         if HAS_GPU:
@@ -247,3 +264,23 @@ def left_to_megatron():
 
 def test_what_the_block_cannot_do_stays_with_megatron_and_the_handle_says_why():
     on_ranks(1, left_to_megatron)
+
+
+def by_size():
+    models.start()
+    module, reference = experts(), experts()
+    handle = compat.use_experts(module)
+    for each in (module, reference):
+        each.linear_fc1.fuse_wgrad_accumulation = each.linear_fc2.fuse_wgrad_accumulation = True
+        for weight in each.parameters():
+            weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    with mock.patch("compat._backends.integrations.megatron.experts._MAX_FLOPS", 2**20):
+        for rows, is_large in ((16, False), (256, True), (16, False)):
+            assert_close(call(module, [rows] * 4), call(reference, [rows] * 4))
+            assert ("GEMMs are faster" in handle.unfused.get("", "")) == is_large
+    assert_close([wgrads(module, "main_grad")], [wgrads(reference, "main_grad")])
+
+
+@pytest.mark.gpu
+def test_large_groups_go_to_megatron_and_no_microbatch_is_lost_in_between():
+    on_ranks(1, by_size)

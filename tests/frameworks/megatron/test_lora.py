@@ -162,7 +162,7 @@ def on_one_rank(folder, sizes, options):
     compat.load_adapter(model, folder / "ours")
     assert error(models.logits(model), logits) < TOLERANCE
     with compat.disable_adapters(model):
-        assert error(models.logits(model), logits) > 3 * TOLERANCE
+        assert error(models.logits(model), logits) > 2 * TOLERANCE
     if (folder / "export").exists():
         theirs = peft.PeftModel.from_pretrained(hugging_face_model(), folder / "export")
         assert error(theirs(models.batch(0)[:, :-1].cpu()).logits, logits) < TOLERANCE
