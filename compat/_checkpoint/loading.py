@@ -41,7 +41,8 @@ class LoadReport:
     unexpected: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        by_change = defaultdict(list, {f"outside {self.prefix!r}, so ignored": self.ignored})
+        model = repr(self.prefix) if self.prefix else "the model"
+        by_change = defaultdict(list, {f"outside {model}, so ignored": self.ignored})
         for key, change in self.converted.items():
             by_change[change].append(key)
         by_change |= {"missing": self.missing, "unexpected": self.unexpected}
