@@ -4,6 +4,7 @@ Their weights are `[E,H,2I]` and `[E,I,H]`, and DTensors under expert parallelis
 tokens stays Automodel's: only the computation between its two halves is replaced.
 """
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from compat._backends.grouped_gemm.api import requested_backend
 from compat._backends.grouped_gemm.arguments import as_offsets
 from compat._backends.lora.adapter import adapters_of
 from compat._backends.lora.forwards import cat_ranks
-from compat._backends.lora.frameworks import Framework, framework_of
+from compat._backends.lora.frameworks import ROUTER_BIAS, Framework, framework_of
 from compat._backends.lora.sites import Kind, Site
 from compat._backends.lora.subclasses import Forward
 from compat._backends.lora.update import Updates
@@ -43,7 +44,7 @@ def is_experts(module: nn.Module) -> bool:
 
 def convert(module: Any, backend: str, restore: ExitStack) -> str | None:
     """Put the module on the block, if that can do what it does. Returns why it is not fused."""
-    if why := _obstacle(module) or (module.use_mxfp8 and "it computes in MXFP8"):
+    if why := _obstacle(module):
         return f"it stays on Automodel's path: {why}"
     restore.callback(forget_unused_activation, module)
     if not isinstance(activation := _activation_of(module), Activation):
@@ -79,7 +80,7 @@ class Automodel(Framework):
     def obstacle(self, site: Site) -> str | None:
         if not is_experts(site.module):
             return None
-        if why := _obstacle(site.module) or (site.module.use_mxfp8 and "it computes in MXFP8"):
+        if why := _obstacle(site.module):
             return f"{why}. {_REMEDY}, and without Automodel's own adapters"
         return None
 
@@ -96,6 +97,10 @@ class Automodel(Framework):
             else None
         )
 
+    def file_warnings(self, model: nn.Module, is_loading: bool) -> Iterator[str]:
+        if not is_loading and any(getattr(m, "bias_update_factor", 0) for m in model.modules()):
+            yield ROUTER_BIAS.format("e_score_correction_bias", "gate_bias_update_factor")
+
 
 def _obstacle(module: Any) -> str | None:
     known = (
@@ -103,6 +108,8 @@ def _obstacle(module: Any) -> str | None:
     )
     if not any(type(module).forward is cls.forward for cls in known):
         return f"{type(module).__name__} has weights or a forward of its own"
+    if module.use_mxfp8:
+        return "it computes in MXFP8"
     return "something has replaced its forward" if has_foreign_forward(module) else None
 
 

@@ -6,7 +6,7 @@ only when one of its framework's modules turns up.
 
 import functools
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
@@ -21,6 +21,10 @@ _INTEGRATIONS = {  # by the package that defines a module's class
     "megatron.core.": "compat._backends.integrations.megatron.lora:Megatron",
     "nemo_automodel.": "compat._backends.integrations.automodel:Automodel",
 }
+ROUTER_BIAS = (
+    "save_adapter saves adapters only, but training has also moved the routers' {}, without which "
+    "the adapter gives other outputs. Save those buffers too, or train with {}=0."
+)
 
 
 class Segments(NamedTuple):
@@ -78,8 +82,12 @@ class Framework:
     def follow_adapters(self, model: nn.Module) -> None:
         """Called whenever adapters have been added, removed or switched."""
 
-    def before_file_access(self, model: nn.Module, is_loading: bool) -> None:
-        """Called before adapters' values are saved or loaded."""
+    def gather_adapters(self, model: nn.Module) -> None:
+        """Finish any communication that the adapters' values still wait for after a step."""
+
+    def file_warnings(self, model: nn.Module, is_loading: bool) -> Iterable[str]:
+        """What saving or loading an adapter file would lose."""
+        return ()
 
     def global_names(self, model: nn.Module) -> Mapping[str, str]:
         """Each module's name in the whole model, where that differs from this rank's."""

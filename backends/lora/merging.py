@@ -19,6 +19,7 @@ from compat._backends.lora.adapter import (
     named_adapters,
     require_adapters,
 )
+from compat._backends.lora.frameworks import framework_in
 from compat._backends.lora.sites import Site
 from compat._backends.lora.switching import activate, remove_unused_hooks, unfreeze_base
 from compat._backends.lora.update import Update
@@ -136,6 +137,7 @@ def _plan_merge(model: nn.Module) -> dict[nn.Module, _SiteUpdates]:
             "merge_lora: no adapter is active. Call set_adapter, and leave disable_adapters."
         )
     reshard(model)
+    framework_in(model).gather_adapters(model)
     sites: _SiteUpdates = {}
     for name in names:
         for path, (site, adapter) in named_adapters(model, name).items():

@@ -60,13 +60,14 @@ def disable_adapters(model: nn.Module) -> Handle:
 
 def activate(model: nn.Module, names: Collection[object]) -> None:
     reshard(model)
+    (framework := framework_in(model)).gather_adapters(model)  # while those that trained still do
     for adapters in adapted_layers(model).values():
         adapters.activate(names)
         for name, parts in adapters.by_name.items():
             for adapter in parts.values():
                 for parameter in adapter.parameters:
                     parameter.requires_grad_(name in names)
-    framework_in(model).follow_adapters(model)
+    framework.follow_adapters(model)
     idle_warnings.watch(model)
     save_warnings.guard_save_pretrained(model)
     for module in model.modules():

@@ -130,16 +130,20 @@ def _te_hooks(module: nn.Module, history_len: int | None) -> dict[str, Any]:
         "register_parameter": partial(_register_parameter, module),
     }
     if hasattr(type(module), "sharded_state_dict"):
-        hooks["sharded_state_dict"] = partial(_sharded_state_dict, module.sharded_state_dict)
+        hooks["sharded_state_dict"] = partial(
+            _sharded_state_dict, module, module.sharded_state_dict
+        )
     return hooks
 
 
-def _sharded_state_dict(earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
-    warnings.warn(
-        "Megatron's sharded_state_dict expects TE's own pickled _extra_state, which "
-        "install_state_dict_hooks replaces, so its checkpoint may not load. Undo the hooks first.",
-        stacklevel=2,
-    )
+def _sharded_state_dict(module: nn.Module, earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if "get_extra_state" in vars(module):  # LoRA's method may still call this after an undo
+        warnings.warn(
+            "Megatron's sharded_state_dict expects TE's own pickled _extra_state, which "
+            "install_state_dict_hooks replaces, so its checkpoint may not load. Undo the hooks "
+            "first.",
+            stacklevel=2,
+        )
     return earlier(*args, **kwargs)
 
 

@@ -79,7 +79,7 @@ class ModelLoad:
     """A planned load. Building it runs every check, and only `apply` changes the model."""
 
     def __init__(self, model: nn.Module, opened: Opened, strict: bool, prefix: str | None) -> None:
-        self._model = model = megatron.without_wrappers(model)
+        self._model = model = megatron.inner_model(model)
         self._targets = model_entries(model)
         entries = {without_wrappers(key): entry for key, entry in opened.entries.items()}
         tensors = {

@@ -10,7 +10,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from compat._checkpoint.io.dcp import Chunked
@@ -23,18 +22,39 @@ from compat._utils.lazy import Lazy
 from compat._utils.modules import ADAPTER_CHILDREN, unwrapped
 
 _LATER_EXPERT = re.compile(rf"(.*{KEY})\d+")  # a grouped layer lists a state for each expert
+_DDP_MODULE = "megatron.core.distributed.distributed_data_parallel"
+_NUMBER = re.compile(r"\b\d+\b")
+_LAYER = re.compile(r".*?\blayers\.(\d+\.)?")  # one layer, or all that are stacked
 _LEAF = re.compile(rf"\.(?:(?:{'|'.join(ADAPTER_CHILDREN)})\..*|[^.]*)$")
 
 
-def without_wrappers(model: nn.Module) -> nn.Module:
+def inner_model(model: nn.Module) -> nn.Module:
     """The model inside Megatron's DDP and `Float16Module`, whose state has its keys."""
     is_megatrons = any(cls.__module__.startswith("megatron.") for cls in type(model).__mro__)
     inner = getattr(model, "module", None) if is_megatrons else None
-    return without_wrappers(inner) if isinstance(inner, nn.Module) else model
+    return inner_model(inner) if isinstance(inner, nn.Module) else model
 
 
 def is_sharded_for(model: nn.Module, entries: Entries) -> bool:
-    return BACKEND_KEY in entries and hasattr(unwrapped(model), "sharded_state_dict")
+    if BACKEND_KEY not in entries:
+        return False
+    if isinstance(model, nn.ModuleList) and any(hasattr(m, "sharded_state_dict") for m in model):
+        raise InvalidValue("Load a Megatron checkpoint into each virtual pipeline stage in turn.")
+    return hasattr(unwrapped(model), "sharded_state_dict")
+
+
+def is_ddp_hook(hook: object) -> bool:
+    """With `overlap_param_gather`, its DDP finishes gathering parameters in a forward pre-hook."""
+    return getattr(hook, "__module__", None) == _DDP_MODULE
+
+
+def gather_warning(model: nn.Module) -> Iterator[str]:
+    if any(map(is_ddp_hook, model._forward_pre_hooks.values())):
+        yield (
+            "With Megatron's overlap_param_gather, other ranks' updates arrive only in the next "
+            "forward pass, so this can save stale values. Call its DDP's "
+            "disable_forward_pre_hook() first."
+        )
 
 
 def optimizer_warning(parameters: Iterable[Tensor]) -> Iterator[str]:
@@ -80,18 +100,37 @@ def unstack(model: Any, saved: Entries, prefix: str) -> Unstacked:
     if not any(map(_is_adapter, saved)):
         result.new_adapters = [key.removeprefix(prefix) for key in sharded if _is_adapter(key)]
 
-    # Among several ranks, a module that this one lacks may be another's.
     own = {prefix + name for name, _ in unwrapped(model).named_children()}
-    owners, is_whole = {_LEAF.sub("", key) for key in used}, dist.get_world_size() == 1
+    is_anothers = _of_other_ranks(getattr(unwrapped(model), "config", None), used)
     ignored: dict[str, None] = {}
     for key, entry in saved.items():
         root = prefix + key.removeprefix(prefix).partition(".")[0].partition("/")[0]
         if root not in own:
             ignored[root] = None
-        elif is_tensor(entry) and key not in used and (is_whole or _LEAF.sub("", key) in owners):
+        elif is_tensor(entry) and key not in used and not is_anothers(key):
             result.entries.setdefault(key, entry)
     result.ignored = list(ignored)
     return result
+
+
+def _of_other_ranks(config: Any, used: set[str]) -> Callable[[str], bool]:
+    """Tells whether a key that this rank has not used may be another stage's or other experts'."""
+    has_stages = getattr(config, "pipeline_model_parallel_size", 1) > 1
+    shares_experts = getattr(config, "expert_model_parallel_size", 1) > 1
+
+    def owner(key: str) -> str:
+        return layer[0] if (layer := _LAYER.match(key)) else _LEAF.sub("", key)
+
+    owners, patterns = set(map(owner, used)), {_NUMBER.sub("", key) for key in used}
+
+    def is_anothers(key: str) -> bool:
+        is_unstacked = "/" in key  # an adapter of one layer or expert
+        if has_stages and (is_unstacked or owner(key) not in owners):
+            return True
+        is_like_ours = is_unstacked or _NUMBER.sub("", key) in patterns
+        return shares_experts and ".experts." in key and is_like_ours
+
+    return is_anothers
 
 
 def _is_adapter(key: str) -> bool:

@@ -1,5 +1,6 @@
 """`save_checkpoint`: writes a model's state as a portable checkpoint, from one rank or many."""
 
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from compat._checkpoint import megatron
 from compat._checkpoint.io import portable
 from compat._checkpoint.io.extra_state import is_extra_state
 from compat._checkpoint.io.limits import warn
@@ -40,7 +42,10 @@ def save_checkpoint(model: nn.Module, path: PathLike) -> None:
     every rank calls and the first writes. A rank whose parameters would replace another rank's
     writes beside the path, and warns.
     """
+    model = megatron.inner_model(model)
     destination, state = as_path(path), model_entries(model)
+    for message in megatron.gather_warning(model):
+        warnings.warn(message, stacklevel=2)
     sharded = {id(value): value for value in state.values() if is_sharded(value)}
     groups = [group for value in sharded.values() for group in value.device_mesh.get_all_groups()]
     is_writer = is_first_rank(groups)

@@ -146,7 +146,8 @@ def _build(
 ) -> dict[str, Any]:
     """B's rows in pieces of one size, as a regular grid needs, each at its place in its segment.
 
-    B itself comes along, to be kept if the checkpoint has no adapter.
+    Each is contiguous, since a fully parallel load broadcasts into it. B itself comes along, to be
+    kept if the checkpoint has no adapter.
     """
     *experts, (axis, rank, ranks) = placement.offsets
     size, indices = math.gcd(*segments), list[int]()
@@ -157,7 +158,7 @@ def _build(
     for number, (index, rows) in enumerate(zip(indices, lora_b.split(size, axis), strict=True)):
         offsets = [*experts, (axis, index, ranks * len(indices))]
         pieces[str(number)] = _sharded_tensor(
-            key, rows, _Placement(placement.stacks, offsets, replica_id)
+            key, rows.contiguous(), _Placement(placement.stacks, offsets, replica_id)
         )
     return pieces
 

@@ -16,21 +16,19 @@ from torch import Tensor, nn
 from compat._backends.activations import Activation, recognize
 from compat._backends.grouped_gemm.api import requested_backend
 from compat._backends.grouped_gemm.arguments import as_offsets
-from compat._backends.integrations.megatron.layers import (
-    gather_parameters,
-    is_ddp_hook,
-    megatron_classes,
-)
+from compat._backends.integrations.megatron.layers import gather_parameters, megatron_classes
 from compat._backends.lora.adapter import adapters_of
 from compat._backends.lora.forwards import cat_ranks
 from compat._backends.lora.subclasses import Forward
 from compat._backends.moe.block import run_sorted, why_unfused
 from compat._backends.moe.operands import Accumulation, Experts, Projection
+from compat._checkpoint.megatron import is_ddp_hook
 from compat._te.objects import fp8_is_enabled
 from compat._utils.handle import set_attribute
 from compat._utils.wrapping import has_foreign_forward, set_wrapper
 
 _CONVERSION, _FOR_LORA = "_compat_conversion", "_compat_conversion_for_lora"
+_CLASSES = {"TEGroupedMLP", "GroupedMLP", "SequentialMLP"}
 _LAYERS = {"up": "linear_fc1", "down": "linear_fc2"}
 _QUICK_GELU_ALPHA = 1.702
 # Of one expert's forward pass. Above it, Megatron's host time hides behind its GEMMs, and cuBLAS's
@@ -87,11 +85,7 @@ class _Conversion:
 
 
 def is_experts(module: nn.Module) -> bool:
-    return (
-        not megatron_classes(module)
-        .keys()
-        .isdisjoint(("TEGroupedMLP", "GroupedMLP", "SequentialMLP"))
-    )
+    return not _CLASSES.isdisjoint(megatron_classes(module))
 
 
 def convert(
@@ -213,10 +207,7 @@ def _obstacle(module: Any) -> str | None:
     for owner, options in ((module, _MODULE_OPTIONS), (config, _CONFIG_OPTIONS)):
         if why := next((why for name, why in options.items() if getattr(owner, name, None)), None):
             return why
-    if (
-        config.moe_pad_expert_input_to_capacity
-        and getattr(config, "cuda_graph_impl", "none") != "none"
-    ):
+    if config.moe_pad_expert_input_to_capacity and config.cuda_graph_impl != "none":
         return "a CUDA graph captures it, with counts that are on the CPU"
     for part, name in ((module, "TEGroupedMLP"), *((layer, "TEGroupedLinear") for layer in layers)):
         stock = megatron_classes(part).get(name)
@@ -266,10 +257,8 @@ def _activation_of(module: Any, device: torch.device) -> Activation | None:
     device = device if module.config.use_te_activation_func else torch.device("cpu")
 
     def activate(preact: Tensor) -> Tensor:
-        counts, probs = torch.tensor([len(preact)], device="cpu"), preact.new_ones(len(preact))
-        hidden: Tensor = type(module).forward(
-            stand_in, preact.to(device), counts, probs.to(device)
-        )[0]
+        x, counts = preact.to(device), torch.tensor([len(preact)], device="cpu")
+        hidden: Tensor = type(module).forward(stand_in, x, counts, x.new_ones(len(x)))[0]
         return hidden.cpu()
 
     if module.config.use_te_activation_func and device.type != "cuda":

@@ -11,6 +11,7 @@ from compat._backends.lora.sites import Kind
 from compat._backends.lora.subclasses import Forward
 from compat._backends.lora.tensor_parallel import Split
 from compat._backends.lora.update import Updates
+from compat._checkpoint.megatron import is_ddp_hook
 from compat._registry.symbols import resolve
 
 _LOCAL_KINDS: tuple[Kind, ...] = ("ColumnParallelLinear", "RowParallelLinear")
@@ -20,7 +21,6 @@ _COLUMN = {
     "TEColumnParallelGroupedLinear",
 }
 _ROW = {"TERowParallelLinear", "TERowParallelGroupedLinear"}
-_DDP_MODULE = "megatron.core.distributed.distributed_data_parallel"
 
 
 def megatron_classes(module: object) -> dict[str, Any]:
@@ -97,9 +97,6 @@ def gather_parameters(modules: Iterable[nn.Module]) -> None:
     """
     for module in modules:
         for hook in module._forward_pre_hooks.values():
-            if is_ddp_hook(hook):
+            # It asserts that what trained when DDP was built still does.
+            if is_ddp_hook(hook) and next(module.parameters(recurse=False)).requires_grad:
                 hook(module, ())
-
-
-def is_ddp_hook(hook: object) -> bool:
-    return getattr(hook, "__module__", None) == _DDP_MODULE

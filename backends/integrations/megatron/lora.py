@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from compat._backends.integrations.megatron import checkpoints, experts, layers
 from compat._backends.integrations.megatron.layers import gather_parameters, megatron_classes
 from compat._backends.lora.adapter import adapted_layers, adapters_of
-from compat._backends.lora.frameworks import Framework, Segments
+from compat._backends.lora.frameworks import ROUTER_BIAS, Framework, Segments
 from compat._backends.lora.sites import Kind, Site, kind_of, possible_sites, site_name
 from compat._backends.lora.subclasses import Forward
 from compat._backends.lora.tensor_parallel import Split, parallel_mode
@@ -58,12 +58,9 @@ class Megatron(Framework):
             heads = (*[queries] * (1 + getattr(config, "attention_output_gate", False)), 1, 1)
             return Segments(tuple(count * config.kv_channels for count in heads), interleaved=True)
         sizes = _checkpoint_segments(name, sites)
-        if (
-            len(sizes) == 2
-            and "TEGroupedMLP" in classes
-            and (size := getattr(parent.config, "moe_mlp_glu_interleave_size", None))
-        ):
-            return Segments((size, size), interleaved=True)
+        if len(sizes) == 2 and "TEGroupedMLP" in classes:
+            block = getattr(parent.config, "moe_mlp_glu_interleave_size", None)
+            return Segments((block, block), interleaved=True) if block else Segments(sizes)
         return Segments(sizes) if sizes else None
 
     def is_head(self, name: str) -> bool:
@@ -88,32 +85,25 @@ class Megatron(Framework):
             else:
                 checkpoints.stop_listing_adapters(module)
         _warn_if_ddp_misses_any(model)
-        chunks: list[Any] = list(filter(_is_chunk, model.modules()))
-        if (
-            any(unstacked.values())
-            and _pipeline_groups(model)
-            and not chunks[0].config.hetereogenous_dist_checkpoint
-        ):
-            warnings.warn(
-                "The layers have different adapters, and Megatron's checkpoints stack each over "
-                "all pipeline stages, so its save can fail. Set hetereogenous_dist_checkpoint=True "
-                "in the config, or keep the adapters with save_adapter.",
-                stacklevel=5,
-            )
+        if any(unstacked.values()) and _pipeline_groups(model):
+            _warn_of_uneven_stages(next(filter(_is_chunk, model.modules())))
 
-    def before_file_access(self, model: nn.Module, is_loading: bool) -> None:
-        holders = [h for adapters in adapted_layers(model).values() for h in adapters.holders()]
-        gather_parameters(holders)
-        for message in (
-            optimizer_warning(p for h in holders for p in h.parameters()) if is_loading else ()
-        ):
-            warnings.warn(message, stacklevel=3)
+    def gather_adapters(self, model: nn.Module) -> None:
+        for adapters in adapted_layers(model).values():
+            gather_parameters(adapters.holders())
+
+    def file_warnings(self, model: nn.Module, is_loading: bool) -> Iterator[str]:
+        if is_loading:
+            yield from optimizer_warning(p for p in model.parameters() if p.requires_grad)
+            return
+        routers: list[Any] = [m for m in model.modules() if getattr(m, "enable_expert_bias", False)]
+        if routers and routers[0].config.moe_router_bias_update_rate:
+            yield ROUTER_BIAS.format("expert_bias", "moe_router_bias_update_rate")
         chunks = [module for module in model.modules() if _is_chunk(module)]
-        if not is_loading and chunks and len(chunks) < _number_of_chunks(chunks[0]):
-            warnings.warn(
+        if chunks and len(chunks) < _number_of_chunks(chunks[0]):
+            yield (
                 "save_adapter got only some of this rank's virtual pipeline stages, so the file "
-                "lacks the others. Pass torch.nn.ModuleList(model) with all of them.",
-                stacklevel=3,
+                "lacks the others. Pass torch.nn.ModuleList(model) with all of them."
             )
 
     def global_names(self, model: nn.Module) -> Mapping[str, str]:
@@ -185,18 +175,24 @@ def _gather_adapters(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs
 def _start_the_graph(_: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
     """Megatron's recomputation gives no gradients inside a layer whose input needs none."""
     out: Tensor = forward(*args, **kwargs)
-    return (
-        out.detach().requires_grad_() if torch.is_grad_enabled() and not out.requires_grad else out
-    )
+    return out if out.requires_grad else out.detach().requires_grad_(torch.is_grad_enabled())
+
+
+def _warn_of_uneven_stages(chunk: Any) -> None:
+    if not chunk.config.hetereogenous_dist_checkpoint:
+        warnings.warn(
+            "The layers have different adapters, and Megatron's checkpoints stack each over all "
+            "pipeline stages, so its save can fail. Set hetereogenous_dist_checkpoint=True in the "
+            "config, or keep the adapters with save_adapter.",
+            stacklevel=6,
+        )
 
 
 def _warn_if_ddp_misses_any(model: nn.Module) -> None:
     # DDP marks what trains when it wraps the model.
-    is_known = [
-        hasattr(p, "grad_added_to_main_grad") for p in model.parameters() if p.requires_grad
-    ]
-    is_wrapped = any(hasattr(p, "grad_added_to_main_grad") for p in model.parameters())
-    if is_wrapped and adapted_layers(model) and not all(is_known):
+    known = {id(p) for p in model.parameters() if hasattr(p, "grad_added_to_main_grad")}
+    is_missed = (p.requires_grad and id(p) not in known for p in model.parameters())
+    if known and any(is_missed) and adapted_layers(model):
         warnings.warn(
             "Megatron's DDP and optimizer know only what trained when they were built, so this "
             "adapter would not train. Add it and make it active first, as in your model provider.",

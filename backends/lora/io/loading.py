@@ -91,7 +91,15 @@ def load_adapter(
         _require_in_range(dir, path, stored[path].pair, adapter.lora_a.dtype)
     if storage.digest_of(config) is None:
         _warn_of_updates_to_outputs(dir, {path: sites[path] for path in stored})
-    framework.before_file_access(model, is_loading=True)
+    for message in framework.file_warnings(model, is_loading=True):
+        warnings.warn(message, stacklevel=2)
+    if not stored:
+        warnings.warn(
+            f"{dir} adapts no layer of this pipeline stage. A checkpoint that stacks the layers "
+            "cannot hold such an adapter: in Megatron, set hetereogenous_dist_checkpoint=True.",
+            stacklevel=2,
+        )
+    framework.gather_adapters(model)
 
     for path, adapter in (loaded | new).items():
         shards.scatter(sites[path], adapter, stage.segments_of(path), stored[path].pair)

@@ -49,7 +49,7 @@ def save_adapter(
     mapping = Unfused({} if unfused is None else unfused, stage)
     for path, (site, adapter) in adapted.items():
         require_storable("save_adapter", path, site, adapter)
-    framework.before_file_access(model, is_loading=False)
+    framework.gather_adapters(model)
     full = {
         path: shards.gather(site, adapter, stage.segments_of(path))
         for path, (site, adapter) in adapted.items()
@@ -79,7 +79,8 @@ def save_adapter(
         settings |= dict.fromkeys(names, adapter.settings)
 
     misreadings = _peft_misreadings(pairs, bool(keys), mapping.has_single_experts)
-    for message in (*_lost_training(model, full), *misreadings):
+    losses = (*_lost_training(model, full), *framework.file_warnings(model, is_loading=False))
+    for message in (*losses, *misreadings):
         warnings.warn(message, stacklevel=2)
     warn_of_peft_adapters(model, stacklevel=2)
     layout = sites if unfused is None else mapping.sites()
@@ -87,10 +88,8 @@ def save_adapter(
     expert_weights = list(weights)
     if stage.groups:
         parts = {path: Site(None, site.part) for path, site in layout.items()}  # which pickle
-        own = (pairs, settings, parts, dict.fromkeys(weights), {directory: None})
-        pairs, settings, layout, all_weights, directories = map(
-            _union, zip(*stage.gather(own), strict=True)
-        )
+        stages = stage.gather((pairs, settings, parts, dict.fromkeys(weights), {directory: None}))
+        pairs, settings, layout, all_weights, directories = map(_union, zip(*stages, strict=True))
         expert_weights = list(all_weights)
         # Stages that name different directories each write the whole adapter.
         groups += stage.groups if len(directories) == 1 else []

@@ -30,6 +30,10 @@ _VERSION_KEY, _VERSION = "te_compat_adapter_version", "1"
 # config has its own digest as it was saved. PEFT ignores this field, and an edit keeps it.
 _CONFIG_KEY = "te_compat_adapter_config"
 _DIGEST_FIELD, _DIGEST_KEY = "auto_mapping", "te_compat_digest"
+_FROM_STATE = (
+    "Those are a model's state keys, as Automodel's checkpointer writes them. Resume it there, and "
+    "call save_adapter."
+)
 _SCALING_FIELDS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 
 
@@ -111,9 +115,10 @@ def read_pairs(directory: Path, config: Mapping[str, Any]) -> tuple[dict[Entry, 
             _require_same_save(directory, config, metadata)
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 if not (found := _KEY.fullmatch(key)):
+                    has_name = re.search(r"\.lora_[AB]\.\w+\.\w+$", key)
                     raise Unsupported(
                         f"{directory} holds tensors that are not a linear layer's A or B, such as "
-                        f"{key!r}. Load this adapter with PEFT."
+                        f"{key!r}. {_FROM_STATE if has_name else 'Load this adapter with PEFT.'}"
                     )
                 entry = Entry(found["layer"] or "", found["key"])
                 tensors[entry][found["matrix"]] = file.get_tensor(key)

@@ -176,7 +176,8 @@ class _Reader:
         entries = flatten({megatron.BACKEND_KEY: backend} | common | state, interpreter)
         if (path := folder / megatron.COMMON).is_file():
             self.files.append(path)
-            entries = self._file(path)[1] | entries
+            # A run's arguments may name anything, and nothing that they name is run.
+            entries = _Reader([path], AllowList()).read()[1] | entries
         return megatron.with_experts_own_scales(entries)
 
     def _megatron_backend(self) -> Any:

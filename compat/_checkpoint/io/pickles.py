@@ -69,6 +69,7 @@ _PATTERNS = (
     rf"{_TE}_make_(\w+_)?in_reduce_ex",
     # Megatron's recipe, its save plans, and the enums and configs in a run's `args`
     r"megatron\.[\w.]+|signal\.Signals|torch\._C\.Generator|numpy\.dtypes\.\w+",
+    r"torch\.(nn\.functional|_C\._nn)\.\w+",
 )
 _ALLOWED = re.compile("|".join(_PATTERNS), re.ASCII)
 _LITERALS = {

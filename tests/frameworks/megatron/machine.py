@@ -95,7 +95,7 @@ def pose_as_a_gpu():
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     cuda.get_rng_state = torch.get_rng_state
-    for name in ("arange", "empty", "full", "ones", "tensor", "zeros"):
+    for name in ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros"):
         setattr(torch, name, on_the_cpu(getattr(torch, name)))
     torch.Tensor.new_empty = on_the_cpu(torch.Tensor.new_empty)
     torch.Tensor.to, torch.Tensor.cuda = on_the_cpu(torch.Tensor.to), lambda self, *_, **__: self

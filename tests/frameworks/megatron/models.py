@@ -136,23 +136,23 @@ def values_of(key, shape):
     return (1 + values / 10 if "norm" in key else values / 8).bfloat16().float()
 
 
-def pieces(model):
-    state = model.sharded_state_dict(metadata=metadata())
-    dist_checkpointing.mapping.apply_factories(state)
-    values = dist_checkpointing.dict_utils.nested_values(state)
-    return [piece for piece in values if isinstance(piece, dist_checkpointing.ShardedTensor)]
-
-
 @torch.no_grad()
 def fill(model, is_wanted):
-    for piece in pieces(model):
-        if is_wanted(piece.key):
-            index, starts = (
-                piece.global_offset[: (n := piece.prepend_axis_num)],
-                piece.global_offset[n:],
-            )
-            box = [slice(at, at + size) for at, size in zip(starts, piece.local_shape, strict=True)]
-            piece.data.copy_(values_of(piece.key, piece.global_shape)[(*index, *box)])
+    def values(piece):
+        if not isinstance(piece, dist_checkpointing.ShardedTensor):
+            return None
+        stacked = piece.prepend_axis_num
+        index, starts = piece.global_offset[:stacked], piece.global_offset[stacked:]
+        box = [slice(at, at + size) for at, size in zip(starts, piece.local_shape, strict=True)]
+        return values_of(piece.key, piece.global_shape)[(*index, *box)]
+
+    for entry in model.sharded_state_dict(metadata=metadata()).values():
+        if isinstance(entry.data, torch.nn.Parameter) and is_wanted(entry.key):
+            if hasattr(entry, "build"):
+                pieces = dist_checkpointing.dict_utils.dict_list_map_outplace(values, entry.build())
+                entry.data.copy_(entry.merge_fn(pieces))
+            else:
+                entry.data.copy_(values(entry))
 
 
 def metadata():

@@ -26,6 +26,7 @@ LINEAR_LAYERS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
 
 def save_run(trainer, folder):
     args = argparse.Namespace(num_layers=2, backend=AttnBackend.auto, exit_signal=signal.SIGTERM)
+    args.activation_func = torch.nn.functional.silu
     state = trainer.state() | {"iteration": 10, "args": args}
     models.save(state, folder / "iter_0000010")
     (folder / "latest_checkpointed_iteration.txt").write_text("10\r\n")
@@ -91,6 +92,10 @@ def load_at_each_size(folder, portable):
             report = compat.load_checkpoint(model, source)
             assert report.missing == report.unexpected == []
             torch.testing.assert_close(list(model.parameters()), expected, rtol=0, atol=0)
+        with pytest.raises(ValueError, match=r"no place in the model for .*shared_experts"):
+            compat.load_checkpoint(models.build(moe_shared_expert_intermediate_size=None), folder)
+    with pytest.raises(ValueError, match="each virtual pipeline stage"):
+        compat.load_checkpoint(torch.nn.ModuleList([model]), folder)
     assert {"args", "iteration", "optimizer"} <= set(compat.load_checkpoint(model, folder).ignored)
 
 
@@ -118,8 +123,6 @@ def load_other_models(folder):
     model, _ = blank(num_layers=3)
     with pytest.raises(ValueError, match=r"is \(2, .* in the checkpoint and \(3, "):
         compat.load_checkpoint(model, folder)
-    with pytest.raises(ValueError, match=r"no place in the model for .*shared_experts"):
-        compat.load_checkpoint(blank(moe_shared_expert_intermediate_size=None)[0], folder)
     assert all(parameter.isnan().all() for parameter in model.parameters())
 
     trainer = models.Trainer(models.build(params_dtype=torch.bfloat16, bf16=True))

@@ -19,7 +19,11 @@ from tests.frameworks.megatron.models import EXPERTS, HIDDEN, INNER, VOCABULARY,
 from tests.ranks import on_ranks
 
 # isort: split
-from megatron.core import dist_checkpointing
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.strategies.fully_parallel import (
+    FullyParallelLoadStrategyWrapper,
+)
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from megatron.core.transformer.module import Float16Module
 
 peft = pytest.importorskip("peft")
@@ -223,6 +227,54 @@ def base_and_uneven(folder):
 
 def test_a_base_checkpoint_loads_and_layers_may_have_different_adapters(tmp_path):
     on_ranks(2, base_and_uneven, tmp_path)
+
+
+def fully_parallel(folder):
+    models.start(tp=2, etp=2)
+    trained, model = as_if_trained(adapted()), adapted()
+    models.save(trained.sharded_state_dict(), folder)
+    group = parallel_state.get_data_parallel_group()
+    strategy = FullyParallelLoadStrategyWrapper(TorchDistLoadShardedStrategy(), group)
+    model.load_state_dict(
+        dist_checkpointing.load(model.sharded_state_dict(), str(folder), strategy)
+    )
+    assert_equal(factors(model), factors(trained))
+
+
+def test_data_parallel_ranks_share_the_reading_of_an_adapter(tmp_path):
+    on_ranks(4, fully_parallel, tmp_path)
+
+
+def between_steps(folder):
+    """Each rank updates a part of the adapters, and gets the rest only in the next forward pass."""
+    models.start()
+    model = adapted(moe_router_enable_expert_bias=True, moe_router_score_function="sigmoid")
+    compat.apply_lora(model, "all-linear", name="reference")
+    compat.set_adapter(model, "default")
+    trainer = models.Trainer(model)
+
+    def assert_same_on_both_ranks(tensor):
+        dist.broadcast(first := tensor.detach().clone(), 0)
+        assert_equal(tensor.detach(), first)
+
+    trainer.step(0)
+    with pytest.warns(UserWarning, match="Megatron's DDP"):
+        compat.set_adapter(model, "reference")
+    assert_same_on_both_ranks(torch.cat([factor.flatten() for factor in factors(model).values()]))
+    assert models.logits(trainer.model).isfinite().all()
+    compat.set_adapter(model.train(), "default")
+    trainer.step(1)
+    with pytest.warns(UserWarning, match="disable_forward_pre_hook"):
+        compat.save_checkpoint(trainer.model, folder / f"{dist.get_rank()}.safetensors")
+    with pytest.warns(UserWarning, match="moe_router_bias_update_rate=0"):
+        compat.save_adapter(model, folder)
+    trainer.step(2)
+    compat.merge_lora(model)
+    assert_same_on_both_ranks(model.decoder.layers[1].self_attention.linear_proj.weight)
+
+
+def test_nothing_reads_adapters_that_are_still_to_be_gathered(tmp_path):
+    on_ranks(2, between_steps, tmp_path)
 
 
 def tensors(folder):
