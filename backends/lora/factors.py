@@ -166,3 +166,9 @@ def _mark_for_megatron(lora_a: Tensor, lora_b: Tensor, weight: Tensor, split: Sp
             partition_dim=lora_a.ndim - (2 if split.column_parallel else 1),
             partition_stride=getattr(weight, "partition_stride", 1),
         )
+    if not inherited.get("allreduce", True):
+        # Megatron counts an unsplit parameter on the first tensor-parallel rank, and in 0.16
+        # does so for experts too, whose groups are others. `shared` is its mark for a duplicate.
+        for factor in (lora_a, lora_b):
+            if "tensor_model_parallel" not in vars(factor):
+                vars(factor).update(tensor_model_parallel=True, shared=bool(split and split.rank))

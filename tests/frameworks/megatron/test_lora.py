@@ -42,6 +42,10 @@ RECOMPUTE = {
     "recompute_method": "uniform",
     "recompute_num_layers": 1,
 }
+needs_expert_groups = pytest.mark.skipif(
+    not compat.installed("megatron.core", ">=0.21"),
+    reason="Megatron averages different shards of its own experts there",
+)
 LOCAL = {"te": False, "grouped": False}
 DENSE = LOCAL | {
     "num_moe_experts": None,
@@ -155,18 +159,19 @@ def on_one_rank(folder, sizes, options):
         models.Trainer(adapted(**options)).train(range(3)), history[:3], rtol=TOLERANCE, atol=0
     )
     resumed = models.Trainer(adapted(**options))
-    # Megatron has a second optimizer under expert parallelism, and cannot load the two into one.
-    resumed.load(folder / "async", with_optimizer="ep" not in sizes)
-    found = resumed.train([3] if "ep" in sizes else range(3, 6))
+    # Megatron has a second optimizer for experts with groups of their own, and cannot join them.
+    has_one = sizes == {"tp": 2, "etp": 2}
+    resumed.load(folder / "async", with_optimizer=has_one)
+    found = resumed.train(range(3, 6) if has_one else [3])
     losses, norms = history[3 : 3 + len(found)].T
     torch.testing.assert_close(found[:, 0], losses, rtol=TOLERANCE / 10, atol=0)
     torch.testing.assert_close(found[:, 1], norms, rtol=TOLERANCE, atol=0)
 
     model = models.build(**options)
     compat.load_adapter(model, folder / "ours")
-    assert error(models.logits(model), logits) < TOLERANCE
+    assert (difference := error(models.logits(model), logits)) < TOLERANCE
     with compat.disable_adapters(model):
-        assert error(models.logits(model), logits) > 2 * TOLERANCE
+        assert error(models.logits(model), logits) > max(3 * difference, TOLERANCE)
     if (folder / "export").exists():
         theirs = peft.PeftModel.from_pretrained(hugging_face_model(), folder / "export")
         assert error(theirs(models.batch(0)[:, :-1].cpu()).logits, logits) < TOLERANCE
@@ -176,9 +181,8 @@ def on_one_rank(folder, sizes, options):
     ("sizes", "options"),
     [
         pytest.param({"tp": 2, "etp": 2}, {}, id="tensor parallel", marks=pytest.mark.gpu),
-        pytest.param(
-            {"tp": 2, "ep": 2}, {}, id="tensor and expert parallel", marks=pytest.mark.gpu
-        ),
+        pytest.param({"tp": 2, "ep": 2}, {}, id="tensor and expert parallel"),
+        pytest.param({"etp": 2}, {}, id="expert tensor parallel", marks=needs_expert_groups),
         pytest.param({"ep": 2}, RECOMPUTE, id="expert parallel and recomputed"),
         pytest.param({"tp": 2, "etp": 2}, {"te": False}, id="tensor parallel local layers"),
         pytest.param({"tp": 2, "etp": 2}, DENSE, id="dense, without sequence parallelism"),
