@@ -34,13 +34,6 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
-def pytest_collection_modifyitems(config, items):
-    """Recording coverage doubles the time of Triton's interpreter. Its quick tests still record."""
-    for item in items if config.getoption("cov_source", None) else ():
-        if item.get_closest_marker("slow") and "cpu-triton" in item.name:
-            item.add_marker(pytest.mark.no_cover)
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
