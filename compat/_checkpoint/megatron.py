@@ -20,6 +20,7 @@ from compat._te.fp8_state import Fp8State
 from compat._utils.errors import InvalidValue
 from compat._utils.lazy import Lazy
 from compat._utils.modules import ADAPTER_CHILDREN, unwrapped
+from compat._utils.torch import tree_leaves, tree_map_only
 
 _LATER_EXPERT = re.compile(rf"(.*{KEY})\d+")  # a grouped layer lists a state for each expert
 _DDP_MODULE = "megatron.core.distributed.distributed_data_parallel"
@@ -41,6 +42,11 @@ def is_sharded_for(model: nn.Module, entries: Entries) -> bool:
     if isinstance(model, nn.ModuleList) and any(hasattr(m, "sharded_state_dict") for m in model):
         raise InvalidValue("Load a Megatron checkpoint into each virtual pipeline stage in turn.")
     return hasattr(unwrapped(model), "sharded_state_dict")
+
+
+def without_numbers(name: str) -> str:
+    """What the names of all layers or experts that a checkpoint may stack have in common."""
+    return _NUMBER.sub("", name)
 
 
 def is_ddp_hook(hook: object) -> bool:
@@ -87,7 +93,7 @@ def unstack(model: Any, saved: Entries, prefix: str) -> Unstacked:
                 result.entries[key] = saved[stored]
             continue
         tree = value.build() if hasattr(value, "build") else value
-        pieces = [piece for piece in _leaves(tree) if hasattr(piece, "global_offset")]
+        pieces = [piece for piece in tree_leaves(tree) if hasattr(piece, "global_offset")]
         used.update(piece.key for piece in pieces)
         if not pieces or not all(is_tensor(saved.get(piece.key)) for piece in pieces):
             continue
@@ -121,13 +127,13 @@ def _of_other_ranks(config: Any, used: set[str]) -> Callable[[str], bool]:
     def owner(key: str) -> str:
         return layer[0] if (layer := _LAYER.match(key)) else _LEAF.sub("", key)
 
-    owners, patterns = set(map(owner, used)), {_NUMBER.sub("", key) for key in used}
+    owners, patterns = set(map(owner, used)), set(map(without_numbers, used))
 
     def is_anothers(key: str) -> bool:
         is_unstacked = "/" in key  # an adapter of one layer or expert
         if has_stages and (is_unstacked or owner(key) not in owners):
             return True
-        is_like_ours = is_unstacked or _NUMBER.sub("", key) in patterns
+        is_like_ours = is_unstacked or without_numbers(key) in patterns
         return shares_experts and ".experts." in key and is_like_ours
 
     return is_anothers
@@ -135,15 +141,6 @@ def _of_other_ranks(config: Any, used: set[str]) -> Callable[[str], bool]:
 
 def _is_adapter(key: str) -> bool:
     return any(f".{child}." in f".{key}" for child in ADAPTER_CHILDREN)
-
-
-def _leaves(tree: Any) -> list[Any]:
-    children = tree.values() if isinstance(tree, dict) else tree
-    return (
-        [leaf for child in children for leaf in _leaves(child)]
-        if isinstance(tree, dict | list)
-        else [tree]
-    )
 
 
 def _padding(piece: Any, stored: tuple[int, ...]) -> str | None:
@@ -161,13 +158,10 @@ def _padding(piece: Any, stored: tuple[int, ...]) -> str | None:
 
 def _read(value: Any, tree: Any, read_piece: Callable[[Any], Tensor]) -> Tensor:
     def read(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: read(child) for key, child in node.items()}
-        if isinstance(node, list):
-            return list(map(read, node))
         return read_piece(node) if hasattr(node, "global_offset") else node.unwrap()
 
-    whole: Tensor = read(tree) if tree is value else value.merge_fn(read(tree))
+    pieces = tree_map_only(object, read, tree)
+    whole: Tensor = pieces if tree is value else value.merge_fn(pieces)
     return whole
 
 

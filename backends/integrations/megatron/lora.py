@@ -1,6 +1,5 @@
 """LoRA on a Megatron model: its names, its hooks, and what is refused."""
 
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,11 +15,10 @@ from compat._backends.lora.frameworks import ROUTER_BIAS, Framework, Segments
 from compat._backends.lora.sites import Kind, Site, kind_of, possible_sites, site_name
 from compat._backends.lora.subclasses import Forward
 from compat._backends.lora.tensor_parallel import Split, parallel_mode
-from compat._checkpoint.megatron import optimizer_warning
+from compat._checkpoint.megatron import optimizer_warning, without_numbers
 from compat._utils.modules import base_modules
 from compat._utils.wrapping import set_wrapper
 
-_NUMBER = re.compile(r"\b\d+\b")
 _CUT_IN_CHECKPOINTS = ("linear_fc1", "in_proj")  # gate and up, and Mamba's five segments
 
 
@@ -158,12 +156,12 @@ def _unstacked_adapters(sites: Mapping[str, Site]) -> dict[str, set[str]]:
         if kind_of(module):
             by_name = adapters.by_name if (adapters := adapters_of(module)) else {}
             ranks = {key: a.settings.r for key, parts in by_name.items() for a in parts.values()}
-            stacks[_NUMBER.sub("", name)].append(ranks)
+            stacks[without_numbers(name)].append(ranks)
     differing = {
         pattern: {key for key in set().union(*stack) if len({own.get(key) for own in stack}) > 1}
         for pattern, stack in stacks.items()
     }
-    return {name: differing.get(_NUMBER.sub("", name), set()) for name in sites}
+    return {name: differing.get(without_numbers(name), set()) for name in sites}
 
 
 def _gather_adapters(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ rank holds a slice of each segment, so lora_b is gathered and scattered segment 
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -36,6 +37,7 @@ class Stage:
         self.groups = framework.stage_groups(model)
         self.sites = self.renamed(possible_sites(model))
         self.all_names = [name for names in self.gather(list(self.sites)) for name in names]
+        self.segments_of = cache(self._find_segments)  # Megatron lists a module's state for it
 
     def renamed(self, by_local_name: Mapping[str, _Value]) -> dict[str, _Value]:
         return {self.global_name(name): value for name, value in by_local_name.items()}
@@ -50,7 +52,7 @@ class Stage:
         """Every stage's value."""
         return all_gather_objects(self.groups, value)
 
-    def segments_of(self, name: str) -> Segments:
+    def _find_segments(self, name: str) -> Segments:
         return self._framework.segments_of(name, self.sites) or _segments_of(name, self.sites)
 
 

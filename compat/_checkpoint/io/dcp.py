@@ -194,17 +194,8 @@ class _Tensor:
 
     def read_box(self, index: tuple[int, ...], box: Bounds) -> Tensor:
         bounds = [(at, at + 1) for at in index] + box
-        overlaps = [
-            (
-                chunk,
-                [
-                    (max(a, c), min(b, d))
-                    for (a, b), (c, d) in zip(bounds, chunk.bounds, strict=True)
-                ],
-            )
-            for chunk in self._by_index(len(index)).get(index, ())
-        ]
-        overlaps = [pair for pair in overlaps if all(start < stop for start, stop in pair[1])]
+        chunks = self._by_index(len(index)).get(index, ())
+        overlaps = [(chunk, part) for chunk in chunks if (part := _overlap(bounds, chunk.bounds))]
         self._check_replicas([chunk for chunk, _ in overlaps])
         with refusing(self.folder):
             shape = [stop - start for start, stop in bounds]
@@ -233,6 +224,11 @@ class _Tensor:
             if (found.shape, found.dtype) != (chunk.shape, self.saved.dtype):
                 raise ValueError("a chunk is not what the index says")
             return self.read_values(found)
+
+
+def _overlap(first: Bounds, second: Bounds) -> Bounds | None:
+    both = [(max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True)]
+    return both if all(start < stop for start, stop in both) else None
 
 
 def _within(inner: Bounds, outer: Bounds) -> tuple[slice, ...]:

@@ -10,7 +10,7 @@ import torch
 
 from compat._checkpoint.io.entries import Entries
 from compat._checkpoint.io.extra_state import KEY
-from compat._te.fp8_state import DIRECTIONS, Fp8State
+from compat._te.fp8_state import TENSORS, Fp8State
 from compat._utils.errors import InvalidValue, MissingFile, some
 
 # A value of each such checkpoint, taken from its metadata.json, which a conversion keeps.
@@ -75,8 +75,7 @@ def with_experts_own_scales(entries: Entries) -> Entries:
             name: torch.stack([getattr(state, name) for state in states], -1)
             .flatten(-2)
             .chunk(len(states), -1)
-            for direction in DIRECTIONS
-            for name in (f"scale_{direction}", f"amax_history_{direction}")
+            for name in TENSORS
         }
         for local, state in enumerate(states):
             own = {name: parts[local].contiguous() for name, parts in by_expert.items()}

@@ -110,7 +110,10 @@ class _Reader:
 
     def config(self) -> Any:
         """The contents of the config.json that transformers writes beside a checkpoint."""
-        if not (path := self._path.with_name("config.json")).is_file():
+        return self._json_beside("config.json")
+
+    def _json_beside(self, name: str) -> dict[str, Any]:
+        if not (path := self._path.with_name(name)).is_file():
             return {}
         self.files.append(path)
         with refusing(path):
@@ -170,7 +173,7 @@ class _Reader:
         state = dcp.read_distributed(
             indexes, interpreter.reading, lambda chunk: self.with_variant(chunk, "A chunk").read()
         )
-        if (backend := self._megatron_backend()) is None:
+        if (backend := self._json_beside(megatron.METADATA).get(megatron.BACKEND_KEY)) is None:
             return flatten(state, interpreter)
         (common,) = state.pop(megatron.COMMON_KEY, [{}])
         entries = flatten({megatron.BACKEND_KEY: backend} | common | state, interpreter)
@@ -179,14 +182,6 @@ class _Reader:
             # A run's arguments may name anything, and nothing that they name is run.
             entries = _Reader([path], AllowList()).read()[1] | entries
         return megatron.with_experts_own_scales(entries)
-
-    def _megatron_backend(self) -> Any:
-        if not (path := self._path.with_name(megatron.METADATA)).is_file():
-            return None
-        self.files.append(path)
-        with refusing(path):
-            metadata = read_json(Region.of_file(path))
-        return metadata.get(megatron.BACKEND_KEY) if isinstance(metadata, dict) else None
 
 
 def _checkpoint_is_fnuz(entries: Entries, given: bool | None) -> bool | None:
