@@ -17,7 +17,7 @@ from compat._backends.expert_modules import ACTIVATION, BACKEND, forget_unused_a
 from compat._backends.grouped_gemm.api import requested_backend
 from compat._backends.grouped_gemm.arguments import as_offsets
 from compat._backends.lora.adapter import adapters_of
-from compat._backends.lora.forwards import cat_ranks
+from compat._backends.lora.forwards import as_one_lora
 from compat._backends.lora.frameworks import ROUTER_BIAS, Framework, framework_of
 from compat._backends.lora.sites import Kind, Site
 from compat._backends.lora.subclasses import Forward
@@ -190,7 +190,7 @@ def _experts(module: Any, updates: Updates, *weights_and_biases: tuple[Tensor, A
             update._replace(lora_a=_local(update.lora_a), lora_b=_local(update.lora_b))
             for update in updates.get(name, ())
         ]
-        projections.append(Projection(weight, bias, *(cat_ranks(local, True) if local else ())))
+        projections.append(Projection(weight, bias, *(as_one_lora(local, True) if local else ())))
     return Experts(projections[0], _activation_of(module), projections[1], is_transposed=True)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from weakref import WeakValueDictionary, ref
 
 from torch import nn
 
@@ -9,6 +10,7 @@ from compat._backends.expert_modules import is_experts
 from compat._backends.grouped_gemm.api import requested_backend
 from compat._backends.integrations import automodel, transformers
 from compat._backends.integrations.megatron import experts as megatron
+from compat._backends.integrations.peft.stock_lora import unfolded_adapters
 from compat._quant.formats import weight_format
 from compat._utils.errors import InvalidValue, Unsupported
 from compat._utils.handle import Handle
@@ -19,10 +21,27 @@ class ExpertsHandle(Handle):
     """`converted` names the experts modules. `unfused` says why any does not run fused."""
 
     def __init__(
-        self, undo: Callable[[], object], converted: tuple[str, ...], unfused: Mapping[str, str]
+        self,
+        undo: Callable[[], object],
+        converted: tuple[str, ...],
+        unfused: Mapping[str, str],
+        model: nn.Module | None = None,
     ) -> None:
         super().__init__(undo)
-        self.converted, self.unfused = converted, unfused
+        self.converted, self._unfused = converted, unfused
+        self._model = None if model is None else ref(model)
+        modules = {} if model is None else base_modules(model)
+        self._modules = WeakValueDictionary({name: modules[name] for name in converted})
+
+    @property
+    def unfused(self) -> Mapping[str, str]:
+        """As it stands now, since PEFT's adapters may come after `use_experts`."""
+        model = None if self._model is None else self._model()
+        of_peft = {} if model is None else unfolded_adapters(model)
+        named = {
+            name: of_peft[module] for name, module in self._modules.items() if module in of_peft
+        }
+        return named | dict(self._unfused)
 
 
 def use_experts(
@@ -32,7 +51,7 @@ def use_experts(
 
     `backend` is as in `grouped_mm`. `quantize` names a format in which transformers' experts are
     then held, frozen. For those, or with no model, it makes `experts_implementation="compat"` known
-    to transformers.
+    to transformers. PEFT's LoRA on those experts, added before or after, runs in the block too.
     """
     requested_backend(backend)
     if quantize is not None:
@@ -55,8 +74,7 @@ def use_experts(
     if not (converted := (*of_transformers, *of_megatron, *of_automodel)):
         raise InvalidValue(
             f"{type(model).__name__} has no experts that go through transformers' registry, and "
-            "none of Megatron's or Automodel's. Either it is no MoE model, or its family joins the "
-            "registry in a later release, if at all."
+            f"none of Llama 4's, Megatron's or Automodel's. {_what_it_has(modules)}"
         )
     if quantize is not None and (of_megatron or of_automodel):
         raise Unsupported(
@@ -71,4 +89,14 @@ def use_experts(
         unfused |= {name: why for name, why in reasons.items() if why}
         for name, module in of_megatron.items():
             megatron.convert(module, backend, name, unfused, restore)
-        return ExpertsHandle(restore.pop_all().close, converted, unfused)
+        return ExpertsHandle(restore.pop_all().close, converted, unfused, model)
+
+
+def _what_it_has(modules: Mapping[str, nn.Module]) -> str:
+    for name, module in modules.items():
+        if type(module).__name__.endswith("Experts") or name.rpartition(".")[2] == "experts":
+            return (
+                f"Its {type(module).__name__} at {name!r} is not supported. Upgrade transformers, "
+                "in case the family has joined the registry, or call compat.moe_mlp in its forward."
+            )
+    return "It seems to be no MoE model."

@@ -13,17 +13,25 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from compat._backends.expert_forwards import follow_experts
 from compat._backends.expert_modules import (
     BACKEND,
+    IMPLEMENTATION,
+    NAME,
+    activation_of,
     expert_weight_names,
     experts_of,
     forget_unused_activation,
-    run_module,
+    has_parallel_forward,
+    in_registry,
+    is_transposed,
+    register_block,
 )
 from compat._backends.grouped_gemm.api import requested_backend
+from compat._backends.integrations.peft.stock_lora import mark_linears, patch_peft
 from compat._backends.moe.block import why_unfused
+from compat._backends.moe.operands import Experts, Projection
 from compat._backends.quantized.weight import QuantizedWeight, quantize
-from compat._registry.symbols import resolve
 from compat._te.tensors import dequantize
 from compat._te.weights import dequantize_to_cpu
 from compat._utils.distributed import is_fsdp_unit, is_sharded
@@ -32,15 +40,15 @@ from compat._utils.handle import set_attribute
 from compat._utils.modules import (
     FROZEN_BY_LORA,
     FROZEN_BY_QUANTIZING,
+    execution_device,
     is_quantized_weight,
     unwrapped,
 )
 from compat._utils.torch import active_ddp
+from compat._utils.wrapping import replaced_forward
 
-_NAME = "compat"
 _REGISTRATION = "_compat_registration"
-_REGISTRY = "transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS"
-_IMPLEMENTATION = "_experts_implementation_internal"  # the setter would change sub-configs too
+_PEFT_PREFIX = "base_model.model."
 _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 _SAMPLE_BYTES = 2**12  # of each tensor
 _checked_ddps: "WeakSet[DistributedDataParallel]" = WeakSet()
@@ -57,22 +65,36 @@ def convert(
     for name, module in modules.items():
         if (dtype := module.get_parameter("down_proj").dtype).itemsize == 1:
             raise Unsupported(f"{name!r} holds {dtype} weights. Load the model in 16 or 32 bits.")
-    registration = register()
+    registered = [module for module in modules.values() if in_registry(module)]
+    registration = _Registration(bool(registered))
+    restore.callback(registration.unpatch_peft)
+    mark_linears(model, restore)
+    restore.callback(follow_experts, model)
     for module in modules.values():
         restore.callback(forget_unused_activation, module)
     if quantize is not None:
         _quantize_experts(model, modules, quantize, restore)
-    reasons = {
-        name: why_unfused(experts_of(module), weight.dtype, requested_backend(backend))
-        for name, module in modules.items()
-        if not is_sharded(weight := module.get_parameter("down_proj"))
-    }
-    for config in {id(module.config): module.config for module in modules.values()}.values():
-        restore.callback(set_attribute(config, _IMPLEMENTATION, _NAME))
+    for config in {id(module.config): module.config for module in registered}.values():
+        restore.callback(set_attribute(config, IMPLEMENTATION, NAME))
     for module in modules.values():
         restore.callback(set_attribute(module, BACKEND, backend))
         restore.callback(set_attribute(module, _REGISTRATION, registration))
-    return reasons
+    follow_experts(model)
+    return {name: _why_unfused(module, backend) for name, module in modules.items()}
+
+
+def _why_unfused(module: nn.Module, backend: str) -> str | None:
+    if in_registry(module) and replaced_forward(module) and not has_parallel_forward(module):
+        return "something has replaced its forward, and may not call the block"
+    up, down = map(module.get_parameter, expert_weight_names(module))
+    device = execution_device(module, down)
+    if not is_sharded(down) and device == down.device:
+        return why_unfused(experts_of(module), down.dtype, requested_backend(backend))
+    # Shards and offloaded weights are whole and on the device by the time they run.
+    whole = (Projection(torch.empty((), device=device).expand(w.shape)) for w in (up, down))
+    norm = torch.mul if getattr(module, "has_post_expert_norm", False) else None
+    experts = Experts(next(whole), activation_of(module), next(whole), is_transposed(module), norm)
+    return why_unfused(experts, down.dtype, requested_backend(backend))
 
 
 def register() -> object:
@@ -83,11 +105,13 @@ def register() -> object:
 class _Registration:
     """Registers the block when it is made, and again wherever a model with it is unpickled."""
 
-    def __init__(self) -> None:
-        resolve(_REGISTRY).register(_NAME, run_module)
+    def __init__(self, needs_registry: bool = True) -> None:
+        if needs_registry:
+            register_block()
+        self._needs_registry, self.unpatch_peft = needs_registry, patch_peft()
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Registration, ()
+    def __reduce__(self) -> tuple[type, tuple[bool]]:
+        return _Registration, (self._needs_registry,)
 
 
 def _quantize_experts(
@@ -97,6 +121,11 @@ def _quantize_experts(
     for path, module in modules.items():
         for name in expert_weight_names(module):
             _require_quantizable(f"{path}.{name}".lstrip("."), getattr(module, name), format)
+        if execution_device(module, weight := module.get_parameter("down_proj")) != weight.device:
+            raise Unsupported(
+                f"A device map has offloaded {path!r}, and would bring back its plain weights. "
+                "Load the model without offloading, on the CPU if need be, and quantize it then."
+            )
     _require_undistributed(model)
     quantized: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
     for module in modules.values():
@@ -110,7 +139,7 @@ def _quantize_experts(
             if isinstance(original, QuantizedWeight):
                 continue
             if original not in quantized:
-                quantized[original] = _quantized(original, bool(module.is_transposed), format)
+                quantized[original] = _quantized(original, is_transposed(module), format)
             restore.callback(partial(_unquantize, module, name, original, name in would_train))
             module._parameters[name] = quantized[original]
             if not original.is_meta:
@@ -120,7 +149,7 @@ def _quantize_experts(
     restore.callback(set_attribute(inner, _DDP_IGNORES, ignored))
     restore.callback(inner.register_forward_pre_hook(_warn_if_replicas_differ).remove)
     for module in inner.modules():
-        if hasattr(type(module), "save_pretrained"):
+        if hasattr(type(module), "base_model_prefix"):  # not PEFT's model, which saves adapters
             save = partial(_save_values, module, module.save_pretrained)
             restore.callback(set_attribute(module, "save_pretrained", save))
 
@@ -180,7 +209,9 @@ class _IgnoredByDdp:
     def __iter__(self) -> Iterator[str]:
         yield from self._others
         named = self._model.named_parameters(remove_duplicate=False)
-        yield from (name for name, weight in named if isinstance(weight, QuantizedWeight))
+        names = [name for name, weight in named if isinstance(weight, QuantizedWeight)]
+        yield from names
+        yield from (_PEFT_PREFIX + name for name in names)  # PEFT's model hands DDP this attribute
 
 
 def _warn_if_replaced(

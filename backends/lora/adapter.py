@@ -12,11 +12,13 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from compat._backends.expert_forwards import drop_liger
 from compat._backends.expert_modules import activation_of, forget_unused_activation
 from compat._backends.lora import idle_warnings
 from compat._backends.lora.factors import as_te_linear, new_holders
 from compat._backends.lora.forwards import FORWARDS, fast_path, has_fast_path
 from compat._backends.lora.frameworks import framework_of
+from compat._backends.lora.sharded import gathered
 from compat._backends.lora.sites import ADAPTERS, PLAIN_KEY, Kind, Site, kind_of, site_name
 from compat._backends.lora.subclasses import Forward, needs_merged_weight, with_merged_weight
 from compat._backends.lora.tensor_parallel import Split, split_of, sync_factors
@@ -67,16 +69,22 @@ class Adapter:
     settings: Settings
     arithmetic: Backend  # what runs its GEMMs
     split: Split | None
+    batches: int = 0  # if it gathers its own shards: the data-parallel size
 
     @classmethod
     def new(
-        cls, site: Site, settings: Settings, dtype: torch.dtype | None, backend: Backend
+        cls,
+        site: Site,
+        settings: Settings,
+        dtype: torch.dtype | None,
+        backend: Backend,
+        batches: int,
     ) -> "Adapter":
         holder_a, holder_b = (
             as_te_linear(holder) if backend == "te" else holder
             for holder in new_holders(site, settings.r, dtype)
         )
-        return cls(site.key, (holder_a, holder_b), settings, backend, split_of(site))
+        return cls(site.key, (holder_a, holder_b), settings, backend, split_of(site), batches)
 
     @property
     def parameters(self) -> tuple[Tensor, Tensor]:
@@ -91,6 +99,8 @@ class Adapter:
         (lora_a, lora_b), settings = self.parameters, self.settings
         dropout = settings.dropout if layer.training else 0.0
         te_a, te_b = self.holders if self.arithmetic == "te" else (None, None)
+        if self.batches:
+            lora_a, lora_b = gathered(lora_a, self.batches), gathered(lora_b, self.batches)
         if (split := self.split) and split.is_reduced_outside:
             (lora_a, lora_b), split = sync_factors(split, lora_a, lora_b), None
         return Update(layer, lora_a, lora_b, settings.scaling, dropout, split, te_a, te_b)
@@ -145,8 +155,11 @@ class Adapters:
         self.sole = None
         if len(active := self.active_adapters()) == 1:
             (only,) = active
-            is_plain = only.key == PLAIN_KEY and only.arithmetic == "torch" and not only.split
-            self.sole = only if is_plain and not only.settings.dropout else None
+            is_plain = (
+                only.key == PLAIN_KEY and only.arithmetic == "torch" and self.kind != "router"
+            )
+            has_more = only.split or only.batches or only.settings.dropout
+            self.sole = only if is_plain and not has_more else None
 
     def mark_watched(self) -> None:
         self.watched, self.is_watched = self.watched.union(self.active), False
@@ -208,7 +221,7 @@ def _adapted_forward(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs
         if updates := adapters.updates(layer):
             return adapters.run(layer, forward, updates, *args, **kwargs)
         return forward(*args, **kwargs)
-    if adapters.kind != "experts" and not isinstance(layer, nn.Linear):
+    if adapters.kind not in ("experts", "router") and not isinstance(layer, nn.Linear):
         ignore_dtypes_of_children(layer)
     if (sole := adapters.sole) and adapters.is_on and len(args) == 1:
         lora_a, lora_b = sole.parameters
@@ -256,9 +269,10 @@ def _patch(layer: nn.Module) -> Adapters:
     vars(layer)[ADAPTERS] = adapters
     for child in ADAPTER_CHILDREN:
         layer.add_module(child, nn.ModuleDict().train(layer.training))
-    wrap_forward(layer, _adapted_forward, innermost=True)  # so that recomputation replays it
     if adapters.kind == "experts" and not run:
+        drop_liger(layer)
         activation_of(layer)  # recognize it now, since the first forward may be compiled
+    wrap_forward(layer, _adapted_forward, innermost=True)  # so that recomputation replays it
     # torch's fused encoder layer reads weights directly, unless some module in it has a hook.
     getattr(layer, ADAPTER_CHILDREN[0]).register_forward_pre_hook(_do_nothing)
     return adapters

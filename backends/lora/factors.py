@@ -121,7 +121,7 @@ def new_holders(
     )
     holders, key = (Factors(), Factors()), site.key
     for holder, shape, start in zip(holders, lora_shapes(site, site.shape, r), starts, strict=True):
-        empty = torch.empty(shape, dtype=dtype, device=weight.device)
+        empty = torch.empty(shape, dtype=dtype, device=site.device)
         parameter = nn.Parameter(placed_like(weight, empty) if is_sharded(weight) else empty)
         holder._parameters[key], holder._starts[key] = parameter, start
         holder.reset_parameters()

@@ -4,6 +4,7 @@ Each takes the layer, the layer's own `forward`, its updates by part, and the ca
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,14 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.overrides import has_torch_function
 
-from compat._backends.expert_modules import run_module
+from compat._backends.expert_modules import (
+    Lora,
+    cat_ranks,
+    has_parallel_forward,
+    is_transposed,
+    run_inside,
+    run_module,
+)
 from compat._backends.grouped_gemm.api import grouped_mm
 from compat._backends.lora import gemm, one_node
 from compat._backends.lora.sites import Kind, Site
@@ -21,6 +29,7 @@ from compat._backends.lora.subclasses import (
     around_te,
     is_known_plain,
     require_plain_gemm,
+    with_merged_weight,
 )
 from compat._backends.lora.update import (
     Pending,
@@ -36,7 +45,7 @@ from compat._backends.moe.operands import cast, with_padded_rank
 from compat._registry.symbols import resolve
 from compat._te.mlp import activation_kernels, halves_of
 from compat._utils.errors import Unsupported
-from compat._utils.wrapping import has_foreign_forward
+from compat._utils.wrapping import replaced_forward
 
 _TORCH_FORWARD = nn.Linear.forward  # before any later patch of the class
 _RETURNS_NORMED = "return_layernorm_output"
@@ -50,7 +59,7 @@ def _linear(layer: Any, forward: Forward, updates: Updates, /, *args: Any, **kw:
     if not (is_torch or is_stock):
         return _te_subclass(layer, forward, updates, *args, **kw)
     # A subclass or a wrapper may keep the base's output, which must then stay unchanged.
-    owns_output = is_stock and not torch.compiler.is_compiling() and not has_foreign_forward(layer)
+    owns_output = is_stock and not torch.compiler.is_compiling() and not replaced_forward(layer)
     return around_gemm(forward, updates[""], owns_output, *args, **kw)
 
 
@@ -145,19 +154,16 @@ def _add_grouped(output: Any, updates: Sequence[Update], inp: Tensor, m_splits: 
     return (out, *output[1:]) if isinstance(output, tuple) else out
 
 
-def _experts(layer: Any, _: Forward, updates: Updates, /, *args: Any, **kw: Any) -> Any:
+def _experts(layer: Any, forward: Forward, updates: Updates, /, *args: Any, **kw: Any) -> Any:
     """Runs our MoE block, since no forward of transformers' experts has a place for an update."""
-    joined = {part: cat_ranks(active, layer.is_transposed) for part, active in updates.items()}
+    joined = {part: as_one_lora(active, is_transposed(layer)) for part, active in updates.items()}
+    if has_parallel_forward(layer):
+        return run_inside(layer, partial(forward, *args, **kw), joined)
     return run_module(layer, *args, **kw, updates=joined)
 
 
-def cat_ranks(updates: Sequence[Update], is_transposed: bool) -> tuple[Tensor, Tensor, float]:
-    """One lora_a [E, R, K], lora_b [E, N, R] and scaling for all; if transposed, their `.mT`."""
-    if len(updates) == 1:
-        return updates[0].lora_a, updates[0].lora_b, updates[0].scaling
-    dim_a, dim_b = (2, 1) if is_transposed else (1, 2)
-    lora_a = torch.cat([update.lora_a for update in updates], dim_a)
-    return lora_a, torch.cat([update.lora_b * update.scaling for update in updates], dim_b), 1.0
+def as_one_lora(updates: Sequence[Update], is_transposed: bool) -> Lora:
+    return cat_ranks([(u.lora_a, u.lora_b, u.scaling) for u in updates], is_transposed)
 
 
 def around_gemm(
@@ -191,7 +197,7 @@ def _after_norm(
         out, *bias, normed = forward(*args, **kw)
     finally:
         state[_RETURNS_NORMED] = wants_normed
-    owns_output = not has_foreign_forward(layer)
+    owns_output = not replaced_forward(layer)
     _, pending = shrink(normed, updates, owns_output=owns_output, feeds_base=False)
     out = expand(out, pending)
     others = (*bias, normed) if wants_normed else bias
@@ -234,4 +240,5 @@ FORWARDS: dict[Kind | None, Forward] = {
     "te.LayerNormMLP": _mlp,
     "te.GroupedLinear": _grouped_linear,
     "experts": _experts,
+    "router": with_merged_weight,
 }

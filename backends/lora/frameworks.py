@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from compat._backends.expert_modules import expert_weight_names
+from compat._backends.expert_modules import expert_weight_names, is_transposed
 
 if TYPE_CHECKING:
     from compat._backends.lora.sites import Kind, Site
@@ -50,7 +50,7 @@ class Framework:
 
     def expert_weights(self, experts: Any) -> tuple[tuple[str, ...], bool]:
         """The names of a module's stacked weights, and whether they are [E, K, N]."""
-        return expert_weight_names(experts), experts.is_transposed
+        return expert_weight_names(experts), is_transposed(experts)
 
     def split_of(self, layer: nn.Module) -> "Split | None":
         return None

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -142,7 +142,7 @@ def _plan_merge(model: nn.Module) -> dict[nn.Module, _SiteUpdates]:
     for name in names:
         for path, (site, adapter) in named_adapters(model, name).items():
             _, updates = sites.setdefault(path, (site, []))
-            updates.append(adapter.update(site.module))
+            updates.append(replace(adapter, batches=0).update(site.module))  # with no collective
     _require_untied(model, sites)
     plan: dict[nn.Module, _SiteUpdates] = defaultdict(dict)
     for path, (site, updates) in sites.items():

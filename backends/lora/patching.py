@@ -21,6 +21,7 @@ from compat._backends.lora.adapter import (
     require_adapters,
 )
 from compat._backends.lora.merging import forget_originals, originals_of
+from compat._backends.lora.sharded import data_parallel_size, first_ranks_seeds
 from compat._backends.lora.sites import Site
 from compat._backends.lora.switching import (
     activate,
@@ -33,7 +34,6 @@ from compat._backends.lora.targets import (
     Target,
     find_sites,
     require_adaptable,
-    require_called,
     require_no_dropout_on_experts,
     te_backend_obstacle,
     value_per_site,
@@ -41,7 +41,7 @@ from compat._backends.lora.targets import (
 )
 from compat._backends.lora.tensor_parallel import parallel_mode
 from compat._registry.symbols import resolve
-from compat._utils.distributed import reshard
+from compat._utils.distributed import is_sharded, reshard
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported
 from compat._utils.modules import one_or_many
 
@@ -79,7 +79,7 @@ def apply_lora(
     *,
     r: int | Mapping[Target, int] = 8,
     alpha: float | Mapping[Target, float] = 16,
-    dropout: float = 0.0,
+    dropout: float | Mapping[Target, float] = 0.0,
     rslora: bool = False,
     dtype: torch.dtype | None = None,
     name: str = DEFAULT_NAME,
@@ -93,11 +93,12 @@ def apply_lora(
     """
     targets = one_or_many(targets)
     sites = find_sites(model, targets)
-    ranks, alphas = value_per_site("r", r, sites), value_per_site("alpha", alpha, sites)
-    settings = {path: Settings(ranks[path], alphas[path], dropout, rslora) for path in sites}
-    require_called(model, sites)
+    ranks = value_per_site(model, "r", r, sites)
+    alphas = value_per_site(model, "alpha", alpha, sites)
+    dropouts = value_per_site(model, "dropout", dropout, sites, default=0.0)
+    settings = {path: Settings(ranks[path], alphas[path], dropouts[path], rslora) for path in sites}
     reshard(model)
-    built = build_adapters(sites, settings, dtype, name, adapters)
+    built = build_adapters(model, sites, settings, dtype, name, adapters)
     warn_of_missed_experts(model, targets, sites)
     install(model, sites, name, built)
     return make_report(model, name, sites)
@@ -125,6 +126,7 @@ def remove_lora(model: nn.Module, *, name: str | None = None) -> None:
 
 
 def build_adapters(
+    model: nn.Module,
     sites: Mapping[str, Site],
     settings: Mapping[str, Settings],
     dtype: torch.dtype | None,
@@ -143,11 +145,16 @@ def build_adapters(
         raise InvalidValue(f"adapters={adapters!r} is unknown. Use 'auto', 'torch' or 'te'.")
     if dtype is not None and dtype not in DTYPES:
         raise InvalidType(f"dtype={dtype!r} cannot hold an adapter. Use one of {DTYPES}.")
-    require_adaptable(sites, name)
+    require_adaptable(model, sites, name)
     for path, site in sites.items():
         require_no_dropout_on_experts(path, site, settings[path])
     backends = {path: _backend(path, site, adapters) for path, site in sites.items()}
-    return {path: Adapter.new(sites[path], settings[path], dtype, backends[path]) for path in sites}
+    size, built = data_parallel_size(model), {}
+    with first_ranks_seeds(model):
+        for path, site in sites.items():
+            batches = size if is_sharded(site.weights[0]) else 0
+            built[path] = Adapter.new(site, settings[path], dtype, backends[path], batches)
+    return built
 
 
 def install(
@@ -164,7 +171,7 @@ def install(
 
 
 def _backend(path: str, site: Site, adapters: str) -> Backend:
-    if adapters != "te" or site.kind == "experts":  # "auto" never picks TE, the slower
+    if adapters != "te" or site.kind in ("experts", "router"):  # "auto" never picks TE, the slower
         return "grouped" if site.kind in ("experts", "te.GroupedLinear") else "torch"
     resolve("Linear")
     if why := te_backend_obstacle(site):
@@ -187,9 +194,11 @@ def make_report(model: nn.Module, name: str, paths: Iterable[str]) -> LoraReport
 
 def _notes(site: Site, adapter: Adapter) -> tuple[str, ...]:
     notes = [f"{mode}-parallel"] if (mode := parallel_mode(site)) else []
+    if adapter.batches:
+        notes.append("sharded as its weight is")
     if site.kind == "te.LayerNormMLP":
         notes.append("runs as LayerNormLinear, activation and Linear while an adapter is active")
-    if (adapters := adapters_of(site.module)) and adapters.merges_weight:
+    if (adapters := adapters_of(site.module)) and (adapters.merges_weight or site.kind == "router"):
         notes.append(f"{type(site.module).__name__} does more than its GEMM, so W + sBA is formed")
     if adapter.lora_a.dtype == torch.bfloat16:
         notes.append(

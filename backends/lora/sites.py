@@ -1,13 +1,15 @@
 """The kinds of layer that take adapters, and where each keeps its weights."""
 
+import re
 from typing import Any, Literal, NamedTuple, get_args
 
+import torch
 from torch import Tensor, nn
 
-from compat._backends.expert_modules import is_experts
-from compat._backends.lora.frameworks import framework_of
+from compat._backends.expert_modules import in_registry, is_experts
+from compat._backends.lora.frameworks import PLAIN, framework_of
 from compat._te.objects import is_te
-from compat._utils.modules import base_modules
+from compat._utils.modules import base_modules, execution_device
 
 Kind = Literal[
     "nn.Linear",
@@ -18,6 +20,7 @@ Kind = Literal[
     "experts",
     "ColumnParallelLinear",
     "RowParallelLinear",
+    "router",
 ]
 TE_KINDS: tuple[Kind, ...] = tuple(kind for kind in get_args(Kind) if kind.startswith("te."))
 ADAPTERS = "_compat_adapters"  # the attribute that holds an adapted layer's `Adapters`
@@ -25,6 +28,7 @@ PLAIN_KEY = "weight"
 MLP_PARTS = ("fc1", "fc2")
 # Stock PEFT's adapters on fused modules mean something else, so ours use other keys.
 _FUSED_KEYS = {"te.LayerNormLinear": "linear", "te.GroupedLinear": "experts"}
+_ROUTER = re.compile(r"(Router|Gate|Gating)$")
 
 
 class Site(NamedTuple):
@@ -56,6 +60,10 @@ class Site(NamedTuple):
         return [getattr(self.module, name) for name in self.weight_names]
 
     @property
+    def device(self) -> torch.device:
+        return execution_device(self.module, self.weights[0])
+
+    @property
     def is_transposed(self) -> bool:
         """Whether the weight is stored as [E, K, N]. Then lora_a and lora_b are transposed too."""
         return self.kind == "experts" and framework_of(self.module).expert_weights(self.module)[1]
@@ -67,7 +75,8 @@ class Site(NamedTuple):
             return self.module.num_gemms, self.module.out_features, self.module.in_features
         weights = self.weights
         if self.kind == "experts":
-            return tuple((weights[0].mT if self.is_transposed else weights[0]).shape)
+            experts, rows, columns = weights[0].shape
+            return (experts, columns, rows) if self.is_transposed else (experts, rows, columns)
         return sum(weight.shape[0] for weight in weights), weights[0].shape[1]
 
 
@@ -78,7 +87,20 @@ def kind_of(module: nn.Module) -> Kind | None:
         return "experts"
     if kind := framework_of(module).kind_of(module):
         return kind
-    return next((kind for kind in TE_KINDS if is_te(module, kind.removeprefix("te."))), None)
+    te_kinds = (kind for kind in TE_KINDS if is_te(module, kind.removeprefix("te.")))
+    return next(te_kinds, "router" if _is_router(module) else None)
+
+
+def _is_router(module: nn.Module) -> bool:
+    """One that holds its weight itself, as most do from transformers 5."""
+    has_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2
+    is_plain = framework_of(module) is PLAIN
+    return has_matrix and is_plain and _ROUTER.search(type(module).__name__) is not None
+
+
+def is_opt_in(module: nn.Module) -> bool:
+    """Whether a target selects it only if it selects nothing else, as "down_proj" may."""
+    return _is_router(module) or (is_experts(module) and not in_registry(module))
 
 
 def parts_of(module: nn.Module) -> tuple[str, ...]:

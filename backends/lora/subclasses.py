@@ -138,8 +138,8 @@ def with_merged_weight(
         if weight is None or weight.device != updates[""][0].lora_a.device:
             raise Unsupported(
                 f"{type(layer).__name__} does more than its GEMM, so its adapter goes into its "
-                "weight, which is offloaded or computed from other parameters. Call remove_lora, "
-                "and leave this layer out of the targets."
+                "weight, which is on another device or computed from other parameters. Call "
+                "remove_lora, and leave this layer out of the targets."
             )
         merged = weight
         for update in updates[""]:

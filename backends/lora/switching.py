@@ -9,6 +9,7 @@ from weakref import WeakSet
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from compat._backends.expert_forwards import follow_experts
 from compat._backends.lora import idle_warnings, save_warnings
 from compat._backends.lora.adapter import Adapters, adapted_layers, require_adapters
 from compat._backends.lora.factors import lacks_values
@@ -68,6 +69,7 @@ def activate(model: nn.Module, names: Collection[object]) -> None:
                 for parameter in adapter.parameters:
                     parameter.requires_grad_(name in names)
     framework.follow_adapters(model)
+    follow_experts(model)
     idle_warnings.watch(model)
     save_warnings.guard_save_pretrained(model)
     for module in model.modules():
@@ -78,6 +80,7 @@ def activate(model: nn.Module, names: Collection[object]) -> None:
 def remove_unused_hooks(model: nn.Module) -> None:
     """Remove the hooks that `activate` added, if the model has no adapters left."""
     framework_in(model).follow_adapters(model)
+    follow_experts(model)
     if not adapted_layers(model):
         idle_warnings.stop_watching(model)
         save_warnings.unguard_save_pretrained(model)

@@ -11,12 +11,16 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from compat._backends.expert_forwards import has_ligers_forward
+from compat._backends.expert_modules import has_parallel_forward
 from compat._backends.lora.adapter import Settings, adapters_of
 from compat._backends.lora.frameworks import PLAIN, framework_in, framework_of
+from compat._backends.lora.sharded import data_parallel_size, sharding_obstacle
 from compat._backends.lora.sites import (
     PLAIN_KEY,
     TE_KINDS,
     Site,
+    is_opt_in,
     kind_of,
     module_name,
     parts_of,
@@ -28,7 +32,7 @@ from compat._backends.te_linear import device_obstacle
 from compat._utils.distributed import is_sharded
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported
 from compat._utils.modules import ADAPTER_CHILDREN, base_modules, named_by, unwrapped
-from compat._utils.wrapping import has_foreign_forward
+from compat._utils.wrapping import replaced_forward
 
 Target = str | re.Pattern[str]
 _ALL_LINEAR = "all-linear"
@@ -45,7 +49,10 @@ def find_sites(model: nn.Module, targets: Sequence[Target]) -> dict[str, Site]:
         raise InvalidValue(f"`targets` is empty. Name some layers, or pass {_ALL_LINEAR!r}.")
     possible = possible_sites(model)
     index = by_ending(possible)
-    named = {name for target in targets for name in _resolve(model, target, possible, index)}
+    named: set[str] = set()
+    for target in targets:
+        names = _resolve(model, target, possible, index)
+        named.update([name for name in names if not is_opt_in(possible[name].module)] or names)
     return {
         name: site
         for name, site in possible.items()
@@ -54,7 +61,9 @@ def find_sites(model: nn.Module, targets: Sequence[Target]) -> dict[str, Site]:
     }
 
 
-def value_per_site(option: str, value: Any, sites: Mapping[str, Site]) -> dict[str, Any]:
+def value_per_site(
+    model: nn.Module, option: str, value: Any, sites: Mapping[str, Site], default: Any = None
+) -> dict[str, Any]:
     """Each site's value of an option: one for all, or by target, where the first match wins."""
     if not isinstance(value, Mapping):
         return dict.fromkeys(sites, value)
@@ -64,7 +73,10 @@ def value_per_site(option: str, value: Any, sites: Mapping[str, Site]) -> dict[s
         for ending in {*endings_of(name), *endings_of(module_name(name, site))}:
             index[ending].append(name)
     for target, target_value in value.items():
-        if _is_name(target):
+        if target == _ALL_LINEAR:
+            linears = set(_all_linear(model))
+            names = [name for name, site in sites.items() if module_name(name, site) in linears]
+        elif _is_name(target):
             names = index[target]
         else:
             names = [
@@ -76,9 +88,10 @@ def value_per_site(option: str, value: Any, sites: Mapping[str, Site]) -> dict[s
             raise InvalidValue(f"`{option}` names {target!r}, which is none of the targets.")
         for name in names:
             found.setdefault(name, target_value)
-    if missing := [name for name in sites if name not in found]:
+    missing = [name for name in sites if name not in found]
+    if missing and default is None:
         raise InvalidValue(f"`{option}` has no value for {missing[0]!r}. End it with '*': VALUE.")
-    return found
+    return found | dict.fromkeys(missing, default)
 
 
 def warn_of_missed_experts(
@@ -88,6 +101,14 @@ def warn_of_missed_experts(
     names = set(filter(_is_name, targets))
     patterns = [target for target in targets if target not in names]
     for path, module in base_modules(model).items():
+        for part in parts_of(module) if is_opt_in(module) else ():
+            if part in names and site_name(path, part) not in sites:
+                warnings.warn(
+                    f"The target {part!r} selects linear layers, and not the routed experts in "
+                    f"{path!r}. To adapt those too, add 'experts.{part}'.",
+                    stacklevel=3,
+                )
+                return
         fused = site_name(path, _GATE_UP)
         if _GATE_UP not in module._parameters or fused in sites:
             continue
@@ -166,7 +187,7 @@ def _is_adaptable(module: nn.Module) -> bool:
 
 
 def _all_linear(model: nn.Module) -> list[str]:
-    """Every adaptable layer but heads and stacked experts, as in PEFT."""
+    """Every adaptable layer but heads, and the experts and routers that are no linear layers."""
     root, heads = unwrapped(model), []
     if output_embeddings := getattr(root, "get_output_embeddings", None):  # a transformers model
         heads = [output_embeddings(), *(getattr(root, name, None) for name in _CLASSIFIER_HEADS)]
@@ -174,7 +195,8 @@ def _all_linear(model: nn.Module) -> list[str]:
     names = [
         name
         for name, module in base_modules(model).items()
-        if _is_adaptable(module) and kind_of(module) != "experts" and module not in heads
+        if _is_adaptable(module) and kind_of(module) not in ("experts", "router")
+        if module not in heads
         if not framework.is_head(name)
     ]
     if not names:
@@ -182,13 +204,15 @@ def _all_linear(model: nn.Module) -> list[str]:
     return names
 
 
-def require_adaptable(sites: Mapping[str, Site], name: str) -> None:
+def require_adaptable(model: nn.Module, sites: Mapping[str, Site], name: str) -> None:
+    _require_called(model, sites)
+    is_distributed = data_parallel_size(model) > 0
     for path, site in sites.items():
-        if why := _conflict(site, name) or obstacle(site):
+        if why := _conflict(site, name) or obstacle(site, is_distributed):
             raise Unsupported(f"LoRA cannot adapt {path!r} ({type(site.module).__name__}): {why}.")
 
 
-def require_called(model: nn.Module, sites: Mapping[str, Site]) -> None:
+def _require_called(model: nn.Module, sites: Mapping[str, Site]) -> None:
     """Raise for a layer whose parent would leave its adapter out of training or checkpoints."""
     parents = {
         child: (parent, name)
@@ -205,29 +229,33 @@ def require_called(model: nn.Module, sites: Mapping[str, Site]) -> None:
 def require_no_dropout_on_experts(path: str, site: Site, settings: Settings) -> None:
     if site.kind == "experts" and settings.dropout:
         raise Unsupported(
-            f"{path!r} cannot have dropout on experts, which PEFT refuses too. Set it to 0."
+            f"{path!r} cannot have dropout on experts, which PEFT refuses too. Set it to 0, or "
+            "give it by target, as in dropout={'all-linear': 0.05}."
         )
 
 
-def obstacle(site: Site) -> str | None:
+def obstacle(site: Site, is_distributed: bool = False) -> str | None:
+    """`is_distributed`: whether transformers has sharded the site's model."""
     layer, kind = site.module, site.kind
     if why := framework_of(layer).obstacle(site):
         return why
     if kind is None:
         return (
-            f"only nn.Linear, {', '.join(TE_KINDS)}, Megatron's linear layers, and the experts of "
-            "transformers 5 and Automodel take adapters. Name the layers inside it"
+            f"only nn.Linear, {', '.join(TE_KINDS)}, Megatron's linear layers, routers, and the "
+            "experts of transformers 5 and Automodel take adapters. Name the layers inside it"
         )
     if isinstance(layer, NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention reads its weight and never calls it. Leave it out"
-    if site.part and has_foreign_forward(layer):
-        return "something, such as a device map, has replaced its forward. Apply LoRA before that"
-    return (_te_obstacle(site) if kind in TE_KINDS else None) or _weight_obstacle(site)
+    is_known = kind == "experts" and (has_ligers_forward(layer) or has_parallel_forward(layer))
+    if site.part and replaced_forward(layer) and not is_known:
+        return "something has replaced its forward, which the adapter would skip. Undo that"
+    why = _te_obstacle(site) if kind in TE_KINDS else None
+    return why or _weight_obstacle(site, is_distributed)
 
 
 def te_backend_obstacle(site: Site) -> str | None:
-    if site.key != PLAIN_KEY or parallel_mode(site):
-        return "is fused or tensor-parallel: use adapters='auto'"
+    if site.key != PLAIN_KEY or parallel_mode(site) or is_sharded(site.weights[0]):
+        return "is fused, sharded or tensor-parallel: use adapters='auto'"
     return device_obstacle(site.weights[0])
 
 
@@ -268,12 +296,14 @@ def _te_obstacle(site: Site) -> str | None:
     return None
 
 
-def _weight_obstacle(site: Site) -> str | None:
+def _weight_obstacle(site: Site, is_distributed: bool) -> str | None:
     weight = site.weights[0]
     if nn.parameter.is_lazy(weight):
         return "its size is not known yet. Run one forward pass first"
     if weight.dtype not in DTYPES:
         return f"its weight is {weight.dtype}. Load the model in a 16- or 32-bit float"
     if is_sharded(weight) and not framework_of(site.module).shards_adapters(site):
+        if is_distributed:
+            return sharding_obstacle(site)
         return "its weight is sharded. Apply LoRA before sharding"
     return None

@@ -74,37 +74,45 @@ def full_shape(site: Site) -> tuple[int, ...]:
 def sync_factors(split: Split, lora_a: Tensor, lora_b: Tensor) -> tuple[Tensor, Tensor]:
     """All that a split which is reduced outside its layer needs."""
     if split.column_parallel:
-        return _all_reduce_grad(lora_a, split), lora_b
-    return lora_a, _all_reduce_grad(lora_b, split)
+        return all_reduce_grad(lora_a, split.group), lora_b
+    return lora_a, all_reduce_grad(lora_b, split.group)
 
 
 def sync_operands(split: Split, x: Tensor, lora_a: Tensor, dropout: bool) -> tuple[Tensor, Tensor]:
     if split.column_parallel and (split.sequence_parallel or dropout):
-        lora_a = _all_reduce_grad(lora_a, split)
+        lora_a = all_reduce_grad(lora_a, split.group)
     if split.column_parallel and dropout and not split.sequence_parallel:
         # Ranks may draw different masks, so their gradients are summed after dropout's backward.
-        x = _all_reduce_grad(x, split)
+        x = all_reduce_grad(x, split.group)
     return x, lora_a
 
 
 def sync_xa(split: Split, xa: Tensor, dropout: bool) -> Tensor:
     """From this rank's `x @ lora_a.T` to what its lora_b multiplies."""
     if split.column_parallel and split.sequence_parallel:
-        return _collective(xa, split.group, _all_gather, _reduce_scatter)
+        return all_gather(xa, split.group)
     if split.sequence_parallel:
         return _collective(xa, split.group, _reduce_scatter, _all_gather)
     if split.column_parallel:
-        return xa if dropout else _all_reduce_grad(xa, split)
+        return xa if dropout else all_reduce_grad(xa, split.group)
     return _collective(xa, split.group, _all_reduce, _identity)
 
 
 def sync_lora_b(split: Split, lora_b: Tensor) -> Tensor:
     sees_some_tokens = split.sequence_parallel and not split.column_parallel
-    return _all_reduce_grad(lora_b, split) if sees_some_tokens else lora_b
+    return all_reduce_grad(lora_b, split.group) if sees_some_tokens else lora_b
 
 
-def _all_reduce_grad(tensor: Tensor, split: Split) -> Tensor:
-    return _collective(tensor, split.group, _identity, _all_reduce)
+def all_gather(tensor: Tensor, group: Any) -> Tensor:
+    return _collective(tensor, group, _all_gather, _reduce_scatter)
+
+
+def all_reduce_grad(tensor: Tensor, group: Any) -> Tensor:
+    return _collective(tensor, group, _identity, _all_reduce)
+
+
+def divide_grad(tensor: Tensor, divisor: int) -> Tensor:
+    return _collective(tensor, divisor, _identity, torch.div)
 
 
 class _Collective(torch.autograd.Function):

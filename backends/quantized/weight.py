@@ -31,7 +31,10 @@ _HINTS = {
     aten.view: " DDP needs init_sync=False, unless it wraps the very model that was quantized.",
     aten.split: " For FSDP2, use compat.apply_fsdp.",
     aten.is_pinned: " For a distributed checkpoint, call compat.install_state_dict_hooks first.",
-    **dict.fromkeys((aten.add, aten.baddbmm), " For LoRA on it, use compat.apply_lora."),
+    **dict.fromkeys(
+        (aten.add, aten.baddbmm),
+        " For LoRA on it, use compat.apply_lora, or PEFT under use_experts.",
+    ),
 }
 
 

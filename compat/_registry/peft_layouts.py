@@ -1,14 +1,21 @@
-"""Which releases of PEFT misread the adapters of MoE models."""
+"""How PEFT lays out the adapters of MoE models, and which releases misread them."""
 
 from packaging.version import Version
 
 from compat._environment.distributions import parse_version
 from compat._environment.packages import find_package
 
+LORA_LINEAR = "peft.tuners.lora.layer.Linear"
+PARAM_WRAPPER = "peft.tuners.lora.layer.ParamWrapper"
 # The first release that is right for both orientations.
 RIGHT_SINCE = "0.19.1"
 # PEFT takes these targets for transformers 4's per-expert layers, and converts them.
 EXPERT_LAYER_NAMES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+
+
+def delta_is_b_times_a(wrapper: object) -> bool:
+    """Whether a `ParamWrapper` adds `B @ A` to each expert as it is stored, or its transpose."""
+    return getattr(wrapper, "_did_swap_in_out_features", False)
 
 
 def converts_targets_by_name_alone() -> bool:

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from compat._utils.errors import InvalidType, InvalidValue, did_you_mean
 
@@ -59,6 +60,12 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
+
+
+def execution_device(module: nn.Module, weight: Tensor) -> torch.device:
+    """Where the module computes. An offloaded weight is on `meta` until then."""
+    device = getattr(vars(module).get("_hf_hook"), "execution_device", None)
+    return torch.device(device) if weight.is_meta and device is not None else weight.device
 
 
 def is_quantized_weight(tensor: object) -> bool:

@@ -3,6 +3,8 @@
 A forward hook would not do: Dynamo sets no guard on a module that has no hooks, so it would reuse
 a graph traced for an unwrapped module, and drop the hook in silence. The new `forward` is a bound
 method, since Dynamo guards any other callable by identity, and would compile each layer anew.
+
+Wrappers go inside the hook of a device map, so they see inputs and weights on their device.
 """
 
 from collections.abc import Callable
@@ -39,10 +41,11 @@ def wrap_forward(
     module: nn.Module, wrapper: Callable[..., Any], *, innermost: bool = False
 ) -> Callable[[], None]:
     """Calls become `wrapper(module, forward, *args, **kwargs)`. Returns what undoes that."""
-    state = vars(module)
+    state, slot = vars(module), _slot(module)
     if _WRAPPERS not in state:
-        state[_PATCH] = _Patch(module, state.pop("forward", None))
-        state["forward"] = MethodType(_compat_forward, module)
+        state[_PATCH] = _Patch(module, replaced_forward(module))
+        state.pop(slot, None)
+        state[slot] = MethodType(_compat_forward, module)
     others = wrappers_of(module)
     state[_WRAPPERS] = (wrapper, *others) if innermost else (*others, wrapper)
     return partial(unwrap_forward, module, wrapper)
@@ -52,13 +55,13 @@ def unwrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     state, others = vars(module), list(wrappers_of(module))
     others.remove(wrapper)
     state[_WRAPPERS] = tuple(others)
-    if others or not _is_ours(state.get("forward")):  # a later patch still calls ours
+    if others or not _is_ours(state.get(slot := _slot(module))):  # a later patch still calls ours
         return
     previous = _previous(module)
-    del state[_WRAPPERS], state["forward"]
+    del state[_WRAPPERS], state[slot]
     state.pop(_PATCH, None)
-    if previous:
-        state["forward"] = previous
+    if previous or slot != "forward":
+        state[slot] = previous or MethodType(type(module).forward, module)
 
 
 def set_wrapper(
@@ -81,6 +84,20 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return forward is not None and not (_is_ours(forward) and _previous(module) is None)
 
 
+def replaced_forward(module: nn.Module) -> Any:
+    """What runs in place of the class's `forward`, other than our wrappers and a device map."""
+    forward = vars(module).get(_slot(module))
+    if _is_ours(forward):
+        return _previous(module)
+    is_own = getattr(forward, "__func__", None) is type(module).forward
+    return None if is_own and forward.__self__ is module else forward  # type: ignore[union-attr]
+
+
+def _slot(module: nn.Module) -> str:
+    """Accelerate's hook calls `_old_forward`, and moves that to `forward` when it is removed."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
 def _is_ours(forward: object) -> bool:
     if isinstance(forward, partial):  # as release 0.1.0 pickled it
         return forward.func is _forward
@@ -89,7 +106,7 @@ def _is_ours(forward: object) -> bool:
 
 def _previous(module: nn.Module) -> Any:
     state = vars(module)
-    return state[_PATCH].previous if _PATCH in state else state["forward"].args[1]
+    return state[_PATCH].previous if _PATCH in state else state[_slot(module)].args[1]
 
 
 def _compat_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

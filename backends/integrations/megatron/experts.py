@@ -18,7 +18,7 @@ from compat._backends.grouped_gemm.api import requested_backend
 from compat._backends.grouped_gemm.arguments import as_offsets
 from compat._backends.integrations.megatron.layers import gather_parameters, megatron_classes
 from compat._backends.lora.adapter import adapters_of
-from compat._backends.lora.forwards import cat_ranks
+from compat._backends.lora.forwards import as_one_lora
 from compat._backends.lora.subclasses import Forward
 from compat._backends.moe.block import run_sorted, why_unfused
 from compat._backends.moe.operands import Accumulation, Experts, Projection
@@ -150,7 +150,7 @@ def _projection(layer: Any) -> Projection:
         gather_parameters(adapters.holders())
         adapters.note_call(layer)
         if updates := adapters.updates(layer):
-            lora = cat_ranks(updates[""], is_transposed=False)
+            lora = as_one_lora(updates[""], is_transposed=False)
     bias = torch.stack(_of_each_expert(layer, "bias")) if layer.use_bias else None
     return Projection(_of_each_expert(layer, "weight"), bias, *lora)
 

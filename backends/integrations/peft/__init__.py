@@ -1,1 +1,1 @@
-"""Our LoRA layers for TE's modules, inside PEFT."""
+"""Inside PEFT: our LoRA layers for TE's modules, and its own LoRA on our kernels."""

@@ -22,7 +22,7 @@ def register_peft_layers(config: Any = None) -> Handle:
             f"register_peft_layers takes a peft.LoraConfig or nothing, not {type(config).__name__}."
         )
     require_computable(vars(config))
-    if config.target_modules == "all-linear":
+    if config.target_modules == "all-linear" and _te_classes():
         raise Unsupported(
             "PEFT's 'all-linear' finds none of TE's modules. List them in target_modules, "
             "or use compat.apply_lora."
@@ -31,7 +31,8 @@ def register_peft_layers(config: Any = None) -> Handle:
 
 
 def _te_classes() -> list[type]:
-    return [resolve(kind.removeprefix("te.")) for kind in TE_KINDS]
+    """Empty without TE, where no model has its modules."""
+    return [cls for kind in TE_KINDS if (cls := resolve(kind.removeprefix("te."), None))]
 
 
 def _for_config(config: Any) -> Handle:
@@ -44,7 +45,6 @@ def _for_config(config: Any) -> Handle:
 
 
 def _for_every_config() -> Handle:
-    _te_classes()  # so that a missing TE is an error now
     model_class = resolve("peft.LoraModel")
     create = model_class._create_new_module
 

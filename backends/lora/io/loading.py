@@ -23,7 +23,6 @@ from compat._backends.lora.subclasses import needs_merged_weight
 from compat._backends.lora.switching import freeze_base
 from compat._backends.lora.targets import (
     require_adaptable,
-    require_called,
     require_no_dropout_on_experts,
 )
 from compat._backends.lora.tensor_parallel import full_shape
@@ -74,8 +73,7 @@ def load_adapter(
         )
     unpatched = {path: sites[path] for path in stored if path not in existing}
     try:
-        require_adaptable(unpatched, name)
-        require_called(model, unpatched)
+        require_adaptable(model, unpatched, name)
     except Unsupported as error:
         raise Unsupported(f"{error} Or load {dir} with PEFT.") from None
     # Before any adapter is built, so that a wrong rank in the config allocates nothing.
@@ -86,7 +84,7 @@ def load_adapter(
     for path, adapter in loaded.items():
         _require_writable(path, adapter, stored[path].settings.r, dtype, adapters)
     settings = {path: stored[path].settings for path in stored}
-    new = build_adapters(unpatched, settings, dtype, name, adapters)
+    new = build_adapters(model, unpatched, settings, dtype, name, adapters)
     for path, adapter in (loaded | new).items():
         _require_in_range(dir, path, stored[path].pair, adapter.lora_a.dtype)
     if storage.digest_of(config) is None:

@@ -102,7 +102,8 @@ def _union(dicts: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
 
 
 def require_storable(caller: str, path: str, site: Site, adapter: Adapter | None) -> None:
-    if any(tensor.is_meta for tensor in (adapter.parameters if adapter else site.weights)):
+    devices = [tensor.device for tensor in adapter.parameters] if adapter else [site.device]
+    if any(device.type == "meta" for device in devices):
         raise Unsupported(f"{caller}: {path!r} has no values. Take it off the meta device first.")
 
 
