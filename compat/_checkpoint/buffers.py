@@ -5,22 +5,20 @@ constructor computes, whether the parameters were ever written, and what the mem
 """
 
 import copy
-import re
 import warnings
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from compat._checkpoint.keys import without_peft_wrappers
 from compat._hf.skeleton import build_skeleton
 from compat._te.tensors import is_quantized, members_of
 from compat._utils.distributed import is_sharded, local_shard
 from compat._utils.modules import base_modules
 
-# What PEFT adds to the path of a module that it wraps.
-_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")
 _SAMPLE_SIZE = 1024  # elements of a tensor that are searched for garbage
 
 
@@ -132,7 +130,7 @@ class _FreshModules:
         parts = buffer.path.split(".") if buffer.path else []
         for depth in range(len(parts), -1, -1):  # the innermost model is the cheapest to build
             built = self._built(".".join(parts[:depth]), seed)
-            counterpart = built.get(_PEFT_WRAPPERS.sub("", ".".join(parts[depth:])))
+            counterpart = built.get(without_peft_wrappers(".".join(parts[depth:])))
             if counterpart is not None and isinstance(buffer.module, type(counterpart)):
                 # A pipeline stage may have numbered its layers anew.
                 indices = {vars(module).get("layer_idx") for module in (counterpart, buffer.module)}
@@ -146,7 +144,9 @@ class _FreshModules:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the user has had them from the first build
-                return base_modules(build_skeleton(model, copy.deepcopy(model.config), seed))
+                config: Any = copy.deepcopy(model.config)
+                config._experts_implementation = "eager"  # 5.3's constructor refuses ours
+                return base_modules(build_skeleton(model, config, seed))
         except Exception:  # a constructor that needs more than a config: its buffers are unknown
             return {}
 

@@ -1,5 +1,6 @@
 """Lists a model's state by checkpoint key, and finds those keys in a nested checkpoint."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import ExitStack
@@ -14,7 +15,11 @@ from compat._te.fp8_state import has_extra_state
 from compat._te.tensors import members_of
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported, some
 from compat._utils.handle import set_attribute
-from compat._utils.modules import unwrapped, without_wrappers
+from compat._utils.modules import ADAPTER_CHILDREN, unwrapped, without_wrappers
+
+# What PEFT adds to the path of a module that it wraps.
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")
+_ADAPTERS = frozenset({*ADAPTER_CHILDREN, "lora_embedding_A", "lora_embedding_B"})
 
 
 class TeModule(NamedTuple):
@@ -66,6 +71,14 @@ def find_prefix(
             f"The checkpoint has a match under each of {some(best)}. Pass `{option}`."
         )
     return best[0]
+
+
+def is_adapter(key: str) -> bool:
+    return not _ADAPTERS.isdisjoint(key.split("."))
+
+
+def without_peft_wrappers(name: str) -> str:
+    return _PEFT_WRAPPERS.sub("", name)
 
 
 def _check_values(key: str, tensor: Tensor) -> None:

@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from compat._checkpoint.buffers import is_unwritten
+from compat._checkpoint.keys import is_adapter
 from compat._quant.tensor import Quantized
 from compat._utils.distributed import is_sharded
-from compat._utils.errors import some
+from compat._utils.errors import InvalidValue, some
 from compat._utils.lazy import Lazy
 from compat._utils.modules import ORIGINAL_WEIGHTS
 from compat._utils.torch import default_store
@@ -116,6 +117,32 @@ def broken_ties(model: nn.Module, pairs: Mapping[str, Pair]) -> Iterator[str]:
             f"{first!r} and {second!r} are tied in the checkpoint and not in the "
             "model, so they would train apart. to_empty() unties weights: tie them again before "
             "you load, with tie_weights() on a transformers model."
+        )
+
+
+def refuse_untied(modules: Modules, missing: list[str]) -> None:
+    """Name the cause if all that is missing are weights which a transformers config ties."""
+    tied = {
+        f"{path}.{key}".removeprefix(".")
+        for path, module in modules.items()
+        for key in vars(module).get("all_tied_weights_keys") or ()
+    }
+    if missing and tied.issuperset(missing) and is_unwritten(modules[""]):
+        raise InvalidValue(
+            f"The checkpoint lacks {some(missing)}, which the config ties to other weights. "
+            "to_empty() unties weights: call the model's tie_weights() after it."
+        )
+
+
+def emptied_adapters(model: nn.Module, new_adapters: list[str]) -> Iterator[str]:
+    """`to_empty` initializes the adapters of `apply_lora`, and not those of PEFT."""
+    if not (new_adapters and hasattr(model, "peft_config") and is_unwritten(model)):
+        return
+    if blank := [k for k, p in model.named_parameters() if is_adapter(k) and not p._version]:
+        yield (
+            f"The checkpoint has no adapters, and PEFT's {some(blank, 2)} may be uninitialized, "
+            "as to_empty() leaves them. Call reset_lora_parameters(name, True) on each of PEFT's "
+            "LoRA layers, or load an adapter."
         )
 
 

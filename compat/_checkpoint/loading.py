@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compat._checkpoint import load_checks, megatron
+from compat._checkpoint import hub_layout, load_checks, megatron
 from compat._checkpoint.buffers import plan_buffers, restore_buffers
 from compat._checkpoint.io.entries import Entries, is_tensor, nested, under, with_tensors_read
 from compat._checkpoint.io.extra_state import KEY, is_extra_state, module_of
 from compat._checkpoint.io.opening import Opened, PathLike, lacks_variant, open_checkpoint
 from compat._checkpoint.io.published import match_model_layout
-from compat._checkpoint.keys import TeModule, find_prefix, model_entries
+from compat._checkpoint.keys import TeModule, find_prefix, is_adapter, model_entries
 from compat._checkpoint.load_checks import Pair, describe_overflow, overflow_warning
 from compat._quant.fnuz import count_rounded
 from compat._quant.tensor import Quantized
@@ -85,24 +85,26 @@ class ModelLoad:
         tensors = {
             key: id(target) for key, target in self._targets.items() if not is_extra_state(key)
         }
-        prefix, unstacked = find_prefix(tensors, entries, prefix, "prefix"), None
-        if megatron.is_sharded_for(model, entries):
-            unstacked = megatron.unstack(model, entries, prefix and f"{prefix}.")
-            for key in unstacked.new_adapters:
-                del self._targets[key]
-        regrouped = self._regroup_extra_states(
-            unstacked.entries if unstacked else under(entries, prefix)
-        )
+        found = find_prefix(tensors, entries, prefix, "prefix")
+        own, ignored, notes = under(entries, found), _keys_outside(found, entries), {}
+        prefixes = [found, ""] if found and prefix is None else [found]
+        if is_megatrons := megatron.is_sharded_for(model, entries):
+            unstacked = megatron.unstack(model, entries, found and f"{found}.")
+            own, ignored, notes = unstacked.entries, unstacked.ignored, unstacked.converted
+        elif hub := hub_layout.convert(model, self._targets, entries, prefixes):
+            found, own, notes = hub
+            ignored = _keys_outside(found, entries)
+        # Adapters anywhere in the file, even outside the prefix, were meant for some model.
+        new_adapters = [] if any(map(is_adapter, entries)) else [*filter(is_adapter, self._targets)]
+        for key in new_adapters:
+            del self._targets[key]
+            notes[key] = "in no base checkpoint, so left as it is"
+        regrouped = self._regroup_extra_states(own)
         self._entries = saved = match_model_layout(regrouped, self._targets)
         self._pairs = {key: Pair(self._targets[key], saved[key]) for key in tensors if key in saved}
         self._is_raw = opened.container != "portable"
         unknown_variant = [key for key, entry in saved.items() if lacks_variant(entry)]
-        self.report = LoadReport(prefix, _keys_outside(prefix, entries), bool(unknown_variant))
-        if unstacked:
-            self.report.ignored[:] = unstacked.ignored
-            self.report.converted.update(unstacked.converted)
-            kept = dict.fromkeys(unstacked.new_adapters, "in no base checkpoint, so left as it is")
-            self.report.converted.update(kept)
+        self.report = LoadReport(found, ignored, bool(unknown_variant), notes)
         self.warnings: list[str] = []  # to be given before anything is written
         self._steps: list[Callable[[], object]] = []
         self._foreign_steps: list[Callable[[], object]] = []
@@ -123,10 +125,11 @@ class ModelLoad:
             *load_checks.skipped_hooks(self._modules),
             *load_checks.reversible_merge(self._modules, self._pairs),
             *load_checks.broken_ties(model, self._pairs),
+            *load_checks.emptied_adapters(model, new_adapters),
             *load_checks.gamma_mismatch(self._modules, self._pairs, is_from_te),
             *megatron.optimizer_warning(target for target, _ in self._pairs.values()),
         ]
-        if not unstacked:
+        if not is_megatrons:
             self.warnings += load_checks.shared_path_warning(
                 self._modules.values(), opened.files[0]
             )
@@ -168,6 +171,7 @@ class ModelLoad:
         found = {"lacks": report.missing, "has no place in the model for": report.unexpected}
         problems = " and ".join(f"{text} {some(keys)}" for text, keys in found.items() if keys)
         if problems and (strict or not loaded):
+            load_checks.refuse_untied(self._modules, report.missing)
             remedy = "strict=False to load the rest" if loaded else "`prefix`"
             raise InvalidValue(
                 f"The checkpoint {problems}. Build the model as it was saved, or pass {remedy}."
@@ -204,7 +208,8 @@ class ModelLoad:
                 overflows[key] = overflow
             source = weights.in_target_variant(entry, target)
             if change := overflow or weights.describe_conversion(entry, target):
-                self.report.converted[key] = change
+                earlier = self.report.converted.get(key)
+                self.report.converted[key] = f"{earlier}; {change}" if earlier else change
             if source is not entry and (count := count_rounded(entry)):
                 self.report.rounded[key] = count
             self._steps.append(partial(weights.load_into, target, source, self._saved_scale(key)))

@@ -77,7 +77,6 @@ class Unstacked:
     entries: Entries = field(default_factory=dict)  # by the model's keys, and then any unexpected
     ignored: list[str] = field(default_factory=list)  # the checkpoint's other parts
     converted: dict[str, str] = field(default_factory=dict)
-    new_adapters: list[str] = field(default_factory=list)  # if it is a base model's checkpoint
 
 
 def unstack(model: Any, saved: Entries, prefix: str) -> Unstacked:
@@ -103,8 +102,6 @@ def unstack(model: Any, saved: Entries, prefix: str) -> Unstacked:
         read = partial(_read, value, tree, partial(_read_piece, saved, read_whole))
         result.entries[key] = Lazy(tuple(value.data.shape), saved[pieces[0].key].dtype, read)
     _join_experts_states(result.entries)
-    if not any(map(_is_adapter, saved)):
-        result.new_adapters = [key.removeprefix(prefix) for key in sharded if _is_adapter(key)]
 
     own = {prefix + name for name, _ in unwrapped(model).named_children()}
     is_anothers = _of_other_ranks(getattr(unwrapped(model), "config", None), used)
@@ -137,10 +134,6 @@ def _of_other_ranks(config: Any, used: set[str]) -> Callable[[str], bool]:
         return shares_experts and ".experts." in key and is_like_ours
 
     return is_anothers
-
-
-def _is_adapter(key: str) -> bool:
-    return any(f".{child}." in f".{key}" for child in ADAPTER_CHILDREN)
 
 
 def _padding(piece: Any, stored: tuple[int, ...]) -> str | None:
