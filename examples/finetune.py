@@ -3,12 +3,12 @@
 Under torchrun, the model is sharded with FSDP2.
 """
 
-import json
 import os
 from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
+from facts import read_facts
 from recipe import parse_options
 from rich.progress import MofNCompleteColumn, Progress
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -36,17 +36,11 @@ def runs_on_te(options, device):
     return on_te
 
 
-def read_facts(path):
-    try:
-        lines = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-        facts = [(line["question"], line["answer"]) for line in lines]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise SystemExit(
-            f'{path} needs a "question" and an "answer" on each line: {error!r}'
-        ) from error
-    if not facts:
-        raise SystemExit(f"{path} is empty. Give it a line for each question and answer.")
-    return facts
+def load_tokenizer(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    if not tokenizer.chat_template:
+        raise SystemExit(f"{name} has no chat template. Give --model a chat or instruct model.")
+    return tokenizer
 
 
 def load_model(options, device):
@@ -121,13 +115,13 @@ def main():
     options = parse_options(__doc__)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     on_te, facts = runs_on_te(options, device), read_facts(options.data)
+    tokenizer = load_tokenizer(options.model)
     if is_sharded := dist.is_torchelastic_launched():
         if device == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl" if device == "cuda" else "gloo")
 
     torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = load_model(options, device)
     if on_te:
         compat.use_te(model, exclude="lm_head")

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -149,3 +150,45 @@ def test_a_recipe_s_unknown_key_is_named(tmp_path):
     done = run_example(tmp_path / "recipe.yaml")
     assert done.returncode == 2
     assert "unrecognized arguments: --rnak" in done.stderr
+
+
+def refusal(monkeypatch, *arguments):
+    """The one line that the example exits with. No folder given to it holds a model."""
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *map(str, arguments)])
+    with pytest.raises(SystemExit) as stopped:
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    (message,) = stopped.value.code.splitlines()
+    return message
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"question": "Q", "answer": null}', '"answer" is null'),
+        (b'{"question": "Q", "answer": 7}', '"answer" is 7'),
+        (b'{"question": "Q", "answer": " "}', '"answer" is " "'),
+        (b'{"question": ["Q"], "answer": "A"}', '"question" is ["Q"]'),
+        (b'{"question": "Q"}', 'no "answer"'),
+        (b'["Q", "A"]', "not a JSON object"),
+        (b'{"question": "Q" "answer": "A"}', "not JSON, at column 18"),
+        (b'{"question": "Q", "answer": "caf\xe9"}', "not UTF-8"),
+    ],
+)
+def test_a_bad_line_is_named_by_its_number(line, cause, tmp_path, monkeypatch):
+    good = '\ufeff{"question": "Q\u2028", "answer": "A"}\r\n\r\n \n'  # U+2028 ends no line in JSON
+    (data := tmp_path / "facts.jsonl").write_bytes(good.encode() + line)
+    message = refusal(monkeypatch, "--data", data, "--model", tmp_path)
+    assert message.startswith(f"{data}, line 4: {cause}.")
+
+
+def test_a_missing_or_empty_file_is_named(tmp_path, monkeypatch):
+    arguments = ("--data", data := tmp_path / "facts.jsonl", "--model", tmp_path)
+    assert refusal(monkeypatch, *arguments).startswith(f"Cannot read {data}")
+    data.write_text("\n", encoding="utf-8-sig")
+    assert refusal(monkeypatch, *arguments).startswith(f"{data} is empty")
+
+
+def test_a_model_with_no_chat_template_is_named(offline_model, monkeypatch):
+    (offline_model / "chat_template.jinja").unlink()
+    assert "has no chat template" in refusal(monkeypatch, "--model", offline_model)
