@@ -4,7 +4,7 @@ That is so for families outside the registry, and once Liger has put its forward
 Liger tells nobody, so the layer around the experts looks for that before it calls them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from compat._backends.expert_modules import (
     run_module,
 )
 from compat._registry.expert_families import LIGER, SCALES_INPUT
-from compat._utils.wrapping import set_wrapper, wrappers_of
+from compat._utils.wrapping import set_forward_pre_hook, set_wrapper, wrappers_of
 
 _FORWARD = "_compat_expected_forward"  # the instance's, such as ours or expert parallelism's
 _LIGERS = "_compat_liger_forward"
@@ -31,10 +31,11 @@ def follow_experts(model: nn.Module) -> None:
             _follow(module)
         elif (outer := module._modules.get("experts")) is not None:
             *_, experts = _wrapped(outer)
-            if is_experts(experts):
-                routes = forward_name(module) == SCALES_INPUT
-                wrapper = _with_scaled_input if routes else _without_liger
-                set_wrapper(module, wrapper, is_in_use(experts), innermost=True)
+            is_wanted = is_experts(experts) and is_in_use(experts)
+            if forward_name(module) == SCALES_INPUT:
+                set_wrapper(module, _with_scaled_input, is_wanted, innermost=True)
+            else:
+                set_forward_pre_hook(module, _drop_liger_below, is_wanted)
 
 
 def _follow(experts: nn.Module) -> None:
@@ -73,11 +74,11 @@ def _wrapped(module: nn.Module | None) -> Iterator[nn.Module]:
         module = module._modules.get("base_layer")
 
 
-def _without_liger(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _drop_liger_below(layer: Any, _args: Any) -> None:
+    """A hook, since nn.DataParallel's replicas would share a wrapper's bound method."""
     for module in _wrapped(layer.experts):
         if has_ligers_forward(module):
             torch.compiler.disable(drop_liger)(module)
-    return forward(*args, **kwargs)
 
 
 def _on_block(experts: nn.Module, _: Any, /, *args: Any, **kwargs: Any) -> Tensor:

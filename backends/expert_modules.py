@@ -142,6 +142,12 @@ def activation_of(module: Any) -> Any:
     return _own_activation(module) if activation is None else activation
 
 
+def pairing_of(module: Any) -> str:
+    """How `gate_up_proj` holds gate and up. Early releases of transformers 5 have no flag."""
+    flagged = "halves" if getattr(module, "is_concatenated", True) else "interleaved"
+    return getattr(activation_of(module), "pairing", flagged)
+
+
 def forget_unused_activation(module: nn.Module) -> None:
     if not is_in_use(module):
         vars(module).pop(ACTIVATION, None)

@@ -1,15 +1,13 @@
 """A PEFT training step of all of Qwen3-30B-A3B, with and without `compat.use_experts(model)`.
 
-    peft_step.py [eager] [liger] [compiled] [axolotl] [--layers N]
-
-The model has random weights. Each setting is added to those before it, so give `axolotl` alone.
+The model has random weights. Axolotl patches PEFT for good, so give that side a run of its own.
 """
 
 import argparse
 import copy
 import statistics
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import peft
 import torch
@@ -77,33 +75,46 @@ def compile_layers(model):
         layer.compile()
 
 
+@contextmanager
 def use_axolotl(model):
     from axolotl.integrations.kernels.libs.scattermoe_lora import experts
 
     experts.register_scattermoe_experts()
-    model.config._experts_implementation = "scattermoe"
-    return nullcontext()
+    before, model.config._experts_implementation = (
+        model.config._experts_implementation,
+        "scattermoe",
+    )
+    yield
+    model.config._experts_implementation = before
+
+
+SIDES = {"peft": nullcontext, "ours": compat.use_experts, "axolotl": use_axolotl}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("settings", nargs="*", default=["eager"])
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=["peft", "ours"])
+    parser.add_argument("--liger", action="store_true", help="its norms, RoPE and fused loss")
+    parser.add_argument("--compile", action="store_true", help="each decoder layer")
     parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--gpu-time", action="store_true", help="profile, which slows the host")
     options = parser.parse_args()
     print_machine()
     run = Run(model := build(options.layers))
-    print_header("Setting", "Experts", "Wall ms", "GPU ms", "Peak GiB", "Losses")
-    for setting in options.settings:
-        {"liger": add_liger, "compiled": compile_layers}.get(setting, id)(model)
-        other = {"Axolotl": use_axolotl} if setting == "axolotl" else {"PEFT": nullcontext}
-        for name, patch in ({"use_experts": compat.use_experts} | other).items():
-            torch.compiler.reset()
-            with patch(model):
-                wall, peak, losses = run.measure()
-                gpu = f"{gpu_ms(run.step, repeats=1):.0f}" if options.gpu_time else ""
-            curve = " ".join(f"{loss:.3f}" for loss in losses)
-            print_row(setting, name, f"{wall:.0f}", gpu, f"{peak:.2f}", curve)
+    if options.liger:
+        add_liger(model)
+    if options.compile:
+        compile_layers(model)
+    results = {}
+    for side in options.sides:
+        with SIDES[side](model):
+            results[side] = run.measure()
+    print_header("", "Wall ms", "GPU ms", "Peak GiB", "Losses")
+    for side, (wall, peak, losses) in results.items():  # now, since the profiler slows the host
+        with SIDES[side](model):
+            run.step()
+            gpu = gpu_ms(run.step, repeats=1)
+        curve = " ".join(f"{loss:.3f}" for loss in losses)
+        print_row(side, f"{wall:.0f}", f"{gpu:.0f}", f"{peak:.2f}", curve)
 
 
 if __name__ == "__main__":

@@ -265,7 +265,8 @@ def detach(layer: nn.Module, name: str) -> dict[str, Adapter]:
 
 def _patch(layer: nn.Module) -> Adapters:
     run = framework_of(layer).forward_of(layer)
-    adapters = Adapters(kind_of(layer), merges_weight=needs_merged_weight(layer), run=run)
+    kind = kind_of(layer)
+    adapters = Adapters(kind, merges_weight=kind == "router" or needs_merged_weight(layer), run=run)
     vars(layer)[ADAPTERS] = adapters
     for child in ADAPTER_CHILDREN:
         layer.add_module(child, nn.ModuleDict().train(layer.training))
@@ -284,6 +285,10 @@ def _do_nothing(*_: Any) -> None:
 
 def adapters_of(layer: nn.Module) -> Adapters | None:
     return vars(layer).get(ADAPTERS)
+
+
+def merges_weight(layer: nn.Module) -> bool:
+    return (adapters := adapters_of(layer)) is not None and adapters.merges_weight
 
 
 def adapted_layers(model: nn.Module) -> dict[nn.Module, Adapters]:

@@ -29,7 +29,6 @@ from compat._backends.lora.subclasses import (
     around_te,
     is_known_plain,
     require_plain_gemm,
-    with_merged_weight,
 )
 from compat._backends.lora.update import (
     Pending,
@@ -240,5 +239,4 @@ FORWARDS: dict[Kind | None, Forward] = {
     "te.LayerNormMLP": _mlp,
     "te.GroupedLinear": _grouped_linear,
     "experts": _experts,
-    "router": with_merged_weight,
 }

@@ -14,9 +14,9 @@ from compat._backends.lora.adapter import (
     Backend,
     Settings,
     adapted_layers,
-    adapters_of,
     attach,
     detach,
+    merges_weight,
     named_adapters,
     require_adapters,
 )
@@ -198,7 +198,7 @@ def _notes(site: Site, adapter: Adapter) -> tuple[str, ...]:
         notes.append("sharded as its weight is")
     if site.kind == "te.LayerNormMLP":
         notes.append("runs as LayerNormLinear, activation and Linear while an adapter is active")
-    if (adapters := adapters_of(site.module)) and (adapters.merges_weight or site.kind == "router"):
+    if merges_weight(site.module):
         notes.append(f"{type(site.module).__name__} does more than its GEMM, so W + sBA is formed")
     if adapter.lora_a.dtype == torch.bfloat16:
         notes.append(

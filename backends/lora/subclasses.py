@@ -147,11 +147,13 @@ def with_merged_weight(
             if update.dropout:  # drops input features, with one mask for all tokens
                 lora_a = lora_a * F.dropout(torch.ones_like(lora_a[0]), update.dropout)
             merged = merged + update.scaling * (update.lora_b @ lora_a)
-        layer._parameters["weight"] = merged.to(weight.dtype)
+        # Another dict, since compressed-tensors' would copy the values into the base weight.
+        parameters = layer._parameters
+        layer._parameters = {**parameters, "weight": merged.to(weight.dtype)}
         try:
             return forward(*args, **kwargs)
         finally:
-            layer._parameters["weight"] = weight
+            layer._parameters = parameters
 
 
 @torch.no_grad()

@@ -40,6 +40,10 @@ _CLASSIFIER_HEADS = ("score", "classifier")
 _GATE_UP = "gate_up_proj"
 _HALVES = ("gate_proj", "up_proj", "w1", "w3")  # its halves, in models that keep them apart
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_NOT_QUANTIZED = (
+    "Load the model in a 16- or 32-bit float, leave the layer out, or adapt it with PEFT, which "
+    "runs beside compat.use_experts"
+)
 _USERBUFFER_FLAGS = ("ub_overlap", "ub_bulk")
 
 
@@ -242,7 +246,8 @@ def obstacle(site: Site, is_distributed: bool = False) -> str | None:
     if kind is None:
         return (
             f"only nn.Linear, {', '.join(TE_KINDS)}, Megatron's linear layers, routers, and the "
-            "experts of transformers 5 and Automodel take adapters. Name the layers inside it"
+            "experts of transformers 5 and Automodel take adapters. Name the layers inside it, "
+            "or use PEFT"
         )
     if isinstance(layer, NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention reads its weight and never calls it. Leave it out"
@@ -297,11 +302,14 @@ def _te_obstacle(site: Site) -> str | None:
 
 
 def _weight_obstacle(site: Site, is_distributed: bool) -> str | None:
-    weight = site.weights[0]
+    weight: Any = getattr(site.module, site.weight_names[0], None)
     if nn.parameter.is_lazy(weight):
         return "its size is not known yet. Run one forward pass first"
+    # bitsandbytes can pack a weight into BF16 storage, so the dtype does not tell.
+    if weight is None or type(weight).__module__.startswith("bitsandbytes."):
+        return f"another library has packed its weight. {_NOT_QUANTIZED}"
     if weight.dtype not in DTYPES:
-        return f"its weight is {weight.dtype}. Load the model in a 16- or 32-bit float"
+        return f"its weight is {weight.dtype}. {_NOT_QUANTIZED}"
     if is_sharded(weight) and not framework_of(site.module).shards_adapters(site):
         if is_distributed:
             return sharding_obstacle(site)

@@ -36,8 +36,13 @@ def converts_single_experts() -> bool:
     return version is not None and version.major >= 5
 
 
-def exchanges_expert_axes(peft_version: object, is_transposed: bool) -> bool | None:
-    """Whether the PEFT that saved an adapter swapped its experts' axes. None if unknown."""
+def exchanges_expert_axes(
+    peft_version: object, is_transposed: bool, lacks_flag: bool = False
+) -> bool | None:
+    """Whether the PEFT that saved an adapter swapped its experts' axes. None if unknown.
+
+    `lacks_flag`: they are transposed and do not say so, as Llama 4's, so PEFT swaps them still.
+    """
     if peft_version is None:  # another tool, or PEFT 0.17: right only for transposed experts
         return False if is_transposed else None
     version = parse_version(str(peft_version).partition("@")[0])
@@ -46,5 +51,5 @@ def exchanges_expert_axes(peft_version: object, is_transposed: bool) -> bool | N
     ):
         return None
     if version >= Version(RIGHT_SINCE):
-        return False
+        return lacks_flag
     return version >= Version("0.19.0") or not is_transposed

@@ -68,6 +68,13 @@ def execution_device(module: nn.Module, weight: Tensor) -> torch.device:
     return torch.device(device) if weight.is_meta and device is not None else weight.device
 
 
+def offloaded_values(module: nn.Module, name: str) -> Tensor:
+    """A parameter, or its values from where a device map keeps them."""
+    weight: Tensor = getattr(module, name)
+    offloaded = getattr(vars(module).get("_hf_hook"), "weights_map", None)
+    return offloaded[name] if weight.is_meta and offloaded is not None else weight
+
+
 def is_quantized_weight(tensor: object) -> bool:
     """Whether `quantize` made it. Its class is in a layer above."""
     return hasattr(type(tensor), "_as_quantized")

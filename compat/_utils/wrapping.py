@@ -4,7 +4,8 @@ A forward hook would not do: Dynamo sets no guard on a module that has no hooks,
 a graph traced for an unwrapped module, and drop the hook in silence. The new `forward` is a bound
 method, since Dynamo guards any other callable by identity, and would compile each layer anew.
 
-Wrappers go inside the hook of a device map, so they see inputs and weights on their device.
+Wrappers go inside the offloading of Accelerate and of compressed-tensors, so they see inputs and
+weights on their device, and outlast its removal.
 """
 
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from torch import nn
 
 _WRAPPERS = "_compat_wrappers"
 _PATCH = "_compat_forward"  # also the name of the method's function
+# Where those two keep what they call: a bound method, and a function.
+_ACCELERATE, _COMPRESSED_TENSORS = "_old_forward", "_original_forward_func"
 
 
 class _Patch:
@@ -41,11 +44,10 @@ def wrap_forward(
     module: nn.Module, wrapper: Callable[..., Any], *, innermost: bool = False
 ) -> Callable[[], None]:
     """Calls become `wrapper(module, forward, *args, **kwargs)`. Returns what undoes that."""
-    state, slot = vars(module), _slot(module)
+    state = vars(module)
     if _WRAPPERS not in state:
         state[_PATCH] = _Patch(module, replaced_forward(module))
-        state.pop(slot, None)
-        state[slot] = MethodType(_compat_forward, module)
+        _set_forward(module, MethodType(_compat_forward, module))
     others = wrappers_of(module)
     state[_WRAPPERS] = (wrapper, *others) if innermost else (*others, wrapper)
     return partial(unwrap_forward, module, wrapper)
@@ -55,13 +57,12 @@ def unwrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     state, others = vars(module), list(wrappers_of(module))
     others.remove(wrapper)
     state[_WRAPPERS] = tuple(others)
-    if others or not _is_ours(state.get(slot := _slot(module))):  # a later patch still calls ours
+    if others or not _is_ours(_get_forward(module)):  # a later patch still calls ours
         return
     previous = _previous(module)
-    del state[_WRAPPERS], state[slot]
+    del state[_WRAPPERS]
     state.pop(_PATCH, None)
-    if previous or slot != "forward":
-        state[slot] = previous or MethodType(type(module).forward, module)
+    _set_forward(module, previous)
 
 
 def set_wrapper(
@@ -72,6 +73,15 @@ def set_wrapper(
         wrap_forward(module, wrapper, innermost=innermost)
     elif not is_wanted and wrapper in wrappers_of(module):
         unwrap_forward(module, wrapper)
+
+
+def set_forward_pre_hook(module: nn.Module, hook: Callable[..., None], is_wanted: bool) -> None:
+    """Have the hook there once, or not at all. It needs no handle, which a copy would lack."""
+    keys = [key for key, other in module._forward_pre_hooks.items() if other is hook]
+    if is_wanted and not keys:
+        module.register_forward_pre_hook(hook)
+    for key in () if is_wanted else keys:
+        del module._forward_pre_hooks[key]
 
 
 def wrappers_of(module: nn.Module) -> tuple[Callable[..., Any], ...]:
@@ -85,17 +95,31 @@ def has_foreign_forward(module: nn.Module) -> bool:
 
 
 def replaced_forward(module: nn.Module) -> Any:
-    """What runs in place of the class's `forward`, other than our wrappers and a device map."""
-    forward = vars(module).get(_slot(module))
+    """What runs in place of the class's `forward`, other than our wrappers and offloading."""
+    forward = _get_forward(module)
     if _is_ours(forward):
         return _previous(module)
     is_own = getattr(forward, "__func__", None) is type(module).forward
-    return None if is_own and forward.__self__ is module else forward  # type: ignore[union-attr]
+    return None if is_own and forward.__self__ is module else forward
 
 
-def _slot(module: nn.Module) -> str:
-    """Accelerate's hook calls `_old_forward`, and moves that to `forward` when it is removed."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+def _get_forward(module: nn.Module) -> Any:
+    state = vars(module)
+    if _COMPRESSED_TENSORS in state:
+        return MethodType(state[_COMPRESSED_TENSORS], module)
+    return state.get(_ACCELERATE if _ACCELERATE in state else "forward")
+
+
+def _set_forward(module: nn.Module, forward: Any) -> None:
+    """None stands for the class's own."""
+    state, method = vars(module), forward or MethodType(type(module).forward, module)
+    if _COMPRESSED_TENSORS in state:
+        state[_COMPRESSED_TENSORS] = method.__func__
+        return
+    key = _ACCELERATE if _ACCELERATE in state else "forward"
+    state.pop(key, None)  # so that a pickle has it after the `_Patch`
+    if forward or key == _ACCELERATE:
+        state[key] = method
 
 
 def _is_ours(forward: object) -> bool:
@@ -106,7 +130,7 @@ def _is_ours(forward: object) -> bool:
 
 def _previous(module: nn.Module) -> Any:
     state = vars(module)
-    return state[_PATCH].previous if _PATCH in state else state[_slot(module)].args[1]
+    return state[_PATCH].previous if _PATCH in state else _get_forward(module).args[1]
 
 
 def _compat_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

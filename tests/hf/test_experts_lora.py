@@ -81,15 +81,6 @@ def test_shared_experts_beside_routed_ones(model_type, targets, tmp_path):
         assert_close(logits(theirs), logits(model))
 
 
-def test_an_adapter_of_transformers_4_s_experts_is_named_as_such(tmp_path):
-    expert = torch.nn.ModuleDict({"up_proj": torch.nn.Linear(64, 32)})
-    old = torch.nn.ModuleDict({"experts": torch.nn.ModuleList([expert])})
-    compat.apply_lora(old, "up_proj")
-    compat.save_adapter(old, tmp_path)
-    with pytest.raises(NotImplementedError, match="as transformers 4 had them"):
-        compat.load_adapter(base(), tmp_path)
-
-
 @pytest.mark.parametrize("targets", [BOTH, BOTH[:1], BOTH[1:]], ids=["both", "up", "down"])
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
 def test_we_load_the_installed_peft_s(model_type, targets, tmp_path):

@@ -1,5 +1,6 @@
 """`load_checkpoint` on what `save_pretrained` writes, against `from_pretrained`."""
 
+import copy
 import json
 import warnings
 from functools import partial
@@ -20,7 +21,6 @@ from tests.counting import assert_linear
 from tests.hf import zoo
 from tests.hf.test_experts_lora import BOTH, reads_the_present_layout
 from tests.hf.test_fsdp_ranks import assert_trains_as, mesh
-from tests.lora.models import snapshot
 from tests.ranks import on_two_ranks
 
 pytestmark = [
@@ -129,10 +129,10 @@ def renumbered(state):
 def test_bad_experts_are_named_and_change_nothing(change, message, tmp_path):
     edit(publish(tmp_path), change)
     model = zoo.small_model("qwen3_moe", num_hidden_layers=2)
-    before = snapshot(model)
+    before = copy.deepcopy(model.state_dict())
     with pytest.raises(ValueError, match=message):
         compat.load_checkpoint(model, tmp_path)
-    assert snapshot(model) == before
+    assert_equal(model.state_dict(), before)
 
 
 def test_a_conversion_that_needs_values_is_refused(tmp_path, monkeypatch):
@@ -198,8 +198,8 @@ def test_under_a_peft_model(tmp_path):
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 def test_into_quantized_experts(format, tmp_path):
     model, expected = on_meta(publish(tmp_path)), AutoModelForCausalLM.from_pretrained(tmp_path)
-    for each in (model, expected):
-        compat.use_experts(each, quantize=format)
+    compat.use_experts(model, quantize=format)
+    compat.use_experts(expected, quantize=format)
     compat.load_checkpoint(emptied(model), tmp_path)
     assert compat.is_quantized(model.get_parameter(f"{EXPERTS}.gate_up_proj"))
     assert_equal(*([*map(compat.dequantize, m.parameters())] for m in (model, expected)))

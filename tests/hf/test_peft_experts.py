@@ -35,7 +35,8 @@ class NoMergedWeight(TorchDispatchMode):
 
     def __init__(self, model):
         super().__init__()
-        self.shapes = {tuple(sorted(p.shape)) for p in model.parameters() if p.ndim == 3}
+        weights = (p for name, p in model.named_parameters() if "lora_" not in name)
+        self.shapes = {tuple(sorted(weight.shape)) for weight in weights if weight.ndim == 3}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **kwargs or {})

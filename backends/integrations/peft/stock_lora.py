@@ -17,6 +17,7 @@ from compat._backends.expert_modules import (
     Lora,
     cat_ranks,
     expert_weight_names,
+    has_parallel_forward,
     is_selected,
     is_transposed,
 )
@@ -26,6 +27,8 @@ from compat._backends.quantized.weight import QuantizedWeight
 from compat._registry.peft_layouts import LORA_LINEAR, PARAM_WRAPPER, delta_is_b_times_a
 from compat._registry.symbols import resolve
 from compat._te.tensors import dequantize
+from compat._utils.distributed import is_sharded
+from compat._utils.errors import Unsupported
 from compat._utils.handle import set_attribute
 from compat._utils.modules import ADAPTER_CHILDREN, base_modules
 from compat._utils.wrapping import replaced_forward
@@ -93,7 +96,14 @@ def _folding(peft_forward: _Method) -> _Method:
         experts = self.get_base_layer()
         names = [name for name in self.active_adapters if name in self.lora_A]
         is_on = names and not (self.disable_adapters or self.merged or "adapter_names" in kwargs)
-        if not (is_on and is_selected(experts)) or _obstacle(self, experts):
+        if not (is_on and is_selected(experts)):
+            return peft_forward(self, x, *args, **kwargs)
+        if _obstacle(self, experts):
+            if has_parallel_forward(experts) and is_sharded(self.get_param()):
+                raise Unsupported(
+                    "PEFT cannot adapt experts that transformers has split over ranks. Use "
+                    "compat.apply_lora(model, 'experts') instead, whose files PEFT loads."
+                )
             return peft_forward(self, x, *args, **kwargs)
         dtype = shrink_dtype(x, self.get_param())
         loras = [_as_lora(self, name, experts, dtype) for name in names]

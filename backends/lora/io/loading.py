@@ -1,14 +1,14 @@
 """`load_adapter`: read an adapter, check that all of it fits, and only then change the model."""
 
 import os
-import re
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from compat._backends.lora.adapter import Adapter, Settings, name_or_default, named_adapters
 from compat._backends.lora.factors import lora_shapes
@@ -26,9 +26,9 @@ from compat._backends.lora.targets import (
     require_no_dropout_on_experts,
 )
 from compat._backends.lora.tensor_parallel import full_shape
-from compat._checkpoint.io.opening import as_path
-from compat._utils.distributed import reshard
+from compat._utils.distributed import is_sharded, reshard
 from compat._utils.errors import InvalidValue, Unsupported
+from compat._utils.modules import offloaded_values
 
 # What stock PEFT does with an adapter on these modules, where ours updates the weight.
 STOCK_MEANINGS = {
@@ -53,19 +53,22 @@ def load_adapter(
 ) -> LoraReport:
     """Load a LoRA adapter that we or PEFT saved, patching the layers that do not have it yet.
 
-    It goes into the adapter `name`, by default the active one, and makes that active. `unfused` is
-    as in `save_adapter`, and the rest as in `apply_lora`. On an error nothing changes.
+    `dir` may be a hub id. It goes into the adapter `name`, by default the active one, and makes
+    that active. `unfused` is as in `save_adapter`, and the rest as in `apply_lora`. On an error
+    nothing changes.
     """
     name = name_or_default(model, name, "load_adapter")
     reshard(model)
-    config = storage.read_config(as_path(dir))
+    config = storage.read_config(directory := storage.locate(dir))
     peft_config.require_supported(config)
-    entries, is_of_first_release = storage.read_pairs(as_path(dir), config)
+    entries, is_of_first_release = storage.read_pairs(directory, config)
     # That release knew no framework, and wrote each rank's own names.
     framework = framework_in(model)
     stage = shards.Stage(model, PLAIN if is_of_first_release else framework)
     sites, existing = stage.sites, stage.renamed(named_adapters(model, name))
-    stored = _in_our_layout(as_path(dir), entries, config, stage, unfused)
+    stored = _in_our_layout(directory, entries, config, stage, unfused)
+    for layer, weight_name, values in storage.read_base_weights(directory):
+        _require_same_base(dir, layer, sites.get(layer), weight_name, values)
     if extra := [path for path in existing if path not in stored]:
         raise InvalidValue(
             f"The model has an adapter on {extra[0]!r}, and {dir} has none. Call remove_lora "
@@ -117,15 +120,20 @@ def _in_our_layout(
     unfused: Layouts | None,
 ) -> dict[str, _Stored]:
     """This stage's part of the file's adapter, by the name of each site."""
-    sites, mapping = stage.sites, Unfused({} if unfused is None else unfused, stage)
+    sites = stage.sites
     plain = {layer: pair for (layer, key), pair in entries.items() if key == PLAIN_KEY}
+    if unfused is None:
+        unfused = peft_experts.layouts_of_single_experts(plain, sites)
+    mapping = Unfused({} if unfused is None else unfused, stage)
     fused = {entry: pair for entry, pair in entries.items() if entry.key != PLAIN_KEY}
     stacked = mapping.stacked()
     weights = {theirs: sites[path] for theirs, path in stacked.items()}
     are_elsewhere = any(stage.gather(bool(weights))) and not weights
     pairs = plain if are_elsewhere else peft_experts.from_file(plain, config, weights)
     reader = peft_config.SettingsReader(config)
-    settings = {layer: reader.of(layer) for layer in pairs}
+    settings = {
+        layer: reader.of(name) for layer, name in peft_experts.pattern_names(pairs, config).items()
+    }
     if unfused is None:
         layers = (*pairs, *(entry.layer for entry in fused))
         _require_known(directory, stage, [layer for layer in layers if layer not in sites])
@@ -146,6 +154,14 @@ def _in_our_layout(
             stored[path] = _Stored(*mapping.fuse(path, pairs, settings))
             used.update(names)
     _require_known(directory, stage, [layer for layer in pairs if layer not in used])
+    if dropping := [p for p in stored if sites[p].kind == "experts" and stored[p].settings.dropout]:
+        warnings.warn(
+            f"{directory} was trained with dropout on single experts, which stacked experts do not "
+            "take. The outputs are the same, and further training has none there.",
+            stacklevel=3,
+        )
+    for path in dropping:
+        stored[path] = _Stored(stored[path].pair, replace(stored[path].settings, dropout=0.0))
     return stored
 
 
@@ -169,20 +185,26 @@ def _on_fused_modules(
 
 def _require_known(directory: Path, stage: shards.Stage, unused: Collection[str]) -> None:
     nowhere = set.intersection(*stage.gather(set(unused)))
-    absent = [layer for layer in unused if layer in nowhere]
-    for layer in absent:
-        if re.search(r"experts\.\d+\.", layer):
-            raise Unsupported(
-                f"{directory} adapts single experts, such as {layer!r}, as transformers 4 had "
-                "them. Load it with PEFT, which converts them, or into a GroupedLinear with "
-                "`unfused`."
-            )
-    if absent:
+    if absent := [layer for layer in unused if layer in nowhere]:
         raise InvalidValue(
             f"{directory} adapts {len(absent)} layers that the model lacks, such as "
             f"{next(iter(absent))!r}. Load it into the base model that it was trained on, or say "
             "in `unfused` where this one has them."
         )
+
+
+def _require_same_base(dir: object, path: str, site: Site | None, name: str, saved: Tensor) -> None:
+    """A head that was resized, or is another model's, would give other outputs without a word."""
+    own: Any = getattr(site and site.module, name, None)
+    if site and own is not None and own.shape == saved.shape:
+        own = own.full_tensor() if is_sharded(own) else offloaded_values(site.module, name)
+        dtype = min(own.dtype, saved.dtype, key=lambda dtype: -torch.finfo(dtype).eps)
+        if own.is_meta or torch.allclose(own.to("cpu", dtype), saved.to(dtype), 0, 1e-7):
+            return
+    raise Unsupported(
+        f"{dir} also holds the {name} of {path!r}, which differs from the model's. Load it with "
+        "PEFT, which replaces that, or into the base model that it was trained on."
+    )
 
 
 def stock_adapter_error(source: str, path: str, kind: str) -> Unsupported:

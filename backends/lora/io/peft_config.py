@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from compat._backends.lora.adapter import Settings
-from compat._backends.lora.sites import Site, module_name, site_name
+from compat._backends.lora.io.storage import OUR_FIELD
+from compat._backends.lora.sites import PLAIN_KEY, Site, module_name, site_name
 from compat._backends.lora.targets import ending_in
 from compat._registry.peft_layouts import (
     EXPERT_LAYER_NAMES,
@@ -43,6 +44,7 @@ _MODEL_OPTIONS = {
 _OUR_INITS = (True, False, "gaussian")
 # Any other initialization, such as PiSSA, also changes the base weights.
 _LOADABLE_INITS = (*_OUR_INITS, "eva", "orthogonal")
+_DROPOUT_KEY = "te_compat_dropout"  # by layer, where it differs from the config's
 _PLAIN_PATTERN = re.compile(r"\^?((?:\w|\\?[.-])+)\$?")  # one that only spells out a name
 
 
@@ -81,19 +83,28 @@ def to_config(
     sites: Mapping[str, Site],
     expert_weights: list[str],
 ) -> dict[str, Any]:
-    """The config for a model with these `sites`, of which `expert_weights` are stacked experts."""
-    experts = {name for name in expert_weights if name in settings}
+    """The config for a model with these `sites`, of which `expert_weights` are stacked experts.
+
+    Those take `target_parameters`, as does a `LAYER.weight` among the `settings`.
+    """
+    parameters = settings.keys() - (sites.keys() - set(expert_weights))
     usual = Counter(settings.values()).most_common(1)[0][0]
-    if len({(own.dropout, own.rslora) for own in settings.values()}) > 1:
+    if len({own.rslora for own in settings.values()}) > 1:
         raise Unsupported(
-            "PEFT's format has one dropout and one rsLoRA setting for all layers, and this "
-            "model's adapters differ in them. Train one kind of adapter at a time."
+            "PEFT's format has one rsLoRA setting for all layers, and this model's adapters "
+            "differ in it. Train one kind of adapter at a time."
         )
-    if experts and usual.dropout:
+    dropout = 0.0 if parameters else float(usual.dropout)  # PEFT refuses any on a parameter
+    dropouts = {
+        name: float(own.dropout) for name, own in settings.items() if own.dropout != dropout
+    }
+    if dropouts:
         warnings.warn(
-            "The saved config has no dropout, which PEFT refuses on experts.", stacklevel=3
+            f"PEFT has one dropout for all layers, and would go on training with {dropout:g}. "
+            "load_adapter restores each layer's own.",
+            stacklevel=3,
         )
-    modules = {name: module_name(name, sites[name]) for name in settings if name not in experts}
+    modules = {name: module_name(name, sites[name]) for name in settings if name not in parameters}
     exact = {_exact_pattern(name): own for name, own in _by_module(settings, modules).items()}
     linears = set(modules.values())
     # In a MoE model, PEFT would apply these layers' short names to the experts too.
@@ -105,20 +116,22 @@ def to_config(
             "loads this adapter wrongly. Load it with PEFT 0.22 or later, or with load_adapter.",
             stacklevel=3,
         )
-    for_experts = {
-        "target_parameters": _target_parameters(experts, expert_weights),
+    root, all_modules = unwrapped(model), [name for name, site in sites.items() if not site.part]
+    weights = [*expert_weights, *(f"{name}.{PLAIN_KEY}" for name in all_modules)]
+    for_parameters = {
+        "target_parameters": _target_parameters(parameters, weights),
         "peft_version": RIGHT_SINCE,  # tells readers that N and K are not swapped
     }
-    root, all_modules = unwrapped(model), [name for name, site in sites.items() if not site.part]
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if type(root).__name__.endswith("ForCausalLM") else None,
         "base_model_name_or_path": getattr(root, "name_or_path", None) or None,
         "target_modules": sorted(linears) if ambiguous else _target_modules(linears, all_modules),
-        **(for_experts if experts else {}),
+        **(for_parameters if parameters else {}),
         "r": int(usual.r),
         "lora_alpha": _json_number(usual.alpha),
-        "lora_dropout": 0.0 if experts else float(usual.dropout),
+        "lora_dropout": dropout,
+        **({OUR_FIELD: {_DROPOUT_KEY: dropouts}} if dropouts else {}),
         "use_rslora": usual.rslora,
         "rank_pattern": {key: int(own.r) for key, own in exact.items() if own.r != usual.r},
         "alpha_pattern": {
@@ -136,10 +149,13 @@ class SettingsReader:
         self._ranks = _Patterns(config, "rank_pattern", config.get("r", 8))
         self._alphas = _Patterns(config, "alpha_pattern", config.get("lora_alpha", 8))
         self._dropout, self._rslora = config.get("lora_dropout") or 0.0, config.get("use_rslora")
+        ours = config.get(OUR_FIELD)
+        self._dropouts = ours.get(_DROPOUT_KEY, {}) if isinstance(ours, dict) else {}
 
     def of(self, module: str, part: str = "") -> Settings:
         r, alpha = self._ranks.of(module, part), self._alphas.of(module, part)
-        return Settings(r, alpha, self._dropout, bool(self._rslora))
+        dropout = self._dropouts.get(site_name(module, part), self._dropout)
+        return Settings(r, alpha, dropout, bool(self._rslora))
 
 
 class _Patterns:

@@ -7,15 +7,21 @@ PEFT's keys leave out the weight's name. It wraps the module once for each weigh
 the module's order, so each earlier weight lies under one more `base_layer`.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from compat._backends.expert_modules import in_registry, is_experts
 from compat._backends.lora.io.storage import Pair
-from compat._backends.lora.sites import Site, site_name
+from compat._backends.lora.io.unfused import Layout, Layouts
+from compat._backends.lora.sites import PLAIN_KEY, Site, parts_of, site_name
 from compat._backends.lora.targets import ending_in
 from compat._registry.peft_layouts import RIGHT_SINCE, exchanges_expert_axes
 from compat._utils.errors import InvalidValue, Unsupported
+
+_SINGLE_EXPERT = re.compile(r"(?P<block>.+)\.experts\.\d+\.(?P<projection>\w+)")
+_NAMED, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
 def stored_names(weights: Mapping[str, Site], adapted: Collection[str]) -> dict[str, str]:
@@ -33,6 +39,8 @@ def stored_names(weights: Mapping[str, Site], adapted: Collection[str]) -> dict[
 
 def to_file(pair: Pair, site: Site) -> Pair:
     lora_a, lora_b = (matrix.mT if site.is_transposed else matrix for matrix in pair)
+    if _lacks_flag(site):
+        lora_a, lora_b = lora_b.mT, lora_a.mT
     return Pair(lora_a.flatten(0, 1), lora_b.permute(1, 2, 0).flatten(1))
 
 
@@ -43,7 +51,7 @@ def from_file(
     wanted = config.get("target_parameters") or []
     if not isinstance(wanted, list) or not all(isinstance(name, str) for name in wanted):
         raise InvalidValue(f"target_parameters must list names; the config has {wanted!r}.")
-    if wanted and not weights:
+    if not weights and any(name.rpartition(".")[2] != PLAIN_KEY for name in wanted):
         raise Unsupported(
             f"The adapter has target_parameters={wanted}, and the model has no experts that go "
             "through transformers' registry. Load this adapter with PEFT, or say in `unfused` "
@@ -62,6 +70,41 @@ def from_file(
             lora_a, lora_b = lora_b.mT, lora_a.mT  # `lora_b @ lora_a` was the update's transpose
         result[name] = Pair(lora_a.mT, lora_b.mT) if site.is_transposed else Pair(lora_a, lora_b)
     return result
+
+
+def pattern_names(layers: Collection[str], config: Mapping[str, Any]) -> dict[str, str]:
+    """What PEFT matches each layer's patterns against: its weight, if that was the target."""
+    weights = {layer: f"{layer}.{PLAIN_KEY}" for layer in layers}
+    targeted = ending_in(set(config.get("target_parameters") or ()), weights.values())
+    return {layer: weight if weight in targeted else layer for layer, weight in weights.items()}
+
+
+def layouts_of_single_experts(layers: Collection[str], sites: Mapping[str, Site]) -> Layouts | None:
+    """`unfused` for an adapter that has a layer for each expert, as transformers 4 had them."""
+    projections = defaultdict(set)
+    for found in filter(None, map(_SINGLE_EXPERT.fullmatch, set(layers).difference(sites))):
+        projections[found["block"]].add(found["projection"])
+    # Some families have renamed the block since, such as Mixtral its `block_sparse_moe`.
+    by_layer = {block.rpartition(".")[0]: block for block in projections}
+    layouts: dict[str, Layout] = {}
+    for name, site in sites.items():
+        own, _, child = name.rpartition(".")
+        block = by_layer.get(own.rpartition(".")[0])
+        if block is None or (site.kind, child) != ("experts", "experts"):
+            continue
+        is_numbered = not projections[block].isdisjoint(_NUMBERED)
+        gate, up, down = (f"experts.{{}}.{p}" for p in (_NUMBERED if is_numbered else _NAMED))
+        first, last = parts_of(site.module)
+        layouts[own] = block
+        layouts[f"experts.{first}"] = [up] if first == "up_proj" else [gate, up]
+        layouts[f"experts.{last}"] = [down]
+        if f"{own}.router" in sites and f"{block}.gate" in layers:
+            layouts[f"{own}.router"] = f"{block}.gate"
+    return layouts or None
+
+
+def _lacks_flag(site: Site) -> bool:
+    return site.is_transposed and is_experts(site.module) and not in_registry(site.module)
 
 
 def _position(name: str, site: Site) -> int:
@@ -86,7 +129,7 @@ def _swapped_by_shape(name: str, pair: Pair, site: Site) -> bool | None:
 
 def _is_swapped(name: str, by_shape: set[bool | None], version: Any, site: Site) -> bool:
     ways = [site.is_transposed] if site.part else [False, True]  # a GroupedLinear cannot tell
-    by_version = {exchanges_expert_axes(version, is_transposed) for is_transposed in ways}
+    by_version = {exchanges_expert_axes(version, way, _lacks_flag(site)) for way in ways}
     # One release wrote the whole file, so any weight that is not square decides for all.
     answers = by_shape or by_version
     if len(answers) != 1 or None in answers:

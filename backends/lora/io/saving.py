@@ -10,6 +10,7 @@ from torch import nn
 from compat._backends.lora.adapter import (
     Adapter,
     Settings,
+    merges_weight,
     name_or_default,
     named_adapters,
     require_adapters,
@@ -75,6 +76,9 @@ def save_adapter(
             raise InvalidValue(
                 f"`unfused` makes two layers into {twice[0]!r}. Give each its own name."
             )
+        # PEFT adapts such a weight as a parameter. Beside single experts, a router is a Linear.
+        if path and merges_weight(site.module) and not mapping.has_single_experts:
+            names = [f"{layer}.{PLAIN_KEY}" for layer in names]
         pairs |= entries
         settings |= dict.fromkeys(names, adapter.settings)
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from compat._backends.expert_modules import is_experts, pairing_of
 from compat._backends.lora.adapter import Adapter
 from compat._backends.lora.factors import mark_loaded
 from compat._backends.lora.frameworks import Framework, Segments
@@ -66,6 +67,10 @@ def _segments_of(name: str, sites: Mapping[str, Site]) -> Segments:
         interleaved = attention.qkv_weight_interleaved
         size = attention.hidden_size_per_attention_head * (1 if interleaved else groups)
         return Segments(tuple(count * size for count in heads), interleaved)
+    if site.kind == "experts" and site.part and is_experts(site.module):
+        pairing = pairing_of(site.module) if site.part == "gate_up_proj" else "none"
+        sizes = {"none": (rows,), "halves": (rows // 2,) * 2, "interleaved": (1, 1)}[pairing]
+        return Segments(sizes, pairing == "interleaved")
     if site.part == "fc1":  # two segments if the activation is gated
         inner = site.module.fc2_weight.shape[1]
         return Segments((inner,) * (rows // inner))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import warnings
 from collections import defaultdict
@@ -15,6 +16,8 @@ from safetensors import SafetensorError, deserialize, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from compat._checkpoint.io.opening import as_path
+from compat._registry.symbols import resolve
 from compat._utils.atomic import replacing_files
 from compat._utils.distributed import PathTaken, claim
 from compat._utils.errors import FileFailure, InvalidValue, MissingFile, Unsupported
@@ -24,12 +27,15 @@ _TENSORS = "adapter_model.safetensors"
 _KEY = re.compile(
     r"base_model\.model\.(?:(?P<layer>.+)\.)?lora_(?P<matrix>[AB])\.(?P<key>weight|linear|experts|fc[12])"
 )
+# PEFT saves the frozen weight of an adapted `lm_head` too.
+_BASE_KEY = re.compile(r"base_model\.model\.(?P<layer>.+)\.base_layer\.(?P<name>weight|bias)")
+_HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*", re.ASCII)
 # In the tensor file's metadata, because PEFT warns of unknown keys in the config.
 _VERSION_KEY, _VERSION = "te_compat_adapter_version", "1"
 # The two files are tied together: the tensor file's metadata has a copy of the config, and the
 # config has its own digest as it was saved. PEFT ignores this field, and an edit keeps it.
 _CONFIG_KEY = "te_compat_adapter_config"
-_DIGEST_FIELD, _DIGEST_KEY = "auto_mapping", "te_compat_digest"
+OUR_FIELD, _DIGEST_KEY = "auto_mapping", "te_compat_digest"
 _FROM_STATE = (
     "Those are a model's state keys, as Automodel's checkpointer writes them. Resume it there, and "
     "call save_adapter."
@@ -58,7 +64,8 @@ def write(directory: Path, config: Mapping[str, Any], pairs: Mapping[Entry, Pair
         for matrix, values in zip("AB", pair, strict=True)
     }
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
-    text = json.dumps({**config, _DIGEST_FIELD: {_DIGEST_KEY: digest}}, indent=2) + "\n"
+    ours = {**config.get(OUR_FIELD, {}), _DIGEST_KEY: digest}
+    text = json.dumps({**config, OUR_FIELD: ours}, indent=2) + "\n"
     contents = {  # the tensors first, so that a kill in between leaves a copy of their config
         _TENSORS: save(tensors, {"format": "pt", _VERSION_KEY: _VERSION, _CONFIG_KEY: text}),
         _CONFIG: text.encode(),
@@ -88,8 +95,25 @@ def _checksums(path: Path) -> tuple[str, str]:
 
 def digest_of(config: Mapping[str, Any]) -> Any:
     """None for PEFT's configs, and for those of te-compat's first release."""
-    field = config.get(_DIGEST_FIELD)
+    field = config.get(OUR_FIELD)
     return field.get(_DIGEST_KEY) if isinstance(field, dict) else None
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The directory itself, or for a hub id its place in Hugging Face's cache."""
+    hub_id = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
+    download = None
+    if hub_id and not Path(hub_id["owner"]).exists():
+        download = resolve("huggingface_hub.snapshot_download", None)
+    if download is None:
+        return as_path(source)
+    try:
+        return Path(download(source, allow_patterns=[_CONFIG, _TENSORS]))
+    except Exception as error:  # its HTTP library's too
+        raise MissingFile(
+            f"{source} does not exist here, and cannot be downloaded from the Hugging Face Hub. "
+            f"Check the path or the id, and log in if it is private. {error}"
+        ) from error
 
 
 def read_config(directory: Path) -> dict[str, Any]:
@@ -114,6 +138,8 @@ def read_pairs(directory: Path, config: Mapping[str, Any]) -> tuple[dict[Entry, 
                 raise Unsupported(f"{path} has format version {version}. Upgrade te-compat.")
             _require_same_save(directory, config, metadata)
             for key in file.keys():  # noqa: SIM118 (not a dict)
+                if _BASE_KEY.fullmatch(key):
+                    continue
                 if not (found := _KEY.fullmatch(key)):
                     has_name = re.search(r"\.lora_[AB]\.\w+\.\w+$", key)
                     raise Unsupported(
@@ -130,6 +156,13 @@ def read_pairs(directory: Path, config: Mapping[str, Any]) -> tuple[dict[Entry, 
         raise InvalidValue(f"{path} needs A and B for {lone[0]!r}, and has one. Save it again.")
     pairs = {entry: Pair(both["A"], both["B"]) for entry, both in tensors.items()}
     return pairs, _VERSION_KEY in metadata and _CONFIG_KEY not in metadata
+
+
+def read_base_weights(directory: Path) -> Iterator[tuple[str, str, Tensor]]:
+    """Each frozen tensor that was saved with the adapter, after its layer and its name in that."""
+    with safe_open(directory / _TENSORS, "pt") as file:
+        for found in filter(None, map(_BASE_KEY.fullmatch, file.keys())):
+            yield found["layer"], found["name"], file.get_tensor(found[0])
 
 
 def _require_same_save(
@@ -167,6 +200,6 @@ def _reading(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise FileFailure(f"Cannot read {path}: {error}. Check its path and rights.") from error
     raise MissingFile(
-        f"{path} does not exist. Pass a local directory that holds {_CONFIG} and {_TENSORS}; "
-        "pickled adapters (.bin) are not read."
+        f"{path} does not exist. Pass a hub id or a local directory that holds {_CONFIG} and "
+        f"{_TENSORS}; pickled adapters (.bin) are not read."
     )

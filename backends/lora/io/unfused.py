@@ -62,7 +62,7 @@ class Unfused:
         site = self._sites[name]
         if site.kind is None or self._is_stacked(name) or (parts_of(site.module) and not site.part):
             return False
-        return site.key == PLAIN_KEY or self._key_for(name) is not None
+        return site.key == PLAIN_KEY or site.kind == "experts" or self._key_for(name) is not None
 
     def layers(self, name: str) -> list[str]:
         return [layer for piece in self._pieces(name) for layer in piece.names]
@@ -79,6 +79,7 @@ class Unfused:
 
     def split(self, name: str, pair: Pair) -> dict[str, Pair]:
         """Give each separate layer the same lora_a, and its own rows of lora_b."""
+        pair = self._oriented(name, pair)
         lora_a, lora_b = (matrix if matrix.ndim == 3 else matrix[None] for matrix in pair)
         return {
             layer: Pair(lora_a[expert], lora_b[expert, piece.rows])
@@ -106,7 +107,11 @@ class Unfused:
         r = lora_a.shape[1]
         alpha = usual.alpha * (math.sqrt(r / usual.r) if usual.rslora else r / usual.r)
         pair = Pair(lora_a, lora_b) if experts else Pair(lora_a[0], lora_b[0])
-        return pair, replace(usual, r=r, alpha=alpha)
+        return self._oriented(name, pair), replace(usual, r=r, alpha=alpha)
+
+    def _oriented(self, name: str, pair: Pair) -> Pair:
+        """Between the orientation of the site's weight and that of a linear layer's."""
+        return Pair(pair.lora_a.mT, pair.lora_b.mT) if self._sites[name].is_transposed else pair
 
     def _pieces(self, name: str) -> list[_Piece]:
         if not self.is_mapped(name):
@@ -131,7 +136,7 @@ class Unfused:
             )
         if any((_EXPERT in layer) != bool(experts) for layer in layers):
             raise InvalidValue(
-                f"In `unfused`, several names for a GroupedLinear hold {_EXPERT} for the expert's "
+                f"In `unfused`, several names for experts hold {_EXPERT} for the expert's "
                 f"number, and no others do. {name!r} has {list(layers)}."
             )
         self._require_agreement(name, sizes)
@@ -149,7 +154,9 @@ class Unfused:
         site, layout = self._sites[name], self._layouts.get(self._key_for(name) or "")
         if site.kind == "te.GroupedLinear":
             return isinstance(layout, str) and _EXPERT not in layout
-        return site.kind == "experts" and bool(site.part)
+        is_split = isinstance(layout, Sequence | Mapping) and not isinstance(layout, str)
+        is_experts = site.kind == "experts" and bool(site.part)
+        return is_experts and not is_split and _EXPERT not in self.renamed(name)
 
     def _sizes(self, name: str, layout: Sequence[str] | Mapping[str, int]) -> Mapping[str, int]:
         if isinstance(layout, Mapping):
@@ -169,11 +176,11 @@ class Unfused:
 
     def _require_agreement(self, name: str, sizes: list[int]) -> None:
         site, known = self._sites[name], self._known_sizes(name)
-        if sizes == known:
+        if sizes == known or (site.kind == "experts" and len(sizes) == 1):
             return
         if self._stage.segments_of(name).interleaved and sum(known) < full_shape(site)[-2]:
             raise InvalidValue(
-                f"`unfused` gives {name!r} segments of {sizes} rows, and its attention "
+                f"`unfused` gives {name!r} segments of {sizes} rows, and its module "
                 f"interleaves segments of {known}. Give a list of {len(known)} names."
             )
         if len(sizes) > 1 and len(known) == 1 and site.shape[-2] % sum(sizes):
@@ -186,15 +193,15 @@ class Unfused:
 def _stack_experts(
     piece: _Piece, k: int, pairs: Mapping[str, Pair], settings: Mapping[str, Settings]
 ) -> tuple[Pair, Settings]:
-    """A piece's lora_a [E, R, K] and lora_b [E, rows, R] in float64. Without experts, E is 1."""
+    """A piece's lora_a [E, R, K] and lora_b [E, rows, R]. Without experts, E is 1."""
     first = next(name for name in piece.names if name in pairs)
     own = settings[first]
     needed = [[own.r, k], [len(piece.rows), own.r]]
     for name in piece.names:
         if settings.get(name) != own:
             raise InvalidValue(
-                f"The adapter treats {name!r} differently from {first!r}, and a GroupedLinear has "
-                "one rank and alpha for all its experts. Load it into the unfused model."
+                f"The adapter treats {name!r} differently from {first!r}, and stacked experts have "
+                "one rank and alpha for all. Load it into the unfused model."
             )
         if (found := [list(matrix.shape) for matrix in pairs[name]]) != needed:
             raise InvalidValue(
@@ -203,7 +210,8 @@ def _stack_experts(
             )
     lora_a = torch.stack([pairs[name].lora_a for name in piece.names])
     lora_b = torch.stack([pairs[name].lora_b for name in piece.names])
-    return Pair(lora_a.double(), lora_b.double()), own
+    dtype = torch.promote_types(lora_b.dtype, torch.float32)  # a rescaled B needs more bits
+    return Pair(lora_a.to(dtype), lora_b.to(dtype)), own
 
 
 def _require_valid(layouts: Layouts, sites: Sequence[str]) -> None:
