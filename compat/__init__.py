@@ -49,6 +49,7 @@ _EXPORTS = {
     "_backends.lora.switching": ["set_adapter", "disable_adapters"],
     "_backends.lora.io.saving": ["save_adapter"],
     "_backends.lora.io.loading": ["load_adapter"],
+    "_backends.lora.io.exporting": ["export_adapter"],
     "_backends.integrations.peft.register": ["register_peft_layers"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -62,6 +63,7 @@ if _TYPE_CHECKING:
     from compat._backends.integrations.peft.register import (
         register_peft_layers as register_peft_layers,
     )
+    from compat._backends.lora.io.exporting import export_adapter as export_adapter
     from compat._backends.lora.io.loading import load_adapter as load_adapter
     from compat._backends.lora.io.saving import save_adapter as save_adapter
     from compat._backends.lora.merging import merge_lora as merge_lora
