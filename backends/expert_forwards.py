@@ -1,10 +1,10 @@
 """Keeps transformers' experts on the block where its registry does not decide their forward.
 
 That is so for families outside the registry, and once Liger has put its forward on the instance.
-Liger tells nobody, so the layer around the experts looks for that before it calls them.
+The `kernels` package does that to routers, on each `train()` and `eval()`. Neither tells anybody,
+so the MoE layer looks for it before it calls them.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,68 +17,86 @@ from compat._backends.expert_modules import (
     is_in_use,
     run_module,
 )
-from compat._registry.expert_families import LIGER, SCALES_INPUT
+from compat._registry.expert_families import HUB_KERNEL, LIGER, SCALES_INPUT, TAKES_HUB_KERNEL
 from compat._utils.wrapping import set_forward_pre_hook, set_wrapper, wrappers_of
 
 _FORWARD = "_compat_expected_forward"  # the instance's, such as ours or expert parallelism's
-_LIGERS = "_compat_liger_forward"
+_DROPPED = "_compat_dropped_forward"
+_CHILDREN = ("experts", "gate", "router")  # of an MoE layer
 
 
 def follow_experts(model: nn.Module) -> None:
-    """Patch around the experts that `use_experts` or an adapter runs, and unpatch the others."""
-    for module in list(model.modules()):
-        if is_experts(module):
+    """Patch around the experts and routers that we run, and unpatch the others."""
+    for module in model.modules():
+        if _is_contested(module):
             _follow(module)
-        elif (outer := module._modules.get("experts")) is not None:
-            *_, experts = _wrapped(outer)
-            is_wanted = is_experts(experts) and is_in_use(experts)
-            if forward_name(module) == SCALES_INPUT:
-                set_wrapper(module, _with_scaled_input, is_wanted, innermost=True)
-            else:
-                set_forward_pre_hook(module, _drop_liger_below, is_wanted)
+        elif forward_name(module) == SCALES_INPUT:
+            set_wrapper(module, _with_scaled_input, bool(_in_use_below(module)), innermost=True)
+        else:
+            set_forward_pre_hook(module, _reclaim_below, bool(_in_use_below(module)))
 
 
-def _follow(experts: nn.Module) -> None:
-    state, is_used = vars(experts), is_in_use(experts)
-    if is_used or _FORWARD in state:
-        drop_liger(experts)
-    wants_wrapper = is_used and not in_registry(experts)
-    if not wants_wrapper or wrappers_of(experts)[:1] != (_on_block,):  # it calls no other wrapper
-        set_wrapper(experts, _on_block, False)
-        set_wrapper(experts, _on_block, wants_wrapper, innermost=True)
+def has_kernel_forward(module: nn.Module) -> bool:
+    """Whether Liger or the `kernels` package has put its forward on the instance."""
+    if (forward := vars(module).get("forward")) is None:
+        return False
+    return HUB_KERNEL in vars(module) or str(getattr(forward, "__module__", "")).startswith(LIGER)
+
+
+def reclaim(module: nn.Module) -> None:
+    """Put back the forward that such a library has replaced or removed."""
+    state = vars(module)
+    if has_kernel_forward(module):
+        state[_DROPPED] = state.pop("forward")
+        for name in ("_get_name", HUB_KERNEL):
+            state.pop(name, None)
+    if _FORWARD in state:
+        state.setdefault("forward", state[_FORWARD])
+
+
+def _is_contested(module: nn.Module) -> bool:
+    has_hub_kernel = hasattr(type(module), TAKES_HUB_KERNEL) and "weight" in module._parameters
+    return is_experts(module) or has_hub_kernel
+
+
+def _has_lost_forward(module: nn.Module) -> bool:
+    is_removed = len(wrappers_of(module)) > 0 and "forward" not in vars(module)
+    return is_removed or has_kernel_forward(module)
+
+
+def _follow(module: nn.Module) -> None:
+    state, is_used = vars(module), is_in_use(module)
+    if (is_used or _FORWARD in state) and _has_lost_forward(module):
+        reclaim(module)
+    wants_wrapper = is_used and is_experts(module) and not in_registry(module)
+    if not wants_wrapper or wrappers_of(module)[:1] != (_on_block,):  # it calls no other wrapper
+        set_wrapper(module, _on_block, False)
+        set_wrapper(module, _on_block, wants_wrapper, innermost=True)
     state.pop(_FORWARD, None)  # so that a pickle has it after the patch that it names
     if is_used and "forward" in state:
         state[_FORWARD] = state["forward"]
-    if not is_used and (ligers := state.pop(_LIGERS, None)):
-        state.setdefault("forward", ligers)
+    if not is_used and (dropped := state.pop(_DROPPED, None)):
+        state.setdefault("forward", dropped)
 
 
-def has_ligers_forward(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    return forward is not None and (getattr(forward, "__module__", None) or "").startswith(LIGER)
+def _in_use_below(layer: nn.Module) -> list[nn.Module]:
+    """The layer's experts and router, if we run them, and PEFT's wrappers around those."""
+    found: list[nn.Module] = []
+    for name in _CHILDREN:
+        chain, module = [], layer._modules.get(name)
+        while module is not None:
+            chain.append(module)
+            module = module._modules.get("base_layer")
+        if chain and is_in_use(chain[-1]) and _is_contested(chain[-1]):
+            found += chain
+    return found
 
 
-def drop_liger(module: nn.Module) -> None:
-    if has_ligers_forward(module):
-        state = vars(module)
-        state[_LIGERS] = state.pop("forward")
-        state.pop("_get_name", None)
-        if _FORWARD in state:
-            state["forward"] = state[_FORWARD]
-
-
-def _wrapped(module: nn.Module | None) -> Iterator[nn.Module]:
-    """The module, and what lies inside it if it is one of PEFT's wrappers."""
-    while module is not None:
-        yield module
-        module = module._modules.get("base_layer")
-
-
-def _drop_liger_below(layer: Any, _args: Any) -> None:
+def _reclaim_below(layer: nn.Module, _args: Any) -> None:
     """A hook, since nn.DataParallel's replicas would share a wrapper's bound method."""
-    for module in _wrapped(layer.experts):
-        if has_ligers_forward(module):
-            torch.compiler.disable(drop_liger)(module)
+    for module in _in_use_below(layer):
+        if _has_lost_forward(module):
+            torch.compiler.disable(reclaim)(module)
 
 
 def _on_block(experts: nn.Module, _: Any, /, *args: Any, **kwargs: Any) -> Tensor:

@@ -59,7 +59,7 @@ def is_selected(module: Any) -> bool:
 
 def is_in_use(module: nn.Module) -> bool:
     """Whether `use_experts` or an adapter of ours runs the module."""
-    return BACKEND in vars(module) or not module._modules.keys().isdisjoint(ADAPTER_CHILDREN)
+    return BACKEND in vars(module) or ADAPTER_CHILDREN[0] in module._modules
 
 
 def has_parallel_forward(module: nn.Module) -> bool:

@@ -71,6 +71,8 @@ def add_liger(model):
 
 
 def compile_layers(model):
+    # Or Hugging Face's `kernels` package would break the graph.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     for layer in model.get_base_model().model.layers:
         layer.compile()
 

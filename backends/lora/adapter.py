@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from compat._backends.expert_forwards import drop_liger
+from compat._backends.expert_forwards import reclaim
 from compat._backends.expert_modules import activation_of, forget_unused_activation
 from compat._backends.lora import idle_warnings
 from compat._backends.lora.factors import as_te_linear, new_holders
@@ -270,8 +270,9 @@ def _patch(layer: nn.Module) -> Adapters:
     vars(layer)[ADAPTERS] = adapters
     for child in ADAPTER_CHILDREN:
         layer.add_module(child, nn.ModuleDict().train(layer.training))
-    if adapters.kind == "experts" and not run:
-        drop_liger(layer)
+    if kind in ("experts", "router"):
+        reclaim(layer)
+    if kind == "experts" and not run:
         activation_of(layer)  # recognize it now, since the first forward may be compiled
     wrap_forward(layer, _adapted_forward, innermost=True)  # so that recomputation replays it
     # torch's fused encoder layer reads weights directly, unless some module in it has a hook.

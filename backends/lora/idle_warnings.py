@@ -101,7 +101,7 @@ class _Watch:
         self._first_gradient: int | None = None
 
     def note_call(self, layer: nn.Module) -> None:
-        if id(layer) not in self._calls:
+        if not self._calls[id(layer)]:
             _warn_if_uninitialized(layer)
         self._has_run = True
         self._calls[id(layer)] += torch.is_grad_enabled()
@@ -192,7 +192,8 @@ def _after_forward(model: nn.Module, *_: Any) -> None:
 
 def _warn_if_uninitialized(layer: nn.Module) -> None:
     for holder in vars(layer)[ADAPTERS].holders():
-        if lacks_values(holder) and not next(holder.parameters()).is_meta:
+        factor = next(holder.parameters())  # a frozen one may be `apply_fsdp`'s stand-in
+        if lacks_values(holder) and factor.requires_grad and not factor.is_meta:
             warnings.warn(
                 "A LoRA adapter has left the meta device by another way than to_empty, and may "
                 "hold uninitialized memory. Unless you have loaded it, call reset_parameters() on "

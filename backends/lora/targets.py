@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from compat._backends.expert_forwards import has_ligers_forward
+from compat._backends.expert_forwards import has_kernel_forward
 from compat._backends.expert_modules import has_parallel_forward
 from compat._backends.lora.adapter import Settings, adapters_of
 from compat._backends.lora.frameworks import PLAIN, framework_in, framework_of
@@ -251,7 +251,7 @@ def obstacle(site: Site, is_distributed: bool = False) -> str | None:
         )
     if isinstance(layer, NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention reads its weight and never calls it. Leave it out"
-    is_known = kind == "experts" and (has_ligers_forward(layer) or has_parallel_forward(layer))
+    is_known = kind == "experts" and (has_kernel_forward(layer) or has_parallel_forward(layer))
     if site.part and replaced_forward(layer) and not is_known:
         return "something has replaced its forward, which the adapter would skip. Undo that"
     why = _te_obstacle(site) if kind in TE_KINDS else None

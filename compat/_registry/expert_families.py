@@ -11,3 +11,5 @@ IS_TRANSPOSED = {
 # This layer gives every token to every expert, scaled by a router score that is mostly zero.
 SCALES_INPUT = f"{_LLAMA4}.Llama4TextMoe.forward"
 LIGER = "liger_kernel."
+# The `kernels` package's marks: on a class that it has kernels for, and on a module that runs one.
+TAKES_HUB_KERNEL, HUB_KERNEL = "kernel_layer_name", "_kernel_repo"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported
-from compat._utils.modules import has_forward
+from compat._utils.modules import ADAPTER_CHILDREN, has_forward
 from compat._utils.torch import tree_leaves, tree_map_only
 
 CallStack = tuple[nn.Module, ...]  # outermost first
@@ -239,21 +239,30 @@ class _Tracer(TorchFunctionMode):
         self._parameters = {id(param) for param in model.parameters()}
         self._device = device
         self._running: list[nn.Module] = []
-        self._meta_parameters: list[dict[str, Any]] = []
+        self._meta_parameters: list[list[tuple[nn.Module, str, nn.Parameter]]] = []
 
     def enter(self, module: nn.Module, _: Any) -> None:
         self.called.add(module)
         self._running.append(module)
         # A native kernel reads its module's parameters unseen, and needs them to be real.
-        own = {name: param for name, param in module._parameters.items() if param is not None}
-        self._meta_parameters.append({name: param for name, param in own.items() if param.is_meta})
-        self._note(list(own.values()))
-        for name, param in self._meta_parameters[-1].items():
-            module._parameters[name] = nn.Parameter(self._real(param), requires_grad=False)
+        # So does a layer with those of its adapters, whose modules it never calls.
+        adapters = (child for name, child in module.named_children() if name in ADAPTER_CHILDREN)
+        holders = (h for child in adapters for h in child.children() if not has_forward(h))
+        own = [
+            (owner, name, param)
+            for owner in (module, *holders)
+            for name, param in owner._parameters.items()
+            if param is not None
+        ]
+        self._meta_parameters.append([entry for entry in own if entry[2].is_meta])
+        self._note([param for _, _, param in own])
+        for owner, name, param in self._meta_parameters[-1]:
+            owner._parameters[name] = nn.Parameter(self._real(param), requires_grad=False)
 
     def leave(self, module: nn.Module, *_: Any) -> None:
         self._running.pop()
-        module._parameters.update(self._meta_parameters.pop())
+        for owner, name, param in self._meta_parameters.pop():
+            owner._parameters[name] = param
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -43,6 +43,24 @@ def test_peft_s_adapter_loads_trains_and_goes_back(options, tmp_path):
     assert_close(model.state_dict(), theirs.merge_and_unload().state_dict())
 
 
+@pytest.mark.parametrize("has_kernel", [False, True])
+def test_a_router_s_adapter_outlasts_the_kernels_package(has_kernel):
+    """On a GPU, transformers kernelizes the model again on each `train()` and `eval()`."""
+    replace_forward = compat.resolve("kernels._internals.layer.layer._replace_forward", None)
+    router = (model := base("qwen3_5_moe_text")).model.layers[0].mlp.gate
+    if not (replace_forward and hasattr(router, "kernel_layer_name")):
+        pytest.skip("this router takes no kernel")
+    untrained = logits(model)
+    compat.apply_lora(model, "gate")
+    assert not torch.allclose(expected := logits(as_if_trained(model)), untrained, atol=1e-3)
+    layer = type("Kernel", (type(router),), {}) if has_kernel else type(router)
+    for _ in range(2):
+        replace_forward(router, layer, repo=object() if has_kernel else None)
+        assert torch.equal(logits(model), expected)
+    compat.remove_lora(model)
+    assert torch.equal(logits(model), untrained)
+
+
 def test_only_its_name_selects_a_router():
     for targets, kinds in {"gate": {"router"}, "*": {"nn.Linear", "experts"}}.items():
         assert {layer.base for layer in compat.apply_lora(base(), targets).layers} == kinds

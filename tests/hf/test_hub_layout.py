@@ -263,7 +263,9 @@ def shard_then_load(folder):
         return model.train()
 
     model = adapted(on_meta(folder))
-    compat.apply_fsdp(model, mesh=mesh())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        compat.apply_fsdp(model, mesh=mesh())
     assert isinstance(model, FSDPModule)
     model.to_empty(device="cpu")
     with warnings.catch_warnings():

@@ -148,7 +148,7 @@ def matches_one_process(folder, layouts):
     compat.use_experts(
         model := distributed(folder, {"fsdp_size": dist.get_world_size(), "ep_size": 2})
     )
-    with pytest.raises(compat.Error, match="PEFT cannot adapt experts.*apply_lora"):
+    with pytest.raises(compat.Error, match=r"PEFT cannot adapt experts.*apply_lora"):
         logits(with_peft(model))
 
 

@@ -172,7 +172,7 @@ def take_the_cpu_for_a_gpu():
 
 
 def on_this_rank(folder, expected):
-    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE="2", LOCAL_RANK=str(dist.get_rank()))
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE="2", LOCAL_RANK="0")
     os.environ.update(MASTER_ADDR="localhost", LOCAL_WORLD_SIZE="2")
     if not HAS_GPU:
         take_the_cpu_for_a_gpu()
