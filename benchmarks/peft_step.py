@@ -108,10 +108,12 @@ def main():
         compile_layers(model)
     results = {}
     for side in options.sides:
+        torch.compiler.reset()  # or a layer that it gave up on for one side stays eager
         with SIDES[side](model):
             results[side] = run.measure()
     print_header("", "Wall ms", "GPU ms", "Peak GiB", "Losses")
     for side, (wall, peak, losses) in results.items():  # now, since the profiler slows the host
+        torch.compiler.reset()
         with SIDES[side](model):
             run.step()
             gpu = gpu_ms(run.step, repeats=1)

@@ -189,8 +189,8 @@ def runs_fused(folder):
     (loss := model(ids[dist.get_rank()], labels=ids[dist.get_rank()]).loss).backward()
     assert calls == [4, 4, 2]  # experts
     torch.testing.assert_close(loss, losses[dist.get_rank()], rtol=2e-3, atol=0)
-    for (_, shard), (name, expected) in zip(trained(model), trained(whole), strict=True):
-        own = expected.grad.chunk(2)[dist.get_rank()]
+    for name, shard in trained(model):
+        own = whole.get_parameter(name).grad.chunk(2)[dist.get_rank()]
         assert (shard.grad.to_local() - own).norm() < 0.03 * own.norm(), name
     compat.save_adapter(model, folder / "two")
     saved = (load_file(path / "adapter_model.safetensors") for path in (folder / "two", start))
