@@ -12,15 +12,22 @@ from torch import Tensor, nn
 
 from compat._backends.expert_modules import (
     forward_name,
+    has_parallel_forward,
     in_registry,
     is_experts,
     is_in_use,
     run_module,
 )
 from compat._registry.expert_families import HUB_KERNEL, LIGER, SCALES_INPUT, TAKES_HUB_KERNEL
-from compat._utils.wrapping import set_forward_pre_hook, set_wrapper, wrappers_of
+from compat._utils.wrapping import (
+    replaced_forward,
+    restore_forward,
+    set_forward_pre_hook,
+    set_wrapper,
+    wrappers_of,
+)
 
-_FORWARD = "_compat_expected_forward"  # the instance's, such as ours or expert parallelism's
+_PARALLEL = "_compat_parallel_forward"  # transformers' exchange of tokens, which it keeps nowhere
 _DROPPED = "_compat_dropped_forward"
 _CHILDREN = ("experts", "gate", "router")  # of an MoE layer
 
@@ -50,8 +57,8 @@ def reclaim(module: nn.Module) -> None:
         state[_DROPPED] = state.pop("forward")
         for name in ("_get_name", HUB_KERNEL):
             state.pop(name, None)
-    if _FORWARD in state:
-        state.setdefault("forward", state[_FORWARD])
+    if "forward" not in state and not restore_forward(module) and _PARALLEL in state:
+        state["forward"] = state[_PARALLEL]
 
 
 def _is_contested(module: nn.Module) -> bool:
@@ -66,15 +73,15 @@ def _has_lost_forward(module: nn.Module) -> bool:
 
 def _follow(module: nn.Module) -> None:
     state, is_used = vars(module), is_in_use(module)
-    if (is_used or _FORWARD in state) and _has_lost_forward(module):
+    if is_used and _has_lost_forward(module):
         reclaim(module)
     wants_wrapper = is_used and is_experts(module) and not in_registry(module)
     if not wants_wrapper or wrappers_of(module)[:1] != (_on_block,):  # it calls no other wrapper
         set_wrapper(module, _on_block, False)
         set_wrapper(module, _on_block, wants_wrapper, innermost=True)
-    state.pop(_FORWARD, None)  # so that a pickle has it after the patch that it names
-    if is_used and "forward" in state:
-        state[_FORWARD] = state["forward"]
+    state.pop(_PARALLEL, None)
+    if is_used and has_parallel_forward(module) and (forward := replaced_forward(module)):
+        state[_PARALLEL] = forward
     if not is_used and (dropped := state.pop(_DROPPED, None)):
         state.setdefault("forward", dropped)
 
@@ -103,8 +110,10 @@ def _on_block(experts: nn.Module, _: Any, /, *args: Any, **kwargs: Any) -> Tenso
     return run_module(experts, *args, **kwargs)
 
 
-def _with_scaled_input(layer: Any, _: Any, /, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+def _with_scaled_input(layer: Any, forward: Any, /, hidden_states: Tensor) -> Any:
     """Llama 4's layer on the routed rows alone, since an expert with no bias maps zero to zero."""
+    if not _in_use_below(layer):  # they were unpatched on their own
+        return forward(hidden_states)
     x = hidden_states.reshape(-1, layer.hidden_dim)
     scores, logits = layer.router(x)
     topk_weights, topk_ids = scores.topk(layer.top_k, sorted=False)

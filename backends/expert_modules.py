@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from compat._backends.activations import Activation, recognize
 from compat._backends.moe.block import run_block, run_sorted
 from compat._backends.moe.operands import Experts, Projection
-from compat._registry.expert_families import IS_TRANSPOSED
+from compat._registry.expert_families import IS_TRANSPOSED, REGISTRY_MODULE
 from compat._registry.symbols import resolve
+from compat._utils.compiling import constant_when_compiled
 from compat._utils.distributed import is_sharded
 from compat._utils.errors import Unsupported
 from compat._utils.modules import ADAPTER_CHILDREN
 from compat._utils.torch import without_dispatch_modes
+from compat._utils.wrapping import replaced_forward
 
 NAME = "compat"  # in transformers' registry
 IMPLEMENTATION = "_experts_implementation_internal"  # the setter would change sub-configs too
@@ -57,6 +59,17 @@ def is_selected(module: Any) -> bool:
     return BACKEND in vars(module) and is_experts(module)
 
 
+def has_other_forward(module: nn.Module) -> bool:
+    """Whether a call may not reach the block as it was made, for a patch or a subclass."""
+    is_overridden = in_registry(module) and not _asks_registry(type(module))
+    return is_overridden or replaced_forward(module) is not None
+
+
+@constant_when_compiled
+def _asks_registry(cls: Any) -> bool:
+    return getattr(cls.forward, "__globals__", {}).get("__name__") == REGISTRY_MODULE
+
+
 def is_in_use(module: nn.Module) -> bool:
     """Whether `use_experts` or an adapter of ours runs the module."""
     return BACKEND in vars(module) or ADAPTER_CHILDREN[0] in module._modules
@@ -68,7 +81,7 @@ def has_parallel_forward(module: nn.Module) -> bool:
 
 
 def register_block() -> None:
-    resolve("transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS").register(NAME, run_module)
+    resolve(f"{REGISTRY_MODULE}.ALL_EXPERTS_FUNCTIONS").register(NAME, run_module)
 
 
 def expert_weight_names(module: nn.Module) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary, ref
 
 from torch import nn
 
-from compat._backends.expert_modules import is_experts
+from compat._backends.expert_modules import BACKEND, is_experts, is_selected
 from compat._backends.grouped_gemm.api import requested_backend
 from compat._backends.integrations import automodel, transformers
 from compat._backends.integrations.megatron import experts as megatron
@@ -38,10 +38,19 @@ class ExpertsHandle(Handle):
         """As it stands now, since PEFT's adapters may come after `use_experts`."""
         model = None if self._model is None else self._model()
         of_peft = {} if model is None else unfolded_adapters(model)
-        named = {
-            name: of_peft[module] for name, module in self._modules.items() if module in of_peft
-        }
-        return named | dict(self._unfused)
+        found = dict(self._unfused)
+        for name, module in self._modules.items():
+            is_deselected = (
+                BACKEND in vars(module) and is_experts(module) and not is_selected(module)
+            )
+            why = (
+                "the config names another implementation now"
+                if is_deselected
+                else of_peft.get(module)
+            )
+            if why:
+                found[name] = f"{found[name]}; {why}" if name in found else why
+        return found
 
 
 def use_experts(

@@ -2,9 +2,9 @@
 
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -22,13 +22,14 @@ from compat._backends.expert_modules import (
     expert_weight_names,
     experts_of,
     forget_unused_activation,
+    has_other_forward,
     has_parallel_forward,
     in_registry,
     is_transposed,
     register_block,
 )
 from compat._backends.grouped_gemm.api import requested_backend
-from compat._backends.integrations.peft.stock_lora import mark_linears, patch_peft
+from compat._backends.integrations.peft.stock_lora import mark_linears, patch_peft, peft_layers
 from compat._backends.moe.block import why_unfused
 from compat._backends.moe.operands import Experts, Projection
 from compat._backends.quantized.weight import QuantizedWeight, quantize
@@ -45,7 +46,6 @@ from compat._utils.modules import (
     unwrapped,
 )
 from compat._utils.torch import active_ddp
-from compat._utils.wrapping import replaced_forward
 
 _REGISTRATION = "_compat_registration"
 _PEFT_PREFIX = "base_model.model."
@@ -84,7 +84,7 @@ def convert(
 
 
 def _why_unfused(module: nn.Module, backend: str) -> str | None:
-    if in_registry(module) and replaced_forward(module) and not has_parallel_forward(module):
+    if in_registry(module) and has_other_forward(module) and not has_parallel_forward(module):
         return "something has replaced its forward, and may not call the block"
     up, down = map(module.get_parameter, expert_weight_names(module))
     device = execution_device(module, down)
@@ -127,6 +127,14 @@ def _quantize_experts(
                 "Load the model without offloading, on the CPU if need be, and quantize it then."
             )
     _require_undistributed(model)
+    of_peft = peft_layers(model)
+    if any(layer.merged and layer.get_base_layer() in modules.values() for layer in of_peft):
+        raise Unsupported(
+            "PEFT has merged an adapter into the experts, and could not take it out of quantized "
+            "ones. Call unmerge_adapter or merge_and_unload first."
+        )
+    # PEFT freezes the base model, and would not save experts that trained again after an undo.
+    has_peft_since = cache(lambda: not of_peft and bool(peft_layers(model)))
     quantized: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
     for module in modules.values():
         weights = {name: module.get_parameter(name) for name in expert_weight_names(module)}
@@ -140,7 +148,9 @@ def _quantize_experts(
                 continue
             if original not in quantized:
                 quantized[original] = _quantized(original, is_transposed(module), format)
-            restore.callback(partial(_unquantize, module, name, original, name in would_train))
+            restore.callback(
+                partial(_unquantize, module, name, original, name in would_train, has_peft_since)
+            )
             module._parameters[name] = quantized[original]
             if not original.is_meta:
                 original.data = original.data.cpu()
@@ -160,10 +170,17 @@ def _quantized(weight: Tensor, is_transposed: bool, format: str) -> nn.Parameter
 
 
 @torch.no_grad()
-def _unquantize(module: nn.Module, name: str, original: nn.Parameter, would_train: bool) -> None:
+def _unquantize(
+    module: nn.Module,
+    name: str,
+    original: nn.Parameter,
+    would_train: bool,
+    is_frozen_by_peft: Callable[[], bool],
+) -> None:
     """Undo one weight's quantization. What was merged or loaded since is kept, as values."""
     now = module.get_parameter(name)
-    trains = would_train and name not in vars(module).get(FROZEN_BY_LORA, ())
+    is_frozen = name in vars(module).get(FROZEN_BY_LORA, ()) or is_frozen_by_peft()
+    trains = would_train and not is_frozen
     if not isinstance(now, QuantizedWeight):
         now.requires_grad_(trains or now.requires_grad)
         return

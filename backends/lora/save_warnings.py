@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from compat._backends.lora.adapter import adapted_layers
-from compat._utils.modules import base_modules, unwrapped
+from compat._utils.modules import base_modules, execution_device, unwrapped
 
 _SAVE = "save_pretrained"
 _TASK_HEADS = ("score", "classifier", "qa_outputs")
@@ -75,6 +75,7 @@ def _new_head_parameters(model: Any) -> list[str]:
         for prefix, module in base_modules(model).items()
         for name, parameter in module.named_parameters(prefix, recurse=False)
         if parameter.requires_grad and id(parameter) not in base
+        if execution_device(module, parameter) == parameter.device  # offloading drops the mark
     }
     if any(getattr(parameter, _LOADED, False) for parameter in base.values()):
         return [name for name, parameter in heads.items() if not getattr(parameter, _LOADED, False)]

@@ -100,7 +100,7 @@ def _is_router(module: nn.Module) -> bool:
 
 def is_opt_in(module: nn.Module) -> bool:
     """Whether a target selects it only if it selects nothing else, as "down_proj" may."""
-    return _is_router(module) or (is_experts(module) and not in_registry(module))
+    return kind_of(module) == "router" or (is_experts(module) and not in_registry(module))
 
 
 def parts_of(module: nn.Module) -> tuple[str, ...]:

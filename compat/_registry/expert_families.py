@@ -1,5 +1,6 @@
 """The MoE modules that we know and that do not go through transformers' experts registry."""
 
+REGISTRY_MODULE = "transformers.integrations.moe"
 _LLAMA4 = "transformers.models.llama4.modeling_llama4"
 
 # By their forward: whether `gate_up_proj` and `down_proj` are [E, K, N]. All are gated, gate first,

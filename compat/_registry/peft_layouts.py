@@ -9,8 +9,10 @@ LORA_LINEAR = "peft.tuners.lora.layer.Linear"
 PARAM_WRAPPER = "peft.tuners.lora.layer.ParamWrapper"
 # The first release that is right for both orientations.
 RIGHT_SINCE = "0.19.1"
+GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
+NUMBERED = {GATE: "w1", UP: "w3", DOWN: "w2"}  # Mixtral's names for an expert's layers
 # PEFT takes these targets for transformers 4's per-expert layers, and converts them.
-EXPERT_LAYER_NAMES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+EXPERT_LAYER_NAMES = (*NUMBERED, *NUMBERED.values())
 
 
 def delta_is_b_times_a(wrapper: object) -> bool:

@@ -103,6 +103,22 @@ def replaced_forward(module: nn.Module) -> Any:
     return None if is_own and forward.__self__ is module else forward
 
 
+def restore_forward(module: nn.Module) -> bool:
+    """Put a device map's hook or our wrappers back on the instance. False if it has neither."""
+    state = vars(module)
+    if _ACCELERATE in state:
+        state["forward"] = partial(_through_hook, module)
+    elif wrappers_of(module):
+        state[_PATCH] = state.get(_PATCH) or _Patch(module, None)  # which release 0.1.0 lacked
+        state["forward"] = MethodType(_compat_forward, module)
+    return "forward" in state
+
+
+def _through_hook(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = module._hf_hook.pre_forward(module, *args, **kwargs)
+    return module._hf_hook.post_forward(module, module._old_forward(*args, **kwargs))
+
+
 def _get_forward(module: nn.Module) -> Any:
     state = vars(module)
     if _COMPRESSED_TENSORS in state:
@@ -113,13 +129,15 @@ def _get_forward(module: nn.Module) -> Any:
 def _set_forward(module: nn.Module, forward: Any) -> None:
     """None stands for the class's own."""
     state, method = vars(module), forward or MethodType(type(module).forward, module)
+    outer = state.pop("forward", None)  # so that a pickle has it after the `_Patch`
     if _COMPRESSED_TENSORS in state:
         state[_COMPRESSED_TENSORS] = method.__func__
-        return
-    key = _ACCELERATE if _ACCELERATE in state else "forward"
-    state.pop(key, None)  # so that a pickle has it after the `_Patch`
-    if forward or key == _ACCELERATE:
-        state[key] = method
+    elif state.pop(_ACCELERATE, None):
+        state[_ACCELERATE] = method
+    else:
+        outer = forward
+    if outer:
+        state["forward"] = outer
 
 
 def _is_ours(forward: object) -> bool:

@@ -1,6 +1,7 @@
 """Adapters as people publish them: with routers, with a head, by expert, and on the hub."""
 
 import json
+from contextlib import nullcontext
 
 import huggingface_hub
 import peft
@@ -69,6 +70,8 @@ def test_only_its_name_selects_a_router():
 def test_a_head_that_differs_is_refused_and_one_in_another_dtype_is_not(tmp_path):
     with_peft(base(), target_modules=["lm_head"]).save_pretrained(tmp_path)
     compat.load_adapter(base().bfloat16(), tmp_path)
+    with_peft(base().bfloat16(), target_modules=["lm_head"]).save_pretrained(tmp_path)
+    compat.load_adapter(base().half(), tmp_path)
     (other := base()).lm_head.weight.data[3] += 1
     with pytest.raises(compat.Error, match="weight of 'lm_head', which differs"):
         compat.load_adapter(other, tmp_path)
@@ -82,6 +85,7 @@ def test_a_head_that_differs_is_refused_and_one_in_another_dtype_is_not(tmp_path
         ("qwen2_moe", ("gate_proj", "up_proj", "down_proj")),
         ("mixtral", ("w1", "w2", "w3", "gate", "v_proj")),
         ("phimoe", ("w2", "gate")),
+        ("mixtral", ("gate", "q_proj")),
     ],
 )
 def test_an_adapter_of_transformers_4_s_layers(model_type, leaves, tmp_path):
@@ -100,9 +104,12 @@ def test_an_adapter_of_transformers_4_s_layers(model_type, leaves, tmp_path):
     peft.LoraConfig(r=3, lora_alpha=6, lora_dropout=0.05, target_modules=leaves).save_pretrained(
         tmp_path
     )
-    with pytest.warns(UserWarning, match="dropout on single experts"):
+    has_experts = any(".experts." in key for key in tensors)
+    with pytest.warns(UserWarning, match="dropout on single") if has_experts else nullcontext():
         compat.load_adapter(model := base(model_type), tmp_path)
     assert_close(logits(model), expected)
+    if not has_experts:
+        return
 
     del tensors[last := max(key for key in tensors if ".experts.3." in key)]
     del tensors[last.replace("lora_B", "lora_A")]

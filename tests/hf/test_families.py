@@ -86,6 +86,19 @@ def test_llama_4_s_experts_called_as_transformers_calls_them():
     assert_close(experts(x), merged(x))
 
 
+def test_llama_4_s_router_is_a_linear_layer_like_any_other():
+    for targets in ("all-linear", "*.feed_forward.*"):
+        names = [layer.name for layer in compat.apply_lora(llama4(), targets).layers]
+        assert "model.layers.0.feed_forward.router" in names
+
+
+def test_llama_4_s_experts_unpatched_on_their_own():
+    expected, model = step(llama4())[0], llama4()
+    compat.apply_lora(model, "layers.0.feed_forward.experts")
+    compat.remove_lora(model.model.layers[0].feed_forward.experts)
+    assert_close(step(model)[0], expected)
+
+
 def test_a_target_that_names_linear_layers_leaves_llama_4_s_experts_and_says_so():
     with pytest.warns(UserWarning, match="add 'experts.down_proj'"):
         report = compat.apply_lora(llama4(), "down_proj", dropout=0.1)

@@ -1,6 +1,7 @@
 """From a hub checkpoint to expert LoRA on a model that no one device holds."""
 
 import os
+import pickle
 
 import peft
 import pytest
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 
 import compat
 from compat._backends.moe import block
-from tests.hf.test_experts import assert_close, moe, step
+from tests.hf.test_experts import assert_close, experts_in, moe, step
 from tests.hf.test_experts_lora import base, logits, reads_the_present_layout
 from tests.hf.test_peft_experts import folded_step, llama4, with_peft
 from tests.lora.models import as_if_trained
@@ -84,6 +85,19 @@ def test_peft_folds_inside_a_device_map_s_hooks():
         assert_close(folded_step(with_peft(model)), expected)
 
 
+@pytest.mark.filterwarnings("error:LoRA freezes")
+def test_a_device_map_that_is_removed_leaves_nothing_behind(tmp_path):
+    from accelerate.hooks import remove_hook_from_submodules
+
+    base().save_pretrained(tmp_path)
+    compat.use_experts(model := offloaded(tmp_path, "cpu", "disk"))
+    compat.apply_lora(model, ["layers.0.mlp.experts", "layers.0.self_attn.q_proj"])
+    layer, x = as_if_trained(model).model.layers[0].mlp, torch.randn(1, 5, 64)
+    expected = layer(x)
+    remove_hook_from_submodules(layer)
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(x), expected)
+
+
 def test_offloaded_experts_are_not_quantized(tmp_path):
     base().save_pretrained(tmp_path)
     with pytest.raises(compat.Error, match=r"offloaded 'model\.layers\.1\.mlp\.experts'"):
@@ -103,6 +117,13 @@ def distributed(folder, sizes, **options):
         RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), LOCAL_RANK="0"
     )
     return load(folder, distributed_config=DistributedConfig(**sizes), **options)
+
+
+def as_liger_s(*_):
+    raise AssertionError("the exchange of tokens was not put back")
+
+
+as_liger_s.__module__ = "liger_kernel.transformers.swiglu"
 
 
 def matches_one_process(folder, layouts):
@@ -145,9 +166,11 @@ def matches_one_process(folder, layouts):
         if targets == ["experts"]:
             with pytest.raises(compat.Error, match="tensor-parallel"):
                 compat.apply_lora(model, "q_proj")
-    compat.use_experts(
-        model := distributed(folder, {"fsdp_size": dist.get_world_size(), "ep_size": 2})
-    )
+    sizes = {"fsdp_size": dist.get_world_size(), "ep_size": 2}
+    compat.use_experts(model := distributed(folder, sizes))
+    for experts in experts_in(model):
+        experts.forward = as_liger_s
+    assert_close(logits(model), logits(load(folder)))
     with pytest.raises(compat.Error, match=r"PEFT cannot adapt experts.*apply_lora"):
         logits(with_peft(model))
 

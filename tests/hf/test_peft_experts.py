@@ -233,6 +233,40 @@ def test_quantized_experts_train_save_and_merge(is_line_first, tmp_path):
     torch.testing.assert_close(merged.state_dict(), stock.merge_and_unload().state_dict())
 
 
+def test_undoing_quantization_leaves_what_peft_froze():
+    with compat.use_experts(model := base(), quantize="fp8"):
+        model = with_peft(model)
+    assert all("lora_" in name for name, p in model.named_parameters() if p.requires_grad)
+
+
+def test_a_merge_and_quantization_in_any_order():
+    with compat.use_experts(base()):  # which keeps PEFT patched
+        handle = compat.use_experts(model := with_peft(base()), quantize="fp8")
+        expected = logits(model)
+        model.merge_adapter()
+        model.double().unmerge_adapter()
+        assert experts_in(model)[0].down_proj.dtype == torch.float64
+        model.float().merge_adapter()
+        handle.undo()
+        with pytest.raises(compat.Error, match="unmerge_adapter"):
+            compat.use_experts(model, quantize="fp8")
+        model.unmerge_adapter()
+        assert_close(logits(model), expected)
+
+
+def test_a_patched_class_and_another_implementation_are_reported(monkeypatch):
+    expected = step(with_peft(base()))
+    with compat.use_experts(model := with_peft(base())) as handle:
+        cls = type(experts_in(model)[0])
+        own = cls.forward
+        monkeypatch.setattr(cls, "forward", lambda self, x, ids, w, **_: own(self, x, ids, w))
+        assert_close(step(model), expected)
+        assert "float32" in (why := handle.unfused[handle.converted[0]])
+        assert "PEFT forms" in why
+        model.config._experts_implementation = "eager"
+        assert "another implementation" in handle.unfused[handle.converted[0]]
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_recomputation_under_autocast(reentrant):
     def run(model):

@@ -12,7 +12,8 @@ liger = pytest.importorskip("liger_kernel.transformers")
 from transformers.models.qwen3_moe import modeling_qwen3_moe  # noqa: E402
 
 from tests.hf.test_experts import assert_close, experts_in, step  # noqa: E402
-from tests.hf.test_experts_lora import base  # noqa: E402
+from tests.hf.test_experts_lora import base, logits  # noqa: E402
+from tests.hf.test_large_models import offloaded  # noqa: E402
 from tests.hf.test_peft_experts import folded_step, with_peft  # noqa: E402
 from tests.lora.models import as_if_trained  # noqa: E402
 
@@ -78,6 +79,13 @@ def test_a_model_that_was_built_with_liger_s_class(adapt):
     model, expected = adapt(line(model)), step(adapt(stock))
     assert_close(folded_step(model), expected)
     assert_close(step(pickle.loads(pickle.dumps(model))), expected)
+
+
+@pytest.mark.parametrize("patch", [line, our_lora])
+def test_offloaded_experts_get_their_hook_back(patch, tmp_path):
+    base().save_pretrained(tmp_path)
+    model = add_liger(patch(offloaded(tmp_path, "cpu", "disk")))
+    assert_close(logits(model), logits(patch(base())))
 
 
 def test_undoing_gives_liger_its_experts_back():

@@ -145,6 +145,8 @@ def test_on_the_kernels(kind, quantize, liger, tmp_path, block_calls, monkeypatc
 
 
 def run(model, folder, adapters, **options):
+    if HAS_GPU and not isinstance(model, FSDPModule):
+        model.cuda()  # A is drawn on its weight's device
     compat.use_experts(model, quantize="fp8" if adapters == "quantized" else None)
     if adapters == "ours":
         torch.manual_seed(1)

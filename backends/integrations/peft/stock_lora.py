@@ -17,6 +17,7 @@ from compat._backends.expert_modules import (
     Lora,
     cat_ranks,
     expert_weight_names,
+    has_other_forward,
     has_parallel_forward,
     is_selected,
     is_transposed,
@@ -30,8 +31,7 @@ from compat._te.tensors import dequantize
 from compat._utils.distributed import is_sharded
 from compat._utils.errors import Unsupported
 from compat._utils.handle import set_attribute
-from compat._utils.modules import ADAPTER_CHILDREN, base_modules
-from compat._utils.wrapping import replaced_forward
+from compat._utils.modules import ADAPTER_CHILDREN, FROZEN_BY_QUANTIZING, base_modules
 
 _Method = Callable[..., Any]
 _IS_OURS = "_compat_folds"
@@ -68,11 +68,14 @@ def unfolded_adapters(model: nn.Module) -> dict[nn.Module, str]:
     """The experts modules with an adapter that stays on PEFT's path, and why it does."""
     return {
         experts: f"PEFT forms its merged {wrapper.parameter_name}, since {why}"
-        for wrapper in model.modules()
-        if "parameter_name" in vars(wrapper) and hasattr(wrapper, "get_base_layer")
-        if is_selected(experts := wrapper.get_base_layer())  # type: ignore[operator]
+        for wrapper in peft_layers(model)
+        if "parameter_name" in vars(wrapper) and is_selected(experts := wrapper.get_base_layer())
         if (why := _obstacle(wrapper, experts))
     }
+
+
+def peft_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(type(module), "adapter_layer_names")]
 
 
 def _obstacle(wrapper: Any, experts: nn.Module) -> str | None:
@@ -86,7 +89,7 @@ def _obstacle(wrapper: Any, experts: nn.Module) -> str | None:
         return "the adapter is a variant of LoRA"
     if ADAPTER_CHILDREN[0] in experts._modules:
         return "the experts have te-compat's adapters too"
-    if replaced_forward(experts) is not None:
+    if has_other_forward(experts):
         return "something has replaced the experts' forward"
     return None
 
@@ -196,8 +199,9 @@ def _unmerging(peft_unmerge: _Method) -> _Method:
 
 
 def _restore_quantized(wrapper: Any) -> None:
-    if (weight := vars(wrapper).pop(_UNMERGED, None)) is not None:
-        weight.data = weight.to(wrapper.get_param().device)
+    weight, merged = vars(wrapper).pop(_UNMERGED, None), wrapper.get_param()
+    if weight is not None and FROZEN_BY_QUANTIZING in vars(wrapper.get_base_layer()):  # not undone
+        weight.data = weight.to(merged.device, merged.dtype)
         _set_weight(wrapper, weight)
 
 

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from compat._backends.expert_modules import pairing_of
 from compat._backends.lora.sites import Site, parts_of, possible_sites
 from compat._checkpoint.io.opening import as_path
+from compat._registry.peft_layouts import DOWN, GATE, NUMBERED, UP
 from compat._registry.symbols import resolve
 from compat._utils.errors import InvalidValue, Unsupported
-
-GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
-NUMBERED = {GATE: "w1", UP: "w3", DOWN: "w2"}  # Mixtral's names for an expert's layers
 
 
 class BaseModel:
@@ -42,8 +41,7 @@ class BaseModel:
         return {**dict.fromkeys(ups, (E, width, H)), DOWN: (E, H, width)}
 
     def is_interleaved(self, path: str) -> bool:
-        """Whether gate and up rows alternate. Early releases of transformers 5 lack the flag."""
-        return not getattr(self.experts[path], "is_concatenated", self.family != "gpt_oss")
+        return pairing_of(self.experts[path]) == "interleaved"
 
     def _hub_experts(self, path: str) -> tuple[str, bool]:
         """The module's name in a checkpoint, and whether its layers there are `NUMBERED`."""

@@ -17,10 +17,6 @@ import torch.nn.functional as F
 from compat._backends.lora.adapter import Settings
 from compat._backends.lora.io import peft_config, peft_experts, storage
 from compat._backends.lora.io.base_model import (
-    DOWN,
-    GATE,
-    NUMBERED,
-    UP,
     BaseModel,
     read_base_model,
 )
@@ -28,6 +24,7 @@ from compat._backends.lora.io.servers import ROUTER, SCALE_INPUTS, SERVERS, VLLM
 from compat._backends.lora.io.storage import Entry, Pair
 from compat._backends.lora.sites import PLAIN_KEY
 from compat._checkpoint.io.opening import as_path
+from compat._registry.peft_layouts import DOWN, GATE, NUMBERED, UP
 from compat._utils.errors import InvalidValue, Unsupported
 
 Pairs = dict[str, Pair]

@@ -68,7 +68,7 @@ def load_adapter(
     sites, existing = stage.sites, stage.renamed(named_adapters(model, name))
     stored = _in_our_layout(directory, entries, config, stage, unfused)
     for layer, weight_name, values in storage.read_base_weights(directory):
-        _require_same_base(dir, layer, sites.get(layer), weight_name, values)
+        _require_same_base(dir, layer, sites.get(layer, Site(None)).module, weight_name, values)
     if extra := [path for path in existing if path not in stored]:
         raise InvalidValue(
             f"The model has an adapter on {extra[0]!r}, and {dir} has none. Call remove_lora "
@@ -193,13 +193,13 @@ def _require_known(directory: Path, stage: shards.Stage, unused: Collection[str]
         )
 
 
-def _require_same_base(dir: object, path: str, site: Site | None, name: str, saved: Tensor) -> None:
+def _require_same_base(dir: object, path: str, layer: Any, name: str, saved: Tensor) -> None:
     """A head that was resized, or is another model's, would give other outputs without a word."""
-    own: Any = getattr(site and site.module, name, None)
-    if site and own is not None and own.shape == saved.shape:
-        own = own.full_tensor() if is_sharded(own) else offloaded_values(site.module, name)
-        dtype = min(own.dtype, saved.dtype, key=lambda dtype: -torch.finfo(dtype).eps)
-        if own.is_meta or torch.allclose(own.to("cpu", dtype), saved.to(dtype), 0, 1e-7):
+    own: Any = getattr(layer, name, None)
+    if own is not None and own.shape == saved.shape:
+        own = own.full_tensor() if is_sharded(own) else offloaded_values(layer, name)
+        rounding = max(torch.finfo(own.dtype).eps, torch.finfo(saved.dtype).eps)
+        if own.is_meta or torch.allclose(own.cpu().float(), saved.float(), rounding, 1e-7):
             return
     raise Unsupported(
         f"{dir} also holds the {name} of {path!r}, which differs from the model's. Load it with "

@@ -17,11 +17,10 @@ from compat._backends.lora.io.storage import Pair
 from compat._backends.lora.io.unfused import Layout, Layouts
 from compat._backends.lora.sites import PLAIN_KEY, Site, parts_of, site_name
 from compat._backends.lora.targets import ending_in
-from compat._registry.peft_layouts import RIGHT_SINCE, exchanges_expert_axes
+from compat._registry.peft_layouts import NUMBERED, RIGHT_SINCE, UP, exchanges_expert_axes
 from compat._utils.errors import InvalidValue, Unsupported
 
-_SINGLE_EXPERT = re.compile(r"(?P<block>.+)\.experts\.\d+\.(?P<projection>\w+)")
-_NAMED, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+_IN_BLOCK = re.compile(r"(?P<block>.+)\.(gate|experts\.\d+\.(?P<projection>\w+))")
 
 
 def stored_names(weights: Mapping[str, Site], adapted: Collection[str]) -> dict[str, str]:
@@ -82,7 +81,7 @@ def pattern_names(layers: Collection[str], config: Mapping[str, Any]) -> dict[st
 def layouts_of_single_experts(layers: Collection[str], sites: Mapping[str, Site]) -> Layouts | None:
     """`unfused` for an adapter that has a layer for each expert, as transformers 4 had them."""
     projections = defaultdict(set)
-    for found in filter(None, map(_SINGLE_EXPERT.fullmatch, set(layers).difference(sites))):
+    for found in filter(None, map(_IN_BLOCK.fullmatch, set(layers).difference(sites))):
         projections[found["block"]].add(found["projection"])
     # Some families have renamed the block since, such as Mixtral its `block_sparse_moe`.
     by_layer = {block.rpartition(".")[0]: block for block in projections}
@@ -92,11 +91,15 @@ def layouts_of_single_experts(layers: Collection[str], sites: Mapping[str, Site]
         block = by_layer.get(own.rpartition(".")[0])
         if block is None or (site.kind, child) != ("experts", "experts"):
             continue
-        is_numbered = not projections[block].isdisjoint(_NUMBERED)
-        gate, up, down = (f"experts.{{}}.{p}" for p in (_NUMBERED if is_numbered else _NAMED))
+        names = (
+            NUMBERED.keys()
+            if projections[block].isdisjoint(NUMBERED.values())
+            else NUMBERED.values()
+        )
+        gate, up, down = (f"experts.{{}}.{projection}" for projection in names)
         first, last = parts_of(site.module)
         layouts[own] = block
-        layouts[f"experts.{first}"] = [up] if first == "up_proj" else [gate, up]
+        layouts[f"experts.{first}"] = [up] if first == UP else [gate, up]
         layouts[f"experts.{last}"] = [down]
         if f"{own}.router" in sites and f"{block}.gate" in layers:
             layouts[f"{own}.router"] = f"{block}.gate"
