@@ -46,6 +46,23 @@ FRAMEWORKS = {
         ),
     ),
 }
+TRAINERS = (
+    "trl==1.21.0",
+    "liger-kernel==0.8.7",
+    "bitsandbytes==0.51.0",
+    "compressed-tensors==0.21.0",
+)
+# The inference servers, without the GPU packages that they ask for, and what their loaders import.
+SERVERS = (
+    *("vllm==0.36.0", "sglang==1.0.1", "torchvision==0.28.0", "compressed-tensors==0.20.1"),
+    *("xgrammar==0.2.9", "llguidance==1.7.6", "apache-tvm-ffi==0.1.11", "oss-harmony==0.0.12"),
+)
+SERVERS_NEED = (
+    *("aiohttp", "blake3", "cachetools", "cbor2", "dill", "fastapi", "gguf", "ijson", "ipython"),
+    *("jsonschema", "loguru", "meteorjson", "msgspec", "openai", "partial-json-parser", "pillow"),
+    *("prometheus_client", "py-cpuinfo", "pybase64", "pyzmq", "requests", "sentencepiece"),
+    *("setproctitle", "tiktoken", "uvicorn", "uvloop", "xxhash"),
+)
 # Megatron's wheels are for Python 3.12 on Linux, but the tests use none of their compiled code.
 AS_PYTHON_3_12 = (
     *("--python-version=3.12", "--only-binary=:all:"),
@@ -65,6 +82,7 @@ EVERY_NAME = "tests/registry/test_every_name.py"
 bins = {}  # the `bin` folder of each shared environment, once its session has run
 in_torch_env = nox.session(python=False, requires=["torch_env"])
 in_hf_env = nox.session(python=False, requires=["hf_env"])
+on_top_of_hf_env = nox.session(reuse_venv=True, requires=["hf_env"])
 on_top_of_torch_env = nox.session(reuse_venv=True, requires=["torch_env"])
 
 
@@ -104,6 +122,7 @@ def tests(session):
             "remote_code",
         ),
         *(f"frameworks({release})" for release in FRAMEWORKS),
+        "trainers",
         "coverage",
     ],
 )
@@ -213,7 +232,7 @@ def hf_names(session):
     run_in("hf_env", session, "python", *PYTEST, EVERY_NAME, *session.posargs, **variables)
 
 
-@nox.session(reuse_venv=True, requires=["hf_env"])
+@on_top_of_hf_env
 def remote_code(session):
     """transformers 4.57's model files as custom code on the newest release, against 4.57 itself."""
     install_on_top(session, f"transformers=={OLDEST_HF}")
@@ -248,15 +267,32 @@ def frameworks(session, megatron):
     )
 
 
+@on_top_of_hf_env
+def trainers(session):
+    """Inside Trainer and TRL, and beside Liger, bitsandbytes and compressed-tensors."""
+    install_on_top(session, *PINS, *TRAINERS, below="hf_env")
+    tests = ("-m", ON_CPU, "--disable-warnings", "tests/trainers")
+    session.run("python", *PYTEST, *tests, *session.posargs, env=CPU_VARIABLES)
+
+
 # On request only.
 
 
-@in_hf_env
+@on_top_of_hf_env
 def large(session):
-    """Fine-tune the experts of a real 1B model on the CPU, and have PEFT merge the result."""
-    run_in(
-        "hf_env", session, "python", "-m", "pytest", "-q", "-m", "large", "tests/test_example.py"
-    )
+    """Fine-tune the experts of a real 1B model on the CPU, with each of the two examples."""
+    install_on_top(session, *PINS, TRAINERS[0], below="hf_env")
+    tests = ("tests/test_example.py", "tests/trainers")
+    session.run("python", "-m", "pytest", "-q", "-m", "large", *tests, *session.posargs)
+
+
+@on_top_of_hf_env
+def servers(session):
+    """Load exported adapters with vLLM's and SGLang's own code, on the CPU."""
+    install_on_top(session, *PINS, *SERVERS_NEED, below="hf_env")
+    pip_install(session, "--no-deps", *SERVERS)
+    tests = "tests/hf/test_serving_servers.py"
+    session.run("python", "-m", "pytest", "-q", tests, *session.posargs, env=CPU_VARIABLES)
 
 
 @nox.session(python=False)
@@ -314,9 +350,9 @@ def site_packages(bin_folder):
     return next(Path(bin_folder).parent.glob("lib/*/site-packages"))
 
 
-def install_on_top(session, *arguments):
-    """Install into the session's own environment, which finds all else in `torch_env`."""
-    shared = str(site_packages(bins["torch_env"]))
+def install_on_top(session, *arguments, below="torch_env"):
+    """Install into the session's own environment, which finds all else in the one below."""
+    shared = str(site_packages(bins[below]))
     link = site_packages(session.bin) / "shared.pth"
     link.write_text(f"import site; site.addsitedir({shared!r})\n")
     pip_install(session, *arguments)

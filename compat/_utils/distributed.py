@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,26 @@ def all_gather_objects(groups: Iterable[Any], value: Any) -> list[Any]:
     return values
 
 
+def all_arrive(group: Any, seconds: float) -> bool:
+    """Whether every rank of the group makes this call in time. All that do get the same answer.
+
+    It goes through the job's store, since a collective would wait for ever.
+    """
+    store: Any = default_store()
+    key = _store_key("arrive", dist.get_process_group_ranks(group))
+    key += f"/{store.add(f'{key}/rank{dist.get_rank()}', 1)}"
+    is_last = store.add(f"{key}/arrived", 1) == group.size()
+    if not is_last:
+        with suppress(RuntimeError):  # the time is up
+            store.wait([key], timedelta(seconds=seconds))
+    return bool(store.compare_set(key, "", "all" if is_last else "some") == b"all")
+
+
+def _store_key(topic: str, subject: object) -> str:
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # the store outlives a restart
+    return f"te_compat/{topic}/{attempt}/{subject!a}"
+
+
 def is_first_rank(groups: Iterable[Any]) -> bool:
     return all(dist.get_rank(group) == 0 for group in groups)
 
@@ -107,8 +128,7 @@ def claim(destination: Path, staged: Path, checksums: Callable[[Path], tuple[str
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return
     rank, (own_checksum, own_tensors) = dist.get_rank(), checksums(staged)
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # the store outlives a restart
-    key = f"te_compat/save/{attempt}/{str(written_path(destination))!a}"
+    key = _store_key("save", str(written_path(destination)))
     try:
         store: Any = default_store()
         key += f"/{store.add(f'{key}/rank{rank}', 1)}"

@@ -4,6 +4,7 @@ A fused weight's rows are made of segments, such as Q, K and V, or gate and up. 
 rank holds a slice of each segment, so lora_b is gathered and scattered segment by segment.
 """
 
+import warnings
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, TypeVar
@@ -20,9 +21,10 @@ from compat._backends.lora.io.storage import Pair
 from compat._backends.lora.sites import Site, possible_sites, site_name
 from compat._backends.lora.tensor_parallel import expert_group
 from compat._te.objects import is_te
-from compat._utils.distributed import all_gather_objects, copy_into, is_sharded
+from compat._utils.distributed import all_arrive, all_gather_objects, copy_into, is_sharded
 
 _Value = TypeVar("_Value")
+PATIENCE = 60  # seconds
 _QUERY_KEY_VALUE = ("layernorm_qkv", "qkv")
 _KEY_VALUE = "key_value"
 
@@ -30,12 +32,20 @@ _KEY_VALUE = "key_value"
 class Stage:
     """The layers that this rank holds, by their names in the whole model.
 
-    Creating it is a collective, if a pipeline or expert parallelism gives others to other ranks.
+    If a pipeline or expert parallelism gives others to other ranks, creating it waits for those.
+    Without them it goes on alone, as a program that saves stage by stage expects.
     """
 
     def __init__(self, model: nn.Module, framework: Framework) -> None:
         self._framework, self._names = framework, framework.global_names(model)
-        self.groups = framework.stage_groups(model)
+        groups = framework.stage_groups(model)
+        self.groups = [group for group in groups if all_arrive(group, PATIENCE)]
+        if len(self.groups) < len(groups):
+            warnings.warn(
+                f"Not all of the model's stages made this call within {PATIENCE} s, so it covers "
+                "only this stage's layers. For the whole adapter, call it on every rank at once.",
+                stacklevel=3,
+            )
         self.sites = self.renamed(possible_sites(model))
         self.all_names = [name for names in self.gather(list(self.sites)) for name in names]
         self.segments_of = cache(self._find_segments)  # Megatron lists a module's state for it

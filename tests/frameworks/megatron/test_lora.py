@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import compat
+from compat._backends.lora.io import shards
 from compat._selftest.suite import error
 from tests.frameworks.megatron import models
 from tests.frameworks.megatron.machine import HAS_GPU
@@ -341,6 +342,18 @@ def pipeline(folder):
 
     with pytest.warns(UserWarning, match="hetereogenous_dist_checkpoint"):
         adapted("layers.1.*.linear_proj", num_layers=4)
+
+    # One stage at a time, as a program for the first release may.
+    shards.PATIENCE = 0.2
+    fresh = models.build(num_layers=4)
+    for turn in range(2):
+        if turn == rank:
+            with pytest.warns(UserWarning, match="only this stage's layers"):
+                compat.save_adapter(model, folder / f"alone{rank}")
+            with pytest.warns(UserWarning, match="only this stage's layers"):
+                compat.load_adapter(fresh, folder / f"alone{rank}")
+            assert_equal(factors(fresh), factors(model))
+        dist.barrier()
 
 
 def test_adapter_files_have_global_layer_numbers_under_pipeline_parallelism(tmp_path):
