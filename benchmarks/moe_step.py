@@ -1,7 +1,6 @@
-"""A whole LoRA training step of a few layers of Qwen3-30B-A3B's size, against PEFT.
+"""A LoRA training step of twelve layers of Qwen3-30B-A3B's size, eager and compiled one by one.
 
-`moe_step.py compiled` times twelve such layers, eager and compiled one by one. A mode of
-`torch.compile` may follow, such as `reduce-overhead`.
+A mode of `torch.compile` may follow, such as `reduce-overhead`.
 """
 
 import copy
@@ -9,11 +8,10 @@ import statistics
 import sys
 import time
 
-import peft
 import torch
 import transformers
-from experts import RANK, peak_mib
-from workloads import bench, gpu_ms, print_header, print_machine, print_row
+from experts import RANK
+from workloads import gpu_ms, print_header, print_machine, print_row
 
 import compat
 
@@ -26,9 +24,7 @@ CONFIG = transformers.Qwen3MoeConfig(
     num_key_value_heads=4,
     head_dim=128,
     vocab_size=151936,
-    num_hidden_layers=4,
 )
-BATCH = (2, 4096)
 COMPILED_LAYERS, COMPILED_VOCABULARY, COMPILED_BATCH = 12, 4096, (1, 4096)
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
@@ -43,25 +39,6 @@ def step_of(model, input_ids):
         optimizer.zero_grad()
 
     return step
-
-
-def against_peft():
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        options = {"dtype": torch.bfloat16, "experts_implementation": "grouped_mm"}
-        ours = transformers.AutoModelForCausalLM.from_config(CONFIG, **options).train()
-        input_ids = torch.randint(CONFIG.vocab_size, BATCH)
-    weights = sum(param.nbytes for param in ours.parameters()) / 2**20
-    experts = ["experts.gate_up_proj", "experts.down_proj"]
-    config = peft.LoraConfig(r=RANK, target_modules=ATTENTION, target_parameters=experts)
-    theirs = peft.get_peft_model(copy.deepcopy(ours), config, autocast_adapter_dtype=False)
-    compat.apply_lora(ours, [*ATTENTION, "experts"], r=RANK, alpha=config.lora_alpha)
-
-    steps = {"transformers with PEFT": step_of(theirs, input_ids), "ours": step_of(ours, input_ids)}
-    print_header("", "ms", "Tokens a second", f"Peak MiB above the {weights:.0f} of weights")
-    for name, ms in bench(steps, rounds=4).items():
-        rate = input_ids.numel() / ms * 1000
-        print_row(name, f"{ms:.1f}", f"{rate:,.0f}", f"{peak_mib(steps[name]):.0f}")
 
 
 def wall_ms(step, repeats=7):
@@ -108,5 +85,4 @@ def compiled(mode=None):
 
 if __name__ == "__main__":
     print_machine()
-    command, *arguments = sys.argv[1:] or ["peft"]
-    {"peft": against_peft, "compiled": compiled}[command](*arguments)
+    compiled(*sys.argv[1:])

@@ -40,14 +40,9 @@ class ExpertsHandle(Handle):
         of_peft = {} if model is None else unfolded_adapters(model)
         found = dict(self._unfused)
         for name, module in self._modules.items():
-            is_deselected = (
-                BACKEND in vars(module) and is_experts(module) and not is_selected(module)
-            )
-            why = (
-                "the config names another implementation now"
-                if is_deselected
-                else of_peft.get(module)
-            )
+            why = of_peft.get(module)
+            if BACKEND in vars(module) and is_experts(module) and not is_selected(module):
+                why = "the config names another implementation now"
             if why:
                 found[name] = f"{found[name]}; {why}" if name in found else why
         return found

@@ -29,7 +29,7 @@ from compat._backends.expert_modules import (
     register_block,
 )
 from compat._backends.grouped_gemm.api import requested_backend
-from compat._backends.integrations.peft.stock_lora import mark_linears, patch_peft, peft_layers
+from compat._backends.integrations.peft.stock_lora import mark_linears, patch_peft
 from compat._backends.moe.block import why_unfused
 from compat._backends.moe.operands import Experts, Projection
 from compat._backends.quantized.weight import QuantizedWeight, quantize
@@ -43,6 +43,7 @@ from compat._utils.modules import (
     FROZEN_BY_QUANTIZING,
     execution_device,
     is_quantized_weight,
+    peft_layers,
     unwrapped,
 )
 from compat._utils.torch import active_ddp
@@ -127,7 +128,7 @@ def _quantize_experts(
                 "Load the model without offloading, on the CPU if need be, and quantize it then."
             )
     _require_undistributed(model)
-    of_peft = peft_layers(model)
+    of_peft = peft_layers(model).values()
     if any(layer.merged and layer.get_base_layer() in modules.values() for layer in of_peft):
         raise Unsupported(
             "PEFT has merged an adapter into the experts, and could not take it out of quantized "

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from compat._backends.lora.adapter import adapted_layers
-from compat._utils.modules import base_modules, execution_device, unwrapped
+from compat._utils.modules import base_modules, execution_device, peft_layers, unwrapped
 
 _SAVE = "save_pretrained"
 _TASK_HEADS = ("score", "classifier", "qa_outputs")
@@ -37,9 +37,7 @@ def unguard_save_pretrained(model: nn.Module) -> None:
 
 def warn_of_peft_adapters(model: nn.Module, stacklevel: int) -> bool:
     """Warn if the model has PEFT's adapters beside ours. Returns whether it has."""
-    modules = base_modules(model).items()
-    theirs = [path for path, module in modules if hasattr(type(module), "adapter_layer_names")]
-    if theirs:
+    if theirs := list(peft_layers(model)):
         warnings.warn(
             f"The model has te-compat's adapters and also PEFT's, such as on {theirs[0]!r}. "
             "save_adapter drops PEFT's, and PEFT's save_pretrained drops ours. Merge one kind "

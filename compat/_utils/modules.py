@@ -58,6 +58,11 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return {path: block for block, path in paths.items()}
 
 
+def peft_layers(model: nn.Module) -> dict[str, Any]:
+    modules = base_modules(model).items()
+    return {name: m for name, m in modules if hasattr(type(m), "adapter_layer_names")}
+
+
 def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 

@@ -31,7 +31,7 @@ from compat._te.tensors import dequantize
 from compat._utils.distributed import is_sharded
 from compat._utils.errors import Unsupported
 from compat._utils.handle import set_attribute
-from compat._utils.modules import ADAPTER_CHILDREN, FROZEN_BY_QUANTIZING, base_modules
+from compat._utils.modules import ADAPTER_CHILDREN, FROZEN_BY_QUANTIZING, base_modules, peft_layers
 
 _Method = Callable[..., Any]
 _IS_OURS = "_compat_folds"
@@ -68,14 +68,10 @@ def unfolded_adapters(model: nn.Module) -> dict[nn.Module, str]:
     """The experts modules with an adapter that stays on PEFT's path, and why it does."""
     return {
         experts: f"PEFT forms its merged {wrapper.parameter_name}, since {why}"
-        for wrapper in peft_layers(model)
+        for wrapper in peft_layers(model).values()
         if "parameter_name" in vars(wrapper) and is_selected(experts := wrapper.get_base_layer())
         if (why := _obstacle(wrapper, experts))
     }
-
-
-def peft_layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if hasattr(type(module), "adapter_layer_names")]
 
 
 def _obstacle(wrapper: Any, experts: nn.Module) -> str | None:
