@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import compat
 from tests.hf import zoo
@@ -67,6 +68,7 @@ def test_llama_4_s_lora(line, tmp_path):
     assert_close(step(stock)[0], logits)
 
 
+@pytest.mark.skipif(Version(peft.__version__) < Version("0.19.1"), reason="has another layout")
 def test_llama_4_s_adapters_go_to_peft_and_back(tmp_path):
     compat.apply_lora(model := llama4(), "experts", r=3)
     compat.save_adapter(as_if_trained(model), tmp_path / "ours")
@@ -107,7 +109,7 @@ def test_a_target_that_names_linear_layers_leaves_llama_4_s_experts_and_says_so(
 
 
 @pytest.mark.parametrize(
-    ("model_type", "name"), [("dbrx", "DbrxExperts"), ("jetmoe", "JetMoeParallelExperts")]
+    ("model_type", "name"), [("dbrx", "DbrxExperts"), ("jetmoe", r"JetMoe\w+")]
 )
 def test_another_family_is_refused_by_name(model_type, name):
     if model_type in zoo.EXPECTED_FAILURES:

@@ -26,6 +26,8 @@ def lora_config(**options):
 
 
 def with_peft(model, **options):
+    if options.get("target_modules") == "all-linear" and peft.__version__.startswith("0.19."):
+        pytest.skip("this PEFT takes the word for a set of letters on an MoE model")
     torch.manual_seed(1)
     return peft.get_peft_model(model, lora_config(**options))
 
