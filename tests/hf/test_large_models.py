@@ -73,6 +73,10 @@ def test_peft_under_a_device_map(here, there, tmp_path):
     expected = step(with_peft(offloaded(tmp_path, here, there), **options))
     with compat.use_experts(model := offloaded(tmp_path, here, there)):
         assert_close(step(with_peft(model, **options)), expected)
+    with compat.use_experts(model := offloaded(tmp_path, here, there)):
+        model = with_peft(model, target_modules=[])
+        with pytest.raises(compat.Error, match=r"offloaded layer.*apply_lora"):
+            logits(model)
 
 
 def test_peft_folds_inside_a_device_map_s_hooks():

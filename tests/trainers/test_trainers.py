@@ -183,16 +183,17 @@ def on_this_rank(folder, expected):
         if how == "fsdp2":
             config = {"version": 2, "state_dict_type": "FULL_STATE_DICT"}
             options |= {"fsdp": True, "fsdp_config": config}
-        model = distributed(folder, {"fsdp_size": 2, "ep_size": 2}) if how == "ep" else base()
+        sizes = {"ep": {"fsdp_size": 2, "ep_size": 2}, "sharded": {"fsdp_size": 2}}.get(how)
+        model = distributed(folder, sizes) if sizes else base()
         trainer = run(model, folder / f"{how}-{adapters}", adapters, **options)
-        assert isinstance(trainer.model, FSDPModule) == (how != "ddp")
+        assert any(isinstance(m, FSDPModule) for m in trainer.model.modules()) == (how != "ddp")
         assert isinstance(trainer.model_wrapped, DistributedDataParallel) == (how == "ddp")
         assert_close([logged(trainer), logged(trainer, "grad_norm")], curves)
         AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_two_ranks_match_one_process(tmp_path):
-    routes = [("ddp", "quantized"), *[("ep", "ours")] * CAN_DISTRIBUTE]
+    routes = [("ddp", "quantized"), *[("ep", "ours"), ("sharded", "peft")] * CAN_DISTRIBUTE]
     routes += [("fsdp2", "peft"), ("fsdp2", "ours")]  # last, since FSDP stays in the environment
     base().save_pretrained(tmp_path)
     trainers = {kind: run(base(), tmp_path / kind, kind) for kind in ("quantized", "peft", "ours")}

@@ -106,6 +106,11 @@ def _folding(peft_forward: _Method) -> _Method:
             return peft_forward(self, x, *args, **kwargs)
         dtype = shrink_dtype(x, self.get_param())
         loras = [_as_lora(self, name, experts, dtype) for name in names]
+        if loras[0][0].is_meta and not x.is_meta:
+            raise Unsupported(
+                "PEFT's adapter of these experts is on the meta device, where PEFT leaves that of "
+                "an offloaded layer. Use compat.apply_lora, or keep the layer on its device."
+            )
         updates, weight = dict(kwargs.pop("updates", {})), self.parameter_name
         loras += [updates[weight]] if weight in updates else []  # from a wrapper around this one
         updates[weight] = cat_ranks(loras, is_transposed(experts))
