@@ -23,7 +23,7 @@ from compat._backends.lora.sites import ADAPTERS
 from compat._utils.compiling import constant_when_compiled
 from compat._utils.modules import base_modules, has_forward, unwrapped
 from compat._utils.torch import active_ddp, call_after_backward, reduced_parameters
-from compat._utils.wrapping import replaced_forward
+from compat._utils.wrapping import has_foreign_forward
 
 if TYPE_CHECKING:
     from compat._backends.lora.adapter import Adapters
@@ -221,7 +221,8 @@ def _likely_cause(path: str, modules: dict[str, nn.Module], was_called: bool) ->
     for length in range(len(parts), 0, -1):
         owner = modules.get(".".join(parts[:length]))
         name = type(owner).__name__
-        if owner is not None and replaced_forward(owner):
+        # A device map's forward (`_hf_hook`) still calls ours.
+        if owner is not None and has_foreign_forward(owner) and not hasattr(owner, "_hf_hook"):
             return (
                 f"something, such as Liger's kernels (use_liger_kernel), has replaced the forward "
                 f"of its {name}. Turn that off for this module, {leave_out}"
