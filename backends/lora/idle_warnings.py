@@ -191,9 +191,9 @@ def _after_forward(model: nn.Module, *_: Any) -> None:
 
 
 def _warn_if_uninitialized(layer: nn.Module) -> None:
-    for holder in vars(layer)[ADAPTERS].holders():
+    for holder in filter(lacks_values, vars(layer)[ADAPTERS].holders()):
         factor = next(holder.parameters())  # a frozen one may be `apply_fsdp`'s stand-in
-        if lacks_values(holder) and factor.requires_grad and not factor.is_meta:
+        if factor.requires_grad and not factor.is_meta:
             warnings.warn(
                 "A LoRA adapter has left the meta device by another way than to_empty, and may "
                 "hold uninitialized memory. Unless you have loaded it, call reset_parameters() on "

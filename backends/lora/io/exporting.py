@@ -16,19 +16,15 @@ import torch.nn.functional as F
 
 from compat._backends.lora.adapter import Settings
 from compat._backends.lora.io import peft_config, peft_experts, storage
-from compat._backends.lora.io.base_model import (
-    BaseModel,
-    read_base_model,
-)
+from compat._backends.lora.io.base_model import BaseModel, read_base_model
 from compat._backends.lora.io.servers import ROUTER, SCALE_INPUTS, SERVERS, VLLM, Server
-from compat._backends.lora.io.storage import Entry, Pair
+from compat._backends.lora.io.storage import TENSORS, Entry, Pair
 from compat._backends.lora.sites import PLAIN_KEY
 from compat._checkpoint.io.opening import as_path
 from compat._registry.peft_layouts import DOWN, GATE, NUMBERED, UP
 from compat._utils.errors import InvalidValue, Unsupported
 
 Pairs = dict[str, Pair]
-_TENSORS = "adapter_model.safetensors"
 _ATTENTION_GATE = "self_attn.gate_proj"
 _GATE_UP = "gate_up_proj"
 _ONE_EXPERT = re.compile(r"(?P<path>.+)\.(?P<expert>\d+)\.(?P<projection>\w+)")
@@ -103,7 +99,7 @@ def _require_own_folder(source: Path, dest: Path) -> None:
     own = {path.resolve() for path in source.glob("adapter_*")}
     if any(path.resolve() in own for path in dest.glob("adapter_*")):
         raise InvalidValue(f"Exporting to {dest} would overwrite {source}. Choose another folder.")
-    if others := sorted(path.name for path in dest.glob("*.safetensors") if path.name != _TENSORS):
+    if others := sorted(path.name for path in dest.glob("*.safetensors") if path.name != TENSORS):
         raise InvalidValue(
             f"{dest} holds {others[0]}, which a server may read as part of the adapter. Choose "
             "another folder."
@@ -132,7 +128,7 @@ def _updates(
         settings = reader.of(patterns[name])
         if name in model.weights:
             site, (path, _, projection) = model.weights[name], name.rpartition(".")
-            pair = Pair(pair.lora_a.mT, pair.lora_b.mT) if site.is_transposed else pair
+            pair = pair.oriented(site.is_transposed)
             for expert, own in enumerate(_unstack(_scaled(name, pair, site.shape, settings))):
                 yield from _of_expert(model, path, expert, projection, own)
         elif (layer := model.own_name(name)) in model.linears:
@@ -256,8 +252,8 @@ def _for_vllm(layers: Pairs, experts: Mapping[str, Pairs], model: BaseModel) -> 
             lora_b = torch.stack(halves, 2 if model.is_interleaved(path) else 1).flatten(1, 2)
             fused = {".base_layer": Pair(stacks[GATE].lora_a, lora_b), "": stacks[DOWN]}
             site = model.weights[f"{path}.{DOWN}"]
-            for suffix, (lora_a, lora_b) in fused.items():
-                pair = Pair(lora_a.mT, lora_b.mT) if site.is_transposed else Pair(lora_a, lora_b)
+            for suffix, stack in fused.items():
+                pair = stack.oriented(site.is_transposed)
                 pairs[model.hub_names[path] + suffix] = peft_experts.to_file(pair, site)
         else:
             pairs |= _by_expert(model.hub_names[path], stacks, names)

@@ -37,7 +37,7 @@ def stored_names(weights: Mapping[str, Site], adapted: Collection[str]) -> dict[
 
 
 def to_file(pair: Pair, site: Site) -> Pair:
-    lora_a, lora_b = (matrix.mT if site.is_transposed else matrix for matrix in pair)
+    lora_a, lora_b = pair.oriented(site.is_transposed)
     if _lacks_flag(site):
         lora_a, lora_b = lora_b.mT, lora_a.mT
     return Pair(lora_a.flatten(0, 1), lora_b.permute(1, 2, 0).flatten(1))
@@ -67,7 +67,7 @@ def from_file(
         lora_b = pairs[key].lora_b.unflatten(1, (-1, site.shape[0])).permute(2, 0, 1)
         if _is_swapped(name, by_shape - {None}, config.get("peft_version"), site):
             lora_a, lora_b = lora_b.mT, lora_a.mT  # `lora_b @ lora_a` was the update's transpose
-        result[name] = Pair(lora_a.mT, lora_b.mT) if site.is_transposed else Pair(lora_a, lora_b)
+        result[name] = Pair(lora_a, lora_b).oriented(site.is_transposed)
     return result
 
 

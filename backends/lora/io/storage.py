@@ -23,7 +23,7 @@ from compat._utils.distributed import PathTaken, claim
 from compat._utils.errors import FileFailure, InvalidValue, MissingFile, Unsupported
 
 _CONFIG = "adapter_config.json"
-_TENSORS = "adapter_model.safetensors"
+TENSORS = "adapter_model.safetensors"
 _KEY = re.compile(
     r"base_model\.model\.(?:(?P<layer>.+)\.)?lora_(?P<matrix>[AB])\.(?P<key>weight|linear|experts|fc[12])"
 )
@@ -47,6 +47,10 @@ class Pair(NamedTuple):
     lora_a: Tensor
     lora_b: Tensor
 
+    def oriented(self, is_transposed: bool) -> "Pair":
+        """Between a linear layer's orientation and that of a weight which may be [E, K, N]."""
+        return Pair(self.lora_a.mT, self.lora_b.mT) if is_transposed else self
+
 
 class Entry(NamedTuple):
     """The name of a pair of tensors, `LAYER.lora_A.KEY` and `LAYER.lora_B.KEY`."""
@@ -67,14 +71,14 @@ def write(directory: Path, config: Mapping[str, Any], pairs: Mapping[Entry, Pair
     ours = {**config.get(OUR_FIELD, {}), _DIGEST_KEY: digest}
     text = json.dumps({**config, OUR_FIELD: ours}, indent=2) + "\n"
     contents = {  # the tensors first, so that a kill in between leaves a copy of their config
-        _TENSORS: save(tensors, {"format": "pt", _VERSION_KEY: _VERSION, _CONFIG_KEY: text}),
+        TENSORS: save(tensors, {"format": "pt", _VERSION_KEY: _VERSION, _CONFIG_KEY: text}),
         _CONFIG: text.encode(),
     }
     try:
         with replacing_files(directory, *contents) as staged:
             for name, content in contents.items():
                 staged[name].write_bytes(content)
-            claim(directory / _TENSORS, staged[_TENSORS], _checksums)
+            claim(directory / TENSORS, staged[TENSORS], _checksums)
     except PathTaken as taken:
         fallback = directory / f"rank{torch.distributed.get_rank()}"
         write(fallback, config, pairs)
@@ -108,7 +112,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
     if download is None:
         return as_path(source)
     try:
-        return Path(download(source, allow_patterns=[_CONFIG, _TENSORS]))
+        return Path(download(source, allow_patterns=[_CONFIG, TENSORS]))
     except Exception as error:  # its HTTP library's too
         raise MissingFile(
             f"{source} does not exist here, and cannot be downloaded from the Hugging Face Hub. "
@@ -132,7 +136,7 @@ def read_pairs(directory: Path, config: Mapping[str, Any]) -> tuple[dict[Entry, 
     """The tensors, and whether te-compat's first release wrote them."""
     tensors: defaultdict[Entry, dict[str, Tensor]] = defaultdict(dict)
     try:
-        with _reading(directory / _TENSORS) as path, safe_open(path, "pt") as file:
+        with _reading(directory / TENSORS) as path, safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             if (version := metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
                 raise Unsupported(f"{path} has format version {version}. Upgrade te-compat.")
@@ -160,7 +164,7 @@ def read_pairs(directory: Path, config: Mapping[str, Any]) -> tuple[dict[Entry, 
 
 def read_base_weights(directory: Path) -> Iterator[tuple[str, str, Tensor]]:
     """Each frozen tensor that was saved with the adapter, after its layer and its name in that."""
-    with safe_open(directory / _TENSORS, "pt") as file:
+    with safe_open(directory / TENSORS, "pt") as file:
         for found in filter(None, map(_BASE_KEY.fullmatch, file.keys())):
             yield found["layer"], found["name"], file.get_tensor(found[0])
 
@@ -169,14 +173,14 @@ def _require_same_save(
     directory: Path, config: Mapping[str, Any], metadata: Mapping[str, str]
 ) -> None:
     digest = digest_of(config)
-    mixed = f"{directory} has {_TENSORS} from one save and {_CONFIG} from another"
+    mixed = f"{directory} has {TENSORS} from one save and {_CONFIG} from another"
     if _CONFIG_KEY not in metadata:
         if _VERSION_KEY in metadata and digest is not None:
             raise InvalidValue(f"{mixed}. Copy both files from the same save.")
         return
     saved = json.loads(metadata[_CONFIG_KEY])
     if not (isinstance(saved, dict) and saved.keys() >= set(_SCALING_FIELDS)):
-        raise InvalidValue(f"{directory / _TENSORS} has damaged metadata. Copy or save it again.")
+        raise InvalidValue(f"{directory / TENSORS} has damaged metadata. Copy or save it again.")
     changed = [key for key in _SCALING_FIELDS if (config.get(key) or None) != (saved[key] or None)]
     if digest != digest_of(saved) and (changed or digest is not None):
         raise InvalidValue(
@@ -201,5 +205,5 @@ def _reading(path: Path) -> Iterator[Path]:
         raise FileFailure(f"Cannot read {path}: {error}. Check its path and rights.") from error
     raise MissingFile(
         f"{path} does not exist. Pass a hub id or a local directory that holds {_CONFIG} and "
-        f"{_TENSORS}; pickled adapters (.bin) are not read."
+        f"{TENSORS}; pickled adapters (.bin) are not read."
     )

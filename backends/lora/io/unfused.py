@@ -79,7 +79,7 @@ class Unfused:
 
     def split(self, name: str, pair: Pair) -> dict[str, Pair]:
         """Give each separate layer the same lora_a, and its own rows of lora_b."""
-        pair = self._oriented(name, pair)
+        pair = pair.oriented(self._sites[name].is_transposed)
         lora_a, lora_b = (matrix if matrix.ndim == 3 else matrix[None] for matrix in pair)
         return {
             layer: Pair(lora_a[expert], lora_b[expert, piece.rows])
@@ -107,11 +107,7 @@ class Unfused:
         r = lora_a.shape[1]
         alpha = usual.alpha * (math.sqrt(r / usual.r) if usual.rslora else r / usual.r)
         pair = Pair(lora_a, lora_b) if experts else Pair(lora_a[0], lora_b[0])
-        return self._oriented(name, pair), replace(usual, r=r, alpha=alpha)
-
-    def _oriented(self, name: str, pair: Pair) -> Pair:
-        """Between the orientation of the site's weight and that of a linear layer's."""
-        return Pair(pair.lora_a.mT, pair.lora_b.mT) if self._sites[name].is_transposed else pair
+        return pair.oriented(self._sites[name].is_transposed), replace(usual, r=r, alpha=alpha)
 
     def _pieces(self, name: str) -> list[_Piece]:
         if not self.is_mapped(name):
