@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import compat
-from compat._backends.integrations import transformers as hook
+from compat._backends.integrations.transformers import converting as hook
 from tests.hf import zoo
 from tests.hf.test_fsdp_ranks import assert_trains_as, mesh
 from tests.lora.models import as_if_trained

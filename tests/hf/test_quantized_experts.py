@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import compat
-from compat._backends.integrations import transformers as quantizing
+from compat._backends.integrations.transformers import quantizing
 from compat._selftest.cases.quantized import FORMATS
 from tests.hf import zoo
 from tests.hf.test_experts import IDS, assert_close, experts_in, step
