@@ -38,6 +38,7 @@ from compat._te.objects import is_te
 from compat._te.recipes import RECIPE_OPTIONS, quantize_groups, rowwise_quantizer, unscaled_fp8
 
 TeGemm = Callable[[list[Any], list[Any], list[Tensor]], None]  # weights, rows and results
+_TE_FORMATS = ("fp8", "mxfp8", "nvfp4")
 _FP4_TENSORS = {
     f.scheme: f.te_tensor for f in FORMATS.values() if f.te_tensor and f.element == "e2m1"
 }
@@ -53,6 +54,8 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
     def obstacles(self, problem: Problem) -> list[str]:
         if obstacles := library_obstacles(self._library, problem.gpu):
             return obstacles
+        if problem.format and problem.format not in _TE_FORMATS:
+            return [f"it takes quantized weights only in {', '.join(_TE_FORMATS)}"]
         precision = problem.format or problem.recipe or problem.dtype_name
         weight = (problem.k, problem.n)
         obstacles += capabilities.obstacles("grouped_gemm", problem.gpu, precision, weight)
@@ -105,7 +108,7 @@ class BlasLtBackend(TakesQuantized, TakesRecipes):
         gemm = partial(self.te_gemm, sizes=groups.sizes, layout="TN", split_accumulator=True)
         if not groups.sizes:
             return x.new_zeros(len(x), weight.shape[2])
-        if packed.format.has_float_scales:
+        if packed.format.has_fnuz_variant:
             out = _fp8_gemm(x, packed, groups, gemm)
         else:
             out = _microscaled_gemm(x, packed, groups, gemm, self._library)
@@ -171,10 +174,18 @@ def _microscaled_gemm(
 ) -> Tensor:
     n, quantizer = packed.qdata.shape[1], rowwise_quantizer(packed.format)
     used = _padded(packed, groups.experts, groups.round_up(n), groups.round_up(packed.k))
+    ratios = None
+    if used.global_scale is not None and used.has_halves:  # TE takes one, so the rest comes after
+        amax = reference.to_amax(used.format, used.global_scale)
+        largest = amax.amax(1, keepdim=True)
+        ratios = (amax / largest).nan_to_num_(0).repeat_interleave(n // 2, 1)
+        used = used._replace(global_scale=largest, format=FORMATS["nvfp4"])
     weights = to_te(used, x.dtype, library.swizzles_scales)
     rows = quantize_groups(groups.pad(x), groups.sizes, quantizer, library.wants_contiguous_groups)
     out = x.new_empty(sum(groups.sizes), groups.round_up(n))
-    gemm(weights, rows, list(out.split(groups.sizes)))
+    gemm(weights, rows, results := list(out.split(groups.sizes)))
+    for result, ratio in zip(results, () if ratios is None else ratios, strict=False):
+        result[:, :n] *= ratio
     return groups.unpad(out, n)
 
 
@@ -187,7 +198,8 @@ def _padded(packed: Packed, experts: list[int], n: int, k: int) -> Packed:
     for index, expert in enumerate(experts):
         larger.qdata[index, :lines, :length] = packed.qdata[expert]
     larger.scales[:, : packed.scales.shape[1], :lines] = packed.scales[experts]
-    return larger._replace(amax=None if packed.amax is None else packed.amax[experts])
+    global_scale = None if packed.global_scale is None else packed.global_scale[experts]
+    return larger._replace(global_scale=global_scale)
 
 
 def _grouped_gemm(

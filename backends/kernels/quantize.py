@@ -34,7 +34,7 @@ class QuantizeRows:
         """The qdata, the blocks' scales (MXFP8 and NVFP4) and the rows' (FP8 and NVFP4)."""
         M, (format, row_bytes, blocks) = x.shape[0], self._packing
         qdata, block_scales = x.new_empty(M, row_bytes, dtype=self._dtype), None
-        if not format.has_float_scales:
+        if not format.has_fnuz_variant:
             block_scales = x.new_empty(M, blocks, dtype=torch.uint8)
         row_scales = None if format.scale == "e8m0" else x.new_empty(M, dtype=torch.float32)
         self._launch(x, qdata, block_scales, row_scales, M)

@@ -51,7 +51,7 @@ def _flatten_weights(twin: Function, *arguments: Any) -> Any:
     metadata: list[int] = []
 
     def flatten(weight: QuantizedWeight) -> Tensor:
-        parts.extend((weight._scales, weight._amax))
+        parts.extend((weight._scales, weight._global_scale))
         metadata.extend((weight._k, VARIANTS.index(weight._format), int(weight._k_last)))
         return weight._qdata
 
@@ -65,9 +65,9 @@ def _rebuild_weights(function: Function, *twin_arguments: Any) -> Any:
     def rebuild(tensor: Tensor) -> Tensor:
         if tensor.itemsize > 1:
             return tensor
-        scales, amax = next(parts), next(parts)
+        scales, global_scale = next(parts), next(parts)
         k, variant, k_last = next(metadata), next(metadata), next(metadata)
-        packed = Packed(tensor, scales, amax, k, VARIANTS[variant])
+        packed = Packed(tensor, scales, global_scale, k, VARIANTS[variant])
         return QuantizedWeight(packed, arguments[0].dtype, bool(k_last))
 
     return function(*tree_map_only(Tensor, rebuild, arguments))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compat._quant.formats import WEIGHT_FORMATS, Format, stored_format, weight_format
+from compat._quant.formats import FORMATS, Format, stored_format, weight_format
 from compat._quant.packed import Packed, variant_for
 from compat._quant.tensor import PICKLE_VERSION, Layout, Quantized
 from compat._te.export import to_te
@@ -18,11 +18,15 @@ from compat._utils.lazy import Lazy
 from compat._utils.torch import correct_aliasing, disabled_torch_function, make_wrapper_subclass
 
 aten = torch.ops.aten
-_FIELDS = ("_qdata", "_scales", "_amax", "_k", "_format", "_k_last")
+_FIELDS = ("_qdata", "_scales", "_global_scale", "_k", "_format", "_k_last")
 # A traced graph names a weight's format by its index here.
 VARIANTS = [
-    *WEIGHT_FORMATS.values(),
-    *(f.as_fnuz() for f in WEIGHT_FORMATS.values() if f.has_float_scales),
+    row._replace(element=element, scale=scale, fp8_dgrad=fp8_dgrad)
+    for row in FORMATS.values()
+    if row.name
+    for element in (row.element, *row.elements)
+    for scale in (row.scale, *row.scales)
+    for fp8_dgrad in (False, True)
 ]
 _EXPECTED = "a tensor of [E, K, N], or a list with TE's quantized [N, K] tensor of each expert"
 HANDLERS: dict[Any, Callable[..., Any]] = {}  # by the operator that each one implements
@@ -39,19 +43,30 @@ _HINTS = {
 
 
 @torch.no_grad()
-def quantize(weight: Tensor | Sequence[Tensor], format: str) -> "QuantizedWeight":
-    """Frozen `[E,K,N]` weights for `grouped_mm` in "fp8", "mxfp8" or "nvfp4", blocked along K.
+def quantize(
+    weight: Tensor | Sequence[Tensor], format: str, *, fp8_dgrad: bool = False
+) -> "QuantizedWeight":
+    """Frozen `[E,K,N]` weights for `grouped_mm`, blocked along K.
+
+    `format` is "fp8", "fp8_block", "mxfp8", "mxfp4", "nvfp4" or "int4". With `fp8_dgrad`, the dgrad
+    of an "fp8" weight may round the gradient to FP8, which is faster for large groups.
 
     It also takes a list of TE's quantized `[N,K]` tensors. Those in that format keep their bytes.
     """
-    descriptor = weight_format(format)
+    descriptor = weight_format(format, fp8_dgrad)
     if isinstance(weight, list | tuple):
         return _from_te_tensors(list(weight), descriptor)
     source = _checked(weight, 3)
+    has_halves = isinstance(source, QuantizedWeight) and source._packed.has_halves
+    return quantized_as(source, descriptor, has_halves)
+
+
+@torch.no_grad()
+def quantized_as(source: Tensor, format: Format, halves: bool = False) -> "QuantizedWeight":
+    """`halves` says that N is gate's and then up's, which get a global scale each."""
     groups, k, n = source.shape
-    result = QuantizedWeight(
-        Packed.zeros(descriptor, groups, n, k, source.device), source.dtype, False
-    )
+    packed = Packed.zeros(format, groups, n, k, source.device, halves)
+    result = QuantizedWeight(packed, source.dtype, False)
     if not isinstance(source, QuantizedWeight):
         result._packed.quantize_from(dequantize(source).mT)
         return result
@@ -65,7 +80,7 @@ class QuantizedWeight(Tensor):
 
     _qdata: Tensor
     _scales: Tensor
-    _amax: Tensor | None
+    _global_scale: Tensor | None
     _k: int
     _format: Format
     _k_last: bool
@@ -79,8 +94,7 @@ class QuantizedWeight(Tensor):
         self: QuantizedWeight = make_wrapper_subclass(
             cls, shape, strides=strides, dtype=dtype, device=packed.qdata.device
         )
-        vars(self).update(_qdata=packed.qdata, _scales=packed.scales, _amax=packed.amax)
-        vars(self).update(_k=k, _format=packed.format, _k_last=k_last)
+        vars(self).update(zip(_FIELDS, (*packed, k_last), strict=True))
         return self
 
     @property
@@ -120,7 +134,7 @@ class QuantizedWeight(Tensor):
 
     @property
     def _packed(self) -> Packed:
-        return Packed(self._qdata, self._scales, self._amax, self._k, self._format)
+        return Packed(self._qdata, self._scales, self._global_scale, self._k, self._format)
 
     def _as_quantized(self) -> Quantized:
         stored = self._packed.as_quantized(self.dtype)
@@ -139,7 +153,10 @@ class QuantizedWeight(Tensor):
             stored = source if isinstance(source, Quantized) else None
             if not (stored and stored.is_swapped != self._k_last and packed.copy_qdata(stored)):
                 values = source.read()
-                packed.quantize_from(values if self._k_last else values.mT)
+                values = values if self._k_last else values.mT
+                # Another library's scales would not come out of quantizing their values again.
+                if not (values.is_floating_point() and packed.holds(values)):
+                    packed.quantize_from(values)
 
     def _transposed(self) -> "QuantizedWeight":
         """As `mT`, without its trip through the dispatcher."""
@@ -148,18 +165,20 @@ class QuantizedWeight(Tensor):
     def _map_parts(
         self, change: Callable[[Tensor], Tensor], dtype: Any = None
     ) -> "QuantizedWeight":
-        amax = None if self._amax is None else change(self._amax)
-        packed = Packed(change(self._qdata), change(self._scales), amax, self._k, self._format)
+        qdata, scales, global_scale, k, format = self._packed
+        global_scale = None if global_scale is None else change(global_scale)
+        packed = Packed(change(qdata), change(scales), global_scale, k, format)
         return QuantizedWeight(packed, dtype or self.dtype, self._k_last)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        names = ["_qdata", "_scales"] if self._amax is None else ["_qdata", "_scales", "_amax"]
+        names = list(_FIELDS[: 2 if self._global_scale is None else 3])
         return names, (self._k, VARIANTS.index(self._format), self.dtype, self._k_last)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *_: Any) -> "QuantizedWeight":
         k, variant, dtype, k_last = context
-        packed = Packed(inner["_qdata"], inner["_scales"], inner.get("_amax"), k, VARIANTS[variant])
+        parts = (inner["_qdata"], inner["_scales"], inner.get("_global_scale"))
+        packed = Packed(*parts, k, VARIANTS[variant])
         return QuantizedWeight(packed, dtype, k_last)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -167,7 +186,10 @@ class QuantizedWeight(Tensor):
         format = tuple(stored.format.stored.values())
         described = (stored.shape, stored.dtype, format, stored.is_swapped)
         parts = [part.read() for part in stored.parts]
-        return unpickle, (PICKLE_VERSION, *described, parts, isinstance(self, nn.Parameter))
+        flags = {"halves": self._packed.has_halves, "fp8_dgrad": self._format.fp8_dgrad}
+        options = [name for name, is_set in flags.items() if is_set]
+        is_parameter = isinstance(self, nn.Parameter)
+        return unpickle, (PICKLE_VERSION, *described, parts, is_parameter, *options)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -194,19 +216,22 @@ def unpickle(version: int, *fields: Any) -> Tensor:
     """Pickles name this function, so it stays here."""
     if version != PICKLE_VERSION:
         raise Unsupported("This quantized weight is from a newer te-compat. Upgrade it.")
-    shape, dtype, format, is_swapped, parts, is_parameter = fields
+    shape, dtype, format, is_swapped, parts, is_parameter, *options = fields
     layout = Layout(*map(Lazy.of, parts))
     source = Quantized(tuple(shape), dtype, stored_format(*format), layout, is_swapped=is_swapped)
-    weight = _from_stored(source, parts[0].device)
+    held = source.format._replace(fp8_dgrad="fp8_dgrad" in options)
+    weight = _from_stored(source, held, parts[0].device, "halves" in options)
     return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 
 torch.serialization.add_safe_globals([unpickle])
 
 
-def _from_stored(source: Quantized, device: torch.device) -> QuantizedWeight:
+def _from_stored(
+    source: Quantized, format: Format, device: torch.device, halves: bool = False
+) -> QuantizedWeight:
     groups, n, k = source.stored_shape
-    packed = Packed.zeros(source.format, groups, n, k, device)
+    packed = Packed.zeros(format, groups, n, k, device, halves)
     weight = QuantizedWeight(packed, source.dtype, not source.is_swapped)
     if device.type != "meta":
         weight._write(source)
@@ -266,8 +291,8 @@ def _clone(weight: QuantizedWeight, **_: Any) -> Tensor:
 
 @_implements(aten.empty_like.default)
 def _empty_like(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    groups, n, _length = weight._qdata.shape
-    packed = Packed.zeros(weight._format, groups, n, weight._k, device or weight.device)
+    (groups, n, _length), halves = weight._qdata.shape, weight._packed.has_halves
+    packed = Packed.zeros(weight._format, groups, n, weight._k, device or weight.device, halves)
     return QuantizedWeight(packed, dtype or weight.dtype, weight._k_last)
 
 
@@ -278,7 +303,7 @@ def _to(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: 
         return NotImplemented
     moved = weight._map_parts(lambda part: part.to(device or weight.device, copy=True), dtype)
     if moved.is_cuda and moved._format != variant_for(moved._format, moved.device):
-        return _from_stored(moved._as_quantized(), moved.device)
+        return _from_stored(moved._as_quantized(), moved._format, moved.device)
     return moved
 
 

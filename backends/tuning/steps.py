@@ -11,11 +11,17 @@ from compat._backends.grouped_gemm.api import grouped_mm
 from compat._backends.moe.api import grouped_mlp, moe_mlp
 from compat._backends.quantized.weight import quantize
 from compat._backends.tuning.workloads import Workload
+from compat._quant.formats import WEIGHT_FORMATS
 from compat._te.tensors import dequantize
 from compat._utils.errors import InvalidValue
 
 # Matrix units that take a quantized weight round the activations to its format too.
-_TOLERANCES = {"float16": 5e-3, "bfloat16": 2e-2, "fp8": 0.1, "mxfp8": 0.1, "nvfp4": 0.3}
+_TOLERANCES = {
+    "float16": 5e-3,
+    "bfloat16": 2e-2,
+    **dict.fromkeys(WEIGHT_FORMATS, 0.1),
+    "nvfp4": 0.3,
+}
 _RANK = 16
 
 

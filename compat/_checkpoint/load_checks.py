@@ -173,7 +173,7 @@ def _count_overflows(source: Lazy | Quantized, dtype: torch.dtype) -> int:
     (low, high), (source_low, source_high) = _limits(dtype), _limits(source.dtype)
     if low <= source_low and source_high <= high:
         return 0
-    if isinstance(source, Quantized) and source.format.has_float_scales:
+    if isinstance(source, Quantized) and source.format.has_fnuz_variant:
         # The scales bound the values, which saves dequantizing them.
         qdata_max = source.format.scaled_max
         if float(source.layout.scales.read().abs().max()) * qdata_max < min(-low, high):

@@ -9,6 +9,7 @@ from torch import Tensor
 from compat._quant.reference import FP8_DTYPES
 from compat._quant.tensor import Layout, Quantized
 from compat._utils.errors import InvalidValue
+from compat._utils.lazy import Lazy
 
 _FNUZ_NAN = _OCP_MINUS_ZERO = 0x80
 
@@ -40,7 +41,7 @@ def settled(tensor: Quantized, fnuz: bool | None, key: str) -> Quantized:
 
 def in_variant(tensor: Quantized, fnuz: bool) -> Quantized:
     """The tensor in the given FP8 variant, converted when it is read."""
-    if not tensor.format.has_float_scales or tensor.format.is_fnuz == fnuz:
+    if not tensor.format.has_fnuz_variant or tensor.format.is_fnuz == fnuz:
         return tensor
     table, _ = _conversion(tensor.format.element)
 
@@ -50,6 +51,17 @@ def in_variant(tensor: Quantized, fnuz: bool) -> Quantized:
 
     element = tensor.format.element.removesuffix("fnuz") + "fnuz" * fnuz
     return replace(_map_layouts(tensor, converted), format=tensor.format._replace(element=element))
+
+
+def exactly_in_variant(tensor: Quantized, fnuz: bool) -> Quantized:
+    """As `in_variant`, but E4M3 that came from OCP gets its bytes back. That reads the qdata."""
+    if fnuz or tensor.format.element != "e4m3fnuz" or tensor.columnwise:
+        return in_variant(tensor, fnuz)
+    qdata = tensor.layout.qdata.read()
+    if has_nan(qdata, fnuz=False) or has_nan(qdata, fnuz=True):
+        return in_variant(tensor, fnuz)
+    halved = Layout(Lazy.of(qdata), tensor.layout.scales.changed(lambda scales: scales / 2))
+    return replace(tensor, rowwise=halved, format=tensor.format._replace(element="e4m3"))
 
 
 def count_rounded(tensor: Quantized) -> int:

@@ -1,13 +1,13 @@
 """The quantization formats, one row each. All other code reads a format's facts from its row.
 
-To add a format, add a row to `FORMATS`, and for the kernels a decode function under `_decode` in
-`backends/kernels/dequant_gemm.py`. A new element type also needs a row in `ELEMENTS`, and its
+To add a format, add a row to `FORMATS`, and for the kernels a decode function under `decode` in
+`backends/kernels/decoders.py`. A new element type also needs a row in `ELEMENTS`, and its
 `cast` and `widen` in `reference.py`.
 """
 
 import re
 import sys
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from compat._environment.report import Gpu
 from compat._utils.errors import InvalidValue, did_you_mean
@@ -24,11 +24,13 @@ ELEMENTS = {
     "e4m3fnuz": Element(8, 240.0),
     "e5m2fnuz": Element(8, 57344.0),
     "e2m1": Element(4, 6.0),
+    "int4": Element(4, 7.0),  # a nibble less 8
 }
 # The largest block scale of a format that also has a global scale.
 SCALE_MAX = {"e4m3": 448, "ue5m3": 114688}
 _FP8 = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
 _BLACKWELL = ("sm_100", "sm_103")
+_FLOATS = ("bfloat16", "float16", "float32")
 
 
 class Format(NamedTuple):
@@ -39,15 +41,20 @@ class Format(NamedTuple):
     element: str
     scale: str
     scale_max: float | None = None  # with a global scale: the block scale that stands for amax
+    # What the global scale is. An amax stands for the factor `amax / scaled_max`.
+    global_kind: Literal["amax", "factor", "divisor"] | None = None
     elements: tuple[str, ...] = ()  # what its variants may have in place of `element`
     scales: tuple[str, ...] = ()  # and of `scale`
     te_tensor: str | None = None  # the class that holds it in TE
     # The rest is for the formats that `quantize` makes.
     name: str | None = None
     k_multiple: int = 1  # K is padded to whole blocks, and to rows of 16 bytes or more
+    tile_rows: int = 1  # that `quantize` gives the same scales
+    fp8_dgrad: bool = False  # whether its dgrad may quantize the gradient
     te_quantizer: str = ""
     te_multiple: int = 1  # of both sizes of TE's tensor
     matrix_units: tuple[str, ...] = ()  # the GPUs on which Triton multiplies it without decoding
+    x_format: str | None = None  # what x is quantized to there, if not to this format
 
     @property
     def elements_per_byte(self) -> int:
@@ -59,9 +66,14 @@ class Format(NamedTuple):
         return self.block[1] if self.block and self.block[1] < sys.maxsize else None
 
     @property
-    def has_float_scales(self) -> bool:
-        """Such formats have an FNUZ variant. The others' scales are a byte each."""
-        return self.scale == "float32"
+    def has_fnuz_variant(self) -> bool:
+        """Whether it is FP8 with FP32 scales, which can make up for FNUZ's other bias."""
+        return self.element in _FP8 and self.scale == "float32"
+
+    @property
+    def scale_dtype(self) -> str:
+        """Scales of one byte are held as bytes."""
+        return self.scale if self.scale in _FLOATS else "uint8"
 
     @property
     def has_global_scale(self) -> bool:
@@ -79,7 +91,7 @@ class Format(NamedTuple):
     @property
     def could_be_fnuz(self) -> bool:
         """Whether TE on an MI300 gives other values this format's name."""
-        return self.scale == "e4m3" or (self.has_float_scales and not self.is_fnuz)
+        return self.scale == "e4m3" or (self.has_fnuz_variant and not self.is_fnuz)
 
     @property
     def stored(self) -> dict[str, Any]:
@@ -104,6 +116,21 @@ class Format(NamedTuple):
         return f"{self.scheme} {self.element}"
 
 
+_NVFP4 = Format(
+    "nvfp4",
+    block=(1, 16),
+    element="e2m1",
+    scale="e4m3",
+    scale_max=SCALE_MAX["e4m3"],
+    global_kind="amax",
+    scales=("ue5m3",),
+    te_tensor="NVFP4Tensor",
+    name="nvfp4",
+    k_multiple=32,
+    te_quantizer="NVFP4Quantizer",
+    te_multiple=16,
+    matrix_units=_BLACKWELL,
+)
 FORMATS = {
     format.scheme: format
     for format in (
@@ -126,6 +153,11 @@ FORMATS = {
             scale="float32",
             elements=_FP8,
             te_tensor="Float8BlockwiseQTensor",
+            # Each row holds its block's scale, so gate and up can be joined at a ragged edge.
+            name="fp8_block",
+            k_multiple=128,
+            tile_rows=128,
+            te_quantizer="Float8BlockQuantizer",
         ),
         Format(
             "block_2d",
@@ -148,36 +180,54 @@ FORMATS = {
             te_multiple=32,
             matrix_units=(*_BLACKWELL, "gfx95"),
         ),
-        Format("mxfp4", (1, 32), "e2m1", "e8m0", te_tensor="MXFP4Tensor"),
+        _NVFP4,
+        # ModelOpt's and compressed-tensors'. Each rounds the global scale in its own way.
+        _NVFP4._replace(scheme="nvfp4_factor", global_kind="factor", scales=(), te_tensor=None),
+        _NVFP4._replace(scheme="nvfp4_divisor", global_kind="divisor", scales=(), te_tensor=None),
         Format(
-            "nvfp4",
-            block=(1, 16),
+            "mxfp4",
+            block=(1, 32),
             element="e2m1",
-            scale="e4m3",
-            scale_max=SCALE_MAX["e4m3"],
-            scales=("ue5m3",),
-            te_tensor="NVFP4Tensor",
-            name="nvfp4",
+            scale="e8m0",
+            te_tensor="MXFP4Tensor",
+            name="mxfp4",
             k_multiple=32,
-            te_quantizer="NVFP4Quantizer",
-            te_multiple=16,
-            matrix_units=_BLACKWELL,
+            matrix_units=(*_BLACKWELL, "gfx95"),
+            x_format="mxfp8",
         ),
+        Format("int4", (1, 32), "int4", "bfloat16", scales=_FLOATS, name="int4", k_multiple=32),
     )
 }
-WEIGHT_FORMATS = {format.name: format for format in FORMATS.values() if format.name}
+WEIGHT_FORMATS = {f.name: f for f in FORMATS.values() if f.name and f.global_kind in (None, "amax")}
 STORED_FIELDS = ("scheme", "element", "scale", "scale_max")
 _ANY_BLOCK = re.compile(r"block_([1-9]\d{0,14})x([1-9]\d{0,14})", re.ASCII)
 
 
-def weight_format(name: object) -> Format:
+def weight_format(name: object, fp8_dgrad: bool = False) -> Format:
     """The format that a user names to `quantize`."""
     if not (isinstance(name, str) and name in WEIGHT_FORMATS):
         raise InvalidValue(
             f"Experts are quantized to {', '.join(map(repr, WEIGHT_FORMATS))}; got {name!r}."
             f"{did_you_mean(str(name), WEIGHT_FORMATS)}"
         )
-    return WEIGHT_FORMATS[name]
+    if fp8_dgrad and name != "fp8":
+        raise InvalidValue(
+            f"fp8_dgrad is for the format 'fp8', whose scales factor out of a dgrad; got {name!r}. "
+            "Leave it out."
+        )
+    return WEIGHT_FORMATS[name]._replace(fp8_dgrad=bool(fp8_dgrad))
+
+
+def weight_format_for(stored: Format) -> Format | None:
+    """The format in which `Packed` keeps such qdata and scales unchanged, if there is one."""
+    if stored.element.removesuffix("fnuz") not in ("e4m3", "e2m1", "int4"):
+        return None
+    if not stored.has_fnuz_variant:
+        return stored if stored.name and stored.scale != "ue5m3" else None
+    if stored.block_size is None:
+        return WEIGHT_FORMATS["fp8"]
+    blocked = WEIGHT_FORMATS["fp8_block"]
+    return None if stored.block_size % blocked.k_multiple else blocked
 
 
 def stored_format(

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _BLOCK_SIZES = {
     name: format.block_size
     for name, format in WEIGHT_FORMATS.items()
-    if format.block_size and not format.has_float_scales
+    if format.block_size and format.scale_dtype == "uint8"
 }
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from compat._quant.formats import Format
-from compat._quant.reference import decode, widen
+from compat._quant.reference import decode, scale_dtype, widen
 from compat._utils.lazy import Lazy
 
 PICKLE_VERSION = 1  # of a weight from `quantize`
@@ -18,11 +18,11 @@ _SLAB = 2**22  # elements that are dequantized at a time, since each takes FP32 
 
 
 class Layout(NamedTuple):
-    """One matrix, quantized along its rows. Of two FP4 elements, the first is the low half-byte."""
+    """One matrix, quantized along its rows. Of two 4-bit elements, the first is the low one."""
 
     qdata: Lazy
     scales: Lazy
-    amax: Lazy | None = None  # NVFP4's: one, or one a row
+    global_scale: Lazy | None = None  # NVFP4's: one, or one a row
 
     def transposed(self) -> "Layout":
         return Layout(self.qdata.viewed(torch.t), self.scales.viewed(torch.t))
@@ -94,13 +94,12 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def _fits(layout: Layout, format: Format, rows: int, columns: int) -> bool:
-    qdata, scales, amax = (part and (part.dtype, part.shape) for part in layout)
-    scale_dtype = torch.float32 if format.has_float_scales else torch.uint8
-    amaxes = [(torch.float32, (count, 1)) for count in (1, rows)]
+    qdata, scales, global_scale = (part and (part.dtype, part.shape) for part in layout)
+    allowed = [(torch.float32, (count, 1)) for count in (1, rows)]
     return (
         qdata == (torch.uint8, (rows, -(-columns // format.elements_per_byte)))
-        and scales == (scale_dtype, format.grid(rows, columns))
-        and (amax in amaxes if format.has_global_scale else amax is None)
+        and scales == (scale_dtype(format), format.grid(rows, columns))
+        and (global_scale in allowed if format.has_global_scale else global_scale is None)
     )
 
 
@@ -113,7 +112,7 @@ def _dequantized(
     values = qdata.new_empty((rows, columns), dtype=dtype)
     if not values.numel():
         return values
-    amax = layout.amax.read().expand(rows, 1) if layout.amax else None
+    global_scale = layout.global_scale.read().expand(rows, 1) if layout.global_scale else None
     block_rows, overflowed = min(format.block[0], rows) if format.block else 1, 0
     step = max(_SLAB // columns // block_rows, 1) * block_rows
     for start in range(0, rows, step):
@@ -121,8 +120,8 @@ def _dequantized(
         grid = (
             scales[start // block_rows : (start + step) // block_rows] if format.block else scales
         )
-        slab_amax = None if amax is None else amax[slab]
-        values[slab] = decode(format, qdata[slab], grid, slab_amax, columns)
+        of_slab = None if global_scale is None else global_scale[slab]
+        values[slab] = decode(format, qdata[slab], grid, of_slab, columns)
         if key is not None and dtype.itemsize > 1 and not values[slab].sum().isfinite():
             was_finite = widen(qdata[slab], format.element)[:, :columns].isfinite()
             overflowed += int((values[slab].isinf() & was_finite).sum())

@@ -82,7 +82,7 @@ def splits_accumulator(recipe: Any, gemm: str) -> bool:
 
 def rowwise_quantizer(format: Format, power_of_two_scales: bool = False) -> Any:
     blocks = {"block_scaling_dim": 1, "force_pow_2_scales": power_of_two_scales}
-    options = blocks if format.has_float_scales else {}
+    options = blocks if format.has_fnuz_variant else {}
     element = () if format.elements_per_byte > 1 else (_e4m3(),)
     return resolve(format.te_quantizer)(*element, rowwise=True, columnwise=False, **options)
 

@@ -156,7 +156,7 @@ def _layout(format: Format, fields: Fields, usage: str, rows: int, columns: int)
     def unpadded(grid: Tensor) -> Tensor:
         if scheme == "per_tensor":
             return grid.reshape(1, 1)
-        grid = grid if format.has_float_scales else grid.view(torch.uint8)
+        grid = grid if format.has_fnuz_variant else grid.view(torch.uint8)
         if fields.get(SWIZZLED):
             grid = unswizzled(grid, scale_rows)
         elif grid.dim() == 1:  # a member's share of a GroupedTensor's scales

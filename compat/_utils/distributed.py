@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from compat._utils.atomic import written_path
 from compat._utils.errors import Error, FileFailure
 from compat._utils.modules import unwrapped
-from compat._utils.torch import default_store, local_tensor
+from compat._utils.torch import default_store, follow_new_parameters, local_tensor
 
 
 def is_sharded(tensor: object) -> bool:
@@ -23,6 +23,37 @@ def is_sharded(tensor: object) -> bool:
 
 def local_shard(tensor: Any) -> Any:
     return local_tensor(tensor) if is_sharded(tensor) else tensor
+
+
+def is_sharded_by_rows(tensor: Any) -> bool:
+    """Whether each rank holds a range of the first dimension, such as of the experts."""
+    return not any(getattr(placement, "dim", 0) for placement in getattr(tensor, "placements", ()))
+
+
+def local_rows(tensor: Any) -> slice:
+    """The range of the first dimension that this rank holds."""
+    start, stop = 0, len(tensor)
+    # FSDP2 marks as strided its split of what another mesh dimension has split first.
+    placements = enumerate(getattr(tensor, "placements", ()))
+    for dim, placement in sorted(placements, key=lambda item: hasattr(item[1], "split_factor")):
+        if getattr(placement, "dim", None) == 0:
+            size = -((start - stop) // tensor.device_mesh.size(dim))
+            start = min(start + size * tensor.device_mesh.get_local_rank(dim), stop)
+            stop = min(start + size, stop)
+    return slice(start, stop)
+
+
+def set_shard(model: nn.Module, module: nn.Module, name: str, local: Tensor) -> nn.Parameter:
+    """Replace a parameter of a resharded model with a frozen one, of which this rank has `local`.
+
+    One may be quantized and the other plain.
+    """
+    old = module._parameters[name]
+    new = sharded_like(old, local).to(local.device) if is_sharded(old) else local
+    parameter = module._parameters[name] = nn.Parameter(new, requires_grad=False)
+    for unit in filter(is_fsdp_unit, model.modules()) if is_sharded(old) else ():
+        follow_new_parameters(unit, module)
+    return parameter
 
 
 def placed_like(sharded: Any, whole: Tensor) -> Any:

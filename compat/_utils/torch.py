@@ -136,3 +136,18 @@ def reduced_parameters(ddp: Any) -> list[Tensor]:
 def local_tensor(dtensor: Any) -> Any:
     """A DTensor's local shard, without the view and autograd node that `to_local` makes."""
     return dtensor._local_tensor if hasattr(dtensor, "_local_tensor") else dtensor.to_local()
+
+
+def follow_new_parameters(unit: Any, module: nn.Module) -> None:
+    """Make an FSDP2 unit take the module's present parameters, and drop the buffers of the old.
+
+    Without these fields, it still takes those that are set before its first forward pass.
+    """
+    state = unit._get_fsdp_state()
+    groups = vars(state).get("_fsdp_param_groups", [vars(state).get("_fsdp_param_group")])
+    for param in (param for group in groups for param in getattr(group, "fsdp_params", ())):
+        if param._module_info.module is module:
+            param.reset_sharded_param()
+            param._init_extensions()
+            param.all_gather_outputs = []
+            vars(param).pop("_unsharded_param", None)

@@ -10,8 +10,8 @@ from torch import nn
 import compat
 from compat._backends.quantized import weight
 from compat._cli import main
-from compat._selftest.cases.quantized import FORMATS
 
+FORMATS = ("fp8", "mxfp8", "nvfp4")
 DATA = Path(__file__).parents[1] / "data" / "quantized"
 every_file = pytest.mark.parametrize(
     "file", [DATA / "v1.portable", DATA / "v1.pt"], ids=["ours", "torch"]

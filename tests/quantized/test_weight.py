@@ -15,7 +15,7 @@ from compat._selftest.cases.quantized import FORMATS, Runner, uneven, values
 from compat._te import export
 from tests.quantized.comparing import same_bytes
 
-BLOCKS = {"fp8": 96, "mxfp8": 32, "nvfp4": 16}
+BLOCKS = {"fp8": 96, "fp8_block": 96, "mxfp8": 32, "nvfp4": 16, "mxfp4": 32, "int4": 32}
 
 
 @given(st.sampled_from(FORMATS), st.integers(1, 99), st.integers(1, 9), st.integers(-90, 90))
@@ -24,7 +24,8 @@ def test_each_value_is_within_half_a_step_at_any_size_and_magnitude(format, k, n
     weight = torch.randn(2, k, n) * 2.0**power
     error = (values(compat.quantize(weight, format)) - weight).abs()
     largest = weight.abs().amax((1, 2), keepdim=True)
-    bound = largest / 5.6 if format == "nvfp4" else weight.abs() / 16 + largest * 2**-17
+    steps = {"nvfp4": 5.6, "mxfp4": 4, "int4": 13.8}
+    bound = largest / steps[format] if format in steps else weight.abs() / 16 + largest * 2**-17
     assert (error <= bound).all()
 
 
@@ -44,6 +45,7 @@ def test_what_is_not_finite_makes_its_own_block_nan_and_changes_no_other(format,
     corrupted, block = clean.clone(), torch.zeros(2, 96, 3, dtype=torch.bool)
     corrupted[0, 40, 1] = bad
     block[0, 40 // BLOCKS[format] * BLOCKS[format] :][: BLOCKS[format], 1] = True
+    block[0] |= format == "fp8_block"
     expected = values(compat.quantize(clean, format)).masked_fill(block, torch.nan)
     actual = values(compat.quantize(corrupted, format))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
@@ -52,13 +54,13 @@ def test_what_is_not_finite_makes_its_own_block_nan_and_changes_no_other(format,
 @pytest.mark.parametrize("size", [0.0, 1e-44])
 def test_zeros_and_the_smallest_numbers_give_no_nan(format, size):
     weight = torch.full((2, 64, 3), size)
-    weight[1, :32, 0] = 1
+    weight[1, :32, 0] = -1
     torch.testing.assert_close(values(compat.quantize(weight, format)), weight.double())
 
 
-@pytest.mark.parametrize(("format", "most"), [("fp8", 0.52), ("mxfp8", 0.53), ("nvfp4", 0.30)])
 @pytest.mark.parametrize(("k", "n"), [(2048, 1536), (2880, 5760), (1856, 2688)])
-def test_its_share_of_the_bytes(format, most, k, n):
+def test_its_share_of_the_bytes(format, k, n):
+    most = {"fp8": 0.52, "fp8_block": 0.54, "mxfp8": 0.53}.get(format, 0.29)
     weight = torch.empty(32, k, n, dtype=torch.bfloat16, device="meta")
     assert 0.25 < compat.quantize(weight, format).nbytes / weight.nbytes <= most
 

@@ -102,7 +102,7 @@ class _Reader:
         if not isinstance(entry, Quantized):
             return entry
         tensor = replace(settled(entry, self.fnuz, key), key=key)
-        if tensor.is_variant_known or not tensor.format.has_float_scales:
+        if tensor.is_variant_known or not tensor.format.has_fnuz_variant:
             return tensor
         usage = "rowwise" if tensor.rowwise else "columnwise"
         watched: Any = tensor.layout._replace(qdata=tensor.layout.qdata.changed(self._as_ocp))
@@ -188,7 +188,7 @@ def _checkpoint_is_fnuz(entries: Entries, given: bool | None) -> bool | None:
     stated = {entry.fnuz for entry in entries.values() if isinstance(entry, Fp8State)} - {None}
     weights = (entry for entry in entries.values() if isinstance(entry, Quantized))
     stated |= {
-        w.format.is_fnuz for w in weights if w.is_variant_known and w.format.has_float_scales
+        w.format.is_fnuz for w in weights if w.is_variant_known and w.format.has_fnuz_variant
     }
     if given is not None and stated == {not given}:
         raise Refusal(f"says that its FP8 is {'OCP' if given else 'FNUZ'}. Leave `fnuz` out.")

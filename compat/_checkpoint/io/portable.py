@@ -26,7 +26,7 @@ _VERSION = "1"
 _VERSION_KEY = "te_compat_checkpoint_version"
 _CONTENTS_KEY = "te_compat_checkpoint"
 _CHECKSUM_KEY = "te_compat_checkpoint_crc32"
-_PARTS = {"codes": "qdata", "scales": "scales", "amax": "amax"}  # file key to `Layout` field
+_PARTS = {"codes": "qdata", "scales": "scales", "amax": "global_scale"}  # file key to field
 _USAGES = ("rowwise", "columnwise")
 
 
@@ -211,6 +211,6 @@ class _Decoder:
         is_swapped = bool(described.get("swapped"))
         tensor = Quantized(shape, dtype, format, rowwise, columnwise, is_swapped=is_swapped)
         is_assumed = described.get("assumes_ocp") and format.could_be_fnuz
-        is_known = not (is_assumed and format.has_float_scales)
+        is_known = not (is_assumed and format.has_fnuz_variant)
         identity = (shape, dtype, format, is_swapped, *tensor.parts)
         return replace(tensor, identity=identity, is_variant_known=is_known)

@@ -233,7 +233,7 @@ def _split_quantized(
     if (
         isinstance(entry, Quantized)
         and scale_keys == [key + _SCALE_INV]
-        and entry.format.has_float_scales
+        and entry.format.has_fnuz_variant
         and FP8_DTYPES[entry.format.element] == tensors[key].dtype
         and not entry.is_swapped
         and (layout := entry.essential().rowwise)

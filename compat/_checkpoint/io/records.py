@@ -118,7 +118,7 @@ class Interpreter:
     def _quantized_weight(self, version: Any, *fields: Any) -> Quantized:
         if version != PICKLE_VERSION:
             raise Refusal("holds a quantized weight from a newer te-compat. Upgrade it.")
-        shape, dtype, format_fields, is_swapped, parts, _is_parameter = fields
+        shape, dtype, format_fields, is_swapped, parts, *_ = fields
         layout, format = Layout(*map(self.tensor, parts)), stored_format(*format_fields)
         dtype = TORCH_DTYPES[dtype.name]
         return Quantized(shape_of(shape), dtype, format, layout, is_swapped=bool(is_swapped))

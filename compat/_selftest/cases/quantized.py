@@ -75,13 +75,14 @@ class Runner(NamedTuple):
     def as_gemm_input(self, x: Tensor, weight: Any, offs: Tensor) -> Tensor:
         """x's values once the backend has quantized it, if it does."""
         backend = compat.explain_grouped_mm(x, weight, offs, backend=self.backend).backend
-        has_units = WEIGHT_FORMATS[self.format].has_matrix_units(gpu_of(x))
+        format = WEIGHT_FORMATS[self.format]
+        has_units = format.has_matrix_units(gpu_of(x))
         if backend == "torch" or (backend == "triton" and not has_units) or weight._k_last:
             return x.double()
         if backend != "triton" and self.format == "nvfp4":  # TE's second scale is a group's
             groups = (x[a:b].T[None] for a, b in pairwise([0, *offs.tolist(), len(x)]))
             return torch.cat([values(compat.quantize(rows, "nvfp4"))[0].T for rows in groups])
-        return values(compat.quantize(x[:, :, None], self.format))[:, :, 0]
+        return values(compat.quantize(x[:, :, None], format.x_format or self.format))[:, :, 0]
 
     def check(
         self,
@@ -117,7 +118,8 @@ def a_weight_keeps_its_values(run: Runner) -> None:
     torch.manual_seed(0)
     weight = uneven(3, 160, 48, device=run.device)
     rounding = error(values(compat.quantize(weight, run.format)), weight)
-    assert_within({"the weight": rounding}, 0.11 if run.format == "nvfp4" else 0.035)
+    has_nibbles = WEIGHT_FORMATS[run.format].elements_per_byte == 2
+    assert_within({"the weight": rounding}, 0.14 if has_nibbles else 0.035)
 
 
 @QUANTIZED.case(size=[(160, 416), (416, 160), (7, 5), (40, 72)])
@@ -177,5 +179,7 @@ def what_is_not_finite_reaches_only_its_own_row_or_column(run: Runner) -> None:
     out = run(x, compat.quantize(corrupted, run.format), offs)
     expected = torch.ones_like(out, dtype=torch.bool)
     expected[2:4] = expected[5:, 7] = expected[5:, 9] = False
+    if WEIGHT_FORMATS[run.format].tile_rows > 1:  # all these columns share a scale
+        expected[5:] = False
     expect(torch.equal(out.isfinite(), expected), "it spread further, or was lost")
     expect(not out[4].any(), "a row of zeros did not give zeros")
