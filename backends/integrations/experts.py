@@ -49,17 +49,23 @@ class ExpertsHandle(Handle):
 
 
 def use_experts(
-    model: nn.Module | None = None, *, backend: str = "auto", quantize: str | None = None
+    model: nn.Module | None = None,
+    *,
+    backend: str = "auto",
+    quantize: str | None = None,
+    fp8_dgrad: bool = False,
 ) -> ExpertsHandle:
     """Run the experts of a transformers, Megatron or Automodel model on the fused block.
 
     `backend` is as in `grouped_mm`. `quantize` names a format in which transformers' experts are
-    then held, frozen. For those, or with no model, it makes `experts_implementation="compat"` known
-    to transformers. PEFT's LoRA on those experts, added before or after, runs in the block too.
+    then held, frozen, and `fp8_dgrad` is as in `quantize`. For those, or with no model, it makes
+    `experts_implementation="compat"` known to transformers. PEFT's LoRA on those experts, added
+    before or after, runs in the block too.
     """
     requested_backend(backend)
-    if quantize is not None:
-        weight_format(quantize)
+    if fp8_dgrad and quantize is None:
+        raise InvalidValue("`fp8_dgrad` is an option of quantize='fp8'. Pass that too.")
+    format = None if quantize is None else weight_format(quantize, fp8_dgrad)
     if model is None:
         if backend != "auto":
             raise InvalidValue(
@@ -89,7 +95,7 @@ def use_experts(
     with ExitStack() as restore:
         reasons = {n: automodel.convert(m, backend, restore) for n, m in of_automodel.items()}
         if of_transformers:
-            reasons |= transformers.convert(model, of_transformers, backend, quantize, restore)
+            reasons |= transformers.convert(model, of_transformers, backend, format, restore)
         unfused |= {name: why for name, why in reasons.items() if why}
         for name, module in of_megatron.items():
             megatron.convert(module, backend, name, unfused, restore)

@@ -79,6 +79,26 @@ def test_every_way_to_save_and_load(model_type, format, tmp_path):
     assert_close(logits(reloaded), logits(model))
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_gives_what_quantize_does_and_is_undone(format):
+    model = base()
+    before = experts_in(model)[0].down_proj
+    with compat.use_experts(model, quantize=format, fp8_dgrad=format == "fp8"):
+        weight = experts_in(model)[0].down_proj
+        assert same_bytes(weight, compat.quantize(before.mT, format).mT)
+        assert weight._format.fp8_dgrad == (format == "fp8")
+    assert experts_in(model)[0].down_proj is before
+
+
+def test_nvfp4_scales_gate_and_up_apart():
+    weight = experts_in(model := base())[0].gate_up_proj
+    gate, up = weight.data.chunk(2, 1)
+    gate.mul_(1e-5)
+    compat.use_experts(model, quantize="nvfp4")
+    apart = [compat.dequantize(compat.quantize(half.mT, "nvfp4")).mT for half in (gate, up)]
+    assert torch.equal(compat.dequantize(experts_in(model)[0].gate_up_proj), torch.cat(apart, 1))
+
+
 def test_another_library_s_save_pretrained_still_runs_and_gets_the_values(tmp_path):
     model = base()
     model.save_pretrained = lambda folder, state_dict: state_dict
@@ -204,7 +224,13 @@ def test_a_failure_halfway_leaves_the_model_as_it_was(monkeypatch):
 
 def test_refusals():
     for call, message in [
-        (lambda: compat.use_experts(base(), quantize="int4"), "got 'int4'"),
+        (lambda: compat.use_experts(base(), quantize="int3"), "got 'int3'"),
+        (lambda: compat.use_experts(base(), fp8_dgrad=True), "option of quantize='fp8'"),
+        (lambda: compat.use_experts(base(), quantize="int4", fp8_dgrad=True), "format 'fp8'"),
+        (
+            lambda: compat.use_experts(quantized(format="fp8"), quantize="fp8", fp8_dgrad=True),
+            "fp8_dgrad=False already",
+        ),
         (lambda: compat.use_experts(quantize="fp8"), "Pass the model"),
         (lambda: compat.use_experts(quantized(), quantize="fp8"), "quantized twice"),
         (lambda: step(quantized().requires_grad_()), "gets no gradient"),
@@ -229,6 +255,11 @@ def trains_on_ranks():
     assert_close((out, {name: grad.full_tensor() for name, grad in grads.items()}), expected)
     with pytest.raises(compat.Error, match="sharded"):
         compat.merge_lora(sharded)
+    with compat.use_experts(undone := base(), quantize="nvfp4"):
+        compat.apply_fsdp(undone, mesh=mesh())
+        logits(undone)
+    out, grads = step(undone)
+    assert_close((out, {name: grad.full_tensor() for name, grad in grads.items()}), step(base()))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "DDP's ranks")
         assert_close(step(replicated, DistributedDataParallel(replicated)), expected)

@@ -26,6 +26,7 @@ from compat._backends.integrations.peft.stock_lora import mark_linears, patch_pe
 from compat._backends.integrations.transformers.quantizing import quantize_experts
 from compat._backends.moe.block import why_unfused
 from compat._backends.moe.operands import Experts, Projection
+from compat._quant.formats import Format
 from compat._utils.distributed import is_sharded
 from compat._utils.errors import Unsupported
 from compat._utils.handle import set_attribute
@@ -40,7 +41,7 @@ def convert(
     model: nn.Module,
     modules: Mapping[str, nn.Module],
     backend: str,
-    quantize: str | None,
+    format: Format | None,
     restore: ExitStack,
 ) -> dict[str, str | None]:
     """Put these experts modules of the model on the block. Returns why each does not run fused."""
@@ -54,8 +55,8 @@ def convert(
     restore.callback(follow_experts, model)
     for module in modules.values():
         restore.callback(forget_unused_activation, module)
-    if quantize is not None:
-        quantize_experts(model, modules, quantize, restore)
+    if format is not None:
+        quantize_experts(model, modules, format, restore)
     for config in {id(module.config): module.config for module in registered}.values():
         restore.callback(set_attribute(config, IMPLEMENTATION, NAME))
     for module in modules.values():

@@ -3,21 +3,26 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from compat._backends.expert_modules import (
-    expert_weight_names,
-    is_transposed,
-)
+from compat._backends.expert_modules import expert_weight_names, is_transposed, pairing_of
 from compat._backends.integrations.transformers.ddp import keep_from_ddp
 from compat._backends.integrations.transformers.saving import save_as_values
-from compat._backends.quantized.weight import QuantizedWeight, quantize
+from compat._backends.quantized.weight import QuantizedWeight, quantized_as
+from compat._quant.formats import Format
 from compat._te.tensors import dequantize
-from compat._utils.distributed import is_fsdp_unit, is_sharded
+from compat._utils.distributed import (
+    is_fsdp_unit,
+    is_sharded,
+    local_rows,
+    local_shard,
+    reshard,
+    set_shard,
+)
 from compat._utils.errors import Unsupported
 from compat._utils.handle import set_attribute
 from compat._utils.modules import (
@@ -30,7 +35,7 @@ from compat._utils.modules import (
 
 
 def quantize_experts(
-    model: nn.Module, modules: Mapping[str, nn.Module], format: str, restore: ExitStack
+    model: nn.Module, modules: Mapping[str, nn.Module], format: Format, restore: ExitStack
 ) -> None:
     """Replace the weights with quantized ones. The originals wait on the CPU, for `restore`."""
     for path, module in modules.items():
@@ -55,17 +60,17 @@ def quantize_experts(
         weights = {name: module.get_parameter(name) for name in expert_weight_names(module)}
         frozen = vars(module).get(FROZEN_BY_LORA, ())
         would_train = {k for k, weight in weights.items() if weight.requires_grad or k in frozen}
-        earlier = vars(module).get(FROZEN_BY_QUANTIZING, set())
-        restore.callback(set_attribute(module, FROZEN_BY_QUANTIZING, earlier | would_train))
-        restore.callback(module.register_load_state_dict_pre_hook(_warn_if_replaced).remove)
+        mark_frozen(module, would_train, restore)
         for name, original in weights.items():
             if isinstance(original, QuantizedWeight):
                 continue
             if original not in quantized:
-                quantized[original] = _quantized(original, is_transposed(module), format)
-            restore.callback(
-                partial(_unquantize, module, name, original, name in would_train, has_peft_since)
-            )
+                weight = _quantized(
+                    original, is_transposed(module), format, has_halves(module, name)
+                )
+                quantized[original] = nn.Parameter(weight, requires_grad=False)
+            trains = name in would_train
+            restore.callback(_unquantize, model, module, name, original, trains, has_peft_since)
             module._parameters[name] = quantized[original]
             if not original.is_meta:
                 original.data = original.data.cpu()
@@ -73,13 +78,25 @@ def quantize_experts(
     save_as_values(model, restore)
 
 
-def _quantized(weight: Tensor, is_transposed: bool, format: str) -> nn.Parameter:
-    result = quantize(weight, format) if is_transposed else quantize(weight.mT, format).mT
-    return nn.Parameter(result, requires_grad=False)
+def mark_frozen(module: nn.Module, names: set[str], restore: ExitStack) -> None:
+    """Record which of the module's weights would train if they were not quantized."""
+    earlier = vars(module).get(FROZEN_BY_QUANTIZING, set())
+    restore.callback(set_attribute(module, FROZEN_BY_QUANTIZING, earlier | names))
+    restore.callback(module.register_load_state_dict_pre_hook(_warn_if_replaced).remove)
+
+
+def has_halves(module: nn.Module, name: str) -> bool:
+    return name == "gate_up_proj" and pairing_of(module) == "halves"
+
+
+def _quantized(weight: Tensor, is_transposed: bool, format: Format, halves: bool) -> Any:
+    result = quantized_as(weight if is_transposed else weight.mT, format, halves)
+    return result if is_transposed else result.mT
 
 
 @torch.no_grad()
 def _unquantize(
+    model: nn.Module,
     module: nn.Module,
     name: str,
     original: nn.Parameter,
@@ -87,32 +104,41 @@ def _unquantize(
     is_frozen_by_peft: Callable[[], bool],
 ) -> None:
     """Undo one weight's quantization. What was merged or loaded since is kept, as values."""
+    reshard(model)
     now = module.get_parameter(name)
     is_frozen = name in vars(module).get(FROZEN_BY_LORA, ()) or is_frozen_by_peft()
     trains = would_train and not is_frozen
-    if not isinstance(now, QuantizedWeight):
+    if not isinstance(local := local_shard(now), QuantizedWeight):
         now.requires_grad_(trains or now.requires_grad)
         return
-    if original.is_meta == now.is_meta:
-        original.data = original.data.to(now.device)
-    if original.is_meta != now.is_meta or not (now.is_meta or _is_made_from(now, original)):
-        original = nn.Parameter(dequantize(now))
-    original.data = original.data.to(now.dtype)
-    original.requires_grad_(trains)
-    module._parameters[name] = original
+    values = original.data[local_rows(now)]
+    if values.is_meta == local.is_meta:
+        values = values.to(local.device, copy=is_sharded(now))
+    if values.is_meta != local.is_meta or not (local.is_meta or _is_made_from(local, values)):
+        original = nn.Parameter(values := dequantize(local))
+    if is_sharded(now):
+        set_shard(model, module, name, values.to(now.dtype).contiguous()).requires_grad_(trains)
+    else:
+        original.data = values.to(now.dtype)
+        module._parameters[name] = original.requires_grad_(trains)
 
 
 def _is_made_from(weight: QuantizedWeight, values: Tensor) -> bool:
-    again = quantize(values.mT if weight._k_last else values, weight.format)
+    again = _quantized(values, not weight._k_last, weight._format, weight._packed.has_halves)
     pairs = zip(weight._packed.tensors, again._packed.tensors, strict=True)
     return all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)
 
 
-def _require_quantizable(path: str, weight: Tensor, format: str) -> None:
-    if isinstance(weight, QuantizedWeight) and weight.format != format:
+def _require_quantizable(path: str, weight: Tensor, format: Format) -> None:
+    if isinstance(weight, QuantizedWeight) and weight.format != format.name:
         raise Unsupported(
             f"{path!r} is in {weight.format} already, and would be quantized twice. Undo the call "
             "that quantized it, or load the model again."
+        )
+    if isinstance(weight, QuantizedWeight) and weight._format.fp8_dgrad != format.fp8_dgrad:
+        raise Unsupported(
+            f"{path!r} has fp8_dgrad={weight._format.fp8_dgrad} already. Give the option to the "
+            "call that quantizes or loads it."
         )
     if is_sharded(weight) or not isinstance(weight, nn.Parameter):
         raise Unsupported(
