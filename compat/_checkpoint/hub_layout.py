@@ -9,6 +9,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from compat._checkpoint.io.entries import Entries, is_tensor, under
-from compat._checkpoint.io.published import BlockFp8, refuse_unread
+from compat._checkpoint.io.published import refuse_unread, scales_activations
 from compat._checkpoint.keys import is_adapter, without_peft_wrappers
-from compat._quant.tensor import Layout, Quantized, matrix_shape
+from compat._quant.stacks import Stack
+from compat._quant.tensor import Quantized
 from compat._registry.symbols import resolve
 from compat._utils.distributed import is_fsdp_unit
 from compat._utils.errors import InvalidValue, Unsupported, some
@@ -40,6 +42,14 @@ class Converted(NamedTuple):
     notes: dict[str, str]  # by key, what became of it
 
 
+class ByModelKeys(NamedTuple):
+    entries: Entries  # by the model's keys, and then any unexpected
+    notes: dict[str, str]  # by key, what became of it
+    # The checkpoint's keys that make each of the model's: one that is the same tensor, or each
+    # expert's in turn, gate before up. Empty if another conversion makes it.
+    sources: dict[str, list[str]]
+
+
 class _Source(NamedTuple):
     key: str
     entry: Any
@@ -57,7 +67,8 @@ def convert(
     inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
     if not hasattr(type(inner), "base_model_prefix"):
         return None
-    if not (unfilled := _unfilled(targets, under(saved, prefixes[0]))):
+    unfilled = _unfilled(targets, under(saved, prefixes[0]))
+    if not (unfilled or any(map(scales_activations, saved))):
         return None
     path = next(name for name, module in base_modules(model).items() if module is inner)
     # By the name in the plain model. PEFT's `modules_to_save` gives one name a second key.
@@ -75,32 +86,49 @@ def convert(
 
     by_prefix = {prefix: conversions.group(under(saved, prefix)) for prefix in prefixes}
     prefix, groups = max(by_prefix.items(), key=lambda item: gain(item[1]))
-    if not gain(groups):
+    if not (gain(groups) or any(map(scales_activations, groups.keys() - keys.keys()))):
         return None
+    return Converted(prefix, *conversions.apply(groups)[:2])
 
-    result = Converted(prefix, {}, {})
-    unused = getattr(inner, "_keys_to_ignore_on_load_unexpected", None) or ()
-    for name, sources in groups.items():
-        if name not in keys and any(re.search(pattern, name) for pattern in unused):
-            note = "left out, as from_pretrained does"
-            result.notes.update({source.key: note for source in sources})
-        elif name not in keys:
-            result.entries.update({source.key: source.entry for source in sources})
-        else:
-            for made, entry in conversions.entries(name, sources).items():
-                for key in keys.get(made, [made]):
-                    result.entries[key] = entry
-                    if sources[0].pattern or made != sources[0].key:
-                        result.notes[key] = _describe(sources, entry)
+
+def by_model_keys(model: nn.Module, saved: Entries) -> ByModelKeys:
+    """As `convert`, for a transformers model that may be on the meta device. Reads no tensor.
+
+    3-D weights come as `Stack`s. Raises unless they and all quantized weights fit the model.
+    """
+    refuse_unread(saved)
+    state = model.state_dict(keep_vars=True)
+    conversions = _Conversions(_as_built(model), {key: [key] for key in state})
+    result = conversions.apply(conversions.group(saved))
+    for key, sources in result.sources.items():
+        entry, target = result.entries[key], state.get(key)
+        if not (is_tensor(entry) and isinstance(target, Tensor)):
+            continue
+        if entry.shape != target.shape and (target.ndim == 3 or isinstance(entry, Quantized)):
+            raise InvalidValue(
+                f"{[*sources, key][0]!r} is {entry.shape} in the checkpoint and "
+                f"{tuple(target.shape)} in the model. Build the model as it was saved."
+            )
+        if target.ndim == 3:
+            result.entries[key] = Stack.of(_in_dtype_of(target, entry))
     return result
 
 
 def _describe(sources: list[_Source], made: Any) -> str:
     if sources[0].pattern is None:
         return "renamed from the hub's layout"
-    quantized = (source.entry for source in sources if isinstance(source.entry, Quantized))
-    lost = next(quantized, None) if isinstance(made, Lazy) else None
-    return "converted from the hub's layout" + (f"; {lost.format} dequantized" if lost else "")
+    formats = (source.entry.format for source in sources if isinstance(source.entry, Quantized))
+    if (format := next(formats, None)) is None:
+        return "converted from the hub's layout"
+    if isinstance(made, Stack) and made.stored_format:
+        return f"converted from the hub's layout, in {format}"
+    return f"converted from the hub's layout; {format} dequantized"
+
+
+def _in_dtype_of(target: Tensor, entry: Any) -> Any:
+    """Have a quantized entry dequantize to the model's dtype, so that it is rounded once."""
+    is_cast = isinstance(entry, Quantized) and target.is_floating_point() and target.itemsize > 1
+    return replace(entry, dtype=target.dtype) if is_cast else entry
 
 
 def _unfilled(targets: Mapping[str, Any], saved: Entries) -> set[str]:
@@ -129,7 +157,7 @@ def _as_built(module: nn.Module) -> Any:
 class _Conversions:
     """What `from_pretrained` would do for one model. transformers 4 has no conversion mapping."""
 
-    def __init__(self, model: Any, names: Mapping[str, object]) -> None:
+    def __init__(self, model: Any, names: Mapping[str, list[str]]) -> None:
         self._model, self._names = model, names
         mapping = resolve(_MAPPING, None)
         self._transforms = mapping(model) if mapping else None
@@ -152,31 +180,51 @@ class _Conversions:
             groups[name].append(_Source(key, saved[key], pattern))
         return groups
 
-    def entries(self, name: str, sources: list[_Source]) -> Entries:
-        """The tensors that one group makes, still unread."""
+    def apply(self, groups: dict[str, list[_Source]]) -> ByModelKeys:
+        result = ByModelKeys({}, {}, {})
+        unused = getattr(self._model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        for name, sources in groups.items():
+            if name in self._names:
+                self._add(result, name, sources)
+                continue
+            for key, entry, _ in sources:
+                if any(re.search(pattern, name) for pattern in unused):
+                    result.notes[key] = "left out, as from_pretrained does"
+                elif scales_activations(key):
+                    result.notes[key] = "left out, since it is for quantizing activations"
+                else:
+                    result.entries[key] = entry
+        return result
+
+    def _add(self, result: ByModelKeys, name: str, sources: list[_Source]) -> None:
+        entries, origins = self._entries(name, sources)
+        for made, entry in entries.items():
+            for key in self._names.get(made, [made]):
+                result.entries[key], result.sources[key] = entry, origins
+                if sources[0].pattern or made != sources[0].key:
+                    result.notes[key] = _describe(sources, entry)
+
+    def _entries(self, name: str, sources: list[_Source]) -> tuple[Entries, list[str]]:
+        """The tensors that one group makes, still unread, and their `ByModelKeys.sources`."""
         if plain := [source for source in sources if source.pattern is None]:
             if len(sources) > 1:
                 raise InvalidValue(
                     f"The checkpoint holds {name!r} twice: as {plain[0].key!r}, and as "
                     f"{some([s.key for s in sources if s is not plain[0]], 2)}. Remove one."
                 )
-            return {name: plain[0].entry}
+            return {name: plain[0].entry}, [plain[0].key]
         refuse_unread({source.key: source.entry for source in sources})
         target = _tensor(self._model, name)
         _check_numbers(name, sources, target.shape)
+        sources = [source._replace(entry=_in_dtype_of(target, source.entry)) for source in sources]
         likes = self._dry_run(name, sources)
-        if weight := self._block_fp8(name, sources, likes):
-            return {name: weight}
-
-        def values(entry: Any) -> Tensor:
-            # Dequantize to the model's dtype, to round once.
-            is_cast = not isinstance(entry, Lazy) and target.dtype.itemsize > 1
-            return entry.read(target.dtype) if is_cast else entry.read()  # type: ignore[no-any-return]
-
+        if experts := self._by_expert(sources):
+            stack = Stack.of_experts([[source.entry for source in expert] for expert in experts])
+            return {name: stack}, [source.key for expert in experts for source in expert]
         return {
-            made: Lazy(tuple(like.shape), like.dtype, self._reader(name, sources, values, made))
+            made: Lazy(tuple(like.shape), like.dtype, partial(self._read, name, sources, made))
             for made, like in likes.items()
-        }
+        }, []
 
     def _dry_run(self, name: str, sources: list[_Source]) -> dict[str, Tensor]:
         """The results on the meta device. Raises unless they fit the model."""
@@ -198,35 +246,22 @@ class _Conversions:
                 )
         return likes
 
-    def _block_fp8(
-        self, name: str, sources: list[_Source], likes: dict[str, Tensor]
-    ) -> BlockFp8 | None:
-        """Experts in block FP8 as one weight with the same qdata, if their blocks stay whole."""
-        first, operations = sources[0].entry, self._converters[sources[0].pattern].operations
-        steps = [(type(op).__name__, getattr(op, "dim", None)) for op in operations]
-        if not (
-            steps in (_STACK, _STACK_GATE_AND_UP)
-            and all(isinstance(source.entry, BlockFp8) for source in sources)
-            and all(source.entry.format == first.format for source in sources)
-            and first.format.block
-            and len(first.shape) == 2
-            and first.shape[0] % first.format.block[0] == 0
-        ):
+    def _by_expert(self, sources: list[_Source]) -> list[tuple[_Source, ...]] | None:
+        """Each expert's matrices, if the conversion only stacks them."""
+        converter = self._converters[sources[0].pattern]
+        steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
+        if steps not in (_STACK, _STACK_GATE_AND_UP) or len(sources[0].entry.shape) != 2:
             return None
-        shape, format = tuple(likes[name].shape), first.format
+        lists = [[s for s in sources if s.pattern == name] for name in converter.source_patterns]
+        is_regular = (
+            len(lists) == len(steps)
+            and all(lists)
+            and len({alike[0].entry.shape for alike in lists}) == 1
+        )
+        return list(zip(*lists, strict=True)) if is_regular else None
 
-        def stacked(part: str, shape: tuple[int, int], dtype: torch.dtype) -> Lazy:
-            read = self._reader(name, sources, lambda e: getattr(e.layout, part).read(), name)
-            return Lazy(shape, dtype, lambda: read().reshape(shape))
-
-        qdata = stacked("qdata", matrix_shape(shape), torch.uint8)
-        scales = stacked("scales", format.grid(*matrix_shape(shape)), torch.float32)
-        return BlockFp8(shape, first.dtype, format, Layout(qdata, scales))
-
-    def _reader(
-        self, name: str, sources: list[_Source], read: Callable[[Any], Tensor], made: str
-    ) -> Callable[[], Tensor]:
-        return lambda: self._run(name, sources, read)[made]
+    def _read(self, name: str, sources: list[_Source], made: str) -> Tensor:
+        return self._run(name, sources, lambda entry: entry.read())[made]
 
     def _run(
         self, name: str, sources: list[_Source], read: Callable[[Any], Tensor]

@@ -1,7 +1,7 @@
 """A tensor whose shape and dtype are known before its values are fetched."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +31,15 @@ class Lazy:
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Lazy":
         """Apply `change` on reading. It must keep the shape and dtype."""
         return Lazy(self.shape, self.dtype, lambda: change(self.read()))
+
+    def reinterpreted(self, shape: tuple[int, ...], dtype: torch.dtype) -> "Lazy":
+        """The same bytes, with another shape and dtype."""
+        return Lazy(shape, dtype, lambda: self.read().contiguous().view(dtype).reshape(shape))
+
+    def slabs(self, count: int, which: Iterable[int]) -> Iterator["Lazy"]:
+        """Some of `count` equal parts of the first axis. A file's tensor reads only those."""
+        whole = self.read().unflatten(0, (count, -1))
+        return (Lazy.of(whole[index]) for index in which)
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

@@ -162,22 +162,21 @@ def zeros(dtype, *shape):
 
 U8, I8, I32, F32 = torch.uint8, torch.int8, torch.int32, torch.float32
 # The qdata comes first.
-UNKNOWN = {
+READ = {
     "gpt-oss": {"up_proj_blocks": zeros(U8, 2, 4, 1, 16), "up_proj_scales": zeros(U8, 2, 4, 1)},
-    "DeepSeek V4": {"weight": zeros(I8, 4, 16), "scale": zeros(E8M0, 4, 1)},
-    "DeepSeek V4, FP8": {"weight": zeros(E4M3, 4, 32), "scale": zeros(E8M0, 1, 1)},
     "ModelOpt": {
         "weight": zeros(U8, 4, 16),
         "weight_scale": zeros(E4M3, 4, 2),
         "weight_scale_2": zeros(F32),
     },
-    "compressed-tensors, FP8": {"weight": zeros(E4M3, 4, 32), "weight_scale": zeros(F32, 4, 1)},
-    "compressed-tensors": {"weight_packed": zeros(I32, 4, 4), "weight_scale": zeros(F32, 4, 1)},
+}
+UNKNOWN = {
+    "ModelOpt, stacked": {"up": zeros(E4M3, 2, 32, 4), "up_weight_scale": zeros(F32)},
+    "compressed-tensors, INT8": {"weight": zeros(I8, 4, 32), "weight_scale": zeros(F32, 4, 1)},
     "GPTQ": {"qweight": zeros(I32, 4, 4), "scales": zeros(F32, 1, 4), "qzeros": zeros(I32, 1, 1)},
     "bitsandbytes, 8 bits": {"weight": zeros(I8, 4, 32), "SCB": zeros(F32, 4)},
     "bitsandbytes": {"weight": zeros(U8, 64, 1), "weight.absmax": zeros(F32, 2)},
     "bitsandbytes, in BF16": {"weight": zeros(torch.bfloat16, 32, 1), "weight.absmax": zeros(F32)},
-    "not read, FP4 experts": {"up": zeros(I8, 2, 4, 16), "up_scale_inv": zeros(E8M0, 2, 4, 1)},
     "not read, quanto": {"weight._data": zeros(I8, 4, 32), "weight._scale": zeros(F32, 4, 1)},
 }
 
@@ -204,11 +203,12 @@ def test_any_other_layout_is_refused_by_name(layout, path, tmp_path, capsys):
 
 @pytest.mark.parametrize("layout", ["gpt-oss", "ModelOpt", "GPTQ"])
 def test_a_model_that_holds_such_a_layout_round_trips(layout, path):
-    saved, model = (holding(UNKNOWN[layout]) for _ in range(2))
-    saved.load_state_dict(UNKNOWN[layout])
+    tensors = (READ | UNKNOWN)[layout]
+    saved, model = holding(tensors), holding(tensors)
+    saved.load_state_dict(tensors)
     compat.save_checkpoint(saved, path)
     compat.load_checkpoint(model, path)
-    assert_same(dict(model.state_dict()), UNKNOWN[layout])
+    assert_same(dict(model.state_dict()), tensors)
 
 
 def test_ordinary_tensors_called_scale_are_no_companions(path):

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from compat._checkpoint.io.extra_state import is_extra_state
 from compat._checkpoint.io.limits import Budget, refusing, warn
 from compat._checkpoint.io.pickles import AllowList, Reading
 from compat._checkpoint.io.published import with_scales_applied
+from compat._checkpoint.io.quantization_config import CONFIG, MODELOPT_CONFIG, Configs
 from compat._checkpoint.io.records import Interpreter
 from compat._checkpoint.io.regions import Region, sibling
 from compat._checkpoint.io.safetensors_files import is_safetensors, read_header, read_json
@@ -40,6 +42,11 @@ class Opened(NamedTuple):
     container: str  # such as "torch.save" or "sharded safetensors"
     entries: Entries
     files: list[Path]
+    configs: Callable[[], Configs] = Configs  # reads the config files beside it, once
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        return self.configs().quantization
 
     @property
     def assumes_ocp(self) -> bool:
@@ -62,9 +69,10 @@ def open_checkpoint(path: PathLike, fnuz: bool | None, allow: str | Iterable[str
         if given.is_dir():
             _warn_of_unread(given, reader.files)
         reader.fnuz = _checkpoint_is_fnuz(entries, fnuz)
-        entries = with_scales_applied(entries, str(given), reader.config)
+        configs = cache(reader.configs)
+        entries = with_scales_applied(entries, str(given), configs)
         entries = {key: reader.with_variant(entry, key) for key, entry in entries.items()}
-        return Opened(container, entries, reader.files)
+        return Opened(container, entries, reader.files, configs)
 
 
 def as_path(path: PathLike) -> Path:
@@ -108,9 +116,8 @@ class _Reader:
         watched: Any = tensor.layout._replace(qdata=tensor.layout.qdata.changed(self._as_ocp))
         return replace(tensor, **{usage: watched})
 
-    def config(self) -> Any:
-        """The contents of the config.json that transformers writes beside a checkpoint."""
-        return self._json_beside("config.json")
+    def configs(self) -> Configs:
+        return Configs(self._json_beside(CONFIG), self._json_beside(MODELOPT_CONFIG))
 
     def _json_beside(self, name: str) -> dict[str, Any]:
         if not (path := self._path.with_name(name)).is_file():

@@ -158,8 +158,7 @@ class Storage:
             return flat.view(shape) if strides is None else flat.as_strided(shape, strides)
 
         identity = (self, dtype, shape, offset, strides)
-        contiguous = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        if strides is None or strides == contiguous:
+        if strides is None or strides == _strides(shape):
             return StoredTensor(shape, dtype, read, identity, storage=self, offset=offset)
         return Lazy(shape, dtype, read, identity)
 
@@ -178,12 +177,26 @@ class StoredTensor(Lazy):
             raise ValueError("a buffer does not divide among its tensors")
         return self.storage.tensor(self.dtype, (size,), self.offset + index * size, (1,))
 
+    def reinterpreted(self, shape: tuple[int, ...], dtype: torch.dtype) -> Lazy:
+        offset, remainder = divmod(self.offset * self.dtype.itemsize, dtype.itemsize)
+        if remainder:
+            return super().reinterpreted(shape, dtype)
+        return self.storage.tensor(dtype, shape, offset, _strides(shape))
+
+    def slabs(self, count: int, which: Iterable[int]) -> Iterator[Lazy]:
+        shape = (self.shape[0] // count, *self.shape[1:])
+        return (self.chunk(index, count).reinterpreted(shape, self.dtype) for index in which)
+
 
 def sibling(folder: Path, name: Any) -> Path:
     """The path of a file that an index names, which must lie in the index's folder."""
     if not isinstance(name, str) or name.startswith("/") or ".." in name.split("/"):
         raise Refusal("names a file outside its folder. Save it again.")
     return folder / name
+
+
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
