@@ -21,7 +21,7 @@ from compat._backends.lora.adapter import (
     require_adapters,
 )
 from compat._backends.lora.merging import forget_originals, originals_of
-from compat._backends.lora.sharded import data_parallel_size, first_ranks_seeds
+from compat._backends.lora.sharded import batches_at, data_parallel_size, first_ranks_seeds
 from compat._backends.lora.sites import Site
 from compat._backends.lora.switching import (
     activate,
@@ -41,7 +41,7 @@ from compat._backends.lora.targets import (
 )
 from compat._backends.lora.tensor_parallel import parallel_mode
 from compat._registry.symbols import resolve
-from compat._utils.distributed import is_sharded, reshard
+from compat._utils.distributed import reshard
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported
 from compat._utils.modules import one_or_many
 
@@ -152,7 +152,7 @@ def build_adapters(
     size, built = data_parallel_size(model), {}
     with first_ranks_seeds(model):
         for path, site in sites.items():
-            batches = size if is_sharded(site.weights[0]) else 0
+            batches = batches_at(site, size)
             built[path] = Adapter.new(site, settings[path], dtype, backends[path], batches)
     return built
 

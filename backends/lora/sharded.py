@@ -1,4 +1,4 @@
-"""Adapters on a model that transformers has sharded already, with FSDP2 or expert parallelism.
+"""Adapters on weights that are sharded already: by transformers, or if quantized by `apply_fsdp`.
 
 FSDP2 takes no parameters after `fully_shard`. So A and B are DTensors, placed as their base weight
 is, and each call gathers them itself. Only the experts' dimension stays split.
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from compat._backends.lora.sites import Site
 from compat._backends.lora.tensor_parallel import all_gather, all_reduce_grad, divide_grad
-from compat._utils.distributed import is_sharded
-from compat._utils.modules import unwrapped
+from compat._utils.distributed import is_sharded, is_sharded_by_rows
+from compat._utils.modules import HAS_QUANTIZED_SHARDS, unwrapped
 
 _EP = "ep"
 _DATA_PARALLEL = ("dp_replicate", "fsdp", "efsdp")  # the names of transformers' mesh dimensions
@@ -28,12 +28,24 @@ def data_parallel_size(model: nn.Module) -> int:
     return getattr(config, "dp_size", 0) if dist.is_initialized() else 0
 
 
-def sharding_obstacle(site: Site) -> str | None:
+def batches_at(site: Site, size: int) -> int:
+    """`Adapter.batches` for the site, in a model of that `data_parallel_size`."""
     weight: Any = site.weights[0]
+    if not is_sharded(weight):
+        return 0
+    return weight.device_mesh.size() if HAS_QUANTIZED_SHARDS in vars(site.module) else size
+
+
+def sharding_obstacle(site: Site, is_distributed: bool) -> str | None:
+    weight: Any = site.weights[0]
+    if HAS_QUANTIZED_SHARDS in vars(site.module):
+        return None
+    if not is_distributed:
+        return "its weight is sharded. Apply LoRA before sharding"
     names = weight.device_mesh.mesh_dim_names or [""]
     if not {*_DATA_PARALLEL, _EP}.issuperset(names):
         return "its weight is tensor-parallel. Pass tp_plan={} in DistributedConfig, or no tp_size"
-    if any(getattr(placement, "dim", 0) for placement in weight.placements):
+    if not is_sharded_by_rows(weight):
         return "its weight is not sharded by rows or by experts. Use the model's own ep_plan"
     return None
 
@@ -41,7 +53,8 @@ def sharding_obstacle(site: Site) -> str | None:
 @contextmanager
 def first_ranks_seeds(model: nn.Module) -> Iterator[None]:
     """Every rank draws what the first does, so adapters start the same at any world size."""
-    if not data_parallel_size(model) or not any(map(is_sharded, model.parameters())):
+    has_shards = data_parallel_size(model) and any(map(is_sharded, model.parameters()))
+    if not (has_shards or any(HAS_QUANTIZED_SHARDS in vars(m) for m in model.modules())):
         yield
         return
     states = [torch.get_rng_state()]
@@ -54,7 +67,7 @@ def first_ranks_seeds(model: nn.Module) -> Iterator[None]:
 def gathered(factor: Any, batches: int) -> Tensor:
     """A or B whole, or this rank's experts of it. Its gradient is the mean over `batches`."""
     mesh, local = factor.device_mesh, divide_grad(factor.to_local(), batches)
-    names = mesh.mesh_dim_names
+    names = mesh.mesh_dim_names or [""] * mesh.ndim
     rows = factor.shape[0] // (mesh.size(names.index(_EP)) if _EP in names else 1)
     for dim, placement in enumerate(factor.placements):
         if names[dim] == _EP or (size := mesh.size(dim)) == 1:

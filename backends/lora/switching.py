@@ -14,7 +14,7 @@ from compat._backends.lora import idle_warnings, save_warnings
 from compat._backends.lora.adapter import Adapters, adapted_layers, require_adapters
 from compat._backends.lora.factors import lacks_values
 from compat._backends.lora.frameworks import framework_in
-from compat._utils.distributed import reshard
+from compat._utils.distributed import local_shard, reshard
 from compat._utils.errors import InvalidValue
 from compat._utils.handle import Handle
 from compat._utils.modules import (
@@ -93,7 +93,7 @@ def freeze_base(model: nn.Module) -> None:
         reset = getattr(type(module), _RESET, None)
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.requires_grad or (
-                is_quantized_weight(parameter) and name in frozen_by_quantizing
+                is_quantized_weight(local_shard(parameter)) and name in frozen_by_quantizing
             ):
                 parameter.requires_grad_(False)
                 vars(module).setdefault(FROZEN_BY_LORA, set()).add(name)
@@ -108,7 +108,7 @@ def unfreeze_base(model: nn.Module) -> None:
     for module in base_modules(model).values():
         frozen = vars(module).pop(FROZEN_BY_LORA, ())
         for name, parameter in module.named_parameters(recurse=False):
-            if name in frozen and not is_quantized_weight(parameter):
+            if name in frozen and not is_quantized_weight(local_shard(parameter)):
                 parameter.requires_grad_(True)
         for name, ours in (
             (_RESET, _reset_and_keep_frozen),

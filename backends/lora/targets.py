@@ -311,7 +311,5 @@ def _weight_obstacle(site: Site, is_distributed: bool) -> str | None:
     if weight.dtype not in DTYPES:
         return f"its weight is {weight.dtype}. {_NOT_QUANTIZED}"
     if is_sharded(weight) and not framework_of(site.module).shards_adapters(site):
-        if is_distributed:
-            return sharding_obstacle(site)
-        return "its weight is sharded. Apply LoRA before sharding"
+        return sharding_obstacle(site, is_distributed)
     return None

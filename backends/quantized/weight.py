@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compat._backends.quantized import sharding
 from compat._quant.formats import FORMATS, Format, stored_format, weight_format
 from compat._quant.packed import Packed, variant_for
 from compat._quant.tensor import PICKLE_VERSION, Layout, Quantized
@@ -31,15 +32,10 @@ VARIANTS = [
 _EXPECTED = "a tensor of [E, K, N], or a list with TE's quantized [N, K] tensor of each expert"
 HANDLERS: dict[Any, Callable[..., Any]] = {}  # by the operator that each one implements
 # Advice for users whose framework called the operator.
-_HINTS = {
-    aten.view: " DDP needs init_sync=False, unless it wraps the very model that was quantized.",
-    aten.split: " For FSDP2, use compat.apply_fsdp.",
-    aten.is_pinned: " For a distributed checkpoint, call compat.install_state_dict_hooks first.",
-    **dict.fromkeys(
-        (aten.add, aten.baddbmm),
-        " For LoRA on it, use compat.apply_lora, or PEFT under use_experts.",
-    ),
-}
+_HINTS = sharding.HINTS | dict.fromkeys(
+    ("aten::add.Tensor", "aten::baddbmm"),
+    " For LoRA on it, use compat.apply_lora, or PEFT under use_experts.",
+)
 
 
 @torch.no_grad()
@@ -75,7 +71,7 @@ def quantized_as(source: Tensor, format: Format, halves: bool = False) -> "Quant
     return result
 
 
-class QuantizedWeight(Tensor):
+class QuantizedWeight(sharding.Shardable):
     """Frozen experts' matrices of `[E,K,N]`, or, as their `mT`, of `[E,N,K]`."""
 
     _qdata: Tensor
@@ -90,9 +86,9 @@ class QuantizedWeight(Tensor):
     def __new__(cls, packed: Packed, dtype: torch.dtype, k_last: bool) -> "QuantizedWeight":
         (groups, n, _), k = packed.qdata.shape, packed.k
         shape = (groups, n, k) if k_last else (groups, k, n)
-        strides = (n * k, k, 1) if k_last else (n * k, 1, k)
+        # It counts as contiguous either way, since FSDP2 takes nothing else.
         self: QuantizedWeight = make_wrapper_subclass(
-            cls, shape, strides=strides, dtype=dtype, device=packed.qdata.device
+            cls, shape, dtype=dtype, device=packed.qdata.device
         )
         vars(self).update(zip(_FIELDS, (*packed, k_last), strict=True))
         return self
@@ -168,7 +164,15 @@ class QuantizedWeight(Tensor):
         qdata, scales, global_scale, k, format = self._packed
         global_scale = None if global_scale is None else change(global_scale)
         packed = Packed(change(qdata), change(scales), global_scale, k, format)
-        return QuantizedWeight(packed, dtype or self.dtype, self._k_last)
+        result = QuantizedWeight(packed, dtype or self.dtype, self._k_last)
+        if self._padded_len:
+            result._padded_len = self._padded_len
+        return result
+
+    def _zeros(self, experts: int, dtype: torch.dtype, device: torch.device) -> "QuantizedWeight":
+        n, halves = self._qdata.shape[1], self._packed.has_halves
+        packed = Packed.zeros(self._format, experts, n, self._k, device, halves)
+        return QuantizedWeight(packed, dtype, self._k_last)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = list(_FIELDS[: 2 if self._global_scale is None else 3])
@@ -194,20 +198,21 @@ class QuantizedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func not in HANDLERS:  # under inference mode, `to` and `mT` arrive as they are
+        handler = HANDLERS.get(func) or sharding.handler_of(func)
+        if handler is None:  # under inference mode, `to` and `mT` arrive as they are
             result = func.decompose(*args, **kwargs)
         elif func.is_view:
             with torch.inference_mode(args[0].is_inference()):  # a view is of its base's kind
-                result = HANDLERS[func](*args, **kwargs)
+                result = handler(*args, **kwargs)
         else:
-            result = HANDLERS[func](*args, **kwargs)
+            result = handler(*args, **kwargs)
         if result is NotImplemented:
             raise Unsupported(
                 f"A quantized weight takes part in grouped_mm and use_experts, and not in {func}. "
-                f"Call compat.dequantize for its values.{_HINTS.get(func.overloadpacket, '')}"
+                f"Call compat.dequantize for its values.{_HINTS.get(func.name(), '')}"
             )
         # Only a trace asks which storage a view has, and saying so is slow.
-        if func in HANDLERS and func.is_view and type(result._qdata) is not Tensor:
+        if handler and func.is_view and type(args[0]._qdata) is not Tensor:
             return correct_aliasing(func, args, kwargs, result)
         return result
 
@@ -291,9 +296,7 @@ def _clone(weight: QuantizedWeight, **_: Any) -> Tensor:
 
 @_implements(aten.empty_like.default)
 def _empty_like(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    (groups, n, _length), halves = weight._qdata.shape, weight._packed.has_halves
-    packed = Packed.zeros(weight._format, groups, n, weight._k, device or weight.device, halves)
-    return QuantizedWeight(packed, dtype or weight.dtype, weight._k_last)
+    return weight._zeros(len(weight), dtype or weight.dtype, device or weight.device)
 
 
 @_implements(aten._to_copy.default)
@@ -329,7 +332,7 @@ def _slice(
 
 
 @_implements(aten.copy_.default)
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, QuantizedWeight):
         return target.copy_(dequantize(source, dtype=target.dtype))
     if source.shape != target.shape:
@@ -337,6 +340,18 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
             f"A quantized weight of {list(target.shape)} cannot take a tensor of "
             f"{list(source.shape)}. Give it one of its own shape."
         )
-    if not target.is_meta:
+    if _are_packed_alike(target, source):
+        with torch.inference_mode(target._qdata.is_inference()):
+            for part, other in zip(target._packed.tensors, source._packed.tensors, strict=True):
+                part.copy_(other)
+    elif not target.is_meta:
         target._write(as_quantized(source) or Lazy.of(source))
     return target
+
+
+def _are_packed_alike(first: QuantizedWeight, second: Tensor) -> bool:
+    return (
+        isinstance(second, QuantizedWeight)
+        and (first._format, first._k_last) == (second._format, second._k_last)
+        and first._packed.has_halves == second._packed.has_halves
+    )

@@ -90,7 +90,7 @@ def _torch_hooks(module: nn.Module) -> dict[str, Any]:
 def _save_torch(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     type(module)._save_to_state_dict(module, state, prefix, keep_vars)
     for key in (prefix + name for name in module._parameters if not keep_vars):
-        if is_quantized_weight(state.get(key)):
+        if is_quantized_weight(local_shard(state.get(key))):
             state[key] = weights.dequantize_to_cpu(state[key])
 
 
@@ -105,10 +105,9 @@ def _load_torch(module: nn.Module, state: dict[str, Any], prefix: str, *args: An
 
 
 def _dequantize_parameters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    for key in (prefix + name for name in module._parameters):
-        if is_quantized(state.get(key)) and not is_quantized_weight(
-            getattr(module, key[len(prefix) :])
-        ):
+    for name, parameter in module._parameters.items():
+        saved = state.get(key := prefix + name)
+        if is_quantized(saved) and not is_quantized_weight(local_shard(parameter)):
             state[key] = dequantize(state[key])
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from compat._utils.distributed import (
 )
 from compat._utils.errors import some
 from compat._utils.lazy import Lazy, bytes_of
+from compat._utils.modules import is_quantized_weight
 
 
 @torch.no_grad()
@@ -107,7 +109,10 @@ def _entry(value: Any) -> Any:
 
 
 def _gathered(tensor: Any, is_writer: bool) -> Any:
-    """Gather a DTensor. It stays quantized only if one scale fits all of its shards."""
+    """Gather a DTensor. TE's stays quantized only if one scale fits all of its shards."""
+    if is_quantized_weight(local_shard(tensor)):
+        packed = tensor.full_tensor()
+        return replace(packed.cpu()._as_quantized(), identity=id(tensor)) if is_writer else None
     whole = dequantize(tensor).full_tensor()  # type: ignore[attr-defined]
     if not is_writer:
         return None

@@ -10,9 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from compat._training.fsdp_plan import Plan, Trace, Unfixable, Unit, trace
-from compat._utils.distributed import is_fsdp_unit, is_sharded
+from compat._utils.distributed import is_fsdp_unit, is_sharded, local_shard, placed_like
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported, did_you_mean
-from compat._utils.modules import has_forward, is_quantized_weight, repeated_blocks, unwrapped
+from compat._utils.modules import (
+    HAS_QUANTIZED_SHARDS,
+    has_forward,
+    is_quantized_weight,
+    repeated_blocks,
+    unwrapped,
+)
 
 
 def fsdp_units(model: nn.Module, units: Iterable[Any], sample: Any) -> list[Any]:
@@ -39,11 +45,9 @@ def apply_fsdp(
     from torch.distributed.fsdp import fully_shard
 
     _require_unsharded(model)
+    quantized = set(filter(is_quantized_weight, model.parameters()))
+    options |= _options_for(quantized, options) if quantized else {}
     ignored = set(options.get("ignored_params") or ())
-    if quantized := set(
-        filter(is_quantized_weight, model.parameters())
-    ):  # frozen, and whole on every rank
-        ignored = options["ignored_params"] = ignored | quantized
     _require_shardable(model, ignored)
     planned = None if units is None else _as_units(model, _as_list(units))
     traced = _trace_on_tokens(model) if sample is None else trace(model, sample)
@@ -51,11 +55,43 @@ def apply_fsdp(
         plan = _default_plan(model, traced, ignored)
     else:
         plan = _given_plan(model, planned, traced, ignored)
+    packed = quantized - ignored
+    holders = [m for m in model.modules() if not packed.isdisjoint(m.parameters(recurse=False))]
     inner = [unit for unit in plan.units() if unit != (model,)]
     for unit in (*inner, (model,)):
         fully_shard(_as_argument(unit), **options)
-    _move_to_mesh(quantized, options.get("mesh"))
+    _move_to_mesh(quantized & ignored, options.get("mesh"))
+    for module in holders:
+        vars(module)[HAS_QUANTIZED_SHARDS] = True
+        module.register_load_state_dict_pre_hook(_shard_whole_weights)
     return _as_names(model, inner)
+
+
+def _options_for(quantized: set[Tensor], options: dict[str, Any]) -> dict[str, Any]:
+    """What must change in `fully_shard`'s options, since quantized weights shard only by expert."""
+    mesh, ranks = options.get("mesh"), options.get("reshard_after_forward")
+    ignored = set(options.get("ignored_params") or ())
+    if type(ranks) is int and torch.distributed.is_initialized() and not quantized <= ignored:
+        size = mesh.size(-1) if mesh else torch.distributed.get_world_size()
+        if ranks not in (1, size):
+            warnings.warn(
+                f"FSDP2 cannot reshard a quantized weight to {ranks} ranks, so each rank keeps "
+                "those whole. To shard them, pass reshard_after_forward=True or False.",
+                stacklevel=3,
+            )
+            return {"ignored_params": ignored | quantized}
+    if place := options.get("shard_placement_fn"):
+        return {"shard_placement_fn": lambda p: None if is_quantized_weight(p) else place(p)}
+    return {}
+
+
+def _shard_whole_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let `load_state_dict` take a quantized weight whole, as where it is not sharded."""
+    for name, parameter in module.named_parameters(recurse=False):
+        saved = state.get(prefix + name)
+        is_whole = isinstance(saved, Tensor) and not is_sharded(saved)
+        if is_whole and is_sharded(parameter) and is_quantized_weight(local_shard(parameter)):
+            state[prefix + name] = placed_like(parameter, state[prefix + name].detach())
 
 
 def _given_plan(

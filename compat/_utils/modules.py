@@ -11,6 +11,8 @@ from compat._utils.errors import InvalidType, InvalidValue, did_you_mean
 ADAPTER_CHILDREN = ("lora_A", "lora_B")
 # On a module, the names of its parameters that would train but for LoRA, or for being quantized.
 FROZEN_BY_LORA, FROZEN_BY_QUANTIZING = "_compat_frozen", "_compat_frozen_by_quantizing"
+# On a module whose quantized weights `apply_fsdp` has sharded.
+HAS_QUANTIZED_SHARDS = "_compat_quantized_shards"
 # On a layer, its weights from before a reversible merge.
 ORIGINAL_WEIGHTS = "_compat_unmerged"
 # What torch.compile and activation checkpointing put into the names of the modules that they wrap.

@@ -1,0 +1,187 @@
+"""What FSDP2 and DTensor need of a `QuantizedWeight`, to split it by expert and gather it packed.
+
+Every part of a weight has the experts first, so each operator here just applies to the parts.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from compat._utils.distributed import local_shard
+from compat._utils.errors import Unsupported
+from compat._utils.torch import disabled_torch_function, make_wrapper_subclass
+
+if TYPE_CHECKING:
+    from compat._backends.quantized.weight import QuantizedWeight
+
+Handler = Callable[..., Any]  # takes the operator first, and may return NotImplemented
+# By the operator's name, since some exist only once torch.distributed has been imported.
+_HANDLERS: dict[str, Handler] = {}
+_BY_EXPERT = " It shards only by expert, as Shard(0)."
+_DDP = " DDP needs init_sync=False, unless it wraps the very model that was quantized."
+_FROM_ONE_RANK = (
+    " It cannot be sent from one rank, so load it on each: turn off cpu_ram_efficient_loading and "
+    "broadcast_from_rank0, or give distribute_tensor src_data_rank=None."
+)
+HINTS = {
+    "aten::split.Tensor": _BY_EXPERT,
+    "c10d::broadcast_": _FROM_ONE_RANK,
+    "c10d::scatter_": _FROM_ONE_RANK,
+}
+
+
+class Shardable(Tensor):
+    """FSDP2's all-gather extension."""
+
+    # FSDP2 pads a short shard with `new_zeros`, and slices that. This is the length before slicing.
+    _padded_len = 0
+
+    def fsdp_pre_all_gather(self: Any, mesh: Any) -> tuple[list[Tensor], None]:
+        """The longer signature tells the length, but then refuses padding of any packed shape."""
+        missing = self._padded_len - len(self)
+        padded = _padded(self, missing) if missing > 0 else self
+        return [_bytes(part) for part in padded._packed.tensors], None
+
+    def fsdp_post_all_gather(
+        self: Any, outputs: Sequence[Tensor], _: None, dtype: torch.dtype, *, out: Any = None
+    ) -> tuple[Tensor, list[Tensor]] | None:
+        """The weight views FSDP2's own buffers, which it frees and fills again."""
+        # On a mesh of one rank, FSDP2 copies only the first part.
+        left_out = self._packed.tensors[len(outputs) :]
+        if out is not None:
+            copies = local_shard(out)._packed.tensors[len(outputs) :]
+            for copy, part in zip(copies, left_out, strict=True):
+                copy.copy_(part)
+            return None
+        copies = [part.to(outputs[0].device, copy=True) for part in left_out]
+        whole = dict(zip(self._packed.tensors, (*outputs, *copies), strict=True))
+        gathered = self._map_parts(lambda part: whole[part].view(part.dtype), dtype)
+        gathered._padded_len = 0
+        return gathered, copies
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        """Stay frozen when FSDP2 moves it, which it does as a new `Parameter`, under `no_grad`."""
+        is_moved = not (torch.is_grad_enabled() or isinstance(self, torch.nn.Parameter))
+        return super().requires_grad_(mode and not is_moved)
+
+
+class _Flattened(Tensor):
+    """A weight's `view(-1)`. FSDP2 keeps one, and never reads it. DDP would."""
+
+    __torch_function__ = disabled_torch_function
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"QuantizedWeight({list(self.shape)}, {self.dtype}, {self.device})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise Unsupported(
+            f"A flattened quantized weight cannot take part in {func}. Call compat.dequantize "
+            f"before flattening it.{_DDP}"
+        )
+
+
+def handler_of(operator: Any) -> Handler | None:
+    handler = _HANDLERS.get(operator.name())
+    return handler and partial(handler, operator)
+
+
+def _bytes(part: Tensor) -> Tensor:
+    """Collectives, and some operators on a CPU, take no FP8."""
+    return part.contiguous().view(torch.uint8)
+
+
+def _map_bytes(weight: "QuantizedWeight", change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+    return weight._map_parts(lambda part: change(_bytes(part)).view(part.dtype))
+
+
+def _padded(weight: "QuantizedWeight", experts: int) -> "QuantizedWeight":
+    return _map_bytes(weight, lambda t: torch.cat([t, t.new_zeros(experts, *t.shape[1:])]))
+
+
+def _implements(*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+@_implements("aten::split.Tensor")
+def _split(_: Any, weight: "QuantizedWeight", size: int, dim: int = 0) -> Any:
+    if dim % 3:
+        return NotImplemented
+    return [weight[start : start + size] for start in range(0, max(len(weight), 1), size or 1)]
+
+
+@_implements("aten::new_zeros", "aten::new_empty")
+def _new(
+    _: Any,
+    weight: "QuantizedWeight",
+    size: list[int],
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    **__: Any,
+) -> Tensor:
+    """Any number of experts like these is quantized, and anything else is plain."""
+    if size[1:] != list(weight.shape[1:]) or dtype not in (None, weight.dtype):
+        return torch.zeros(size, dtype=dtype or weight.dtype, device=device or weight.device)
+    zeros = weight._zeros(size[0], weight.dtype, device or weight.device)
+    zeros._padded_len = size[0]
+    return zeros
+
+
+@_implements("aten::view")
+def _view(_: Any, weight: "QuantizedWeight", size: list[int]) -> Any:
+    if size == list(weight.shape):
+        return weight._map_parts(Tensor.detach)
+    if size not in ([-1], [weight.numel()]):
+        return NotImplemented
+    like = {"dtype": weight.dtype, "device": weight.device}
+    return make_wrapper_subclass(_Flattened, (weight.numel(),), **like)
+
+
+@_implements("aten::as_strided")
+def _first_experts(
+    _: Any, weight: "QuantizedWeight", size: list[int], stride: list[int], offset: Any = None
+) -> Any:
+    is_alike = size[1:] == list(weight.shape[1:]) and stride == list(weight.stride())
+    if offset or not is_alike or size[0] > len(weight):
+        return NotImplemented
+    return weight._map_parts(lambda part: part[: size[0]])
+
+
+@_implements("aten::constant_pad_nd")
+def _pad(_: Any, weight: "QuantizedWeight", pad: list[int], value: float = 0) -> Any:
+    is_at_end = len(pad) == 6 and pad[-1] >= 0 and not any((*pad[:-1], value))
+    return _padded(weight, pad[-1]) if is_at_end else NotImplemented
+
+
+@_implements("aten::index_select")
+def _select(_: Any, weight: "QuantizedWeight", dim: int, index: Tensor) -> Any:
+    return NotImplemented if dim % 3 else _map_bytes(weight, lambda t: t.index_select(0, index))
+
+
+@_implements("aten::is_pinned")
+def _is_pinned(_: Any, weight: "QuantizedWeight", *__: Any) -> bool:
+    return weight._qdata.is_pinned()
+
+
+@_implements("aten::_pin_memory")
+def _pin(_: Any, weight: "QuantizedWeight", *__: Any) -> Tensor:
+    return weight._map_parts(Tensor.pin_memory)
+
+
+@_implements("_c10d_functional::all_gather_into_tensor", "_c10d_functional::wait_tensor")
+def _communicate(operator: Any, weight: "QuantizedWeight", *args: Any) -> Tensor:
+    return _map_bytes(weight, lambda part: operator(part, *args))
+
+
+@_implements("_c10d_functional::_wrap_tensor_autograd")
+def _wait(operator: Any, weight: "QuantizedWeight") -> Tensor:
+    """In place of the wrapper that waits on first use, which would hide what the weight is."""
+    return weight._map_parts(lambda part: operator(part).wait())
