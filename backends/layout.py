@@ -20,7 +20,7 @@ class Weight(NamedTuple):
     data: Tensor  # the stacked matrices, their qdata, or the first of a sequence
     table: Tensor | None = None  # [E]: the address of each matrix in a sequence
     scales: Tensor | None = None  # [E,blocks,lines]
-    amax: Tensor | None = None  # [E]
+    global_scale: Tensor | None = None  # [E,1] or [E,2]
     matrices: Sequence[Tensor] = ()  # that the table points to, kept alive
 
 

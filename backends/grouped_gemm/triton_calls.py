@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from compat._backends.grouped_gemm.groups import offs_on_device
-from compat._backends.kernels.configs import FEW_ROWS, TMA_ALIGNMENT
+from compat._backends.kernels.configs import FEW_ROWS, MANY_ROWS, TMA_ALIGNMENT
 from compat._backends.kernels.gemm import Gemm
 from compat._backends.kernels.launch import planned
 from compat._backends.kernels.operands import Layout, Weight, layout_of
@@ -39,7 +39,9 @@ class Step:
 def matmul(x: Tensor, weight: Weights, offs: Tensor, bias: Tensor | None) -> Tensor:
     (x, rows), (layout, operand), offs = _rows(x), as_operand(weight), offs_on_device(x, offs)
     M, tf32 = x.shape[0], x.dtype is torch.float32 and tf32_is_allowed()
-    gemm = _gemm(x.get_device(), rows, layout, FEW_ROWS * layout.groups >= M, offs.dtype, tf32)
+    few_rows = FEW_ROWS * layout.groups >= M
+    many_rows = layout.packing is not None and MANY_ROWS * layout.groups <= M
+    gemm = _gemm(x.get_device(), rows, layout, few_rows, many_rows, offs.dtype, tf32)
     out = x.new_empty(M, layout.n)
     gemm(x, operand, offs, out, bias=None if bias is None else bias.contiguous())
     return out
@@ -62,8 +64,16 @@ def _rows(x: Tensor) -> tuple[Tensor, _Rows]:
 
 
 @planned
-def _gemm(index: int, x: _Rows, weight: Layout, few_rows: bool, *_specialization: Hashable) -> Gemm:
-    return Gemm(device_at(index), Layout.of_rows(*x), weight, few_rows=few_rows, zeroes_unused=True)
+def _gemm(
+    index: int,
+    x: _Rows,
+    weight: Layout,
+    few_rows: bool,
+    many_rows: bool,
+    *_specialization: Hashable,
+) -> Gemm:
+    device, rows = device_at(index), Layout.of_rows(*x)
+    return Gemm(device, rows, weight, few_rows=few_rows, many_rows=many_rows, zeroes_unused=True)
 
 
 @planned

@@ -17,6 +17,8 @@ Access = Literal["tma", "wide", "narrow"]
 Kernel = Literal["gemm", "dequant", "scaled", "wgrad"]  # the first three are main loops of `Gemm`
 TMA_ALIGNMENT = 16  # bytes
 FEW_ROWS = 32  # per group
+MANY_ROWS = 320  # per group, from which a quantized weight is staged
+MAX_STAGED_BYTES = 2**30  # also keeps offsets into them within int32
 MAX_EXPERTS = 2**12  # whose counts the sort can hold in shared memory
 # Gathering slows a TMA main loop by 7%. For a wider output, that costs more than a permute.
 MAX_GATHER_N = 3072
@@ -76,6 +78,8 @@ ACTIVATION_GRAD = TileConfig(8, 256, 1, 8, 1, programs_per_unit=64)
 SORT = TileConfig(1, 128, 1, 4, 1, programs_per_unit=2)
 PERMUTE = TileConfig(4, 512, 1, 8, 1, programs_per_unit=64)
 SUM = TileConfig(4, 512, 1, 4, 1, programs_per_unit=8)
+DECODE = TileConfig(32, 256, 1, 4, 1, programs_per_unit=64)
+TRANSPOSE = TileConfig(128, 128, 1, 8, 1, programs_per_unit=64)
 ADDRESSES = TileConfig(1, 64, 1, 1, 1)
 DENSE_LORA = {  # by the kernel's name in `dense_lora`
     "shrink_expand": TileConfig(64, 128, 256, num_warps=4, num_stages=4),

@@ -1,5 +1,6 @@
 """Plans and launches the M-grouped GEMM, which does every fprop and dgrad."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from compat._backends.activations import Activation
 from compat._backends.kernels import configs
 from compat._backends.kernels.activations import as_constants
 from compat._backends.kernels.configs import Access, Kernel, TileConfig, Variant
+from compat._backends.kernels.decoders import format_constants
 from compat._backends.kernels.gemm_kernel import gemm_kernel
 from compat._backends.kernels.launch import Launch
 from compat._backends.kernels.operands import (
@@ -22,8 +24,9 @@ from compat._backends.kernels.operands import (
 )
 from compat._backends.kernels.quantize import MAX_ROW_LENGTH, QuantizeRows
 from compat._backends.kernels.scheduler import block_e, tile_ranges
+from compat._backends.kernels.staging import Staging
 from compat._environment.report import Gpu
-from compat._registry.kernel_support import converts_ocp_fp8, triton_overwrites_running_operands
+from compat._registry.kernel_support import triton_overwrites_running_operands
 
 
 class Gemm:
@@ -35,6 +38,7 @@ class Gemm:
                    by side along N, and without one, which is their dgrad, along K
     may_gather     it may set `gathers`, and then takes x with a row for each token
     zeroes_unused  rows past the last offset become zeros, instead of staying as they are
+    many_rows      a quantized weight that would be decoded in the main loop is staged instead
     """
 
     def __init__(
@@ -49,8 +53,12 @@ class Gemm:
         may_gather: bool = False,
         zeroes_unused: bool = False,
         few_rows: bool = False,
+        many_rows: bool = False,
     ) -> None:
-        gpu, packing = problem.gpu_at(device), weight.packing
+        gpu, groups = problem.gpu_at(device), weight.groups
+        self._staging = _staging_for(device, x, weight) if many_rows else None
+        weight = self._staging.layout if self._staging else weight
+        packing = weight.packing
         pairing = activation.pairing if activation else None
         is_halves = pairing == "halves"
         width = weight.n * (2 if is_pair and is_halves else 1)
@@ -60,8 +68,8 @@ class Gemm:
         config = configs.choose(gpu, variant._replace(pairing=pairing, few_rows=few_rows))
         self._quantize = None
         if packing and loop == "scaled":
-            self._quantize = QuantizeRows(device, weight.k, packing)
-            x = Layout.of_rows(packing.line_bytes, torch.uint8)
+            self._quantize = QuantizeRows(device, groups, weight.k, packing)
+            x = Layout.of_rows(self._quantize.row_bytes, torch.uint8)
 
         # Gate and up take the same columns of their halves. They share one MMA where one load can
         # feed it, and else have an accumulator each.
@@ -77,7 +85,8 @@ class Gemm:
         if lora_b and lora_in_loop and lora_b.k_last != weight.k_last:
             self._flips_lora, lora_b = True, lora_b.dense(weight.k_last)
         gathers_cheaply = not tma or (width <= configs.MAX_GATHER_N and not has_two_mmas)
-        self.gathers = may_gather and loop == "gemm" and gathers_cheaply
+        loop_gathers = may_gather and loop == "gemm" and gathers_cheaply
+        self.gathers = loop_gathers or (may_gather and loop == "scaled")  # while it quantizes
 
         descriptors = {}
         if tma:
@@ -85,31 +94,25 @@ class Gemm:
             in_loop = lora_b if lora_in_loop else None
             descriptors = _weight_descriptors(weight, in_loop, tile, is_joint)
             descriptors |= _out_descriptors(out, pairing, tile)
-            if not self.gathers:
+            if not loop_gathers:
                 descriptors |= _x_descriptors(x, in_loop, tile, is_pair and not is_halves)
         # A flattened loop loads the next tile while it stores this one. Triton flattens only a
         # single inner loop, and with two accumulators ptxas would then serialize the MMAs.
         has_one_loop = loop != "dequant" and (lora_b is None or lora_in_loop)
-        format = packing and packing.format
         self._launch = Launch(
             gemm_kernel,
             config,
             device,
             descriptors,
-            E=weight.groups,
+            E=groups,
             K=x.n if loop == "scaled" else weight.k,
             N=N,
             R=lora_b.k if lora_b else 0,
             stride_x=x.strides[1],
             weight_strides=weight.strides,
             lora_strides=lora_b and lora_b.strides,
-            packing=packing and (weight.n if weight.k_last else weight.k, *packing[1:]),
+            packing=packing and weight.packed_sizes,
             LOOP=loop,
-            ELEMENT=format and format.element,
-            SCALE=format and format.scale,
-            PER_BYTE=format and format.elements_per_byte,
-            SCALE_BLOCK=format and format.block_size,
-            HAS_FP8_CVT=converts_ocp_fp8(gpu),
             MUST_WAIT=loop == "dequant" and triton_overwrites_running_operands(),
             PRECISION=configs.input_precision(out.dtype),
             K_LAST=weight.k_last,
@@ -117,10 +120,11 @@ class Gemm:
             JOINT=is_joint,
             LORA_IN_LOOP=lora_in_loop,
             FLATTEN=tma and has_one_loop and not has_two_mmas,
-            BLOCK_E=block_e(weight.groups),
+            BLOCK_E=block_e(groups),
             BLOCK_N=block_n,
             EPILOGUE_N=epilogue_n,
             **as_constants(activation),
+            **format_constants(packing.format if packing else None, gpu),
         )
         self._sizes = (config.block_m, weight.groups, triton.cdiv(N, block_n), weight.k)
         self._decodes, self._zeroes_unused = loop == "dequant", zeroes_unused
@@ -139,24 +143,45 @@ class Gemm:
         probs: Tensor | None = None,  # [M]
         preact: Tensor | None = None,  # [M,N]
     ) -> None:
-        data, table, scales, amax, _ = weight
+        data, table, scales, global_scale, _ = weight
         data2, table2 = (None, None) if weight2 is None else weight2[:2]
         x_block_scales = x_row_scales = None
         if self._quantize is not None:
-            x, x_block_scales, x_row_scales = self._quantize(x)
+            # In a dgrad the weight's scales lie along the sum, so they go into x.
+            factors = scales if self._staging else None
+            x, x_block_scales, x_row_scales = self._quantize(x, offs, token_ids, factors)
+            token_ids = None
         elif self._decodes:
             data = data.view(torch.uint8)
         if self._flips_lora and lora_b is not None:
             lora_b = lora_b.mT.contiguous() if lora_b.is_contiguous() else lora_b.contiguous()
         M, (block_m, groups, tiles_n, K), launch = out.shape[0], self._sizes, self._launch
         max_tiles = (M // block_m + min(M, groups)) * tiles_n  # under any routing
-        for begin, end in tile_ranges(max_tiles, K, launch.programs):
-            launch(
-                x, x_block_scales, x_row_scales, token_ids,
-                data, table, scales, amax, data2, table2, xa, lora_b,
-                bias, probs, preact, out, out if self._zeroes_unused else None,
-                offs, M, begin, end,
-            )  # fmt: skip
+        parts: Iterable[tuple[Tensor, int | None, int | None]] = ((data, None, None),)
+        if self._staging is not None:
+            parts, scales, global_scale = self._staging(weight, offs, M), None, None
+        for part, group_begin, group_end in parts:
+            for begin, end in tile_ranges(max_tiles, K, launch.programs):
+                launch(
+                    x, x_block_scales, x_row_scales, token_ids,
+                    part, table, scales, global_scale, data2, table2, xa, lora_b,
+                    bias, probs, preact, out, out if self._zeroes_unused else None,
+                    offs, M, begin, end, group_begin, group_end,
+                )  # fmt: skip
+
+
+def _staging_for(device: torch.device, x: Layout, weight: Layout) -> Staging | None:
+    gpu = problem.gpu_at(device)
+    if weight.packing is None or (weight.k_last and _can_quantize_x(gpu, weight)):
+        return None
+    transposes = weight.packing.format.fp8_dgrad and _can_quantize_x(gpu, weight)
+    staging = Staging(device, weight, x.dtype, transposes)
+    return staging if staging.layout.groups else None
+
+
+def _can_quantize_x(gpu: Gpu | None, weight: Layout) -> bool:
+    assert weight.packing
+    return weight.k <= MAX_ROW_LENGTH and weight.packing.format.has_matrix_units(gpu)
 
 
 def _loop_and_access(
@@ -165,9 +190,10 @@ def _loop_and_access(
     """Where the matrix units take a weight's format, x is quantized too. Else it is decoded."""
     if weight.packing is None:
         return "gemm", access_for(gpu, x, weight, out)
-    if weight.k_last and weight.k <= MAX_ROW_LENGTH and weight.packing.format.has_matrix_units(gpu):
-        return "scaled", access_for(gpu, out)
-    return "dequant", access_for(gpu, x, out)
+    if not (weight.k_last and _can_quantize_x(gpu, weight)):
+        return "dequant", access_for(gpu, x, out)
+    # Beside FP8, TMA would pad FP4 as it loads, which takes lines of whole multiples of 128.
+    return "scaled", "wide" if weight.packing.format.x_format else access_for(gpu, out)
 
 
 def _x_descriptors(

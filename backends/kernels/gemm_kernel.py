@@ -6,7 +6,8 @@
 import triton
 import triton.language as tl
 
-from compat._backends.kernels.dequant import NVFP4_IN_EPILOGUE, dequant_mainloop
+from compat._backends.kernels.decoders import open_scales
+from compat._backends.kernels.dequant import dequant_mainloop
 from compat._backends.kernels.epilogues import store_activation, store_linear
 from compat._backends.kernels.loaders import open_rows, open_weight, split_halves, zero_unused_rows
 from compat._backends.kernels.mainloops import add_lora, block_scaled_mainloop, mainloop, rescale
@@ -14,8 +15,8 @@ from compat._backends.kernels.scheduler import count_tiles, find_group, group_ro
 
 
 @triton.jit(
-    do_not_specialize=["M", "tile_begin", "tile_end", "E"],
-    do_not_specialize_on_alignment=["amax_ptr", "bias_ptr", "probs_ptr", "offs_ptr"],
+    do_not_specialize=["M", "tile_begin", "tile_end", "group_begin", "group_end", "E"],
+    do_not_specialize_on_alignment=["global_ptr", "bias_ptr", "probs_ptr", "offs_ptr"],
 )
 def gemm_kernel(
     x: tl.tensor,
@@ -25,7 +26,7 @@ def gemm_kernel(
     weight: tl.tensor,
     table_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    amax_ptr: tl.tensor,
+    global_ptr: tl.tensor,
     weight2: tl.tensor,
     table2_ptr: tl.tensor,
     xa: tl.tensor,
@@ -39,6 +40,8 @@ def gemm_kernel(
     M: tl.int32,
     tile_begin: tl.int32,
     tile_end: tl.int32,
+    group_begin: tl.tensor,  # the groups that `weight` holds, if not all
+    group_end: tl.tensor,
     E: tl.int32,
     K: tl.int32,
     N: tl.int32,  # of one half, if gate and up are halves
@@ -46,12 +49,13 @@ def gemm_kernel(
     stride_x: tl.tensor,
     weight_strides: tl.tuple,
     lora_strides: tl.tuple,
-    packing: tl.tuple,  # a quantized weight's lines, and the bytes and scales in each
+    packing: tl.tuple,  # of a quantized weight, as in `decoders`
     LOOP: tl.constexpr,
     ELEMENT: tl.constexpr,
     SCALE: tl.constexpr,
     PER_BYTE: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
+    GLOBAL: tl.constexpr,
     HAS_FP8_CVT: tl.constexpr,
     MUST_WAIT: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -73,7 +77,7 @@ def gemm_kernel(
 ) -> None:
     HALVES: tl.constexpr = PAIRING == "halves"
     APART: tl.constexpr = HALVES and not JOINT  # up has loads and MMAs of its own
-    counts, ends = count_tiles(offs_ptr, E, M, N, BLOCK_E, BLOCK_M, BLOCK_N)
+    counts, ends = count_tiles(offs_ptr, E, M, N, BLOCK_E, BLOCK_M, BLOCK_N, group_begin, group_end)
     first, last = tile_begin + tl.program_id(0), tl.minimum(tile_end, tl.sum(counts, 0))
     tl.assume(K > 0)
     for tile in tl.range(first, last, tl.num_programs(0), flatten=FLATTEN):
@@ -85,8 +89,9 @@ def gemm_kernel(
         # Loaders.
         a = open_rows(x, token_ids_ptr, rows, stride_x, BLOCK_M)
         if LOOP != "dequant":
+            slot = group if group_begin is None else group - group_begin
             b = open_weight(
-                weight, table_ptr, group, columns, weight_strides, BLOCK_N, ALIGNED, JOINT
+                weight, table_ptr, slot, columns, weight_strides, BLOCK_N, ALIGNED, JOINT
             )
             if weight2 is not None:
                 b2 = open_weight(
@@ -94,7 +99,7 @@ def gemm_kernel(
                 )
             elif APART:
                 b2 = open_weight(
-                    weight, table_ptr, group, up_columns, weight_strides, BLOCK_N, ALIGNED
+                    weight, table_ptr, slot, up_columns, weight_strides, BLOCK_N, ALIGNED
                 )
             loaders = (a, b, b2) if APART else (a, b)
         if xa is not None:
@@ -107,13 +112,12 @@ def gemm_kernel(
         # The main loop. With halves, it leaves gate's tile in `acc` and up's in `acc2`.
         acc2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         if LOOP == "dequant":  # on the tile's transpose
+            scales = open_scales(scales_ptr, global_ptr, group, packing, GLOBAL)
             acc = dequant_mainloop(
-                a, (weight, scales_ptr, group, packing), columns, K,
-                (ELEMENT, SCALE, PER_BYTE, SCALE_BLOCK, HAS_FP8_CVT), K_LAST, JOINT, MUST_WAIT,
-                BLOCK_M, BLOCK_N, BLOCK_K,
+                a, (weight, scales, group, packing), columns, K,
+                (ELEMENT, SCALE, PER_BYTE, SCALE_BLOCK, GLOBAL, HAS_FP8_CVT), K_LAST, JOINT,
+                MUST_WAIT, BLOCK_M, BLOCK_N, BLOCK_K,
             )  # fmt: skip
-            if amax_ptr is not None:
-                acc *= tl.load(amax_ptr + group) * NVFP4_IN_EPILOGUE
         else:
             acc = tl.zeros((BLOCK_M, 2 * BLOCK_N if JOINT else BLOCK_N), tl.float32)
             if SCALE_BLOCK is None:
@@ -122,27 +126,22 @@ def gemm_kernel(
                     K_LAST, PRECISION, BLOCK_K,
                 )  # fmt: skip
             else:
-                lines, _, blocks = packing
+                lines, _, blocks, _ = packing
                 strides = (tl.cast(blocks, tl.int64) * lines, lines, 1)
                 scales = (
                     open_rows(x_block_scales_ptr, None, rows, blocks, BLOCK_M),
                     open_weight(scales_ptr, None, group, columns, strides, BLOCK_N, True, JOINT),
                 )
                 acc = block_scaled_mainloop(
-                    acc, loaders, scales, packing, SCALE, PER_BYTE, SCALE_BLOCK, BLOCK_K
+                    acc, loaders, scales, packing, K, SCALE, PER_BYTE, SCALE_BLOCK, BLOCK_K
                 )
             if weight2 is not None and not HALVES:  # up's part of a pair's dgrad
                 acc, _ = mainloop(acc, acc2, (a, b2), None, K, R, 1, K_LAST, PRECISION, BLOCK_K)
             if x_row_scales_ptr is not None:
                 acc = rescale(
-                    acc,
-                    x_row_scales_ptr,
-                    scales_ptr,
-                    amax_ptr,
-                    (group, rows, columns),
-                    packing,
-                    JOINT,
-                )
+                    acc, x_row_scales_ptr, scales_ptr, global_ptr, (group, rows, columns), packing,
+                    GLOBAL, JOINT,
+                )  # fmt: skip
         if xa is not None and not LORA_IN_LOOP:
             acc = add_lora(acc, lora[0], lora[1], R, LOOP == "dequant")
             if APART:

@@ -3,16 +3,15 @@
 import triton
 import triton.language as tl
 
+from compat._backends.kernels.decoders import global_factors, open_scales
 from compat._backends.kernels.loaders import (
     load_row_factors,
     load_rows,
     load_weight,
     open_weight,
 )
-from compat._quant.formats import FORMATS
 
 _BLOCK_R = tl.constexpr(16)
-_NVFP4_MAX = tl.constexpr(FORMATS["nvfp4"].scaled_max)
 
 
 @triton.jit
@@ -58,17 +57,22 @@ def block_scaled_mainloop(
     loaders: tl.tuple,
     scales: tl.tuple,
     packing: tl.tuple,
+    K: tl.tensor,
     SCALE: tl.constexpr,
     PER_BYTE: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """`acc += a @ b` on qdata. `scales` has the like loaders of the blocks' scales."""
+    """`acc += a @ b` on qdata. `scales` has the like loaders of the blocks' scales.
+
+    K is the number of bytes in a row of a, which is FP8 if the scales are E8M0, and else FP4.
+    """
+    A_BYTES: tl.constexpr = BLOCK_K if SCALE == "e8m0" else BLOCK_K // 2
     BYTES: tl.constexpr = BLOCK_K // PER_BYTE
     BLOCKS: tl.constexpr = BLOCK_K // SCALE_BLOCK
-    _, line_bytes, blocks = packing
+    _, line_bytes, blocks, _ = packing
     for step in range(tl.cdiv(line_bytes, BYTES)):
-        a = load_rows(loaders[0], step * BYTES, line_bytes, BYTES)
+        a = load_rows(loaders[0], step * A_BYTES, K, A_BYTES)
         b = load_weight(loaders[1], step * BYTES, line_bytes, BYTES, True)
         a_scale = load_rows(scales[0], step * BLOCKS, blocks, BLOCKS)
         b_scale = load_weight(scales[1], step * BLOCKS, blocks, BLOCKS, False).T
@@ -81,22 +85,26 @@ def rescale(
     acc: tl.tensor,
     x_row_scales_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    amax_ptr: tl.tensor,
+    global_ptr: tl.tensor,
     tile: tl.tuple,
     packing: tl.tuple,
+    GLOBAL: tl.constexpr,
     JOINT: tl.constexpr,
 ) -> tl.tensor:
     """Applies the scales that hold all along K: x's, and the weight's by line or its global one."""
     BLOCK_N: tl.constexpr = acc.shape[1] // 2 if JOINT else acc.shape[1]
     group, rows, columns = tile
-    row_scales = load_row_factors(x_row_scales_ptr, rows, acc.shape[0])
-    if amax_ptr is None:
+    acc *= load_row_factors(x_row_scales_ptr, rows, acc.shape[0])
+    if global_ptr is not None:
+        local_n = tl.arange(0, acc.shape[1])[None, :]
+        offs_line = columns[0] + local_n % BLOCK_N + local_n // BLOCK_N * columns[1]
+        scales = open_scales(scales_ptr, global_ptr, group, packing, GLOBAL)
+        acc *= global_factors(scales, offs_line)
+    elif scales_ptr is not None:
         scales = open_weight(
             scales_ptr, None, group, columns, (packing[0], 0, 1), BLOCK_N, True, JOINT
         )
-        acc = acc * row_scales * load_weight(scales, 0, 1, 1, False)
-    else:
-        acc *= row_scales * (tl.load(amax_ptr + group) * (1 / _NVFP4_MAX))
+        acc *= load_weight(scales, 0, 1, 1, False)
     return acc
 
 
@@ -128,7 +136,8 @@ def _dot_scaled(
     SCALE: tl.constexpr,
 ) -> tl.tensor:
     if SCALE == "e8m0":
-        acc = tl.dot_scaled(a, a_scale, "e4m3", b, b_scale, "e4m3", acc)
+        ELEMENT: tl.constexpr = "e4m3" if b.shape[0] == a.shape[1] else "e2m1"
+        acc = tl.dot_scaled(a, a_scale, "e4m3", b, b_scale, ELEMENT, acc)
     else:
         a_scale = a_scale.to(tl.float8e4nv, bitcast=True)
         b_scale = b_scale.to(tl.float8e4nv, bitcast=True)

@@ -31,6 +31,7 @@ class Packing(NamedTuple):
     format: Format
     line_bytes: int
     blocks: int  # scales in a line
+    global_scales: int = 0  # of a matrix: two if gate's and up's are apart
 
 
 class Layout(NamedTuple):
@@ -65,6 +66,12 @@ class Layout(NamedTuple):
     def mT(self) -> "Layout":
         stride_e, stride_k, stride_n = self.strides
         return self._replace(k=self.n, n=self.k, strides=(stride_e, stride_n, stride_k))
+
+    @property
+    def packed_sizes(self) -> tuple[int, ...]:
+        """A kernel's `packing`: the number of lines, and then the sizes in `Packing`."""
+        assert self.packing
+        return (self.n if self.k_last else self.k, *self.packing[1:])
 
     @property
     def is_dense(self) -> bool:

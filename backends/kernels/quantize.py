@@ -9,8 +9,9 @@ from compat._backends.kernels.configs import for_quantize
 from compat._backends.kernels.launch import Launch
 from compat._backends.kernels.loaders import arange64
 from compat._backends.kernels.operands import Packing
+from compat._backends.kernels.scheduler import group_of_rows
 from compat._quant import reference
-from compat._quant.formats import ELEMENTS
+from compat._quant.formats import ELEMENTS, WEIGHT_FORMATS
 
 MAX_ROW_LENGTH = 2**15  # that one program can hold in its registers
 _E4M3_MAX = tl.constexpr(ELEMENTS["e4m3"].max)
@@ -20,34 +21,46 @@ _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 class QuantizeRows:
-    """Quantizes `[M,K]` to the format and padded length of a weight's lines, with zeros past K."""
+    """Quantizes `[M,K]` for a GEMM with such a weight: as long as its lines, with zeros past K."""
 
-    def __init__(self, device: torch.device, k: int, packing: Packing) -> None:
-        format, row_bytes, blocks = self._packing = packing
-        config = for_quantize(row_bytes * format.elements_per_byte)
-        sizes = {"K": k, "row_bytes": row_bytes, "blocks": blocks}
+    def __init__(self, device: torch.device, groups: int, k: int, packing: Packing) -> None:
+        format, line_bytes, self._blocks, _ = packing
+        length = line_bytes * format.elements_per_byte
+        self._format = format = WEIGHT_FORMATS[format.x_format] if format.x_format else format
+        self.row_bytes, config = length // format.elements_per_byte, for_quantize(length)
+        sizes = {"E": groups, "K": k, "row_bytes": self.row_bytes, "blocks": self._blocks}
         scaling = {"SCALE": format.scale, "SCALED_MAX": format.scaled_max}
         self._launch = Launch(_quantize_rows_kernel, config, device, None, **sizes, **scaling)
         self._dtype = reference.FP8_DTYPES.get(format.element, torch.uint8)
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def __call__(
+        self,
+        x: Tensor,  # [M,K], or [T,K] with `token_ids`
+        offs: Tensor,  # [E]
+        token_ids: Tensor | None = None,  # [M]
+        factors: Tensor | None = None,  # [E,K], by which each group's rows are multiplied first
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The qdata, the blocks' scales (MXFP8 and NVFP4) and the rows' (FP8 and NVFP4)."""
-        M, (format, row_bytes, blocks) = x.shape[0], self._packing
-        qdata, block_scales = x.new_empty(M, row_bytes, dtype=self._dtype), None
+        M, format = (x if token_ids is None else token_ids).shape[0], self._format
+        qdata, block_scales = x.new_empty(M, self.row_bytes, dtype=self._dtype), None
         if not format.has_fnuz_variant:
-            block_scales = x.new_empty(M, blocks, dtype=torch.uint8)
+            block_scales = x.new_empty(M, self._blocks, dtype=torch.uint8)
         row_scales = None if format.scale == "e8m0" else x.new_empty(M, dtype=torch.float32)
-        self._launch(x, qdata, block_scales, row_scales, M)
+        self._launch(x, offs, token_ids, factors, qdata, block_scales, row_scales, M)
         return qdata, block_scales, row_scales
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit(do_not_specialize=["M", "E"], do_not_specialize_on_alignment=["offs_ptr"])
 def _quantize_rows_kernel(
     x_ptr: tl.tensor,
+    offs_ptr: tl.tensor,
+    token_ids_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
     qdata_ptr: tl.tensor,
     block_scales_ptr: tl.tensor,
     row_scales_ptr: tl.tensor,
     M: tl.int32,
+    E: tl.int32,
     K: tl.int32,
     row_bytes: tl.int32,
     blocks: tl.int32,
@@ -56,10 +69,17 @@ def _quantize_rows_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    for tile in range(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.num_programs(0)):
+    used = tl.minimum(tl.maximum(tl.load(offs_ptr + E - 1), 0), M).to(tl.int32)
+    for tile in range(tl.program_id(0), tl.cdiv(used, BLOCK_M), tl.num_programs(0)):
         offs_m, offs_k = arange64(tile * BLOCK_M, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
-        mask_m = offs_m < M
-        x = tl.load(x_ptr + offs_m * K + offs_k, mask_m & (offs_k < K), 0).to(tl.float32)
+        mask_m, offs_x = offs_m < used, offs_m
+        if token_ids_ptr is not None:
+            offs_x = tl.load(token_ids_ptr + offs_m, mask_m, 0).to(tl.int64)
+        x = tl.load(x_ptr + offs_x * K + offs_k, mask_m & (offs_k < K), 0).to(tl.float32)
+        if factors_ptr is not None:
+            x *= tl.load(
+                factors_ptr + group_of_rows(offs_ptr, offs_m, E) * K + offs_k, offs_k < K, 0
+            )
         if row_scales_ptr is not None:
             amax, is_finite = _amax(x)
             row_multiplier = _multiplier(amax, SCALED_MAX)

@@ -47,6 +47,17 @@ def group_rows(
 
 
 @triton.jit
+def group_of_rows(offs_ptr: tl.tensor, offs_m: tl.tensor, E: tl.tensor) -> tl.tensor:
+    """By binary search. Rows after the last group get the last."""
+    group, count = tl.zeros(offs_m.shape, tl.int32), E
+    while count > 1:
+        half = count // 2
+        group += tl.where(tl.load(offs_ptr + group + half - 1) <= offs_m, half, 0)
+        count -= half
+    return group
+
+
+@triton.jit
 def count_tiles(
     offs_ptr: tl.tensor,
     E: tl.tensor,
@@ -55,9 +66,17 @@ def count_tiles(
     BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    group_begin: tl.tensor = None,
+    group_end: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """How many tiles each group has in an `[M,N]` output, and their cumulative sum."""
-    _, sizes = group_rows(offs_ptr, tl.arange(0, BLOCK_E), E, M)
+    """How many tiles each group has in an `[M,N]` output, and their cumulative sum.
+
+    With a range of groups, the others have none.
+    """
+    offs_e = tl.arange(0, BLOCK_E)
+    _, sizes = group_rows(offs_ptr, offs_e, E, M)
+    if group_begin is not None:
+        sizes = tl.where((offs_e >= group_begin) & (offs_e < group_end), sizes, 0)
     counts = tl.cdiv(sizes, BLOCK_M) * tl.cdiv(N, BLOCK_N)
     return counts, tl.cumsum(counts, 0)
 

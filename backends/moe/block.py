@@ -124,8 +124,7 @@ def _check_and_prepare(x: Tensor, experts: Experts, backend: str) -> tuple[Check
         if len(_checked) >= _MAX_CHECKED:
             _checked.clear()
         pairs = zip(_tensors(experts), _tensors(prepared), strict=True)
-        is_prepared = all(old is new and not isinstance(old, QuantizedWeight) for old, new in pairs)
-        _checked[key] = checked._replace(is_prepared=is_prepared)
+        _checked[key] = checked._replace(is_prepared=all(old is new for old, new in pairs))
     return checked, prepared
 
 
@@ -145,7 +144,9 @@ def _key(x: Tensor, experts: Experts, backend: str) -> Hashable:
         return None
     layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
     if QuantizedWeight in types:
-        layouts += [getattr(tensor, "_format", None) for tensor in tensors]
+        layouts += [
+            type(t) is QuantizedWeight and (t._format, t._k_last, t.requires_grad) for t in tensors
+        ]
     kind = "cuda" if x.is_cuda else x.device.type
     autocast = not x.is_meta and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
     return (act.pairing, experts.is_transposed, backend, x.dtype, kind, autocast, *layouts)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from compat._backends.activations import Activation
 from compat._backends.kernels.activation_grad import ActivationGrad
-from compat._backends.kernels.configs import FEW_ROWS, MAX_ONE_PASS_RANK, TMA_ALIGNMENT
+from compat._backends.kernels.configs import FEW_ROWS, MANY_ROWS, MAX_ONE_PASS_RANK, TMA_ALIGNMENT
 from compat._backends.kernels.gemm import Gemm
 from compat._backends.kernels.launch import planned
 from compat._backends.kernels.operands import Layout, Weight
@@ -57,6 +57,7 @@ class Plan:
         top_k: int,
         is_pair: bool,
         few_rows: bool,
+        many_rows: bool,
     ) -> None:
         (up, up_grad), (down, down_grad) = weights
         up_a, up_b, down_a, down_b = (factor and factor.param for factor in lora)
@@ -64,7 +65,7 @@ class Plan:
         self.hidden, self.inner, self.width = H, down.k, up.n * (2 if is_pair else 1)
         x, hidden, preact = (Layout.of_rows(n, dtype) for n in (H, self.inner, self.width))
 
-        gemm = partial(Gemm, device, few_rows=few_rows)
+        gemm = partial(Gemm, device, few_rows=few_rows, many_rows=many_rows)
         self.up = gemm(x, up, up_b, activation, is_pair=is_pair, may_gather=routes)
         self.down = gemm(hidden, down, down_b, zeroes_unused=not routes)
         self.down_dgrad = gemm(x, down.mT, down_a and down_a.mT)
@@ -109,10 +110,15 @@ def plan_for(
             (gate_layout, first), (up_layout, second) = map(as_operand, copies)
         assert gate_layout == up_layout
     # A plain weight has one config for any number of tokens, so that a new one compiles nothing.
-    few_rows = up_layout.packing is not None and rows <= FEW_ROWS * up_layout.groups
+    few_rows = many_rows = False
+    if up_layout.packing or down_layout.packing:
+        few_rows, many_rows = (
+            rows <= FEW_ROWS * up_layout.groups,
+            rows >= MANY_ROWS * up_layout.groups,
+        )
     plan = _plan(
         x.get_device(), x.dtype, (up_layout, down_layout, *lora), opts.is_transposed,
-        opts.activation, top_k, gate is not None, few_rows, *specialization,
+        opts.activation, top_k, gate is not None, few_rows, many_rows, *specialization,
     )  # fmt: skip
     return plan, first, second, last
 
@@ -131,6 +137,7 @@ def _plan(
     top_k: int,
     is_pair: bool,
     few_rows: bool,
+    many_rows: bool,
     *_specialization: Hashable,
 ) -> Plan:
     def matrices(fields: Sequence[Any]) -> Matrices:
@@ -139,4 +146,6 @@ def _plan(
         return Matrices(param, grad) if is_transposed else Matrices(param.mT, grad.mT)
 
     weights, lora = list(map(matrices, layouts[:2])), [f and matrices(f) for f in layouts[2:]]
-    return Plan(device_at(index), dtype, weights, lora, activation, top_k, is_pair, few_rows)
+    return Plan(
+        device_at(index), dtype, weights, lora, activation, top_k, is_pair, few_rows, many_rows
+    )

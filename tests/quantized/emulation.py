@@ -1,17 +1,22 @@
-"""The block-scaled matrix instructions, for a Hopper GPU. Triton emulates only MXFP8's."""
+"""The block-scaled matrix instructions, for a Hopper GPU. Triton emulates only E8M0 scales."""
 
 import triton
 import triton.language as tl
 
-from compat._backends.kernels.dequant import _decode_nvfp4
+from compat._backends.kernels.decoders import decode
+from compat._backends.kernels.mainloops import _dot_scaled
+
+
+@triton.jit
+def _nvfp4(qdata, scales):
+    factors = scales.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    return decode(qdata, factors, tl.bfloat16, "e2m1", True)
 
 
 @triton.jit
 def dot_scaled(a, a_scale, b, b_scale, acc, SCALE: tl.constexpr):
     if SCALE == "e8m0":
-        acc = tl.dot_scaled(a, a_scale, "e4m3", b, b_scale, "e4m3", acc)
+        acc = _dot_scaled(a, a_scale, b, b_scale, acc, SCALE)
     else:
-        left = _decode_nvfp4(a, a_scale, tl.bfloat16, True) * 256
-        right = _decode_nvfp4(b.T, b_scale, tl.bfloat16, True) * 256
-        acc = tl.dot(left, right.T, acc)
+        acc = tl.dot(_nvfp4(a, a_scale), _nvfp4(b.T, b_scale).T, acc)
     return tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)  # as `MUST_WAIT`

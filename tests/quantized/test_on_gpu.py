@@ -23,17 +23,18 @@ def test_the_gpu_quantizes_as_the_cpu_does(format):
     assert same_bytes(on_cpu.cuda(), on_cpu)
 
 
+@pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4"])
 @pytest.mark.parametrize("k", [7, 2880, 14336])
 def test_rows_are_quantized_as_weights_are(format, k):
     from compat._backends.kernels.operands import Packing
     from compat._backends.kernels.quantize import QuantizeRows
 
     x = uneven(1, k, 37, device="cuda")[0].T.contiguous()
-    x[3] = 0
+    x[3], offs = 0, torch.tensor([37], device="cuda")
     packed = compat.quantize(x[:, :, None], format)._packed
     qdata, scales = packed.qdata, packed.scales
     packing = Packing(packed.format, qdata.shape[2], scales.shape[1])
-    rows, block_scales, row_scales = QuantizeRows(x.device, k, packing)(x)
+    rows, block_scales, row_scales = QuantizeRows(x.device, 1, k, packing)(x, offs)
     ours = rows, row_scales[:, None] if format == "fp8" else block_scales
     assert torch.equal(ours[0].view(torch.uint8), qdata[:, 0].view(torch.uint8))
     assert torch.equal(ours[1], scales[..., 0])
@@ -53,7 +54,7 @@ def test_the_weight_is_never_expanded_whole(auto, backend):
     )
 
 
-@pytest.mark.parametrize("rows", [24, 500])
+@pytest.mark.parametrize("rows", [24, 200, 500])
 def test_a_full_gpu_gives_the_same_bits_every_time(auto, rows):
     """A race between a step's decoding and the last one's MMA shows only under load."""
     x, weight, offs, _ = operands = auto.operands([rows] * 32, 2048, 1536, bias=False)

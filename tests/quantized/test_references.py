@@ -1,5 +1,7 @@
 """Our bytes against torchao's and TE's own quantizers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -17,7 +19,7 @@ def ours(format, dtype):
     weight[0, :32, 5] = 0
     made = compat.quantize(weight, format)
     qdata, scales, *_ = made._packed
-    qdata = qdata.view(torch.uint8)[..., : 208 if format == "nvfp4" else 416]
+    qdata = qdata.view(torch.uint8)[..., : 208 if format.endswith("4") else 416]
     return zip(weight.mT.contiguous(), qdata, scales.mT, values(made).mT, strict=True)
 
 
@@ -26,10 +28,12 @@ def same(ours, theirs):
 
 
 @dtypes
-def test_mxfp8_is_torchaos(dtype):
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_mx_is_torchaos(format, dtype):
     mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
-    for matrix, qdata, scales, exact in ours("mxfp8", dtype):
-        theirs = mx.MXTensor.to_mx(matrix, torch.float8_e4m3fn, 32, mx.ScaleCalculationMode.RCEIL)
+    for matrix, qdata, scales, exact in ours(format, dtype):
+        element = torch.float8_e4m3fn if format == "mxfp8" else torch.float4_e2m1fn_x2
+        theirs = mx.MXTensor.to_mx(matrix, element, 32, mx.ScaleCalculationMode.RCEIL)
         assert same(qdata, theirs.qdata)
         assert same(scales, theirs.scale)
         assert torch.equal(exact, theirs.dequantize(torch.float32).double())
@@ -42,6 +46,20 @@ def test_fp8_is_torchaos(dtype):
         multiplier = rules.amax_to_scale(matrix.abs().amax(1, keepdim=True), torch.float8_e4m3fn)
         assert same(qdata, rules.to_fp8_saturated(matrix.float() * multiplier, torch.float8_e4m3fn))
         assert torch.equal(scales, 1 / multiplier)
+
+
+def test_fp8_block_is_transformers():
+    name = "transformers.integrations.finegrained_fp8.Fp8Quantize"
+    config = pytest.importorskip("transformers").FineGrainedFP8Config()
+    if not (operation := compat.resolve(name, None)):
+        pytest.skip("needs transformers 5")
+    weight = uneven(1, 384, 256, dtype=torch.float32)
+    theirs = operation(SimpleNamespace(quantization_config=config)).convert(
+        {"w.weight": [weight[0].T]}
+    )
+    qdata, scales, *_ = compat.quantize(weight, "fp8_block")._packed
+    torch.testing.assert_close(scales[0].T[::128], theirs["w.weight_scale_inv"])
+    assert (qdata[0].float() != theirs["w.weight"].float()).float().mean() < 1e-4  # its own ties
 
 
 def test_nvfp4_is_torchaos_but_for_its_floor_on_scales():

@@ -17,10 +17,11 @@ from compat._backends.moe.block import run_block
 from compat._backends.moe.operands import Experts, Projection
 from compat._backends.problem import device_at
 from compat._backends.quantized.operand import as_operand
-from compat._quant.formats import WEIGHT_FORMATS
+from compat._backends.quantized.weight import quantized_as
+from compat._quant.formats import FORMATS, WEIGHT_FORMATS
 
 HALVES = (torch.bfloat16, torch.float16)
-FEW_ROWS, MANY_ROWS = 16, 2**15
+FEW_ROWS, SOME_ROWS, MANY_ROWS = 16, 512, 2**15
 MANY_GROUPS = 512
 # K and N: whole vectors in each size that a tile is cut to; aligned for TMA alone; not aligned.
 SIZES = (*product((64, 128, 256), repeat=2), (136, 136), (63, 63), (255, 255), (1, 1))
@@ -75,8 +76,21 @@ def quantized(groups, k, n, format, dtype):
 def quantized_gemms():
     for format, dtype, (k, n) in product(WEIGHT_FORMATS, HALVES, [(256, 256), (255, 255)]):
         weight = quantized(4, k, n, format, dtype)
-        for rows, bias in product((MANY_ROWS, FEW_ROWS), (None, torch.empty(4, n, dtype=dtype))):
+        for rows, bias in product(
+            (MANY_ROWS, SOME_ROWS, FEW_ROWS), (None, torch.empty(4, n, dtype=dtype))
+        ):
             gemm_step(trained(rows, k, dtype=dtype), weight, bias)
+
+
+def quantized_variants():
+    """Other libraries' scales, and the FP8 dgrad, whose gradient's rows are quantized whole."""
+    formats = [FORMATS["nvfp4_factor"], FORMATS["nvfp4_divisor"]]
+    formats += [FORMATS["int4"]._replace(scale=scale) for scale in ("float16", "float32")]
+    weights = [quantized_as(torch.zeros(4, 256, 256), format, halves=True) for format in formats]
+    for n in (128, 4096, 2**15):
+        weights.append(compat.quantize(torch.zeros(2, 256, n), "fp8", fp8_dgrad=True))
+    for weight, rows in product(weights, (SOME_ROWS * 4, FEW_ROWS)):
+        gemm_step(trained(rows, 256, dtype=torch.bfloat16), weight)
 
 
 def quantized_rows():
@@ -149,7 +163,7 @@ def accumulating_wgrads():
 def quantized_blocks():
     for act, dtype in zip(ACTIVATIONS, cycle(HALVES)):
         block_step(act, dtype, 0, False, format="fp8")
-    for format, tokens, is_transposed in product(WEIGHT_FORMATS, (1024, 2), (False, True)):
+    for format, tokens, is_transposed in product(WEIGHT_FORMATS, (1024, 64, 2), (False, True)):
         block_step(ACTIVATIONS[0], torch.bfloat16, 16, is_transposed, format=format, tokens=tokens)
 
 
@@ -171,6 +185,7 @@ CASES = (
     gemms_in_tf32,
     gemms_of_views,
     quantized_gemms,
+    quantized_variants,
     quantized_rows,
     blocks,
     public_ops,

@@ -24,6 +24,7 @@ def _has_fp8(gpu):
 # By the start of a name. Whatever is not here must be compiled for every target.
 _ONLY_WHERE = {
     "quantize.": _has_fp8,
+    "configs.TRANSPOSE": _has_fp8,
     "dense_lora.": adapter_kernels_are_faster,
     "configs.DENSE_LORA": adapter_kernels_are_faster,
 }

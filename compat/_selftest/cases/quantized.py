@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import compat
+from compat._backends.kernels.configs import MANY_ROWS
 from compat._backends.problem import gpu_of
 from compat._quant.formats import WEIGHT_FORMATS
 from compat._selftest.cases.grouped_gemm import (
@@ -128,7 +129,7 @@ def small_sizes(run: Runner, size: tuple[int, int]) -> None:
 
 
 @QUANTIZED.case(
-    rows={"few rows": GROUPS, "many rows": [300, 0, 51, 1, 513]},
+    rows={"few rows": GROUPS, "more rows": [300, 0, 51, 1, 513], "many rows": [900, 0, 113]},
     size=[(2880, 2880), (2688, 1856), (1856, 2688)],
 )
 def real_sizes(run: Runner, rows: list[int], size: tuple[int, int]) -> None:
@@ -140,6 +141,11 @@ def real_sizes(run: Runner, rows: list[int], size: tuple[int, int]) -> None:
 def groups_of_several_tiles_twice_and_with_no_bias(run: Runner) -> None:
     for sizes in ([150, 0, 70], [1, 219, 0]):  # the second repeats the first one's launch
         run.check(*run.operands(sizes, 48, 32, bias=False))
+
+
+@QUANTIZED.case()
+def groups_large_enough_to_decode_the_weight_first(run: Runner) -> None:
+    run.check(*run.operands([MANY_ROWS * 2 - 13, 13], 40, 24, unused=3))
 
 
 @QUANTIZED.case(
