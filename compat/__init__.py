@@ -44,6 +44,7 @@ _EXPORTS = {
     "_backends.moe.api": ["grouped_mlp", "moe_mlp"],
     "_backends.te_linear": ["use_te"],
     "_backends.integrations.experts": ["use_experts"],
+    "_backends.integrations.transformers.quantizers": ["install_quantizers"],
     "_backends.lora.patching": ["apply_lora", "remove_lora"],
     "_backends.lora.merging": ["merge_lora", "unmerge_lora"],
     "_backends.lora.switching": ["set_adapter", "disable_adapters"],
@@ -62,6 +63,9 @@ if _TYPE_CHECKING:
     from compat._backends.integrations.experts import use_experts as use_experts
     from compat._backends.integrations.peft.register import (
         register_peft_layers as register_peft_layers,
+    )
+    from compat._backends.integrations.transformers.quantizers import (
+        install_quantizers as install_quantizers,
     )
     from compat._backends.lora.io.exporting import export_adapter as export_adapter
     from compat._backends.lora.io.loading import load_adapter as load_adapter
