@@ -24,6 +24,8 @@ from compat._backends.lora.sites import Site
 from compat._backends.lora.switching import activate, remove_unused_hooks, unfreeze_base
 from compat._backends.lora.update import Update
 from compat._backends.quantized.weight import QuantizedWeight
+from compat._checkpoint.source_weights import KeptScales, source_weight
+from compat._quant.stacks import Stack
 from compat._te.tensors import dequantize
 from compat._te.weights import KeptWeight, values_of, write_weight
 from compat._utils.distributed import is_sharded, reshard
@@ -55,8 +57,9 @@ def merge_lora(
 ) -> MergeReport:
     """Add the active adapters' updates to their weights, rounding once, and remove the adapters.
 
-    A quantized weight becomes a plain one, unless `requantize` is set. With `reversible`, the old
-    bytes are kept on the CPU for `unmerge_lora`. Every layer is checked first.
+    A quantized weight becomes a plain one, unless `requantize` is set. That also rounds the dense
+    weights that a published checkpoint quantizes. With `reversible`, the old bytes are kept on the
+    CPU for `unmerge_lora`. Every layer is checked first.
     """
     plan = _plan_merge(model)
     originals = {
@@ -214,11 +217,18 @@ def merge_site(site: Site, updates: Sequence[Update], requantize: bool) -> list[
     for name, expert, delta in _deltas(site, updates):
         weight = getattr(site.module, name)
         exact = _values(weight, expert, delta.dtype).add_(delta)
+        source = source_weight(site.module, name) if requantize else None
+        # Rounded as the model's checkpoint has it, so that it can be saved in that layout.
+        matrices = source.requantized(weight, expert, exact) if source else None
+        stack = Stack.of_experts([matrices]) if matrices else None
         if expert is None:
-            write_weight(site.module, name, exact.to(weight.dtype), requantize)
+            values = stack.read()[0].to(weight.device) if stack else exact
+            write_weight(site.module, name, values.to(weight.dtype), requantize)
             merged = getattr(site.module, name)
+        elif stack and isinstance(merged, QuantizedWeight):
+            stack.fill(merged._packed.experts(slice(expert, expert + 1)), merged._k_last)
         else:
-            merged[expert : expert + 1].copy_(exact[None])
+            merged[expert : expert + 1].copy_(stack.read() if stack else exact[None])
         error = _values(merged, expert, delta.dtype).sub_(exact)
         norms.append(_Norms(float(error.norm()), float(delta.norm())))
     if is_quantized:
@@ -273,13 +283,15 @@ class KeptPacked:
         layer._parameters[self._name] = nn.Parameter(weight, requires_grad=False)
 
 
-Backup = KeptWeight | KeptPacked
+Backup = KeptWeight | KeptPacked | KeptScales
 
 
 @torch.no_grad()
 def back_up(site: Site) -> list[Backup]:
     backup_class = KeptPacked if isinstance(site.weights[0], QuantizedWeight) else KeptWeight
-    return [backup_class(site.module, name) for name in site.weight_names]
+    published = [name for name in site.weight_names if source_weight(site.module, name)]
+    scales = [KeptScales(site.module, name) for name in published]
+    return [*(backup_class(site.module, name) for name in site.weight_names), *scales]
 
 
 @dataclass

@@ -218,9 +218,17 @@ class _Conversions:
         _check_numbers(name, sources, target.shape)
         sources = [source._replace(entry=_in_dtype_of(target, source.entry)) for source in sources]
         likes = self._dry_run(name, sources)
-        if experts := self._by_expert(sources):
+        converter = self._converters[sources[0].pattern]
+        if experts := _by_expert(converter, sources):
             stack = Stack.of_experts([[source.entry for source in expert] for expert in experts])
             return {name: stack}, [source.key for expert in experts for source in expert]
+        if _only_transposes(converter) and target.ndim == 3:
+            stack, checks = (
+                Stack.of(sources[0].entry),
+                getattr(converter.operations[0], "check_dims", False),
+            )
+            is_right = checks and stack.shape == target.shape
+            return {name: stack if is_right else stack.flipped()}, [sources[0].key]
         return {
             made: Lazy(tuple(like.shape), like.dtype, partial(self._read, name, sources, made))
             for made, like in likes.items()
@@ -246,20 +254,6 @@ class _Conversions:
                 )
         return likes
 
-    def _by_expert(self, sources: list[_Source]) -> list[tuple[_Source, ...]] | None:
-        """Each expert's matrices, if the conversion only stacks them."""
-        converter = self._converters[sources[0].pattern]
-        steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
-        if steps not in (_STACK, _STACK_GATE_AND_UP) or len(sources[0].entry.shape) != 2:
-            return None
-        lists = [[s for s in sources if s.pattern == name] for name in converter.source_patterns]
-        is_regular = (
-            len(lists) == len(steps)
-            and all(lists)
-            and len({alike[0].entry.shape for alike in lists}) == 1
-        )
-        return list(zip(*lists, strict=True)) if is_regular else None
-
     def _read(self, name: str, sources: list[_Source], made: str) -> Tensor:
         return self._run(name, sources, lambda entry: entry.read())[made]
 
@@ -272,6 +266,21 @@ class _Conversions:
         made = converter.convert(name, model=self._model, config=self._model.config)
         made = made[0] if isinstance(made, tuple) else made  # 5.0 adds its errors
         return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+
+def _by_expert(converter: Any, sources: list[_Source]) -> list[tuple[_Source, ...]] | None:
+    """Each expert's matrices, if the conversion only stacks them."""
+    steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
+    lists = [[s for s in sources if s.pattern == name] for name in converter.source_patterns]
+    shapes = {source.entry.shape for source in sources}
+    is_regular = len(lists) == len(steps) and all(lists) and [*map(len, shapes)] == [2]
+    is_stacked = is_regular and steps in (_STACK, _STACK_GATE_AND_UP)
+    return list(zip(*lists, strict=True)) if is_stacked else None
+
+
+def _only_transposes(converter: Any) -> bool:
+    first, *others = converter.operations
+    return not others and type(first).__name__ == "Transpose" and {first.dim0, first.dim1} == {1, 2}
 
 
 def _natural_order(key: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import repeat
 
@@ -26,6 +26,7 @@ class Stack(Lazy):
     entries: Sequence[Entry]  # all that the checkpoint holds of it
     halves: bool  # whether gate and up are stored apart
     experts: _Experts
+    is_flipped: bool = False  # whether the checkpoint holds its `mT`
 
     @classmethod
     def of(cls, entry: Entry) -> "Stack":
@@ -58,6 +59,19 @@ class Stack(Lazy):
         read = partial(_values, experts, range(shape[0]), shape, dtype)
         return cls(shape, dtype, read, entries=entries, halves=count == 2, experts=experts)
 
+    def flipped(self) -> "Stack":
+        """Its `mT`, if each expert is one matrix."""
+        count, rows, columns = self.shape
+
+        def experts(which: range) -> Iterator[Sequence[Entry]]:
+            return ([transposed(matrix)] for (matrix,) in self.experts(which))
+
+        shape = (count, columns, rows)
+        read = partial(_values, experts, range(count), shape, self.dtype)
+        return replace(
+            self, shape=shape, read=read, identity=None, experts=experts, is_flipped=True
+        )
+
     @property
     def is_quantized(self) -> bool:
         return any(isinstance(entry, Quantized) for entry in self.entries)
@@ -78,7 +92,9 @@ class Stack(Lazy):
     def k_last(self) -> bool | None:
         """Whether its blocks lie along the last axis. None if it is plain."""
         first = self.entries[0]
-        return not first.is_swapped if isinstance(first, Quantized) else None
+        if not isinstance(first, Quantized):
+            return None
+        return first.is_swapped == (self.is_flipped and not _has_square_blocks(first))
 
     @property
     def parts(self) -> list[Lazy]:
@@ -105,6 +121,20 @@ class Stack(Lazy):
                 "load them with from_pretrained under compat.install_quantizers().",
                 stacklevel=1,
             )
+
+
+def transposed(matrix: Entry) -> Entry:
+    """Square blocks of FP8 are the transpose's too, so they stay along its last axis."""
+    if not isinstance(matrix, Quantized):
+        return matrix.viewed(torch.t)
+    if _has_square_blocks(matrix):
+        return replace(matrix, shape=matrix.shape[::-1], rowwise=matrix.layout.transposed())
+    return replace(matrix, shape=matrix.shape[::-1], is_swapped=not matrix.is_swapped)
+
+
+def _has_square_blocks(entry: Quantized) -> bool:
+    rows, columns = entry.format.block or (1, 1)
+    return rows == columns and entry.format.has_fnuz_variant and entry.rowwise is not None
 
 
 def _weight_format(entry: Entry) -> Format | None:

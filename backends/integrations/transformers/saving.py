@@ -1,24 +1,61 @@
-"""`save_pretrained` of a model with quantized experts."""
+"""`save_pretrained` of a model with quantized experts, and `load_state_dict` of what it wrote."""
 
+import copy
+import inspect
+import json
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from compat._backends.quantized.weight import QuantizedWeight
+from compat._checkpoint.hub_layout import by_model_keys
+from compat._checkpoint.io.entries import under
+from compat._checkpoint.io.opening import Opened
+from compat._checkpoint.io.published import with_scales_applied
+from compat._checkpoint.io.quantization_config import CONFIG, KEY, MODELOPT_CONFIG
+from compat._checkpoint.io.shards import write_folder
+from compat._checkpoint.keys import is_adapter
+from compat._checkpoint.source_layout import Contents, SourceLayout, State
+from compat._quant.stacks import Stack
+from compat._registry.symbols import resolve
 from compat._te.weights import dequantize_to_cpu
+from compat._utils.distributed import is_sharded, reshard
+from compat._utils.errors import Unsupported
 from compat._utils.handle import set_attribute
-from compat._utils.modules import (
-    is_quantized_weight,
-    unwrapped,
-)
+from compat._utils.lazy import Lazy
+from compat._utils.modules import is_quantized_weight, unwrapped, without_wrappers
+
+_SOURCE = "_compat_source_layout"
+_QUANTIZATION_FIELDS = (KEY, "expert_dtype")  # DeepSeek V4 has the second beside the first
+# Fields of a config that Trainer sets, and that no other field restates under an older name.
+_PLAIN_FIELDS = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id", "architectures")
 
 
 def save_as_values(model: nn.Module, restore: ExitStack) -> None:
-    for module in unwrapped(model).modules():
-        if hasattr(type(module), "base_model_prefix"):  # not PEFT's model, which saves adapters
+    for module in _savers(unwrapped(model)):
+        if _SOURCE not in vars(module):
             save = partial(_save_values, module, module.save_pretrained)
             restore.callback(set_attribute(module, "save_pretrained", save))
+
+
+def keep_source_layout(model: nn.Module, opened: Opened) -> None:
+    """Make a model that has just been loaded from this checkpoint save in its layout."""
+    for module in _savers(model):  # an inner model has other keys, and saves its values
+        vars(module)[_SOURCE] = (
+            SourceLayout.of(model, opened) if module is model else SourceLayout()
+        )
+        vars(module)["save_pretrained"] = partial(_save_pretrained, module)
+    model.register_load_state_dict_pre_hook(_convert_saved)
+
+
+def _savers(model: nn.Module) -> list[Any]:
+    """transformers' models, and not PEFT's, which saves adapters."""
+    return [module for module in model.modules() if hasattr(type(module), "base_model_prefix")]
 
 
 def _save_values(
@@ -28,3 +65,169 @@ def _save_values(
     state = model.state_dict() if state_dict is None else state_dict
     plain = {key: dequantize_to_cpu(v) if is_quantized_weight(v) else v for key, v in state.items()}
     return save(*args, state_dict=plain, **options)
+
+
+def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """In place of transformers' own, which needs all of the file's tensors in memory at once."""
+    save = type(model).save_pretrained
+    if getattr(model, "_hf_peft_config_loaded", False):  # it saves only the adapter
+        return save(model, *args, **kwargs)
+    call = inspect.signature(resolve("transformers.PreTrainedModel").save_pretrained)
+    bound = call.bind(model, *args, **kwargs)
+    bound.apply_defaults()
+    options = bound.arguments
+    if options["push_to_hub"]:
+        raise Unsupported("This model cannot be saved with push_to_hub=True. Call its push_to_hub.")
+    if options.get("distributed_checkpoint"):
+        raise Unsupported(
+            "A distributed checkpoint cannot hold the source's quantized layout. Leave "
+            "distributed_checkpoint out, or call compat.save_checkpoint."
+        )
+    is_writer = options["is_main_process"]
+    if hasattr(model, "should_save_on_this_rank"):
+        is_writer = model.should_save_on_this_rank(is_writer)
+    distributed = getattr(model.config, "distributed_config", None)
+    state = _whole_state(model, options["state_dict"], distributed, is_writer)
+    try:
+        if is_writer:
+            _write(model, state, options)
+    finally:
+        if distributed is not None:
+            model.barrier_after_gathered_checkpoint_save(distributed)
+    return None
+
+
+def _whole_state(model: Any, state: State | None, distributed: Any, is_writer: bool) -> State:
+    if state is None:
+        reshard(model)
+        state = model.state_dict()
+    if distributed is not None:  # then every rank calls, as transformers asks
+        gather = model.gather_sharded_state_dict_for_save
+        state = gather(model, dict(state), distributed, save_on_this_rank=is_writer)
+    if sharded := next((key for key, tensor in state.items() if is_sharded(tensor)), None):
+        raise Unsupported(
+            f"save_pretrained cannot write {sharded!r}, which is sharded. On every rank call "
+            "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, "
+            "cpu_offload=True)), and pass the result as state_dict. For adapters alone, call "
+            "compat.save_adapter."
+        )
+    return state
+
+
+def _write(model: Any, state: State, options: Mapping[str, Any]) -> None:
+    folder, is_original = Path(options["save_directory"]), options["save_original_format"]
+    source: SourceLayout = vars(model)[_SOURCE] if is_original else SourceLayout()
+
+    def revert(tensors: State) -> State:
+        own = {key: value for key, value in tensors.items() if is_adapter(key) or not is_original}
+        others = {key: value for key, value in tensors.items() if key not in own}
+        return own | dict(
+            resolve("transformers.core_model_loading.revert_weight_conversion")(model, others)
+        )
+
+    with torch.no_grad():
+        contents = source.contents(_to_save(model, state, source), revert)
+        folder.mkdir(parents=True, exist_ok=True)
+        if model._auto_class is not None:  # custom code, whose classes the config then names
+            resolve("transformers.dynamic_module_utils.custom_object_save")(
+                model, folder, model.config
+            )
+        modelopt = (contents.is_quantized and source.configs.modelopt) or None
+        documents = {CONFIG: _config(model, source, contents), MODELOPT_CONFIG: modelopt}
+        write_folder(
+            folder, contents.groups, documents, options["max_shard_size"], options["variant"]
+        )
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def _to_save(model: Any, state: State, source: SourceLayout) -> State:
+    """Without the wrappers' names and the second of two tied weights. Offloaded ones are read."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    skipped = {*(model._keys_to_ignore_on_save or ())} | {
+        key
+        for key, first in (getattr(model, "all_tied_weights_keys", None) or {}).items()
+        if key not in source.weights and first in state
+        if parameters.get(key) is parameters.get(first) or state[first].is_meta
+    }
+    load = resolve("transformers.integrations.accelerate.load_offloaded_parameter")
+    result = {}
+    for key, tensor in state.items():
+        if key not in skipped:
+            name = without_wrappers(key).replace(".base_layer.", ".")
+            result[name] = load(model, key) if tensor.is_meta else tensor
+    return result
+
+
+def _config(model: Any, source: SourceLayout, contents: Contents) -> dict[str, Any]:
+    """The source's config.json with what has changed, since its readers may know no newer names."""
+    original = copy.deepcopy(dict(source.configs.model))
+    config = _serialized(model.config) | {
+        "architectures": [type(model).__name__.removeprefix("FSDP")]
+    }
+    if original.get("model_type") == config["model_type"]:
+        before = _serialized(type(model.config).from_dict(copy.deepcopy(original)))
+        changed = {
+            key: config.get(key) for key in before | config if before.get(key) != config.get(key)
+        }
+        if changed.keys() <= {*original, *_PLAIN_FIELDS}:
+            config = copy.deepcopy(original) | changed
+    dtype = source.configs.dtype if contents.is_quantized and contents.keeps_dtypes else None
+    text, original_text = config.get("text_config"), original.get("text_config") or {}
+    # A text model that was loaded from a multimodal checkpoint has what that nests.
+    parts = (
+        [(config, original), (text, original_text)]
+        if text
+        else [(config, original_text | original)]
+    )
+    for part, theirs in parts:
+        for name in _QUANTIZATION_FIELDS:
+            part.pop(name, None)
+            if contents.is_quantized and name in theirs:
+                part[name] = theirs[name]
+        names = [name for name in ("dtype", "torch_dtype") if name in part]
+        for name in names or ["dtype"] * (part is config):
+            part[name] = str(dtype or model.dtype).removeprefix("torch.")
+    return config
+
+
+def _serialized(config: Any) -> dict[str, Any]:
+    """As transformers writes it, less the fields that depend on how the weights are saved."""
+    document: dict[str, Any] = json.loads(config.to_json_string())
+    for part in (document, *(value for value in document.values() if isinstance(value, dict))):
+        for name in (*_QUANTIZATION_FIELDS, "dtype"):
+            part.pop(name, None)
+    return document
+
+
+def _convert_saved(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Trainer resumes by `load_state_dict`, which would take FP8 codes for values."""
+    source: SourceLayout = vars(model)[_SOURCE]
+    own, targets = under(state, prefix), model.state_dict(keep_vars=True)
+    saved = {
+        key: Lazy.of(tensor)
+        for key, tensor in own.items()
+        if isinstance(tensor, Tensor) and not (is_quantized_weight(tensor) or is_sharded(tensor))
+        if key not in targets or tensor.itemsize < 2 or tensor.shape != targets[key].shape
+    }
+    entries = with_scales_applied(saved, "The state dict", lambda: source.configs)
+    if not (known := {key: entry for key, entry in entries.items() if key in source.tensors}):
+        return
+    for key in (
+        saved.keys() - entries.keys()
+        | (known | source.activation_scales).keys()
+        | source.left_out.keys()
+    ):
+        state.pop(prefix + key, None)
+    for key, entry in by_model_keys(model, known).entries.items():
+        state[prefix + key] = _tensor_for(targets.get(key), entry)
+
+
+def _tensor_for(target: Any, entry: Any) -> Tensor:
+    """The entry on the CPU. Experts stay packed, since a state dict holds all layers at once."""
+    if isinstance(target, QuantizedWeight):
+        weight: Any = torch.empty_like(target, device="cpu")
+        Stack.of(entry).fill(weight._packed, target._k_last)
+        return weight  # type: ignore[no-any-return]
+    is_cast = not isinstance(entry, Lazy) and target is not None
+    return entry.read(target.dtype) if is_cast else entry.read()  # type: ignore[no-any-return]

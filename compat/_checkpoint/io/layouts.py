@@ -45,13 +45,13 @@ class PublishedLayout(NamedTuple):
 
 
 _WEIGHT, _PACKED, _SCALE = "{weight}", "{weight}_packed", "{weight}_scale"
-BLOCK_FP8 = PublishedLayout("block FP8", None, _WEIGHT, _FP8, "{weight}_scale_inv", _FP8_SCALES)
+_SCALE_INV = "{weight}_scale_inv"
 LAYOUTS = (
-    BLOCK_FP8,
+    PublishedLayout("block FP8", None, _WEIGHT, _FP8, _SCALE_INV, _FP8_SCALES),
     PublishedLayout("FP8", None, _WEIGHT, _FP8, _SCALE, _FP8_SCALES),
     PublishedLayout("DeepSeek V4's FP8", None, _WEIGHT, _FP8, "{module}scale", _FP8_SCALES),
     PublishedLayout("DeepSeek V4's FP4", "mxfp4", _WEIGHT, (torch.int8,), "{module}scale", _E8M0),
-    PublishedLayout("transformers' FP4", "mxfp4", _WEIGHT, (torch.int8,), BLOCK_FP8.scales, _E8M0),
+    PublishedLayout("transformers' FP4", "mxfp4", _WEIGHT, (torch.int8,), _SCALE_INV, _E8M0),
     PublishedLayout(
         "gpt-oss's MXFP4",
         "mxfp4",
@@ -107,14 +107,13 @@ class Form(NamedTuple):
         return -(-self.shape[-2] // self.block[0]), -(-self.shape[-1] // self.block[1])
 
     @property
-    def count(self) -> int:  # type: ignore[override]
-        """Of its matrices."""
+    def matrix_count(self) -> int:
         return math.prod(self.shape[:-2])
 
     def parts(self, tensors: Mapping[str, Lazy], key: str) -> Layout:
         """The file's tensors, given by field, as the parts of a `Quantized` in its format."""
         format, (n, k) = self.format, self.shape[-2:]
-        rows = self.count * n
+        rows = self.matrix_count * n
         qdata = tensors["qdata"].reinterpreted((rows, k // format.elements_per_byte), torch.uint8)
         grid, dtype = format.grid(rows, k), scale_dtype(format)
         if dtype == torch.uint8:
@@ -132,7 +131,7 @@ class Form(NamedTuple):
     def _spread(self, scales: Tensor) -> Tensor:
         """Repeat the scales for each of the format's blocks within the file's."""
         (n, k), block = self.shape[-2:], self.format.block or self.block
-        scales = scale_values(scales).reshape(self.count, *self.grid)
+        scales = scale_values(scales).reshape(self.matrix_count, *self.grid)
         for axis, size in enumerate((n, k)):
             if (times := self.block[axis] // block[axis]) > 1:
                 index = torch.arange(size // block[axis], device=scales.device) // times

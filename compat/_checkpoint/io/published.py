@@ -17,7 +17,6 @@ from torch import Tensor
 
 from compat._checkpoint.io.entries import Entries, add, is_tensor
 from compat._checkpoint.io.layouts import (
-    BLOCK_FP8,
     ELEMENT_NAMES,
     LAYOUTS,
     Form,
