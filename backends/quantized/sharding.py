@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from compat._utils.distributed import local_shard
@@ -20,16 +21,13 @@ if TYPE_CHECKING:
 Handler = Callable[..., Any]  # takes the operator first, and may return NotImplemented
 # By the operator's name, since some exist only once torch.distributed has been imported.
 _HANDLERS: dict[str, Handler] = {}
-_BY_EXPERT = " It shards only by expert, as Shard(0)."
 _DDP = " DDP needs init_sync=False, unless it wraps the very model that was quantized."
-_FROM_ONE_RANK = (
-    " It cannot be sent from one rank, so load it on each: turn off cpu_ram_efficient_loading and "
-    "broadcast_from_rank0, or give distribute_tensor src_data_rank=None."
-)
 HINTS = {
-    "aten::split.Tensor": _BY_EXPERT,
-    "c10d::broadcast_": _FROM_ONE_RANK,
-    "c10d::scatter_": _FROM_ONE_RANK,
+    "aten::split.Tensor": " It shards only by expert, as Shard(0).",
+    "c10d::broadcast_": (
+        " Every rank must load it, so turn off cpu_ram_efficient_loading and broadcast_from_rank0, "
+        "or resume with compat.load_checkpoint."
+    ),
 }
 
 
@@ -185,3 +183,16 @@ def _communicate(operator: Any, weight: "QuantizedWeight", *args: Any) -> Tensor
 def _wait(operator: Any, weight: "QuantizedWeight") -> Tensor:
     """In place of the wrapper that waits on first use, which would hide what the weight is."""
     return weight._map_parts(lambda part: operator(part).wait())
+
+
+@_implements("c10d::scatter_")
+def _scatter(
+    operator: Any, outputs: list[Any], inputs: list[Any], group: Any, root: int, *options: Any
+) -> Any:
+    """For `distribute_tensor`. The caller waits for the last part."""
+    weights = [*outputs, *(inputs[0] if inputs else ())]
+    *parts, last = zip(*(map(_bytes, weight._packed.tensors) for weight in weights), strict=True)
+    for own, *shards in parts:
+        dist.scatter(own, shards, group=dist.ProcessGroup.unbox(group), group_src=root)
+    own, *shards = last
+    return outputs, operator([own], [shards] if shards else [], group, root, *options)[1]

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from compat._checkpoint.io.published import match_model_layout
 from compat._checkpoint.keys import TeModule, find_prefix, is_adapter, model_entries
 from compat._checkpoint.load_checks import Pair, describe_overflow, overflow_warning
 from compat._quant.fnuz import count_rounded
+from compat._quant.stacks import Stack
 from compat._quant.tensor import Quantized
 from compat._te import fp8_state, weights
 from compat._te.fp8_state import Fp8State
@@ -204,7 +205,8 @@ class ModelLoad:
             if (first := first_keys.setdefault(id(target), key)) != key:
                 _check_tied(first, self._entries[first], key, entry)
                 continue
-            if overflow := describe_overflow(_verified(entry), target.dtype):
+            share = _verified(weights.share_of(entry, target))
+            if overflow := describe_overflow(share, target.dtype):
                 overflows[key] = overflow
             source = weights.in_target_variant(entry, target)
             if change := overflow or weights.describe_conversion(entry, target):
@@ -264,6 +266,10 @@ class ModelLoad:
 
 def _verified(entry: Lazy | Quantized) -> Lazy | Quantized:
     """Read an entry to verify its checksum. A plain one is returned in memory, for reuse."""
+    if isinstance(entry, Stack):
+        for matrix in chain.from_iterable(entry.experts(range(entry.shape[0]))):
+            _verified(matrix)
+        return entry
     if isinstance(entry, Lazy):
         return Lazy.of(entry.read())
     for part in entry.parts:

@@ -7,7 +7,7 @@ merges: it quantizes as the layer would, and `KeptWeight` undoes it.
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,12 +16,21 @@ from torch import Tensor, nn
 from compat._quant import fnuz
 from compat._quant.formats import Format
 from compat._quant.reference import cast
+from compat._quant.stacks import Stack
 from compat._quant.tensor import Layout, Quantized, matrix_shape
 from compat._registry.precision import needs_power_of_two_scales
 from compat._te.fp8_state import weight_scaling, widen_delayed_scale
 from compat._te.objects import forget_cached_weights, is_te
 from compat._te.tensors import SWIZZLED, as_quantized, dequantize, is_quantized, members_of
-from compat._utils.distributed import copy_into, is_sharded, local_shard, shard_of
+from compat._utils.distributed import (
+    copy_into,
+    is_sharded,
+    is_sharded_by_rows,
+    local_rows,
+    local_shard,
+    shard_of,
+    sharded_like,
+)
 from compat._utils.lazy import Lazy
 from compat._utils.modules import is_quantized_weight
 
@@ -38,17 +47,34 @@ def load_into(target: Any, source: Source, scale: float | None = None) -> None:
     if (members := members_of(target)) is not None:
         for member, values in zip(members, source.read(), strict=True):
             load_into(member, Lazy.of(values))
-    elif is_quantized_weight(target):
-        target._write(source)
+    elif is_quantized_weight(local_shard(target)):
+        _load_experts(local_shard(target), share_of(source, target))
     elif not is_quantized(target):
         with torch.inference_mode() if target.is_inference() else nullcontext():
-            copy_into(target, source.read())
+            if (share := share_of(source, target)) is source:
+                copy_into(target, source.read())
+            else:
+                target.copy_(sharded_like(target, share.read()))
     elif is_sharded(target):
         share = Lazy.of(shard_of(target, source.read()))
         load_into(local_shard(target), share, scale_of(source) or scale)
     else:
         _load_quantized(target, source, scale)
         _refresh_initial_values(target, source.read)
+
+
+def share_of(source: Source, target: Tensor) -> Source:
+    """Only this rank's experts, if the target is sharded by expert. Otherwise all of the source."""
+    are_experts = isinstance(source, Stack) or is_quantized_weight(local_shard(target))
+    if not (are_experts and is_sharded(target) and is_sharded_by_rows(target)):
+        return source
+    stack, own = Stack.of(source), range(len(target))[local_rows(target)]
+    return replace(
+        stack,
+        shape=(len(own), *stack.shape[1:]),
+        read=partial(stack.values, own),
+        experts=lambda which: stack.experts(own[which.start : which.stop]),
+    )
 
 
 def write_weight(layer: Any, name: str, values: Tensor, requantize: bool) -> None:
@@ -135,6 +161,8 @@ def describe_conversion(source: Source, target: Tensor) -> str | None:
     """How loading changes the dtype or format, in words. None if it does not."""
     current = as_quantized(local_shard(target))
     before = source.format if isinstance(source, Quantized) else source.dtype
+    if isinstance(source, Stack):
+        before = source.stored_format or before
     fallback = type(target).__name__ if is_quantized(target) else target.dtype
     after = current.format if current else fallback
     if before != after:
@@ -149,7 +177,7 @@ def needs_new_scales(source: Source, target: Tensor) -> bool:
     """
     if not (isinstance(source, Quantized) and source.format.scheme in ("block_1d", "block_2d")):
         return False
-    if is_quantized_weight(target) or not is_quantized(target):
+    if is_quantized_weight(local_shard(target)) or not is_quantized(target):
         return False
     if not (is_sharded(target) or needs_power_of_two_scales(target.device)):
         return False
@@ -182,6 +210,18 @@ def quantized_like(weight: Any, values: Tensor, columnwise: bool) -> Any:
 
 def update_fp8_flag(layer: Any) -> None:
     vars(layer)["primary_weights_in_fp8"] = any(map(_is_te_quantized, layer._parameters.values()))
+
+
+def _load_experts(weight: Any, source: Source) -> None:
+    """One expert at a time, so that a layer's values are never in memory."""
+    if not isinstance(source, Stack):
+        weight._write(source)
+    elif source.is_quantized:
+        with torch.inference_mode(weight.is_inference()):
+            source.fill(weight._packed, weight._k_last)
+    else:
+        for index, matrices in enumerate(source.experts(range(len(weight)))):
+            weight[index : index + 1].copy_(torch.cat([matrix.read() for matrix in matrices])[None])
 
 
 def _is_te_quantized(weight: Tensor) -> bool:

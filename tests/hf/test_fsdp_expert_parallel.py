@@ -1,0 +1,134 @@
+"""Quantized experts that transformers splits over ranks, against the same model in one process."""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+import compat
+from compat._backends.moe import block
+from tests.hf.test_experts import assert_close, moe
+from tests.hf.test_experts_lora import logits
+from tests.hf.test_fsdp_quantized import assert_same_codes, held_bytes, packed, quantized
+from tests.hf.test_large_models import (
+    FOUR,
+    TWO,
+    DistributedConfig,
+    distributes,
+    trained,
+    whole_values,
+)
+from tests.lora.models import as_if_trained
+from tests.ranks import on_ranks
+
+pytestmark = distributes
+on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="transformers would take the GPU")
+
+
+def distribute(model, sizes):
+    """As `from_pretrained` does, but to a model that has its weights."""
+    os.environ.update(
+        RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), LOCAL_RANK="0"
+    )
+    config, _, meshes = model.prepare_distribute_model(DistributedConfig(**sizes))
+    return model.maybe_distribute_model(model, config, meshes)
+
+
+def assert_trains_as(model, whole, sizes):
+    shards = dist.get_world_size() // sizes.get("dp_replicate_size", 1)
+    assert shards * held_bytes(packed(model).values()) == held_bytes(packed(whole).values())
+    for net in (model, whole):
+        torch.manual_seed(0)
+        compat.apply_lora(net.train(), ["experts"], r=3)
+    batches, own = (
+        model.config.distributed_config.dp_size,
+        dist.get_rank() // sizes.get("tp_size", 1),
+    )
+    ids = torch.randint(100, (batches, 1, 12), generator=torch.Generator().manual_seed(0))
+    for _ in range(2):  # B starts at zero, so A has a gradient in the second
+        losses = [whole(row, labels=row, use_cache=False).loss for row in ids]
+        (sum(losses) / batches).backward()
+        (loss := model(ids[own], labels=ids[own], use_cache=False).loss).backward()
+        assert_close(loss, losses[own])
+        grads = whole_values((name, p.grad) for name, p in trained(model))
+        expected = {name: p.grad for name, p in trained(whole)}
+        torch.testing.assert_close(grads, expected, rtol=1e-3, atol=1e-6)
+        for net in (model, whole):
+            torch.optim.SGD([p for _, p in trained(net)], lr=0.3, foreach=False).step()
+            net.zero_grad()
+    assert_same_codes(model, whole)
+
+
+def quantized_before_sharding(folder, layouts):
+    kinds = [("nvfp4", "qwen3_moe"), ("mxfp4", "gpt_oss"), ("fp8_block", "qwen3_moe")]
+    for sizes, (format, model_type) in zip(layouts, kinds * 2, strict=False):
+        whole, model = quantized(format, model_type, ()), moe(model_type, num_hidden_layers=2)
+        with compat.use_experts(model, quantize=format):
+            assert_trains_as(distribute(model, sizes), whole, sizes)
+            compat.save_checkpoint(model, folder / "file")
+            compat.remove_lora(model)
+        assert_close(logits(model), logits(moe(model_type, num_hidden_layers=2)))
+        resumed = distribute(quantized(format, model_type, ()).to("meta"), sizes)
+        compat.apply_lora(resumed.to_empty(device="cpu"), ["experts"], r=3)
+        compat.load_checkpoint(resumed, folder / "file")
+        assert_close(logits(resumed), logits(whole))
+
+
+@pytest.mark.slow
+@on_the_cpu
+@pytest.mark.parametrize(("ranks", "layouts"), [(2, TWO), (4, FOUR[:2])], ids=["two", "four"])
+def test_a_model_that_is_quantized_and_then_sharded(ranks, layouts, tmp_path):
+    on_ranks(ranks, quantized_before_sharding, tmp_path, layouts)
+
+
+def runs_fused():
+    calls, fused = [], block.fused
+    block.fused = lambda *args: calls.append(len(args[3].up.weight)) or fused(*args)
+    grid = init_device_mesh("cuda", (2,))
+    ids = torch.randint(100, (2, 1, 256), generator=torch.Generator().manual_seed(0)).cuda()
+
+    def by_hand(model, **options):  # FSDP2 itself moves it to the GPU
+        for unit in (*model.model.layers, model):
+            fully_shard(unit, mesh=grid, **options)
+        return model
+
+    def in_parallel(model):
+        compat.remove_lora(model)
+        distribute(model.cuda(), {"fsdp_size": 2, "ep_size": 2})
+        compat.apply_lora(model, ["experts"], r=16, dtype=torch.float32)
+        for name, shard in trained(model):
+            own = whole.get_parameter(name).detach().chunk(2)[dist.get_rank()]
+            shard.detach().to_local().copy_(own)
+        return model
+
+    for format, model_type, shard, experts in [
+        ("mxfp4", "gpt_oss", by_hand, 4),
+        ("nvfp4", "qwen3_moe", in_parallel, 2),
+        ("nvfp4", "qwen3_moe", lambda m: by_hand(m, offload_policy=CPUOffloadPolicy()), 4),
+    ]:
+        model = quantized(format, model_type, (), num_hidden_layers=1).bfloat16()
+        compat.apply_lora(model, ["experts"], r=16, dtype=torch.float32)
+        whole = copy.deepcopy(as_if_trained(model)).cuda()
+        losses = [whole(row, labels=row).loss for row in ids]
+        (sum(losses) / 2).backward()
+        model, own = shard(model), ids[dist.get_rank()]
+        assert 2 * held_bytes(packed(model).values()) == held_bytes(packed(whole).values())
+        for _ in range(2):  # the second step refills what the first has freed
+            calls.clear()
+            model.zero_grad()
+            (loss := model(own, labels=own).loss).backward()
+            assert calls == [experts]
+            torch.testing.assert_close(loss, losses[dist.get_rank()], rtol=2e-3, atol=0)
+            for name, parameter in trained(model):
+                expected = whole.get_parameter(name).grad.chunk(2)[dist.get_rank()]
+                error = parameter.grad.to_local().cuda() - expected
+                assert error.norm() < 0.05 * expected.norm(), (format, name)
+
+
+@pytest.mark.gpu
+def test_fsdp2_and_expert_parallelism_on_the_kernels():
+    on_ranks(2, runs_fused)
