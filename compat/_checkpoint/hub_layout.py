@@ -183,17 +183,17 @@ class _Conversions:
     def apply(self, groups: dict[str, list[_Source]]) -> ByModelKeys:
         result = ByModelKeys({}, {}, {})
         unused = getattr(self._model, "_keys_to_ignore_on_load_unexpected", None) or ()
-        for name, sources in groups.items():
-            if name in self._names:
-                self._add(result, name, sources)
-                continue
-            for key, entry, _ in sources:
+        for name in [name for name in groups if name not in self._names]:
+            for key, entry, _ in groups[name]:
                 if any(re.search(pattern, name) for pattern in unused):
                     result.notes[key] = "left out, as from_pretrained does"
                 elif scales_activations(key):
                     result.notes[key] = "left out, since it is for quantizing activations"
                 else:
                     result.entries[key] = entry
+        refuse_unread(result.entries)  # or the weight that it stands for would be called missing
+        for name in filter(self._names.__contains__, groups):
+            self._add(result, name, groups[name])
         return result
 
     def _add(self, result: ByModelKeys, name: str, sources: list[_Source]) -> None:
