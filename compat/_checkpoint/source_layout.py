@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,15 +93,16 @@ class SourceLayout:
                 groups.append(list(weight.by_source(tensor)))
             else:
                 others[key] = dequantize_to_cpu(tensor) if is_quantized_weight(tensor) else tensor
-        changed = []
+        resized = []
         for key, tensor in revert(others).items():
             if (source := self.tensors.get(key)) and source.spec.shape == tensor.shape:
                 groups.append(list(SourceWeight(source.spec.shape, [source]).by_source(tensor)))
             else:
                 new.append({key: Lazy.of(tensor)})
-                changed += [key] if source and source.form else []
+                resized += [key] if source and source.form else []
         quantized = [matrices for group in groups for matrices in group if matrices[0].source.form]
-        changed += [m[0].source.key for m in quantized if not all(map(Matrix.is_storable, m))]
+        unstorable = (m[0].source.key for m in quantized if not all(map(Matrix.is_storable, m)))
+        changed = next(chain(resized, unstorable), None)
         if changed and any(map(is_quantized_weight, state.values())):
             _warn_of_expanding(changed)
         is_quantized = bool(quantized) and not changed
@@ -148,7 +150,7 @@ class SourceLayout:
                 f"save_pretrained leaves out {some(lost, 2)}: the model does not use them, and "
                 f"{self.path} no longer has them. If a server needs them, as for multi-token "
                 "prediction, put the source checkpoint back there and save again.",
-                stacklevel=4,
+                stacklevel=1,
             )
             return {}
         return {key: entries[key] for key in sorted(self.left_out)}
@@ -170,11 +172,11 @@ def _copied(key: str, entry: Any, is_quantized: bool) -> dict[str, Lazy]:
     return {key: Lazy(entry.shape, entry.dtype, entry.read)}
 
 
-def _warn_of_expanding(changed: list[str]) -> None:
+def _warn_of_expanding(changed: str) -> None:
     warnings.warn(
         "save_pretrained writes the whole model dequantized, which takes 2 to 4 times the space: "
-        f"{some(changed, 2)} changed, and the source's quantized layout would round them. To keep "
-        "that layout, train adapters only, and save them apart or merge them with "
+        f"{changed!r} has changed, and the source's quantized layout would round it. To keep that "
+        "layout, train adapters only, and save them apart or merge them with "
         "compat.merge_lora(model, requantize=True).",
-        stacklevel=4,
+        stacklevel=1,
     )

@@ -131,7 +131,7 @@ class Loader:
                 mark_frozen(module, names, for_good)
         if self._stacks:
             keep_from_ddp(model, for_good)
-        saving.save_as_values(model, for_good)
+        saving.keep_source_layout(model, self._opened)
 
     def _require_ours(self, model: nn.Module, has_experts: bool, files: Any) -> None:
         if not files:
