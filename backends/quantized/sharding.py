@@ -3,6 +3,7 @@
 Every part of a weight has the experts first, so each operator here just applies to the parts.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from compat._te.tensors import dequantize
 from compat._utils.distributed import local_shard
 from compat._utils.errors import Unsupported
 from compat._utils.torch import disabled_torch_function, make_wrapper_subclass
@@ -24,10 +26,7 @@ _HANDLERS: dict[str, Handler] = {}
 _DDP = " DDP needs init_sync=False, unless it wraps the very model that was quantized."
 HINTS = {
     "aten::split.Tensor": " It shards only by expert, as Shard(0).",
-    "c10d::broadcast_": (
-        " Every rank must load it, so turn off cpu_ram_efficient_loading and broadcast_from_rank0, "
-        "or resume with compat.load_checkpoint."
-    ),
+    "c10d::broadcast_": " Load it on every rank, with cpu_ram_efficient_loading turned off.",
 }
 
 
@@ -196,3 +195,13 @@ def _scatter(
         dist.scatter(own, shards, group=dist.ProcessGroup.unbox(group), group_src=root)
     own, *shards = last
     return outputs, operator([own], [shards] if shards else [], group, root, *options)[1]
+
+
+@_implements("c10d::broadcast_")
+def _broadcast(operator: Any, weights: list[Any], group: Any, root: int, *options: Any) -> Any:
+    """Send the values, since ranks that resume from a full state dict receive a plain tensor."""
+    # Accelerate's first load would then make those their parameters.
+    is_first_load = os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() in ("1", "true")
+    if is_first_load or dist.ProcessGroup.unbox(group).rank() != root:
+        return NotImplemented
+    return weights, operator([dequantize(weight) for weight in weights], group, root, *options)[1]

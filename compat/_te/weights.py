@@ -64,10 +64,12 @@ def load_into(target: Any, source: Source, scale: float | None = None) -> None:
 
 
 def share_of(source: Source, target: Tensor) -> Source:
-    """Only this rank's experts, if the target is sharded by expert. Otherwise all of the source."""
-    are_experts = isinstance(source, Stack) or is_quantized_weight(local_shard(target))
-    if not (are_experts and is_sharded(target) and is_sharded_by_rows(target)):
+    """This rank's rows or experts, if the target is sharded by those and they can be read apart."""
+    if not (is_sharded(target) and target.ndim and is_sharded_by_rows(target)):
         return source
+    if not (isinstance(source, Stack) or is_quantized_weight(local_shard(target))):
+        is_plain = isinstance(source, Lazy) and not is_quantized(target)
+        return source.rows(local_rows(target)) if is_plain else source  # type: ignore[union-attr]
     stack, own = Stack.of(source), range(len(target))[local_rows(target)]
     return replace(
         stack,

@@ -27,7 +27,10 @@ def local_shard(tensor: Any) -> Any:
 
 def is_sharded_by_rows(tensor: Any) -> bool:
     """Whether each rank holds a range of the first dimension, such as of the experts."""
-    return not any(getattr(placement, "dim", 0) for placement in getattr(tensor, "placements", ()))
+    splits = [p for p in getattr(tensor, "placements", ()) if not p.is_replicate()]
+    # On its own, a strided split takes some rows of each segment, such as of gate and of up.
+    is_interleaved = splits and hasattr(splits[-1], "split_factor")
+    return not is_interleaved and all(getattr(split, "dim", None) == 0 for split in splits)
 
 
 def local_rows(tensor: Any) -> slice:

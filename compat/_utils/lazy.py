@@ -36,6 +36,13 @@ class Lazy:
         """The same bytes, with another shape and dtype."""
         return Lazy(shape, dtype, lambda: self.read().contiguous().view(dtype).reshape(shape))
 
+    def rows(self, which: slice) -> "Lazy":
+        """A range of the first axis. If it is one of equal parts, a file's tensor reads only it."""
+        start, stop, step = which.indices(count := self.shape[0])
+        if step == 1 and (size := stop - start) > 0 and not (count % size or start % size):
+            return next(self.slabs(count // size, [start // size]))
+        return self.viewed(lambda tensor: tensor[which])
+
     def slabs(self, count: int, which: Iterable[int]) -> Iterator["Lazy"]:
         """Some of `count` equal parts of the first axis. A file's tensor reads only those."""
         whole = self.read().unflatten(0, (count, -1))

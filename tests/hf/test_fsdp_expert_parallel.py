@@ -3,6 +3,7 @@
 import copy
 import os
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,16 +14,19 @@ import compat
 from compat._backends.moe import block
 from tests.hf.test_experts import assert_close, moe
 from tests.hf.test_experts_lora import logits
-from tests.hf.test_fsdp_quantized import assert_same_codes, held_bytes, packed, quantized
+from tests.hf.test_fsdp_quantized import assert_same_codes, held_bytes, packed, quantized, sharded
 from tests.hf.test_large_models import (
     FOUR,
     TWO,
     DistributedConfig,
+    distributed,
     distributes,
+    load,
     trained,
     whole_values,
 )
 from tests.lora.models import as_if_trained
+from tests.published import publish
 from tests.ranks import on_ranks
 
 pytestmark = distributes
@@ -83,6 +87,47 @@ def quantized_before_sharding(folder, layouts):
 @pytest.mark.parametrize(("ranks", "layouts"), [(2, TWO), (4, FOUR[:2])], ids=["two", "four"])
 def test_a_model_that_is_quantized_and_then_sharded(ranks, layouts, tmp_path):
     on_ranks(ranks, quantized_before_sharding, tmp_path, layouts)
+
+
+def with_bytes_read(function, *args, **options):
+    before = psutil.Process().io_counters().read_chars
+    result = function(*args, **options)
+    return result, psutil.Process().io_counters().read_chars - before
+
+
+def loads_its_share(folder, cases):
+    for name, format, sizes in cases:
+        path, options = folder / name, {"dtype": torch.float32}
+        size = (path / "model.safetensors").stat().st_size
+        with compat.install_quantizers(quantize=format):
+            whole = load(path, **options)
+            distributed(path, sizes, **options)  # imports are read too
+            model, count = with_bytes_read(distributed, path, sizes, **options)
+        assert 0.4 < count / size < 0.7
+
+        empty = sharded(copy.deepcopy(whole).to("meta")).to_empty(device="cpu")
+        _, count = with_bytes_read(compat.load_checkpoint, empty, path)
+        assert 0.4 < count / size / 2 < 0.7  # it reads all once to check it, before it loads any
+        assert_same_codes(empty, whole)
+        assert_close(logits(empty), logits(whole))
+
+        model.save_pretrained(saved := folder / f"{name}-saved")
+        with compat.install_quantizers():
+            reloaded = load(saved, **options)
+        assert bool(packed(reloaded)) == (format is None)
+        assert_close(logits(reloaded), logits(whole))
+        assert_trains_as(model, whole, sizes)
+
+
+@pytest.mark.slow
+@on_the_cpu
+def test_each_rank_reads_only_its_share_of_a_checkpoint(tmp_path):
+    small = {"num_hidden_layers": 1, "vocab_size": 104}  # so that the files are mostly experts
+    publish("gpt-oss", tmp_path / "gpt-oss", intermediate_size=4096, **small)
+    publish("fp8-block", tmp_path / "fp8-block", moe_intermediate_size=1024, **small)
+    moe(moe_intermediate_size=512, **small).save_pretrained(tmp_path / "plain")
+    cases = [("gpt-oss", None, TWO[1]), ("fp8-block", None, TWO[0]), ("plain", "nvfp4", TWO[3])]
+    on_ranks(2, loads_its_share, tmp_path, cases)
 
 
 def runs_fused():

@@ -186,6 +186,12 @@ def saves_and_resumes(folder, format, model_type):
         dcp.load(state := get_model_state_dict(other), checkpoint_id=folder / name)
         set_model_state_dict(other, state)
 
+    def from_full(other, broadcast=False):
+        other.reshard()
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+        state = {} if broadcast and dist.get_rank() else dict(full)
+        set_model_state_dict(other, state, options=options)
+
     compat.save_checkpoint(model, folder / "portable")
     resumed(partial(compat.load_checkpoint, path=folder / "portable"))
     compat.load_checkpoint(one := zeroed(whole), folder / "portable")
@@ -196,10 +202,8 @@ def saves_and_resumes(folder, format, model_type):
     resumed(lambda other: other.load_state_dict(model.state_dict() | packed(whole)))
     full = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     assert all(same_bytes(full[name], weight) for name, weight in packed(whole).items())
-    options = StateDictOptions(full_state_dict=True)
-    resumed(
-        lambda other: other.reshard() or set_model_state_dict(other, dict(full), options=options)
-    )
+    resumed(from_full)
+    from_full(model, broadcast=True)  # as Trainer resumes
 
     with compat.install_state_dict_hooks(model):
         assert not any(map(compat.is_quantized, model.state_dict().values()))
@@ -217,6 +221,17 @@ def test_every_way_to_save_and_resume(tmp_path):
     on_two_ranks(saves_and_resumes, tmp_path, "mxfp4", "gpt_oss")
 
 
+def undoes():
+    plain, model = (moe(num_hidden_layers=2).train() for _ in range(2))
+    with compat.use_experts(model, quantize="int4"):
+        compat.apply_fsdp(model, mesh=mesh())
+        assert_trains_as(model, trained := quantized("int4", lora=()))
+    own = {name: p for name, p in trained.state_dict().items() if not compat.is_quantized(p)}
+    plain.load_state_dict(own, strict=False)
+    assert not packed(model)
+    assert_trains_as(model, plain)
+
+
 def adapts_after_sharding(folder):
     whole = quantized(lora=["experts"])
     compat.save_adapter(whole, start := folder / str(dist.get_rank()))
@@ -231,5 +246,10 @@ def adapts_after_sharding(folder):
     assert not any(weight.requires_grad for weight in packed(model).values())
 
 
-def test_adapters_that_come_after_sharding(tmp_path):
-    on_two_ranks(adapts_after_sharding, tmp_path)
+def changes_after_sharding(folder):
+    adapts_after_sharding(folder)
+    undoes()
+
+
+def test_adapters_and_an_undo_that_come_after_sharding(tmp_path):
+    on_two_ranks(changes_after_sharding, tmp_path)
