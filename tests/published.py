@@ -3,12 +3,14 @@
 No library writes gpt-oss's or DeepSeek V4's FP4 on a CPU, so those follow the format's definition.
 """
 
+import atexit
 import copy
 import json
 import re
+import shutil
 import tempfile
 import warnings
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -50,19 +52,27 @@ class Published(NamedTuple):
 def publish(layout, folder, model_type=None, **fields):
     """Write a BF16 model of the layout's usual family, or of `model_type`. `fields` size it."""
     pytest.importorskip("transformers", minversion="5.27")
+    written = Path(_written(layout, model_type, json.dumps(fields)).name)
+    shutil.copytree(written, folder, dirs_exist_ok=True)
+    return Published(Path(folder), dequantized(layout, folder))
+
+
+@cache
+def _written(layout, model_type, fields):
     usual, quantize, _ = LAYOUTS[layout]
-    model_type, folder = model_type or usual, Path(folder)
+    model_type, folder = model_type or usual, tempfile.TemporaryDirectory()
     sizes = FAMILIES.get(model_type, {}) | (RAGGED if layout.endswith("ragged") else {})
     with torch.random.fork_rng([]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        model = zoo.small_model(model_type, **sizes | fields)
+        model = zoo.small_model(model_type, **sizes | json.loads(fields))
         for name, parameter in model.named_parameters():  # so that no two scales or biases agree
             rows = torch.rand(*parameter.shape[:-1], 1) if parameter.ndim > 1 else 0
             parameter.data += 0.04 * torch.randn_like(parameter) * rows
             parameter.data += 0.02 * torch.randn_like(parameter) * name.endswith("bias")
-        model.bfloat16().save_pretrained(folder)
-        quantize(folder)
-    return Published(folder, dequantized(layout, folder))
+        model.bfloat16().save_pretrained(folder.name)
+        quantize(Path(folder.name))
+    atexit.register(folder.cleanup)
+    return folder
 
 
 def dequantized(layout, folder):
@@ -190,7 +200,12 @@ def _write_modelopt(folder, recipe, attention=None, apart=False, legacy=False):
 
 
 def _read_modelopt(tensors, folder):
-    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP4QTensor, NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import (
+        FP8QTensor,
+        MXFP4QTensor,
+        MXFP8QTensor,
+        NVFP4QTensor,
+    )
 
     for key in [key.removesuffix("_scale") for key in _matching(tensors, "weight_scale$")]:
         qdata, scale = tensors[key], tensors.pop(f"{key}_scale")
@@ -199,6 +214,8 @@ def _read_modelopt(tensors, folder):
             kind, options = NVFP4QTensor, {"double_scale": second, "block_sizes": {-1: 16}}
         elif qdata.dtype == torch.uint8:
             kind, options = MXFP4QTensor, {"block_sizes": {-1: 32}}
+        elif scale.dtype == torch.uint8:
+            kind, options = MXFP8QTensor, {}
         elif scale.ndim == 4:
             kind, options, scale = (
                 FP8QTensor,
@@ -302,6 +319,7 @@ LAYOUTS = {
     "modelopt-fp8-channel": _modelopt("FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     "modelopt-fp8-block": _modelopt("FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"),
     "modelopt-mxfp4": _modelopt("MXFP4_DEFAULT_CFG"),
+    "modelopt-mxfp8": _modelopt("MXFP8_DEFAULT_CFG"),
     "ct-fp8-tensor": _compressed("FP8"),
     "ct-fp8-channel": _compressed("FP8_DYNAMIC", "mixtral"),
     "ct-fp8-block-ragged": _compressed("FP8_BLOCK"),

@@ -141,7 +141,8 @@ class SourceWeight(NamedTuple):
 
     def by_source(self, weight: Tensor) -> Iterator[list[Matrix]]:
         """The matrices of each source."""
-        experts = range(self.shape[0]) if len(self.shape) == 3 else [None]
+        is_split = self.is_by_expert or self.sources[0].form or is_quantized_weight(weight)
+        experts = range(self.shape[0]) if is_split and len(self.shape) == 3 else [None]
         matrices = [matrix for expert in experts for matrix in self.matrices(weight, expert)]
         return ([matrix] for matrix in matrices) if self.is_by_expert else iter([matrices])
 
@@ -203,7 +204,7 @@ def plain_tensor(matrices: Sequence[Matrix]) -> Lazy:
     shape, dtype = source.spec
 
     def values(matrix: Matrix) -> Tensor:
-        return matrix.values().T if matrix.is_flipped else matrix.values()
+        return matrix.values().mT if matrix.is_flipped else matrix.values()
 
     def read() -> Tensor:
         return _joined(matrices, values, shape, weight.dtype)

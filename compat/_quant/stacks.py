@@ -29,7 +29,7 @@ class Stack(Lazy):
     is_flipped: bool = False  # whether the checkpoint holds its `mT`
 
     @classmethod
-    def of(cls, entry: Entry) -> "Stack":
+    def of(cls, entry: Entry) -> "Stack":  # type: ignore[override]
         """Of any entry with three axes."""
         if isinstance(entry, Stack):
             return entry

@@ -15,15 +15,14 @@ from torch import Tensor, nn
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._checkpoint.hub_layout import by_model_keys
 from compat._checkpoint.io.entries import under
+from compat._checkpoint.io.joining import with_scales_applied
 from compat._checkpoint.io.opening import Opened
-from compat._checkpoint.io.published import with_scales_applied
 from compat._checkpoint.io.quantization_config import CONFIG, KEY, MODELOPT_CONFIG
 from compat._checkpoint.io.shards import write_folder
 from compat._checkpoint.keys import is_adapter
 from compat._checkpoint.source_layout import Contents, SourceLayout, State
-from compat._quant.stacks import Stack
 from compat._registry.symbols import resolve
-from compat._te.weights import dequantize_to_cpu
+from compat._te.weights import dequantize_to_cpu, load_into
 from compat._utils.distributed import is_sharded, reshard
 from compat._utils.errors import Unsupported
 from compat._utils.handle import set_attribute
@@ -32,6 +31,7 @@ from compat._utils.modules import is_quantized_weight, unwrapped, without_wrappe
 
 _SOURCE = "_compat_source_layout"
 _QUANTIZATION_FIELDS = (KEY, "expert_dtype")  # DeepSeek V4 has the second beside the first
+_DTYPE_FIELDS = ("dtype", "torch_dtype")
 # Fields of a config that Trainer sets, and that no other field restates under an older name.
 _PLAIN_FIELDS = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id", "architectures")
 
@@ -162,9 +162,8 @@ def _to_save(model: Any, state: State, source: SourceLayout) -> State:
 def _config(model: Any, source: SourceLayout, contents: Contents) -> dict[str, Any]:
     """The source's config.json with what has changed, since its readers may know no newer names."""
     original = copy.deepcopy(dict(source.configs.model))
-    config = _serialized(model.config) | {
-        "architectures": [type(model).__name__.removeprefix("FSDP")]
-    }
+    config = _serialized(model.config)
+    config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
     if original.get("model_type") == config["model_type"]:
         before = _serialized(type(model.config).from_dict(copy.deepcopy(original)))
         changed = {
@@ -172,7 +171,6 @@ def _config(model: Any, source: SourceLayout, contents: Contents) -> dict[str, A
         }
         if changed.keys() <= {*original, *_PLAIN_FIELDS}:
             config = copy.deepcopy(original) | changed
-    dtype = source.configs.dtype if contents.is_quantized and contents.keeps_dtypes else None
     text, original_text = config.get("text_config"), original.get("text_config") or {}
     # A text model that was loaded from a multimodal checkpoint has what that nests.
     parts = (
@@ -180,14 +178,16 @@ def _config(model: Any, source: SourceLayout, contents: Contents) -> dict[str, A
         if text
         else [(config, original_text | original)]
     )
+    is_as_stored = contents.is_quantized and contents.keeps_dtypes
     for part, theirs in parts:
-        for name in _QUANTIZATION_FIELDS:
+        for name in (*_QUANTIZATION_FIELDS, *_DTYPE_FIELDS):
             part.pop(name, None)
-            if contents.is_quantized and name in theirs:
+            if name in theirs and (
+                is_as_stored if name in _DTYPE_FIELDS else contents.is_quantized
+            ):
                 part[name] = theirs[name]
-        names = [name for name in ("dtype", "torch_dtype") if name in part]
-        for name in names or ["dtype"] * (part is config):
-            part[name] = str(dtype or model.dtype).removeprefix("torch.")
+        for name in () if is_as_stored else (theirs.keys() & _DTYPE_FIELDS or ["dtype"]):
+            part[name] = str(model.dtype).removeprefix("torch.")
     return config
 
 
@@ -195,7 +195,7 @@ def _serialized(config: Any) -> dict[str, Any]:
     """As transformers writes it, less the fields that depend on how the weights are saved."""
     document: dict[str, Any] = json.loads(config.to_json_string())
     for part in (document, *(value for value in document.values() if isinstance(value, dict))):
-        for name in (*_QUANTIZATION_FIELDS, "dtype"):
+        for name in (*_QUANTIZATION_FIELDS, *_DTYPE_FIELDS):
             part.pop(name, None)
     return document
 
@@ -211,23 +211,19 @@ def _convert_saved(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> N
         if key not in targets or tensor.itemsize < 2 or tensor.shape != targets[key].shape
     }
     entries = with_scales_applied(saved, "The state dict", lambda: source.configs)
-    if not (known := {key: entry for key, entry in entries.items() if key in source.tensors}):
-        return
-    for key in (
-        saved.keys() - entries.keys()
-        | (known | source.activation_scales).keys()
-        | source.left_out.keys()
-    ):
-        state.pop(prefix + key, None)
-    for key, entry in by_model_keys(model, known).entries.items():
+    known = {key: entry for key, entry in entries.items() if key in source.tensors}
+    unused = source.activation_scales.keys() | source.left_out.keys()
+    for key in saved:
+        if key in known or key in unused or key not in entries:
+            del state[prefix + key]
+    for key, entry in by_model_keys(model, known).entries.items() if known else ():
         state[prefix + key] = _tensor_for(targets.get(key), entry)
 
 
-def _tensor_for(target: Any, entry: Any) -> Tensor:
+def _tensor_for(target: Any, entry: Any) -> Any:
     """The entry on the CPU. Experts stay packed, since a state dict holds all layers at once."""
     if isinstance(target, QuantizedWeight):
-        weight: Any = torch.empty_like(target, device="cpu")
-        Stack.of(entry).fill(weight._packed, target._k_last)
-        return weight  # type: ignore[no-any-return]
+        load_into(weight := target.detach().to("cpu", copy=True), entry)
+        return weight
     is_cast = not isinstance(entry, Lazy) and target is not None
-    return entry.read(target.dtype) if is_cast else entry.read()  # type: ignore[no-any-return]
+    return entry.read(target.dtype) if is_cast else entry.read()

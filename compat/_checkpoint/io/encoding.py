@@ -117,4 +117,4 @@ def _blocks(form: Form, matrix: Tensor) -> Tensor:
     n, k = matrix.shape
     rows, columns = min(form.block[0], n), min(form.block[1], k)
     padded = F.pad(matrix, (0, -k % columns, 0, -n % rows))
-    return padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    return padded.reshape(len(padded) // rows, rows, -1, columns)

@@ -14,9 +14,9 @@ from torch import Tensor
 from compat._checkpoint.io import dcp, megatron, portable
 from compat._checkpoint.io.entries import Entries, add, flatten
 from compat._checkpoint.io.extra_state import is_extra_state
+from compat._checkpoint.io.joining import with_scales_applied
 from compat._checkpoint.io.limits import Budget, refusing, warn
 from compat._checkpoint.io.pickles import AllowList, Reading
-from compat._checkpoint.io.published import with_scales_applied
 from compat._checkpoint.io.quantization_config import CONFIG, MODELOPT_CONFIG, Configs
 from compat._checkpoint.io.records import Interpreter
 from compat._checkpoint.io.regions import Region, sibling

@@ -1,6 +1,7 @@
 """Writes a folder as transformers does: safetensors shards, their index and config files."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -68,4 +69,4 @@ def _in_bytes(size: int | str) -> float:
         return size
     if not (found := _SIZE.fullmatch(size.upper())):
         raise InvalidValue(f"max_shard_size is a number of bytes, or such as '5GB'; got {size!r}.")
-    return float(found[1]) * (1024 if found[3] else 1000) ** int("KMGT".index(found[2]) + 1)
+    return float(found[1]) * math.pow(1024 if found[3] else 1000, "KMGT".index(found[2]) + 1)
