@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 from workloads import (
+    FORMATS,
     HEADLINE,
     bench,
     gpu_ms,
@@ -82,10 +83,10 @@ def weights_of(shape):
     return [random(shape.experts, *size, scale=0.02) for size in sizes]
 
 
-def adapted(weights, format=None):
+def adapted(weights, **quantization):
     module = experts_over(weights, False)
-    if format:
-        compat.use_experts(module, quantize=format)
+    if quantization:
+        compat.use_experts(module, **quantization)
     compat.apply_lora(module, ["gate_up_proj", "down_proj"], r=RANK)
     for parameter in with_parameters(module)[1]:
         torch.nn.init.normal_(parameter, std=0.02)
@@ -161,14 +162,28 @@ def print_means(rows):
 
 
 def quantized():
-    """LoRA, with the frozen weights in each format."""
-    formats = (None, "fp8", "mxfp8", "nvfp4")
-    print_header("Shape", *(format or "BF16" for format in formats))
+    """LoRA, with the frozen weights in each format. Wall time comes first, as in `headline`."""
+    options = {"BF16": {}, "fp8, fp8_dgrad": {"quantize": "fp8", "fp8_dgrad": True}}
+    options |= {format: {"quantize": format} for format in FORMATS}
+
+    def steps_at(shape):
+        weights = weights_of(shape)
+        return steps_of(
+            {k: with_parameters(adapted(weights, **options[k])) for k in options}, shape
+        )
+
+    def print_against_bf16(rows):
+        means = (geometric_mean(row[name] / row["BF16"] for row in rows[:4]) for name in options)
+        print_row("The first four, against BF16", *(f"{mean:.2f}x" for mean in means))
+
+    print_header("Shape", *options)
+    print_against_bf16([measure([n], steps_at(s), rounds=4) for n, s in HEADLINE.items()])
+    print_header("GPU time", *options)
+    rows = []
     for name, shape in HEADLINE.items():
-        entrants = {
-            format: with_parameters(adapted(weights_of(shape), format)) for format in formats
-        }
-        measure([name], steps_of(entrants, shape), rounds=4)
+        rows.append({k: gpu_ms(step, repeats=8) for k, step in steps_at(shape).items()})
+        print_row(name, *(f"{ms:.2f}" for ms in rows[-1].values()))
+    print_against_bf16(rows)
 
 
 def extremes():

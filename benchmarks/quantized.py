@@ -3,10 +3,12 @@
 import sys
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from workloads import (
+    FORMATS,
     HEADLINE,
     bench,
     make_operands,
@@ -17,8 +19,6 @@ from workloads import (
 )
 
 import compat
-
-FORMATS = ("fp8", "mxfp8", "nvfp4")
 
 
 def by_rows(matrix):
@@ -132,8 +132,21 @@ def formats():
         )
 
 
+def dgrad_error():
+    """What `fp8_dgrad` changes in x's gradient, beside what quantizing the weight does."""
+    print_header("Shape", "Gradient", "Of fp8_dgrad", "Of the FP8 weight")
+    for name, shape in list(HEADLINE.items())[:4]:
+        x, weight, _, offs, normal = make_operands(shape)
+        weights = [compat.quantize(weight.mT, "fp8", fp8_dgrad=on) for on in (True, False)]
+        heavy_tailed = normal * (2 * torch.randn_like(normal)).exp()
+        for kind, grad in {"normal": normal, "heavy-tailed": heavy_tailed}.items():
+            steps = (partial(compat.grouped_mm, x, w, offs) for w in (*weights, weight.detach().mT))
+            grads = [training_step(step, [x], grad)()[0].float() for step in steps]
+            print_row(name, kind, *(f"{(a - b).norm() / b.norm():.1%}" for a, b in pairwise(grads)))
+
+
 if __name__ == "__main__":
     print_machine()
     for command in sys.argv[1:] or ["peers", "formats"]:
-        {"peers": peers, "formats": formats}[command]()
+        {"peers": peers, "formats": formats, "dgrad_error": dgrad_error}[command]()
         print()

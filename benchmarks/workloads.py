@@ -20,6 +20,7 @@ class Shape(NamedTuple):
     tokens: int
 
 
+FORMATS = ("fp8", "fp8_block", "mxfp8", "mxfp4", "nvfp4", "int4")
 # The up projections (gate and up together) of the models named.
 HEADLINE = {
     "qwen3-30b": Shape(128, 2048, 1536, 8, 8192),

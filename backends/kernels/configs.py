@@ -78,8 +78,8 @@ ACTIVATION_GRAD = TileConfig(8, 256, 1, 8, 1, programs_per_unit=64)
 SORT = TileConfig(1, 128, 1, 4, 1, programs_per_unit=2)
 PERMUTE = TileConfig(4, 512, 1, 8, 1, programs_per_unit=64)
 SUM = TileConfig(4, 512, 1, 4, 1, programs_per_unit=8)
-DECODE = TileConfig(32, 256, 1, 4, 1, programs_per_unit=64)
-TRANSPOSE = TileConfig(128, 128, 1, 8, 1, programs_per_unit=64)
+DECODE = TileConfig(16, 256, 1, 4, 1, programs_per_unit=512)
+TRANSPOSE = TileConfig(128, 128, 1, 4, 1, programs_per_unit=64)
 ADDRESSES = TileConfig(1, 64, 1, 1, 1)
 DENSE_LORA = {  # by the kernel's name in `dense_lora`
     "shrink_expand": TileConfig(64, 128, 256, num_warps=4, num_stages=4),

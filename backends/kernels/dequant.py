@@ -10,7 +10,7 @@ blocks run along K, as in fprop. Without, there are K, and the blocks run along 
 import triton
 import triton.language as tl
 
-from compat._backends.kernels.decoders import decode, load_factors
+from compat._backends.kernels.decoders import decode, load_scales
 from compat._backends.kernels.loaders import load_rows, load_weight, open_weight
 from compat._backends.kernels.mainloops import finished
 
@@ -29,46 +29,54 @@ def dequant_mainloop(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """`[BLOCK_N, BLOCK_M]` for `columns`. With `JOINT`, up's follow gate's."""
+    """`[BLOCK_N, BLOCK_M]` for `columns`. With `JOINT`, up's follow gate's.
+
+    A step decodes LENGTH elements from each of LINES lines.
+    """
     acc = tl.zeros((2 * BLOCK_N if JOINT else BLOCK_N, BLOCK_M), tl.float32)
+    LINES: tl.constexpr = acc.shape[0] if K_LAST else BLOCK_K
+    LENGTH: tl.constexpr = BLOCK_K if K_LAST else acc.shape[0]
+    BYTES: tl.constexpr = LENGTH // FORMAT[2]
+    RUN: tl.constexpr = LINES // 2 if JOINT else LINES  # of adjacent lines
+    qdata, scales, group, packing = weight
+    lines, line_bytes, _, _ = packing
+    strides = (tl.cast(lines, tl.int64) * line_bytes, 1, line_bytes)
+
+    # Triton does not prefetch loads as narrow as these, so the loop takes them a step ahead.
+    first = _locate(columns, tl.zeros_like(group), lines, LINES, LENGTH, K_LAST, JOINT)
+    ahead = load_scales(scales, first[1], LENGTH, FORMAT[3])
     for off_k in range(0, K, BLOCK_K):
         x = load_rows(a, off_k, K, BLOCK_K).T
-        acc = _step(acc, x, weight, columns, off_k, FORMAT, K_LAST, JOINT)
+        span, place = _locate(columns, off_k, lines, LINES, LENGTH, K_LAST, JOINT)
+        loader = open_weight(qdata, None, group, span, strides, RUN, True, JOINT)
+        q = load_weight(loader, place[2] * BYTES, line_bytes, BYTES, True).T
+        stored = ahead
+        if FORMAT[3] is not None or not K_LAST:
+            following = _locate(columns, off_k + BLOCK_K, lines, LINES, LENGTH, K_LAST, JOINT)
+            ahead = load_scales(scales, following[1], LENGTH, FORMAT[3])
+        w = decode(q, stored, scales, place[0], x.dtype, FORMAT)
+        acc = tl.dot(w if K_LAST else w.T, x, acc)
         if MUST_WAIT:
             acc = finished(acc)
     return acc
 
 
 @triton.jit
-def _step(
-    acc: tl.tensor,
-    x: tl.tensor,
-    weight: tl.tuple,
+def _locate(
     columns: tl.tuple,
     off_k: tl.tensor,
-    FORMAT: tl.tuple,
+    lines: tl.tensor,
+    LINES: tl.constexpr,
+    LENGTH: tl.constexpr,
     K_LAST: tl.constexpr,
     JOINT: tl.constexpr,
-) -> tl.tensor:
-    """Decodes LENGTH elements from each of LINES lines, and multiplies."""
-    PER_BYTE: tl.constexpr = FORMAT[2]
-    LINES: tl.constexpr = acc.shape[0] if K_LAST else x.shape[0]
-    LENGTH: tl.constexpr = x.shape[0] if K_LAST else acc.shape[0]
-    BYTES: tl.constexpr = LENGTH // PER_BYTE
-    RUN: tl.constexpr = LINES // 2 if JOINT else LINES  # of adjacent lines
-    qdata, scales, group, packing = weight
-    lines, line_bytes, _, _ = packing
+) -> tl.tuple:
+    """A step's first line and the end of them all, and its `place` as in `decoders`."""
     off_line, end_line = columns if K_LAST else (off_k, lines)
-    chunk = (off_k if K_LAST else columns[0]) // LENGTH
-
-    strides = (tl.cast(lines, tl.int64) * line_bytes, 1, line_bytes)
-    loader = open_weight(qdata, None, group, (off_line, end_line), strides, RUN, True, JOINT)
-    q = load_weight(loader, chunk * BYTES, line_bytes, BYTES, True).T
     local_line = tl.arange(0, LINES)[:, None]
-    offs_line = off_line + (local_line % RUN if JOINT else local_line)
+    offs_line = off_line + (local_line % (LINES // 2) if JOINT else local_line)
     mask_line = offs_line < end_line
     if JOINT:
-        offs_line += local_line // RUN * end_line
-    factors = load_factors(scales, offs_line, mask_line, chunk, LENGTH, FORMAT)
-    w = decode(q, factors, x.dtype, FORMAT[0], FORMAT[5])
-    return tl.dot(w if K_LAST else w.T, x, acc)
+        offs_line += local_line // (LINES // 2) * end_line
+    chunk = (off_k if K_LAST else columns[0]) // LENGTH
+    return (off_line, end_line), (offs_line, mask_line, chunk)

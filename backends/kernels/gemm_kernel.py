@@ -57,6 +57,7 @@ def gemm_kernel(
     SCALE_BLOCK: tl.constexpr,
     GLOBAL: tl.constexpr,
     HAS_FP8_CVT: tl.constexpr,
+    HAS_BF16X2: tl.constexpr,
     MUST_WAIT: tl.constexpr,
     PRECISION: tl.constexpr,
     K_LAST: tl.constexpr,
@@ -115,8 +116,8 @@ def gemm_kernel(
             scales = open_scales(scales_ptr, global_ptr, group, packing, GLOBAL)
             acc = dequant_mainloop(
                 a, (weight, scales, group, packing), columns, K,
-                (ELEMENT, SCALE, PER_BYTE, SCALE_BLOCK, GLOBAL, HAS_FP8_CVT), K_LAST, JOINT,
-                MUST_WAIT, BLOCK_M, BLOCK_N, BLOCK_K,
+                (ELEMENT, SCALE, PER_BYTE, SCALE_BLOCK, GLOBAL, HAS_FP8_CVT, HAS_BF16X2),
+                K_LAST, JOINT, MUST_WAIT, BLOCK_M, BLOCK_N, BLOCK_K,
             )  # fmt: skip
         else:
             acc = tl.zeros((BLOCK_M, 2 * BLOCK_N if JOINT else BLOCK_N), tl.float32)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from compat._backends import problem
 from compat._backends.kernels import configs
-from compat._backends.kernels.decoders import decode, format_constants, load_factors, open_scales
+from compat._backends.kernels.decoders import decode, format_constants, load_scales, open_scales
 from compat._backends.kernels.launch import Launch
 from compat._backends.kernels.operands import Layout, Packing, Weight
 from compat._backends.kernels.scheduler import group_rows
@@ -86,6 +86,7 @@ def _staging_kernel(
     SCALE_BLOCK: tl.constexpr,
     GLOBAL: tl.constexpr,
     HAS_FP8_CVT: tl.constexpr,
+    HAS_BF16X2: tl.constexpr,
     BLOCK_M: tl.constexpr,  # lines
     BLOCK_N: tl.constexpr,  # elements of each
 ) -> None:
@@ -106,12 +107,12 @@ def _staging_kernel(
                 ptrs = out_ptr + (slot * line_bytes + offs_q) * length + offs_line
                 tl.store(ptrs, qdata, (offs_line < length) & mask_q)
             else:
-                factors = load_factors(
-                    open_scales(scales_ptr, global_ptr, group, packing, GLOBAL),
-                    offs_line, mask_line, chunk, BLOCK_N,
-                    (ELEMENT, SCALE, PER_BYTE, SCALE_BLOCK, GLOBAL, HAS_FP8_CVT),
+                scales = open_scales(scales_ptr, global_ptr, group, packing, GLOBAL)
+                stored = load_scales(scales, (offs_line, mask_line, chunk), BLOCK_N, SCALE_BLOCK)
+                values = decode(
+                    qdata, stored, scales, offs_line, out_ptr.dtype.element_ty,
+                    (ELEMENT, SCALE, PER_BYTE, SCALE_BLOCK, GLOBAL, HAS_FP8_CVT, HAS_BF16X2),
                 )  # fmt: skip
-                values = decode(qdata, factors, out_ptr.dtype.element_ty, ELEMENT, HAS_FP8_CVT)
                 offs_k = chunk * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
                 ptrs = out_ptr + (slot * lines + offs_line) * length + offs_k
                 tl.store(ptrs, values, mask_line & (offs_k < length))

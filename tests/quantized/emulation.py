@@ -3,14 +3,16 @@
 import triton
 import triton.language as tl
 
-from compat._backends.kernels.decoders import decode
+from compat._backends.kernels.decoders import _nibbles
 from compat._backends.kernels.mainloops import _dot_scaled
 
 
 @triton.jit
 def _nvfp4(qdata, scales):
-    factors = scales.to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    return decode(qdata, factors, tl.bfloat16, "e2m1", True)
+    factors = scales.to(tl.float8e4nv, bitcast=True).to(tl.float32)[:, :, None]
+    pairs = qdata.reshape(scales.shape[0], scales.shape[1], 8).to(tl.int32)
+    values = tl.join(_nibbles(pairs, 0, "e2m1") * factors, _nibbles(pairs, 4, "e2m1") * factors)
+    return values.to(tl.bfloat16).reshape(qdata.shape[0], 2 * qdata.shape[1])
 
 
 @triton.jit
