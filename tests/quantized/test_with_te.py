@@ -10,6 +10,8 @@ import torch.nn.functional as F
 import compat
 from compat._backends.grouped_gemm import blaslt_backend
 from compat._backends.grouped_gemm.groups import PaddedGroups
+from compat._backends.quantized.weight import quantized_as
+from compat._quant.formats import FORMATS
 from compat._registry.kernel_support import GEMM_LIBRARIES
 from compat._registry.precision import needs_power_of_two_scales, padding_multiple
 from compat._selftest.cases.grouped_gemm import Runner, reference
@@ -110,17 +112,28 @@ def skip_on_fnuz(format):
         pytest.skip("TE's bytes mean other values there")
 
 
+@pytest.mark.parametrize("format", ["fp8", "fp8_block", "mxfp8", "nvfp4"])
 def test_to_te_and_back_keeps_every_byte(format):
     skip_on_fnuz(format)
-    if format == "fp8" and needs_power_of_two_scales(torch.device("cuda")):
+    if format.startswith("fp8") and needs_power_of_two_scales(torch.device("cuda")):
         pytest.skip("it is rounded again there")
     weight = compat.quantize(uneven(3, 416, 160, device="cuda"), format)
     tensors = weight.to_te()
     assert all(isinstance(tensor, compat.resolve("QuantizedTensor")) for tensor in tensors)
     assert same_bytes(compat.quantize(tensors, format), weight)
-    if format == "fp8" or compat.supports(format):  # else TE has no kernel for the values
+    if format.startswith("fp8") or compat.supports(format):  # else TE has no kernel for the values
         theirs = torch.stack([tensor.dequantize() for tensor in tensors])
         torch.testing.assert_close(theirs.mT, compat.dequantize(weight))
+
+
+def test_to_te_says_what_te_cannot_hold():
+    plain = uneven(2, 64, 32, device="cuda")
+    with pytest.raises(compat.Error, match="does not make int4"):
+        compat.quantize(plain, "int4").to_te()
+    weight = quantized_as(plain, FORMATS["nvfp4_divisor"], halves=True)
+    with pytest.warns(UserWarning, match="rounds the weight again"):
+        again = compat.quantize(weight.to_te(), "nvfp4")
+    assert_close(values(again), values(weight), 0.15)
 
 
 def test_on_blackwell_to_te_gives_scales_that_are_powers_of_two(monkeypatch):
@@ -169,7 +182,7 @@ def test_a_grouped_linears_fp8_weights(name):
     assert (values(weight) - exact).norm() <= (0.04 if "Block" in name else 0) * exact.norm()
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4", "nvfp4_factor"])
 @pytest.mark.parametrize("multiple", [32, 128])
 def test_what_tes_microscaled_gemm_is_handed_holds_the_right_operands(
     format, multiple, monkeypatch
@@ -186,7 +199,8 @@ def test_what_tes_microscaled_gemm_is_handed_holds_the_right_operands(
     unchanged = SimpleNamespace(quantize=torch.clone)
     monkeypatch.setattr(blaslt_backend, "rowwise_quantizer", lambda _: unchanged)
     x, plain, offs, _ = BF16.operands(GROUPS, 150, 410, unused=3)
-    weight, groups = compat.quantize(plain, format), PaddedGroups(offs, len(x), multiple, x.device)
+    weight = quantized_as(plain, FORMATS[format], halves=format == "nvfp4_factor")
+    groups = PaddedGroups(offs, len(x), multiple, x.device)
     library = GEMM_LIBRARIES["cublaslt"]
     out = blaslt_backend._microscaled_gemm(x.detach(), weight._packed, groups, multiply, library)
     assert_close(out, reference(x.double(), values(weight), offs))
