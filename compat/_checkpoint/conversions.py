@@ -111,15 +111,18 @@ class Conversions:
         sources = [source._replace(entry=in_dtype_of(target, source.entry)) for source in sources]
         likes = self._dry_run(name, sources)
         converter = self._converters[sources[0].pattern]
-        if experts := _by_expert(converter, sources):
+        # Some releases end with a step that only aligns the memory.
+        operations = [
+            op for op in converter.operations if type(op).__name__ != "Force16BytesAlignment"
+        ]
+        if experts := _by_expert(operations, converter.source_patterns, sources):
             stack = Stack.of_experts([[source.entry for source in expert] for expert in experts])
             return {name: stack}, [source.key for expert in experts for source in expert]
-        if _only_transposes(converter) and target.ndim == 3:
-            stack, checks = (
-                Stack.of(sources[0].entry),
-                getattr(converter.operations[0], "check_dims", False),
-            )
-            is_right = checks and stack.shape == target.shape
+        if not operations and len(sources) == len(likes) == 1:
+            return {name: sources[0].entry}, [sources[0].key]
+        if _only_transposes(operations) and target.ndim == 3:
+            stack = Stack.of(sources[0].entry)
+            is_right = getattr(operations[0], "check_dims", False) and stack.shape == target.shape
             return {name: stack if is_right else stack.flipped()}, [sources[0].key]
         return {
             made: Lazy(tuple(like.shape), like.dtype, partial(self._read, name, sources, made))
@@ -160,19 +163,21 @@ class Conversions:
         return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
 
 
-def _by_expert(converter: Any, sources: list[Source]) -> list[tuple[Source, ...]] | None:
+def _by_expert(
+    operations: list[Any], patterns: list[str], sources: list[Source]
+) -> list[tuple[Source, ...]] | None:
     """Each expert's matrices, if the conversion only stacks them."""
-    steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
-    lists = [[s for s in sources if s.pattern == name] for name in converter.source_patterns]
+    steps = [(type(op).__name__, getattr(op, "dim", None)) for op in operations]
+    lists = [[s for s in sources if s.pattern == name] for name in patterns]
     shapes = {source.entry.shape for source in sources}
     is_regular = len(lists) == len(steps) and all(lists) and [*map(len, shapes)] == [2]
     is_stacked = is_regular and steps in (_STACK, _STACK_GATE_AND_UP)
     return list(zip(*lists, strict=True)) if is_stacked else None
 
 
-def _only_transposes(converter: Any) -> bool:
-    first, *others = converter.operations
-    return not others and type(first).__name__ == "Transpose" and {first.dim0, first.dim1} == {1, 2}
+def _only_transposes(operations: list[Any]) -> bool:
+    names = [type(op).__name__ for op in operations]
+    return names == ["Transpose"] and {operations[0].dim0, operations[0].dim1} == {1, 2}
 
 
 def _natural_order(key: str) -> list[str]:

@@ -156,14 +156,29 @@ def test_peft_s_merge_saves_as_a_plain_checkpoint(tmp_path):
         target_parameters=["experts.gate_up_proj", "experts.down_proj"],
         init_lora_weights=False,
     )
-    base = load(publish("fp8-block", tmp_path / "source").folder)
-    before = values(base)
-    model = peft.get_peft_model(base, config).merge_and_unload()
+    base = load(source := publish("fp8-block", tmp_path / "source").folder)
+    before, model = values(base), peft.get_peft_model(base, config)
+    base.save_pretrained(tmp_path / "saved")
+    assert {k: v for k, v in specs(tmp_path / "saved").items() if "lora_" not in k} == specs(source)
+    model = model.merge_and_unload()
     model.save_pretrained(tmp_path / "saved")
     assert_plain(tmp_path / "saved", model)
     assert not torch.equal(
         *(s["model.layers.0.mlp.experts.down_proj"] for s in (before, values(model)))
     )
+
+
+@pytest.mark.filterwarnings("ignore:merge_lora")
+def test_peft_s_adapter_can_be_merged_into_the_source_layout(tmp_path):
+    source = publish("gpt-oss", tmp_path / "source").folder
+    config = peft.LoraConfig(
+        target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False
+    )
+    peft.get_peft_model(load(source), config).save_pretrained(tmp_path / "adapter")
+    compat.load_adapter(model := load(source), tmp_path / "adapter")
+    assert compat.merge_lora(model, requantize=True).lost < 0.9
+    model.save_pretrained(tmp_path / "saved")
+    assert specs(tmp_path / "saved") == specs(source)
 
 
 @pytest.mark.parametrize("target", ["o_proj", "layers.1.mlp.experts"])

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -154,8 +155,8 @@ def _to_save(model: Any, state: State, source: SourceLayout) -> State:
     result = {}
     for key, tensor in state.items():
         if key not in skipped:
-            name = without_wrappers(key).replace(".base_layer.", ".")
-            result[name] = load(model, key) if tensor.is_meta else tensor
+            name = key if is_adapter(key) else re.sub(r"\.base_layer(?=\.)", "", key)
+            result[without_wrappers(name)] = load(model, key) if tensor.is_meta else tensor
     return result
 
 
