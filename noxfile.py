@@ -51,6 +51,7 @@ TRAINERS = (
     "liger-kernel==0.8.7",
     "bitsandbytes==0.51.0",
     "compressed-tensors==0.21.0",
+    "nvidia-modelopt==0.49.0",
 )
 # The inference servers, without the GPU packages that they ask for, and what their loaders import.
 SERVERS = (
@@ -269,9 +270,10 @@ def frameworks(session, megatron):
 
 @on_top_of_hf_env
 def trainers(session):
-    """Inside Trainer and TRL, and beside Liger, bitsandbytes and compressed-tensors."""
+    """Inside Trainer and TRL, and beside Liger, bitsandbytes, compressed-tensors and ModelOpt."""
     install_on_top(session, *PINS, *TRAINERS, below="hf_env")
-    tests = ("-m", ON_CPU, "--disable-warnings", "tests/trainers")
+    published = sorted(map(str, Path("tests/hf").glob("test_published_*.py")))
+    tests = ("-m", ON_CPU, "--disable-warnings", "tests/trainers", *published)
     session.run("python", *PYTEST, *tests, *session.posargs, env=CPU_VARIABLES)
 
 
@@ -280,7 +282,7 @@ def trainers(session):
 
 @on_top_of_hf_env
 def large(session):
-    """Fine-tune the experts of a real 1B model on the CPU, with each of the two examples."""
+    """Fine-tune the experts of a real 1B model on the CPU: with each example, and in 4 bits."""
     install_on_top(session, *PINS, TRAINERS[0], below="hf_env")
     tests = ("tests/test_example.py", "tests/trainers")
     session.run("python", "-m", "pytest", "-q", "-m", "large", *tests, *session.posargs)

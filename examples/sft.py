@@ -1,4 +1,4 @@
-"""Fine-tune a mixture of experts with TRL's SFTTrainer and PEFT's LoRA. One line is te-compat's.
+"""Fine-tune a mixture of experts with TRL's SFTTrainer and PEFT's LoRA. Two lines are te-compat's.
 
 The options are TRL's own. --dataset_name takes a data file, a folder or a hub id.
 """
@@ -74,13 +74,14 @@ def main():
         "revision": model_args.model_revision,
         "trust_remote_code": training_args.trust_remote_code,
     }
-    model = AutoModelForCausalLM.from_pretrained(
-        name,
-        dtype=model_args.dtype,
-        attn_implementation=model_args.attn_implementation,
-        quantization_config=get_quantization_config(model_args),
-        **hub,
-    )
+    with compat.install_quantizers():  # for a checkpoint that is published quantized
+        model = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=model_args.dtype,
+            attn_implementation=model_args.attn_implementation,
+            quantization_config=get_quantization_config(model_args),
+            **hub,
+        )
     compat.use_experts(model)
 
     trainer = SFTTrainer(

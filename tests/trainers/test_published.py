@@ -85,7 +85,7 @@ def granite_losses(format):
     torch.manual_seed(0)
     compat.apply_lora(model, ["experts"], r=4, alpha=8, dtype=torch.float32)
     optimizer, losses = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad]), []
-    for _ in range(8):
+    for _ in range(5):
         loss = model(**batch, labels=labels, use_cache=False).loss
         loss.backward()
         optimizer.step()

@@ -1,4 +1,4 @@
-"""examples/sft.py, against the same script without our line."""
+"""examples/sft.py, against the same script without our lines."""
 
 import csv
 import gc
@@ -35,10 +35,11 @@ def sft(tmp_path, monkeypatch):
 
     def run(output, *arguments, stock=False):
         source = EXAMPLE.read_text()
-        assert source.count("compat.") == source.count(OUR_LINE) == 1
+        without = source.replace(OUR_LINE, "\n").replace("with compat.install_quantizers()", "if 1")
+        assert "compat." not in without
         arguments = [EXAMPLE, "--output_dir", tmp_path / output, "--use_cpu", *arguments]
         monkeypatch.setattr(sys, "argv", [*map(str, arguments), "--dtype=float32", "--bf16=false"])
-        code = compile(source.replace(OUR_LINE, "\n") if stock else source, EXAMPLE, "exec")
+        code = compile(without if stock else source, EXAMPLE, "exec")
         exec(code, {"__name__": "__main__", "__file__": str(EXAMPLE)})
         return trainers.pop()
 

@@ -194,7 +194,8 @@ def on_this_rank(folder, expected):
 
 def test_two_ranks_match_one_process(tmp_path):
     routes = [("ddp", "quantized"), *[("ep", "ours"), ("sharded", "peft")] * CAN_DISTRIBUTE]
-    routes += [("fsdp2", "peft"), ("fsdp2", "ours")]  # last, since FSDP stays in the environment
+    # Last, since FSDP stays in the environment.
+    routes += [("fsdp2", "peft"), ("fsdp2", "ours"), ("fsdp2", "quantized")]
     base().save_pretrained(tmp_path)
     trainers = {kind: run(base(), tmp_path / kind, kind) for kind in ("quantized", "peft", "ours")}
     curves = {kind: [logged(t), logged(t, "grad_norm")] for kind, t in trainers.items()}

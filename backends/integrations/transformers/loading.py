@@ -146,7 +146,7 @@ class Loader:
         if not isinstance(stack, Stack):
             raise InvalidValue(
                 f"The checkpoint has nothing for the model's {key!r}. Load the folder with all "
-                "the shards, and build the model as it was saved."
+                f"the shards, and build the model as it was saved. If that is so, {_WITHOUT}."
             )
         k_last, format = not is_transposed(module), self._options.format
         if stack.format and stack.k_last == k_last:
@@ -206,6 +206,8 @@ class _Slice:
         entry = self.entry
         if isinstance(entry, Quantized):  # so that the cast to the model's dtype is the only one
             entry = replace(entry, dtype=torch.float32)
+        elif isinstance(index, tuple) and index and isinstance(index[0], slice):  # a rank's shard
+            entry, index = entry.rows(index[0]), (slice(None), *index[1:])
         return entry.read().contiguous() if index is ... else entry.read()[index].clone()
 
 
