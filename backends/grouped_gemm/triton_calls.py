@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from compat._backends.grouped_gemm.groups import offs_on_device
-from compat._backends.kernels.configs import FEW_ROWS, MANY_ROWS, TMA_ALIGNMENT
+from compat._backends.kernels.configs import FEW_ROWS, TMA_ALIGNMENT, has_many_rows
 from compat._backends.kernels.gemm import Gemm
 from compat._backends.kernels.launch import planned
 from compat._backends.kernels.operands import Layout, Weight, layout_of
@@ -40,7 +40,9 @@ def matmul(x: Tensor, weight: Weights, offs: Tensor, bias: Tensor | None) -> Ten
     (x, rows), (layout, operand), offs = _rows(x), as_operand(weight), offs_on_device(x, offs)
     M, tf32 = x.shape[0], x.dtype is torch.float32 and tf32_is_allowed()
     few_rows = FEW_ROWS * layout.groups >= M
-    many_rows = layout.packing is not None and MANY_ROWS * layout.groups <= M
+    many_rows = layout.packing is not None and has_many_rows(
+        layout.packing.format, M, layout.groups
+    )
     gemm = _gemm(x.get_device(), rows, layout, few_rows, many_rows, offs.dtype, tf32)
     out = x.new_empty(M, layout.n)
     gemm(x, operand, offs, out, bias=None if bias is None else bias.contiguous())

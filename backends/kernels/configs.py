@@ -10,6 +10,7 @@ import torch
 
 from compat._backends.kernels import tuned
 from compat._environment.report import Gpu
+from compat._quant.formats import Format
 from compat._registry.kernel_support import has_small_shared_memory, tf32_is_allowed
 
 # How operands are loaded: by TMA, in 16-byte vectors, or element by element.
@@ -17,7 +18,8 @@ Access = Literal["tma", "wide", "narrow"]
 Kernel = Literal["gemm", "dequant", "scaled", "wgrad"]  # the first three are main loops of `Gemm`
 TMA_ALIGNMENT = 16  # bytes
 FEW_ROWS = 32  # per group
-MANY_ROWS = 320  # per group, from which a quantized weight is staged
+# Per group, from which staging a quantized weight beats decoding it in the main loop.
+MANY_ROWS, MANY_ROWS_FOR_FP8_DGRAD = 400, 192
 MAX_STAGED_BYTES = 2**30  # also keeps offsets into them within int32
 MAX_EXPERTS = 2**12  # whose counts the sort can hold in shared memory
 # Gathering slows a TMA main loop by 7%. For a wider output, that costs more than a permute.
@@ -107,6 +109,10 @@ def default(gpu: Gpu | None, variant: Variant) -> TileConfig:
     if pairing == "interleaved" and access != "tma":  # splitting gate from up takes registers
         config = _shrunk(config, 128, 128)
     return _shrunk(config, k if kernel == "wgrad" else 1 if few_rows else config.block_m, n)
+
+
+def has_many_rows(format: Format, rows: int, groups: int) -> bool:
+    return rows >= groups * (MANY_ROWS_FOR_FP8_DGRAD if format.fp8_dgrad else MANY_ROWS)
 
 
 def input_precision(dtype: torch.dtype) -> str:

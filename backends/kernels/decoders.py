@@ -170,9 +170,10 @@ def _bf16_pairs(
     else:  # the factor takes two BF16 terms
         rest = _twice(factors - (leading << 16).to(tl.float32, bitcast=True))
         values = _fma_x2(values, leading, _fma_x2(values, rest, _MINUS_ZEROS))
-    return tl.inline_asm_elementwise(
+    low, high = tl.inline_asm_elementwise(
         "mov.b32 {$0, $1}, $2;", "=h,=h,r", [values], (tl.bfloat16, tl.bfloat16), True, 1
     )
+    return low, high
 
 
 @triton.jit

@@ -142,7 +142,9 @@ def _key(x: Tensor, experts: Experts, backend: str) -> Hashable:
     types = tuple(map(type, tensors))
     if type(act) is not Activation or experts.post_norm or not _TYPES.issuperset(types):
         return None
-    layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    layouts: list[Hashable] = [
+        t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors
+    ]
     if QuantizedWeight in types:
         layouts += [
             type(t) is QuantizedWeight and (t._format, t._k_last, t.requires_grad) for t in tensors

@@ -12,7 +12,12 @@ from torch import Tensor
 
 from compat._backends.activations import Activation
 from compat._backends.kernels.activation_grad import ActivationGrad
-from compat._backends.kernels.configs import FEW_ROWS, MANY_ROWS, MAX_ONE_PASS_RANK, TMA_ALIGNMENT
+from compat._backends.kernels.configs import (
+    FEW_ROWS,
+    MAX_ONE_PASS_RANK,
+    TMA_ALIGNMENT,
+    has_many_rows,
+)
 from compat._backends.kernels.gemm import Gemm
 from compat._backends.kernels.launch import planned
 from compat._backends.kernels.operands import Layout, Weight
@@ -111,11 +116,9 @@ def plan_for(
         assert gate_layout == up_layout
     # A plain weight has one config for any number of tokens, so that a new one compiles nothing.
     few_rows = many_rows = False
-    if up_layout.packing or down_layout.packing:
-        few_rows, many_rows = (
-            rows <= FEW_ROWS * up_layout.groups,
-            rows >= MANY_ROWS * up_layout.groups,
-        )
+    if packing := up_layout.packing or down_layout.packing:
+        few_rows = rows <= FEW_ROWS * up_layout.groups
+        many_rows = has_many_rows(packing.format, rows, up_layout.groups)
     plan = _plan(
         x.get_device(), x.dtype, (up_layout, down_layout, *lora), opts.is_transposed,
         opts.activation, top_k, gate is not None, few_rows, many_rows, *specialization,

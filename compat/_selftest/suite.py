@@ -68,14 +68,17 @@ def assert_within(errors: Mapping[str, float], limit: float) -> None:
 def assert_close(
     actual: Tensor, expected: Tensor, tolerance: float | None = None, name: str = "the result"
 ) -> None:
-    """As a whole, in the worst element, and exactly where the result is zero."""
+    """As a whole, in the worst element, and exactly in the rows and columns that are zero."""
     tolerance = tolerance or TOLERANCES[actual.dtype]
     expect(actual.shape == expected.shape, f"{name} has {actual.shape}, not {expected.shape}")
     assert_within({name: error(actual, expected)}, tolerance)
     if actual.numel():
         worst = (actual.double() - expected).abs().max() / expected.abs().max().clamp(min=1e-30)
         assert_within({f"one element of {name}": worst.item()}, 2 * tolerance)
-    expect(not actual[expected == 0].any(), f"{name} is not zero where it must be")
+    is_zero = expected == 0
+    if is_zero.ndim > 1:  # a lone zero is a sum that cancels, which it need not do when rounded
+        is_zero = is_zero.all(-1, keepdim=True) | is_zero.all(-2, keepdim=True)
+    expect(not actual[is_zero].any(), f"{name} is not zero where it must be")
 
 
 def assert_same(actual: object, expected: object) -> None:

@@ -23,8 +23,8 @@ def staged(monkeypatch, new_plans, dirty_memory, quick_interpreter):
     """Stages groups of any size, and lists the range of experts in each pass."""
     from compat._backends.kernels.staging import Staging
 
-    for module in ("moe.plan", "grouped_gemm.triton_calls"):
-        monkeypatch.setattr(f"compat._backends.{module}.MANY_ROWS", 0)
+    for name in ("MANY_ROWS", "MANY_ROWS_FOR_FP8_DGRAD"):
+        monkeypatch.setattr(configs, name, 0)
     ranges, call = [], Staging.__call__
 
     def spy(*arguments):

@@ -44,7 +44,7 @@ def published_fp8(n, k):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("format", ["nvfp4"])
-@pytest.mark.parametrize("rows", [[5, 20], [330, 315]], ids=["few rows", "many rows"])
+@pytest.mark.parametrize("rows", [[5, 20], [430, 415]], ids=["few rows", "many rows"])
 def test_the_gemm_and_its_dgrad(run, variant, rows):
     if variant.startswith("int4"):
         run = run._replace(format="int4")

@@ -129,7 +129,7 @@ def small_sizes(run: Runner, size: tuple[int, int]) -> None:
 
 
 @QUANTIZED.case(
-    rows={"few rows": GROUPS, "more rows": [300, 0, 51, 1, 513], "many rows": [900, 0, 113]},
+    rows={"few rows": GROUPS, "more rows": [300, 0, 51, 1, 513], "many rows": [1100, 0, 113]},
     size=[(2880, 2880), (2688, 1856), (1856, 2688)],
 )
 def real_sizes(run: Runner, rows: list[int], size: tuple[int, int]) -> None:
