@@ -26,6 +26,7 @@ _HANDLERS: dict[str, Handler] = {}
 _DDP = " DDP needs init_sync=False, unless it wraps the very model that was quantized."
 HINTS = {
     "aten::split.Tensor": " It shards only by expert, as Shard(0).",
+    "aten::add_.Tensor": " Merge adapters in a model that is not sharded.",
     "c10d::broadcast_": " Load it on every rank, with cpu_ram_efficient_loading turned off.",
 }
 
@@ -54,8 +55,7 @@ class Shardable(Tensor):
                 copy.copy_(part)
             return None
         copies = [part.to(outputs[0].device, copy=True) for part in left_out]
-        whole = dict(zip(self._packed.tensors, (*outputs, *copies), strict=True))
-        gathered = self._map_parts(lambda part: whole[part].view(part.dtype), dtype)
+        gathered = _with_bytes(self, [*outputs, *copies], dtype)
         gathered._padded_len = 0
         return gathered, copies
 
@@ -91,8 +91,16 @@ def _bytes(part: Tensor) -> Tensor:
     return part.contiguous().view(torch.uint8)
 
 
+def _with_bytes(
+    weight: "QuantizedWeight", parts: Sequence[Tensor], dtype: torch.dtype | None = None
+) -> "QuantizedWeight":
+    """A weight like this one, of those parts."""
+    new = dict(zip(weight._packed.tensors, parts, strict=True))
+    return weight._map_parts(lambda part: new[part].view(part.dtype), dtype)
+
+
 def _map_bytes(weight: "QuantizedWeight", change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
-    return weight._map_parts(lambda part: change(_bytes(part)).view(part.dtype))
+    return _with_bytes(weight, [change(_bytes(part)) for part in weight._packed.tensors])
 
 
 def _padded(weight: "QuantizedWeight", experts: int) -> "QuantizedWeight":
@@ -161,6 +169,16 @@ def _pad(_: Any, weight: "QuantizedWeight", pad: list[int], value: float = 0) ->
 @_implements("aten::index_select")
 def _select(_: Any, weight: "QuantizedWeight", dim: int, index: Tensor) -> Any:
     return NotImplemented if dim % 3 else _map_bytes(weight, lambda t: t.index_select(0, index))
+
+
+@_implements("aten::cat")
+def _cat(_: Any, weights: list[Any], dim: int = 0) -> Any:
+    """For `full_tensor` over two mesh dimensions, on older releases of torch."""
+    first = weights[0]
+    if dim % 3 or not all(isinstance(w, Shardable) and first._is_packed_like(w) for w in weights):
+        return NotImplemented
+    groups = zip(*(map(_bytes, weight._packed.tensors) for weight in weights), strict=True)
+    return _with_bytes(first, [torch.cat(group) for group in groups])
 
 
 @_implements("aten::is_pinned")

@@ -169,6 +169,14 @@ class QuantizedWeight(sharding.Shardable):
             result._padded_len = self._padded_len
         return result
 
+    def _is_packed_like(self, other: "QuantizedWeight") -> bool:
+        """Whether an expert's bytes mean the same in both."""
+        ours, theirs = (
+            (weight.shape[1:], weight._format, weight._k_last, weight._packed.has_halves)
+            for weight in (self, other)
+        )
+        return ours == theirs
+
     def _zeros(self, experts: int, dtype: torch.dtype, device: torch.device) -> "QuantizedWeight":
         n, halves = self._qdata.shape[1], self._packed.has_halves
         packed = Packed.zeros(self._format, experts, n, self._k, device, halves)
@@ -332,7 +340,7 @@ def _slice(
 
 
 @_implements(aten.copy_.default)
-def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, QuantizedWeight):
         return target.copy_(dequantize(source, dtype=target.dtype))
     if source.shape != target.shape:
@@ -340,18 +348,10 @@ def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
             f"A quantized weight of {list(target.shape)} cannot take a tensor of "
             f"{list(source.shape)}. Give it one of its own shape."
         )
-    if _are_packed_alike(target, source):
+    if isinstance(source, QuantizedWeight) and target._is_packed_like(source):
         with torch.inference_mode(target._qdata.is_inference()):
             for part, other in zip(target._packed.tensors, source._packed.tensors, strict=True):
                 part.copy_(other)
     elif not target.is_meta:
         target._write(as_quantized(source) or Lazy.of(source))
     return target
-
-
-def _are_packed_alike(first: QuantizedWeight, second: Tensor) -> bool:
-    return (
-        isinstance(second, QuantizedWeight)
-        and (first._format, first._k_last) == (second._format, second._k_last)
-        and first._packed.has_halves == second._packed.has_halves
-    )

@@ -45,7 +45,7 @@ def apply_fsdp(
     from torch.distributed.fsdp import fully_shard
 
     _require_unsharded(model)
-    quantized = set(filter(is_quantized_weight, model.parameters()))
+    quantized = set[Tensor](filter(is_quantized_weight, model.parameters()))
     options |= _options_for(quantized, options) if quantized else {}
     ignored = set(options.get("ignored_params") or ())
     _require_shardable(model, ignored)

@@ -139,6 +139,8 @@ def test_other_ways_to_shard():
 
 
 def trains_on_one_batch(model, whole):
+    for unit in (model, *model.model.layers):  # torch 2.8's gloo sums when it is asked to average
+        unit.set_force_sum_reduction_for_comms(True)
     for net in (model, whole, model):  # the second step refills what the first has freed
         net.zero_grad()
         ids = torch.arange(12)[None]
