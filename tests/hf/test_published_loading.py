@@ -33,7 +33,7 @@ FORMAT_NAMES = {
     "nvfp4": ("modelopt-nvfp4", "modelopt-nvfp4-legacy", "modelopt-mixed", "ct-nvfp4"),
     "fp8": ("modelopt-fp8", "modelopt-fp8-channel", "ct-fp8-tensor", "ct-fp8-channel"),
     "int4": ("ct-int4", "ct-int4-128"),
-    "mxfp8": ("ct-mxfp8",),
+    "mxfp8": ("modelopt-mxfp8", "ct-mxfp8"),
 }
 from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -205,6 +205,12 @@ def test_what_is_left_to_transformers(source, tmp_path):
     assert_equal(load(tmp_path / "fp8"), from_pretrained(tmp_path / "fp8"))
 
 
+@pytest.mark.slow
+def test_a_dense_model_of_modelopt_s_is_dequantized(tmp_path):
+    checkpoint = published.publish("modelopt-fp8", tmp_path, "llama")
+    assert_equal(load(tmp_path), checkpoint.reference())
+
+
 def test_a_device_map_counts_the_packed_size_and_offloads_only_other_layers(source, tmp_path):
     folder, expected = source("fp8-block").folder, load(source("fp8-block").folder)
     size = sum(parameter.nbytes for parameter in expected.parameters())
@@ -261,6 +267,7 @@ def test_refused_options(source):
 
 
 def test_codes_that_no_weight_keeps_are_rounded_only_on_request(tmp_path):
+    pytest.importorskip("transformers", minversion="5.27")  # whose quantizer writes it
     base().bfloat16().save_pretrained(tmp_path)
     published._write_fp8(tmp_path, block=(16, 16))
     with pytest.raises(compat.Error, match=r"block_16x16.*quantize='fp8'"):
@@ -287,7 +294,8 @@ def test_peft_trains_saves_loads_and_merges(layout, source, tmp_path):
     expected = peft.PeftModel.from_pretrained(load(folder, dtype="float32"), tmp_path)
     with compat.install_quantizers():
         for auto in (peft.AutoPeftModel, transformers.AutoModelForCausalLM):
-            assert packed(by_name := auto.from_pretrained(tmp_path, dtype=torch.float32))
+            by_name = auto.from_pretrained(tmp_path, dtype=torch.float32)
+            assert packed(by_name)
             assert_close(logits(by_name), logits(expected))
 
 

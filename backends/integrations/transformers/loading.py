@@ -36,7 +36,8 @@ from compat._utils.distributed import is_sharded_by_rows, local_rows, local_shar
 from compat._utils.errors import InvalidValue, Unsupported, some
 from compat._utils.lazy import Lazy
 
-_WITHOUT = "load it while no handle of install_quantizers holds"
+# transformers alone would ignore any other method's scales.
+_READ_BY_TRANSFORMERS = (None, "mxfp4", "fp8", "mxfp8", "compressed-tensors")
 
 
 class Options(NamedTuple):
@@ -63,6 +64,11 @@ class Loader:
         self._options, self._method, self._ignores_sizes = options, method, ignores_sizes
         self._implementation = config._experts_implementation  # the model will fill in a default
         self._stacks: dict[str, Stack] = {}  # by the model's keys
+        self._otherwise = (
+            "load it while no handle of install_quantizers holds"
+            if method in _READ_BY_TRANSFORMERS
+            else "load it with the library that wrote it"
+        )
 
     def is_serializable(self) -> bool:
         return True
@@ -84,7 +90,7 @@ class Loader:
             if scheme := unread_scheme(self._opened.quantization):
                 raise Unsupported(
                     f"{self._opened.files[0]} is quantized with {scheme}, a scheme that is not "
-                    f"read. Use the library that wrote it, or {_WITHOUT}."
+                    f"read. Choose another checkpoint, or {self._otherwise}."
                 )
             entries = by_model_keys(model, self._opened.entries).entries
             if not self._ignores_sizes:
@@ -95,7 +101,7 @@ class Loader:
         if self._stacks and (asked := self._implementation) not in (None, NAME):
             raise Unsupported(
                 f"experts_implementation={asked!r} cannot run quantized experts. Leave it out, or "
-                f"{_WITHOUT}."
+                f"{self._otherwise}."
             )
 
     def load(self, model: Any, load_config: Any, load_plain: Callable[..., Any]) -> Any:
@@ -105,10 +111,10 @@ class Loader:
         devices = {
             key: _device(load_config.device_map, key) for key in self._stacks if key in state
         }
-        for key in (key for key in devices if not is_sharded_by_rows(state[key])):
+        if split := [key for key in devices if not is_sharded_by_rows(state[key])]:
             raise Unsupported(
-                f"{key!r} is quantized, so it shards only by expert. Use ep_size for the experts, "
-                "and no more ranks than there are experts."
+                f"{split[0]!r} is quantized, so it shards only by expert. Use ep_size for the "
+                "experts, and no more ranks than there are experts."
             )
         plain = self._plain_state(model, state, load_config.weight_mapping or [])
         # Without the files, a layer that is offloaded to disk is read from a dequantized copy.
@@ -136,17 +142,22 @@ class Loader:
     def _require_ours(self, model: nn.Module, has_experts: bool, files: Any) -> None:
         if not files:
             raise NotOurs("its weights come from no file")
-        if not has_experts and self._method != "modelopt":  # which transformers cannot read
-            if any(path.endswith(".experts") for path, _ in model.named_modules()):
-                raise NotOurs("use_experts does not support its experts")
-            raise NotOurs("it has no routed experts" if self._options.format else "")
+        if has_experts:
+            return
+        why = "it has no routed experts" if self._options.format else ""
+        if any(path.endswith(".experts") for path, _ in model.named_modules()):
+            why = "use_experts does not support its experts"
+        if self._method != "modelopt":
+            raise NotOurs(why)
+        if why:
+            warnings.warn(f"The whole model is dequantized, since {why}.", stacklevel=1)
 
     def _plan(self, module: nn.Module, name: str, key: str, stack: Any) -> None:
         """Give the module a quantized weight on the meta device, unless it is to stay plain."""
         if not isinstance(stack, Stack):
             raise InvalidValue(
                 f"The checkpoint has nothing for the model's {key!r}. Load the folder with all "
-                f"the shards, and build the model as it was saved. If that is so, {_WITHOUT}."
+                f"the shards, build the model as it was saved, or {self._otherwise}."
             )
         k_last, format = not is_transposed(module), self._options.format
         if stack.format and stack.k_last == k_last:
@@ -157,7 +168,7 @@ class Loader:
             raise Unsupported(
                 f"The checkpoint holds {key!r} in {stack.stored_format or 'several formats'}, "
                 "which no quantized weight keeps as it is. Name a format to round it to, as in "
-                f"install_quantizers(quantize='fp8'), or {_WITHOUT}."
+                f"install_quantizers(quantize='fp8'), or {self._otherwise}."
             )
         if format is None:
             return
@@ -227,7 +238,8 @@ def _main_file(files: Sequence[str]) -> Path:
 def _check_shapes(model: nn.Module, entries: Mapping[str, Any]) -> None:
     """transformers does so only after it has read everything, and some releases not at all."""
     for key, target in model.state_dict().items():
-        if is_tensor(entry := entries.get(key)) and entry.shape != tuple(target.shape):
+        entry: Any = entries.get(key)
+        if is_tensor(entry) and entry.shape != tuple(target.shape):
             raise InvalidValue(
                 f"{key!r} is {entry.shape} in the checkpoint and {tuple(target.shape)} in the "
                 "model. Build the model as it was saved, or pass ignore_mismatched_sizes=True."

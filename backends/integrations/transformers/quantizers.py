@@ -135,7 +135,7 @@ def _loader_for(call: _Call, config: Any, asked: Any) -> Loader | None:
     elif method not in METHODS and (method in known or "load_in_8bit" in settings):
         why = "another library has quantized it"
     else:
-        if method is None and _has_modelopt_file(call):
+        if method in (None, "modelopt") and _has_modelopt_file(call):
             method = "modelopt"
         if not (method or call.options.format):
             return None
@@ -147,7 +147,7 @@ def _loader_for(call: _Call, config: Any, asked: Any) -> Loader | None:
 
 
 def _has_modelopt_file(call: _Call) -> bool:
-    """Its older checkpoints have nothing in config.json. This also downloads the file."""
+    """Its older checkpoints have nothing in config.json. This downloads it, for saving too."""
     options = {name: call.kwargs[name] for name in _HUB_OPTIONS if name in call.kwargs}
     with suppress(OSError, ValueError):
         find = resolve("transformers.utils.cached_file")

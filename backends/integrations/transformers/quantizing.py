@@ -120,7 +120,8 @@ def _unquantize(
         set_shard(model, module, name, values.to(now.dtype).contiguous()).requires_grad_(trains)
     else:
         original.data = values.to(now.dtype)
-        module._parameters[name] = original.requires_grad_(trains)
+        original.requires_grad_(trains)
+        module._parameters[name] = original
 
 
 def _is_made_from(weight: QuantizedWeight, values: Tensor) -> bool:
