@@ -103,8 +103,9 @@ def attributes():
 
 
 def _public(value):
+    """Without the methods that only FSDP2 calls."""
     bases = [
         base for base in ((), torch.ones(1), torch.nn.Module()) if isinstance(value, type(base))
     ]
     names = set(dir(value)).difference(*map(dir, bases))
-    return sorted(name for name in names if not name.startswith("_"))
+    return sorted(name for name in names if not name.startswith(("_", "fsdp_")))
