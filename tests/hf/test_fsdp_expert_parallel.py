@@ -16,6 +16,7 @@ from tests.hf.test_experts import assert_close, moe
 from tests.hf.test_experts_lora import logits
 from tests.hf.test_fsdp_quantized import assert_same_codes, held_bytes, packed, quantized, sharded
 from tests.hf.test_large_models import (
+    CAN_DISTRIBUTE,
     FOUR,
     TWO,
     DistributedConfig,
@@ -29,7 +30,6 @@ from tests.lora.models import as_if_trained
 from tests.published import publish
 from tests.ranks import on_ranks
 
-pytestmark = distributes
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="transformers would take the GPU")
 
 
@@ -83,6 +83,7 @@ def quantized_before_sharding(folder, layouts):
 
 
 @pytest.mark.slow
+@distributes
 @on_the_cpu
 @pytest.mark.parametrize(("ranks", "layouts"), [(2, TWO), (4, FOUR[:2])], ids=["two", "four"])
 def test_a_model_that_is_quantized_and_then_sharded(ranks, layouts, tmp_path):
@@ -120,6 +121,7 @@ def loads_its_share(folder, cases):
 
 
 @pytest.mark.slow
+@distributes
 @on_the_cpu
 def test_each_rank_reads_only_its_share_of_a_checkpoint(tmp_path):
     small = {"num_hidden_layers": 1, "vocab_size": 104}  # so that the files are mostly experts
@@ -152,7 +154,7 @@ def runs_fused():
 
     for format, model_type, shard, experts in [
         ("mxfp4", "gpt_oss", by_hand, 4),
-        ("nvfp4", "qwen3_moe", in_parallel, 2),
+        *[("nvfp4", "qwen3_moe", in_parallel, 2)] * CAN_DISTRIBUTE,
         ("nvfp4", "qwen3_moe", lambda m: by_hand(m, offload_policy=CPUOffloadPolicy()), 4),
     ]:
         model = quantized(format, model_type, (), num_hidden_layers=1).bfloat16()
