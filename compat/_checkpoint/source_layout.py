@@ -142,8 +142,10 @@ class SourceLayout:
         """What the model leaves out, if the source still has it."""
         entries: Mapping[str, Any] = {}
         if self.left_out and self.path:
+            # A save over the source may have replaced its index with a single file, or the reverse.
+            path = self.path if self.path.exists() else self.path.parent
             with suppress(Error):
-                entries = open_checkpoint(self.path, None, ()).entries
+                entries = open_checkpoint(path, None, ()).entries
         shapes = {key: entry.shape for key, entry in entries.items() if is_tensor(entry)}
         if lost := sorted(key for key, shape in self.left_out.items() if shapes.get(key) != shape):
             warnings.warn(

@@ -35,13 +35,17 @@ def written_path(path: Path) -> Path:
 
 
 @contextmanager
-def replacing_files(directory: Path, *names: str) -> Iterator[dict[str, Path]]:
+def replacing_files(
+    directory: Path, *names: str, follow_links: bool = True
+) -> Iterator[dict[str, Path]]:
     """Gives a temporary path for each name. Once all are on the disk, each replaces its file."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
         for name in names:
             _check_replaceable(directory / name)
-        targets = {name: written_path(directory / name) for name in names}
+        targets = {name: directory / name for name in names}
+        if follow_links:
+            targets = {name: written_path(path) for name, path in targets.items()}
         with ExitStack() as cleanup:
             # A rename cannot cross file systems, and a link can, so stage beside each target.
             folders = {
@@ -55,7 +59,8 @@ def replacing_files(directory: Path, *names: str) -> Iterator[dict[str, Path]]:
             for name, target in targets.items():
                 _sync(staged[name])
                 with suppress(OSError):  # there is no old file, or the file system has no modes
-                    shutil.copymode(target, staged[name])
+                    if not target.is_symlink():
+                        shutil.copymode(target, staged[name])
             for name, target in targets.items():
                 staged[name].replace(target)
     except Error:

@@ -150,6 +150,16 @@ def test_a_merge_saves_as_a_plain_checkpoint_even_over_its_source(layout, tmp_pa
     assert_plain(tmp_path, model)
 
 
+def test_saving_over_links_leaves_the_files_that_they_lead_to(tmp_path):
+    blobs = publish("fp8-block", tmp_path / "blobs").folder
+    before = read_config(blobs), specs(blobs)
+    shutil.copytree(blobs, links := tmp_path / "snapshot", copy_function=os.symlink)
+    compat.merge_lora(model := adapt(load(links)))
+    model.save_pretrained(links)
+    assert_plain(links, model)
+    assert (read_config(blobs), specs(blobs)) == before
+
+
 def test_peft_s_merge_saves_as_a_plain_checkpoint(tmp_path):
     config = peft.LoraConfig(
         target_modules=["q_proj"],
@@ -253,6 +263,9 @@ def test_a_layer_that_the_model_leaves_out_is_copied_while_the_source_has_it(tmp
     extra = {k.replace(".1.mlp", ".61.mlp"): v for k, v in tensors.items() if ".1.mlp" in k}
     published.write(source, tensors | extra, read_config(source))
     (model := load(source)).save_pretrained(tmp_path / "saved")
+    assert_same_files(tmp_path / "saved", source)
+    for size in ("100KB", "100KB", "1GB"):
+        model.save_pretrained(source, max_shard_size=size)
     assert_same_files(tmp_path / "saved", source)
     shutil.rmtree(source)
     with pytest.warns(UserWarning, match=r"leaves out 'model\.layers\.61.*no longer has them"):

@@ -39,7 +39,8 @@ def write_folder(
     index_name = f"model.safetensors.index{stem.removeprefix('model')}.json"
     documents = {index_name: index if count > 1 else None, **documents}
     texts = {name: document for name, document in documents.items() if document is not None}
-    with replacing_files(folder, *files, *texts) as staged:
+    # Links lead to another checkpoint's files, or to blobs that the hub's revisions share.
+    with replacing_files(folder, *files, *texts, follow_links=False) as staged:
         for name, shard in files.items():
             with staged[name].open("wb") as file:
                 safetensors_files.write(file, shard)
