@@ -190,6 +190,22 @@ def test_handles_nest_and_are_undone_in_any_order(tmp_path):
         assert all(vars(owner)[name] is value for name, value in attributes.items())
 
 
+def test_a_handle_that_is_undone_during_a_load_gives_no_model(source):
+    folder, handle = source("fp8-block").folder, compat.install_quantizers()
+    hook = torch.nn.modules.module.register_module_module_registration_hook
+    with handle, hook(lambda *_: handle.undo()), pytest.raises(compat.Error, match="was undone"):
+        from_pretrained(folder)
+
+
+@pytest.mark.slow
+def test_an_adapter_s_base_may_have_only_modelopt_s_own_config(source, tmp_path):
+    peft = pytest.importorskip("peft", minversion="0.19.1")
+    model = load(source("modelopt-nvfp4-legacy").folder)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    with compat.install_quantizers():
+        assert_same_codes(transformers.MixtralForCausalLM.from_pretrained(tmp_path), model)
+
+
 def test_what_is_left_to_transformers(source, tmp_path):
     folder = source("gpt-oss").folder
     expanded = load(folder, quantization_config=transformers.Mxfp4Config(dequantize=True))

@@ -128,6 +128,11 @@ class Loader:
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
         """Leave the model as `use_experts` does."""
+        if not self.is_done:
+            raise Unsupported(
+                "The handle of install_quantizers was undone while a model was loading, so its "
+                "weights are wrong. Load it again, and undo the handle after that."
+            )
         del model.hf_quantizer  # Trainer refuses a model that transformers takes for quantized
         experts, for_good = _experts(model), ExitStack()
         if experts:

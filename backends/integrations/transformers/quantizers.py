@@ -75,6 +75,7 @@ def _patch() -> None:
     base = modeling.PreTrainedModel
     patches = [
         (base, "from_pretrained", _from_pretrained),
+        (modeling, "maybe_load_adapters", _follow_adapter),
         (modeling, "get_hf_quantizer", _get_hf_quantizer),
         (base, "_load_pretrained_model", _load_pretrained_model),
         *((resolve(f"transformers.{name}"), "__init__", _mark_trl) for name in _TRL_CONFIGS),
@@ -110,6 +111,14 @@ def _from_pretrained(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> 
         return original(cls, *args, **kwargs)
     finally:
         _call.reset(outer)
+
+
+def _follow_adapter(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Given an adapter's name, the call goes on with that of its base model."""
+    found = original(*args, **kwargs)
+    if call := _call.get():
+        _call.set(call._replace(name=found[1]))
+    return found
 
 
 def _get_hf_quantizer(
