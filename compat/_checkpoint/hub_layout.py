@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from compat._checkpoint.conversions import ByModelKeys, Conversions, Source, in_dtype_of
 from compat._checkpoint.io.entries import Entries, is_tensor, under
 from compat._checkpoint.io.published import refuse_unread, scales_activations
-from compat._checkpoint.keys import is_adapter, without_peft_wrappers
+from compat._checkpoint.keys import is_adapter, without_base_layer, without_peft_wrappers
 from compat._quant.stacks import Stack
 from compat._quant.tensor import Quantized
 from compat._utils.distributed import is_fsdp_unit
@@ -67,7 +67,7 @@ def by_model_keys(model: nn.Module, saved: Entries) -> ByModelKeys:
     """
     refuse_unread(saved)
     state = model.state_dict(keep_vars=True)
-    conversions = Conversions(_as_built(model), {key: [key] for key in state})
+    conversions = Conversions(_as_built(model), {without_base_layer(key): [key] for key in state})
     result = conversions.apply(conversions.group(saved))
     for key, sources in result.sources.items():
         entry, target = result.entries[key], state.get(key)

@@ -81,6 +81,11 @@ def without_peft_wrappers(name: str) -> str:
     return _PEFT_WRAPPERS.sub("", name)
 
 
+def without_base_layer(key: str) -> str:
+    """A base weight's key as it was before PEFT adapted its layer. An adapter's stays."""
+    return key if is_adapter(key) else re.sub(r"\.base_layer(?=\.)", "", key)
+
+
 def _check_values(key: str, tensor: Tensor) -> None:
     if is_lazy(tensor):
         raise InvalidValue(f"{key!r} has no shape yet. Run the model once first.")

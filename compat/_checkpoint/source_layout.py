@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from compat._checkpoint.io.layouts import Spec
 from compat._checkpoint.io.opening import Opened, open_checkpoint
 from compat._checkpoint.io.published import Published, scales_activations
 from compat._checkpoint.io.quantization_config import Configs
+from compat._checkpoint.keys import is_adapter
 from compat._checkpoint.source_weights import (
     SOURCE_WEIGHTS,
     Matrix,
@@ -40,6 +42,7 @@ class Contents(NamedTuple):
     groups: list[dict[str, Lazy]]
     is_quantized: bool
     keeps_dtypes: bool  # whether every plain tensor has the dtype that it had in the source
+    new_layers: list[str]  # whose matrices the source lacks, such as a classifier's head
 
 
 @dataclass(eq=False)
@@ -87,18 +90,18 @@ class SourceLayout:
         `revert` gives the checkpoint's tensors for those of the model's that are not known here.
         """
         groups: list[list[list[Matrix]]] = []
-        others, new = {}, []
+        others, new = {}, {}
         for key, tensor in state.items():
             if (weight := self.weights.get(key)) and weight.shape == tensor.shape:
                 groups.append(list(weight.by_source(tensor)))
             else:
-                others[key] = dequantize_to_cpu(tensor) if is_quantized_weight(tensor) else tensor
+                others[key] = tensor
         resized = []
         for key, tensor in revert(others).items():
             if (source := self.tensors.get(key)) and source.spec.shape == tensor.shape:
                 groups.append(list(SourceWeight(source.spec.shape, [source]).by_source(tensor)))
             else:
-                new.append({key: Lazy.of(tensor)})
+                new[key] = _plain(tensor)
                 resized += [key] if source and source.form else []
         quantized = [matrices for group in groups for matrices in group if matrices[0].source.form]
         unstorable = (m[0].source.key for m in quantized if not all(map(Matrix.is_storable, m)))
@@ -120,7 +123,14 @@ class SourceLayout:
         if is_quantized:
             written.append({key: Lazy.of(scale) for key, scale in self.activation_scales.items()})
         written += [_copied(key, entry, is_quantized) for key, entry in self._reopened().items()]
-        return Contents(written + new, is_quantized, keeps_dtypes)
+        new_layers = [
+            key.removesuffix(".weight")
+            for key, tensor in new.items()
+            if key.endswith(".weight") and len(tensor.shape) == 2
+            if not (key in self.tensors or is_adapter(key))
+        ]
+        written += [{key: tensor} for key, tensor in new.items()]
+        return Contents(written, is_quantized, keeps_dtypes, new_layers)
 
     def _source_tensor(
         self, key: str, entry: Any, holder: Tensor | None, is_unexpected: bool
@@ -165,6 +175,12 @@ def _scales_of(key: str, entry: Published) -> list[Scales]:
         entry.stored[keys["global_scale"]].read().reshape(()) if "global_scale" in keys else None
     )
     return [Scales(grid, single) for grid in grids]
+
+
+def _plain(tensor: Tensor) -> Lazy:
+    if is_quantized_weight(tensor):
+        return Lazy(tuple(tensor.shape), tensor.dtype, partial(dequantize_to_cpu, tensor))
+    return Lazy.of(tensor)
 
 
 def _copied(key: str, entry: Any, is_quantized: bool) -> dict[str, Lazy]:

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.profiler import profile
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 import compat
 from tests import published
@@ -322,6 +322,65 @@ def test_the_config_keeps_its_own_spelling_and_takes_changes(tmp_path):
     assert_equal(values(load(tmp_path / "saved", variant="new")), values(model))
 
 
+def test_a_config_that_holds_infinity_keeps_its_own_spelling(tmp_path):
+    source = publish("fp8-block", tmp_path / "source", "nemotron_h").folder
+    config = read_config(source)
+    assert config["time_step_limit"][1] == {"__float__": "Infinity"}
+    del config["use_cache"]
+    (source / "config.json").write_text(json.dumps(config))
+    load(source).save_pretrained(tmp_path / "saved")
+    assert_same_files(tmp_path / "saved", source)
+
+
+def test_the_config_stops_naming_the_source_s_file(tmp_path):
+    source = publish("gpt-oss", tmp_path).folder
+    (source / "model.safetensors").rename(source / "own.safetensors")
+    config = read_config(source) | {"transformers_weights": "own.safetensors"}
+    (source / "config.json").write_text(json.dumps(config))
+    compat.merge_lora(model := adapt(load(source), ["o_proj"]))
+    model.save_pretrained(source)
+    assert_equal(values(load(source)), values(model))
+
+
+@pytest.mark.filterwarnings("ignore:You passed")
+def test_a_new_head_is_named_as_not_quantized(tmp_path):
+    auto = transformers.AutoModelForSequenceClassification
+    model = load(publish("ct-fp8-channel", tmp_path / "source").folder, auto=auto)
+    model.save_pretrained(tmp_path / "saved")
+    assert_equal(auto.from_pretrained(tmp_path / "saved").score.weight, model.score.weight)
+    load(publish("gpt-oss", tmp_path / "other").folder, auto=auto).save_pretrained(tmp_path)
+    assert "score" in read_config(tmp_path)["quantization_config"]["modules_to_not_convert"]
+
+
+def test_a_subclass_s_save_pretrained_runs(tmp_path):
+    source, stock = publish("gpt-oss", tmp_path / "source").folder, vars(PreTrainedModel).copy()
+
+    class GptOssForCausalLM(transformers.GptOssForCausalLM):
+        def save_pretrained(self, folder, note):
+            super().save_pretrained(folder)
+            (folder / "note").write_text(note)
+
+    load(source, auto=GptOssForCausalLM).save_pretrained(tmp_path / "saved", "kept")
+    assert (tmp_path / "saved/note").read_text() == "kept"
+    assert_same_files(tmp_path / "saved", source)
+    assert PreTrainedModel.save_pretrained is stock["save_pretrained"]
+
+
+def test_load_state_dict_reaches_the_layers_that_peft_wraps(tmp_path):
+    source = publish("gpt-oss", tmp_path / "source").folder
+    options = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}
+    trained, resumed = (
+        peft.inject_adapter_in_model(peft.LoraConfig(bias="all", **options), load(source))
+        for _ in range(2)
+    )
+    for parameter in trained.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_()
+    trained.save_pretrained(tmp_path / "saved")
+    resumed.load_state_dict(read_tensors(tmp_path / "saved"))
+    assert_equal(values(resumed), values(trained))
+
+
 def test_an_inner_model_and_the_model_s_own_keys_save_as_values(tmp_path):
     model = load(publish("fp8-block", tmp_path / "source").folder)
     model.save_pretrained(tmp_path / "own", save_original_format=False)
@@ -369,15 +428,19 @@ def test_saving_and_requantizing_on_a_gpu(layout, tmp_path):
     assert_equal(theirs.state_dict(), values(model.cpu()))
 
 
+@pytest.mark.parametrize("is_original", [True, False])
 @pytest.mark.filterwarnings("ignore:.*Profiler")
-def test_saving_holds_one_packed_tensor_at_a_time(tmp_path):
-    model = load(publish("gpt-oss", tmp_path / "source", num_local_experts=32).folder)
+def test_saving_holds_one_tensor_at_a_time(is_original, tmp_path):
+    sizes = {"num_local_experts": 32} if is_original else {"num_hidden_layers": 24}
+    model = load(publish("gpt-oss", tmp_path / "source", **sizes).folder)
     with profile(profile_memory=True) as trace:
-        model.save_pretrained(tmp_path / "saved")
+        model.save_pretrained(tmp_path / "saved", save_original_format=is_original)
     trace.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     totals = [event["args"]["Total Allocated"] for event in events if event["name"] == "[memory]"]
-    assert max(totals) - min(totals) < 1.5 * model.model.layers[0].mlp.experts.gate_up_proj.nbytes
+    weight = model.model.layers[0].mlp.experts.gate_up_proj
+    # Dequantizing one weight takes several FP32 copies of it.
+    assert max(totals) - min(totals) < (1.5 * weight.nbytes if is_original else 24 * weight.numel())
 
 
 def save_sharded(source, folder):

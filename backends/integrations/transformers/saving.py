@@ -1,27 +1,24 @@
 """`save_pretrained` of a model with quantized experts, and `load_state_dict` of what it wrote."""
 
-import copy
 import inspect
-import json
-import re
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from compat._backends.integrations.transformers.saved_config import config_files
 from compat._backends.quantized.weight import QuantizedWeight
 from compat._checkpoint.hub_layout import by_model_keys
 from compat._checkpoint.io.entries import under
 from compat._checkpoint.io.joining import with_scales_applied
 from compat._checkpoint.io.opening import Opened
-from compat._checkpoint.io.quantization_config import CONFIG, KEY, MODELOPT_CONFIG
 from compat._checkpoint.io.shards import write_folder
-from compat._checkpoint.keys import is_adapter
-from compat._checkpoint.source_layout import Contents, SourceLayout, State
+from compat._checkpoint.keys import is_adapter, without_base_layer
+from compat._checkpoint.source_layout import SourceLayout, State
 from compat._registry.symbols import resolve
 from compat._te.weights import dequantize_to_cpu, load_into
 from compat._utils.distributed import is_sharded, reshard
@@ -31,10 +28,6 @@ from compat._utils.lazy import Lazy
 from compat._utils.modules import is_quantized_weight, unwrapped, without_wrappers
 
 _SOURCE = "_compat_source_layout"
-_QUANTIZATION_FIELDS = (KEY, "expert_dtype")  # DeepSeek V4 has the second beside the first
-_DTYPE_FIELDS = ("dtype", "torch_dtype")
-# Fields of a config that Trainer sets, and that no other field restates under an older name.
-_PLAIN_FIELDS = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id", "architectures")
 
 
 def save_as_values(model: nn.Module, restore: ExitStack) -> None:
@@ -64,17 +57,34 @@ def _save_values(
 ) -> Any:
     """`save_pretrained` with the weights dequantized, since its files hold only plain tensors."""
     state = model.state_dict() if state_dict is None else state_dict
-    plain = {key: dequantize_to_cpu(v) if is_quantized_weight(v) else v for key, v in state.items()}
-    return save(*args, state_dict=plain, **options)
+    return save(*args, state_dict=_values(state), **options)
+
+
+def _values(state: State) -> State:
+    return {key: dequantize_to_cpu(v) if is_quantized_weight(v) else v for key, v in state.items()}
 
 
 def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """In place of transformers' own, which needs all of the file's tensors in memory at once."""
-    save = type(model).save_pretrained
+    """The class's method, with `_save` in place of transformers' own."""
+    save, base = type(model).save_pretrained, resolve("transformers.PreTrainedModel")
+    stock = base.save_pretrained
     if getattr(model, "_hf_peft_config_loaded", False):  # it saves only the adapter
         return save(model, *args, **kwargs)
-    call = inspect.signature(resolve("transformers.PreTrainedModel").save_pretrained)
-    bound = call.bind(model, *args, **kwargs)
+    if save is stock:
+        return _save(stock, model, *args, **kwargs)
+
+    @wraps(stock)
+    def of_base(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (partial(_save, stock) if self is model else stock)(self, *args, **kwargs)
+
+    with ExitStack() as restore:  # a subclass's method reaches it through `super()`
+        restore.callback(set_attribute(base, "save_pretrained", of_base))
+        return save(model, *args, **kwargs)
+
+
+def _save(stock: Any, model: Any, /, *args: Any, **kwargs: Any) -> None:
+    """As `stock`, which needs all of the file's tensors in memory at once."""
+    bound = inspect.signature(stock).bind(model, *args, **kwargs)
     bound.apply_defaults()
     options = bound.arguments
     if options["push_to_hub"]:
@@ -95,7 +105,6 @@ def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     finally:
         if distributed is not None:
             model.barrier_after_gathered_checkpoint_save(distributed)
-    return None
 
 
 def _whole_state(model: Any, state: State | None, distributed: Any, is_writer: bool) -> State:
@@ -121,7 +130,7 @@ def _write(model: Any, state: State, options: Mapping[str, Any]) -> None:
 
     def revert(tensors: State) -> State:
         own = {key: value for key, value in tensors.items() if is_adapter(key) or not is_original}
-        others = {key: value for key, value in tensors.items() if key not in own}
+        others = _values({key: value for key, value in tensors.items() if key not in own})
         return own | dict(
             resolve("transformers.core_model_loading.revert_weight_conversion")(model, others)
         )
@@ -133,8 +142,7 @@ def _write(model: Any, state: State, options: Mapping[str, Any]) -> None:
             resolve("transformers.dynamic_module_utils.custom_object_save")(
                 model, folder, model.config
             )
-        modelopt = (contents.is_quantized and source.configs.modelopt) or None
-        documents = {CONFIG: _config(model, source, contents), MODELOPT_CONFIG: modelopt}
+        documents = config_files(model, source.configs, contents)
         write_folder(
             folder, contents.groups, documents, options["max_shard_size"], options["variant"]
         )
@@ -155,50 +163,9 @@ def _to_save(model: Any, state: State, source: SourceLayout) -> State:
     result = {}
     for key, tensor in state.items():
         if key not in skipped:
-            name = key if is_adapter(key) else re.sub(r"\.base_layer(?=\.)", "", key)
-            result[without_wrappers(name)] = load(model, key) if tensor.is_meta else tensor
+            name = without_wrappers(without_base_layer(key))
+            result[name] = load(model, key) if tensor.is_meta else tensor
     return result
-
-
-def _config(model: Any, source: SourceLayout, contents: Contents) -> dict[str, Any]:
-    """The source's config.json with what has changed, since its readers may know no newer names."""
-    original = copy.deepcopy(dict(source.configs.model))
-    config = _serialized(model.config)
-    config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
-    if original.get("model_type") == config["model_type"]:
-        before = _serialized(type(model.config).from_dict(copy.deepcopy(original)))
-        changed = {
-            key: config.get(key) for key in before | config if before.get(key) != config.get(key)
-        }
-        if changed.keys() <= {*original, *_PLAIN_FIELDS}:
-            config = copy.deepcopy(original) | changed
-    text, original_text = config.get("text_config"), original.get("text_config") or {}
-    # A text model that was loaded from a multimodal checkpoint has what that nests.
-    parts = (
-        [(config, original), (text, original_text)]
-        if text
-        else [(config, original_text | original)]
-    )
-    is_as_stored = contents.is_quantized and contents.keeps_dtypes
-    for part, theirs in parts:
-        for name in (*_QUANTIZATION_FIELDS, *_DTYPE_FIELDS):
-            part.pop(name, None)
-            if name in theirs and (
-                is_as_stored if name in _DTYPE_FIELDS else contents.is_quantized
-            ):
-                part[name] = theirs[name]
-        for name in () if is_as_stored else (theirs.keys() & _DTYPE_FIELDS or ["dtype"]):
-            part[name] = str(model.dtype).removeprefix("torch.")
-    return config
-
-
-def _serialized(config: Any) -> dict[str, Any]:
-    """As transformers writes it, less the fields that depend on how the weights are saved."""
-    document: dict[str, Any] = json.loads(config.to_json_string())
-    for part in (document, *(value for value in document.values() if isinstance(value, dict))):
-        for name in (*_QUANTIZATION_FIELDS, *_DTYPE_FIELDS):
-            part.pop(name, None)
-    return document
 
 
 def _convert_saved(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -1,6 +1,7 @@
 """What a model's config files say of its quantization, and whether that scheme is read."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,8 @@ _COMPRESSED_FORMATS = (
     "mxfp8-quantized",
 )
 _COMPRESSED_TYPES = (("float", 8), ("float", 4), ("int", 4))
+# Each method's list of the layers that it leaves plain.
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 
 
 class Configs(NamedTuple):
@@ -54,6 +57,19 @@ class Configs(NamedTuple):
     def dtype(self) -> torch.dtype | None:
         names = (part.get("dtype") or part.get("torch_dtype") for part in reversed(self._parts))
         return next(filter(None, (TORCH_DTYPES.get(f"torch.{name}") for name in names)), None)
+
+    def leaving_plain(self, layers: Sequence[str]) -> "Configs":
+        """A copy that names these layers as not quantized. Loaders would look for their scales."""
+        result = copy.deepcopy(self)
+        configs = [result.modelopt.get("quantization"), *(part.get(KEY) for part in result._parts)]
+        for settings in filter(None, configs) if layers else ():
+            # The others skip a head by default, but only as long as they have no list.
+            if settings.get("quant_method") == "compressed-tensors":
+                settings["ignore"] = settings.get("ignore") or []
+            for names in (settings.get(field) for field in _SKIP_LISTS):
+                if names is not None:
+                    names += [layer for layer in layers if layer not in names]
+        return result
 
     @property
     def _parts(self) -> list[Mapping[str, Any]]:
