@@ -270,6 +270,16 @@ def test_a_bad_checkpoint_is_refused_before_any_tensor_is_read(
     assert reads
 
 
+def test_kimi_k2_loads_as_deepseek_v3(source, tmp_path):
+    folder, cls = source("fp8-block-ragged").folder, transformers.DeepseekV3ForCausalLM
+    config = published.read_config(folder) | {"model_type": "kimi_k2"}
+    published.write(tmp_path, published.read_tensors(folder), config)
+    with compat.install_quantizers():
+        with pytest.raises(compat.Error, match="pass the class's as `model_type`"):
+            cls.from_pretrained(tmp_path)
+        assert_same_codes(cls.from_pretrained(tmp_path, model_type="deepseek_v3"), load(folder))
+
+
 def test_refused_options(source):
     folder = source("gpt-oss").folder
     for call, message in [

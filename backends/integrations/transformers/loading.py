@@ -162,7 +162,8 @@ class Loader:
         if not isinstance(stack, Stack):
             raise InvalidValue(
                 f"The checkpoint has nothing for the model's {key!r}. Load the folder with all "
-                f"the shards, build the model as it was saved, or {self._otherwise}."
+                "the shards, and build the model as it was saved. If config.json names another "
+                "family than the class's, pass the class's as `model_type`."
             )
         k_last, format = not is_transposed(module), self._options.format
         if stack.format and stack.k_last == k_last:

@@ -67,7 +67,7 @@ class Configs(NamedTuple):
             if settings.get("quant_method") == "compressed-tensors":
                 settings["ignore"] = settings.get("ignore") or []
             for names in (settings.get(field) for field in _SKIP_LISTS):
-                if names is not None:
+                if isinstance(names, list):
                     names += [layer for layer in layers if layer not in names]
         return result
 
