@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compat._backends.quantized.weight import HANDLERS, VARIANTS, QuantizedWeight
+from compat._backends.quantized.handlers import HANDLERS
+from compat._backends.quantized.weight import VARIANTS, QuantizedWeight
 from compat._quant.packed import Packed
 from compat._utils.torch import tree_map_only
 
@@ -42,7 +43,7 @@ def define_operator(
         signature = signature.replace(") -> ", ", Tensor?[] parts, int[] metadata) -> ")
         real, fake = partial(_rebuild_weights, real), partial(_rebuild_weights, fake)
         twin = define_operator(f"{name}_quantized({signature}", real, fake, takes_quantized=False)
-        HANDLERS[operator] = partial(_flatten_weights, twin)
+        HANDLERS[f"compat::{name}"] = partial(_flatten_weights, twin)
     return operator
 
 

@@ -5,13 +5,13 @@ Every part of a weight has the experts first, so each operator here just applies
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from compat._backends.quantized.handlers import implements
 from compat._te.tensors import dequantize
 from compat._utils.distributed import local_shard
 from compat._utils.errors import Unsupported
@@ -20,9 +20,7 @@ from compat._utils.torch import disabled_torch_function, make_wrapper_subclass
 if TYPE_CHECKING:
     from compat._backends.quantized.weight import QuantizedWeight
 
-Handler = Callable[..., Any]  # takes the operator first, and may return NotImplemented
-# By the operator's name, since some exist only once torch.distributed has been imported.
-_HANDLERS: dict[str, Handler] = {}
+_C10D, _FUNCTIONAL = torch.ops.c10d, torch.ops._c10d_functional
 _DDP = " DDP needs init_sync=False, unless it wraps the very model that was quantized."
 HINTS = {
     "aten::split.Tensor": " It shards only by expert, as Shard(0).",
@@ -81,11 +79,6 @@ class _Flattened(Tensor):
         )
 
 
-def handler_of(operator: Any) -> Handler | None:
-    handler = _HANDLERS.get(operator.name())
-    return handler and partial(handler, operator)
-
-
 def _bytes(part: Tensor) -> Tensor:
     """Collectives, and some operators on a CPU, take no FP8."""
     return part.contiguous().view(torch.uint8)
@@ -107,30 +100,21 @@ def _padded(weight: "QuantizedWeight", experts: int) -> "QuantizedWeight":
     return _map_bytes(weight, lambda t: torch.cat([t, t.new_zeros(experts, *t.shape[1:])]))
 
 
-def _implements(*names: str) -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
-        _HANDLERS.update(dict.fromkeys(names, handler))
-        return handler
-
-    return register
-
-
-@_implements("aten::split.Tensor")
-def _split(_: Any, weight: "QuantizedWeight", size: int, dim: int = 0) -> Any:
+@implements("aten::split.Tensor")
+def _split(weight: "QuantizedWeight", size: int, dim: int = 0) -> Any:
     if dim % 3:
         return NotImplemented
     return [weight[start : start + size] for start in range(0, max(len(weight), 1), size or 1)]
 
 
-@_implements("aten::new_zeros", "aten::new_empty")
+@implements("aten::new_zeros", "aten::new_empty")
 def _new(
-    _: Any,
     weight: "QuantizedWeight",
     size: list[int],
     *,
     dtype: Any = None,
     device: Any = None,
-    **__: Any,
+    **_: Any,
 ) -> Tensor:
     """Any number of experts like these is quantized, and anything else is plain."""
     if size[1:] != list(weight.shape[1:]) or dtype not in (None, weight.dtype):
@@ -140,8 +124,8 @@ def _new(
     return zeros
 
 
-@_implements("aten::view")
-def _view(_: Any, weight: "QuantizedWeight", size: list[int]) -> Any:
+@implements("aten::view")
+def _view(weight: "QuantizedWeight", size: list[int]) -> Any:
     if size == list(weight.shape):
         return weight._map_parts(Tensor.detach)
     if size not in ([-1], [weight.numel()]):
@@ -150,9 +134,9 @@ def _view(_: Any, weight: "QuantizedWeight", size: list[int]) -> Any:
     return make_wrapper_subclass(_Flattened, (weight.numel(),), **like)
 
 
-@_implements("aten::as_strided")
+@implements("aten::as_strided")
 def _first_experts(
-    _: Any, weight: "QuantizedWeight", size: list[int], stride: list[int], offset: Any = None
+    weight: "QuantizedWeight", size: list[int], stride: list[int], offset: Any = None
 ) -> Any:
     is_alike = size[1:] == list(weight.shape[1:]) and stride == list(weight.stride())
     if offset or not is_alike or size[0] > len(weight):
@@ -160,19 +144,19 @@ def _first_experts(
     return weight._map_parts(lambda part: part[: size[0]])
 
 
-@_implements("aten::constant_pad_nd")
-def _pad(_: Any, weight: "QuantizedWeight", pad: list[int], value: float = 0) -> Any:
+@implements("aten::constant_pad_nd")
+def _pad(weight: "QuantizedWeight", pad: list[int], value: float = 0) -> Any:
     is_at_end = len(pad) == 6 and pad[-1] >= 0 and not any((*pad[:-1], value))
     return _padded(weight, pad[-1]) if is_at_end else NotImplemented
 
 
-@_implements("aten::index_select")
-def _select(_: Any, weight: "QuantizedWeight", dim: int, index: Tensor) -> Any:
+@implements("aten::index_select")
+def _select(weight: "QuantizedWeight", dim: int, index: Tensor) -> Any:
     return NotImplemented if dim % 3 else _map_bytes(weight, lambda t: t.index_select(0, index))
 
 
-@_implements("aten::cat")
-def _cat(_: Any, weights: list[Any], dim: int = 0) -> Any:
+@implements("aten::cat")
+def _cat(weights: list[Any], dim: int = 0) -> Any:
     """For `full_tensor` over two mesh dimensions, on older releases of torch."""
     first = weights[0]
     if dim % 3 or not all(isinstance(w, Shardable) and first._is_packed_like(w) for w in weights):
@@ -181,45 +165,44 @@ def _cat(_: Any, weights: list[Any], dim: int = 0) -> Any:
     return _with_bytes(first, [torch.cat(group) for group in groups])
 
 
-@_implements("aten::is_pinned")
-def _is_pinned(_: Any, weight: "QuantizedWeight", *__: Any) -> bool:
+@implements("aten::is_pinned")
+def _is_pinned(weight: "QuantizedWeight", *_: Any) -> bool:
     return weight._qdata.is_pinned()
 
 
-@_implements("aten::_pin_memory")
-def _pin(_: Any, weight: "QuantizedWeight", *__: Any) -> Tensor:
+@implements("aten::_pin_memory")
+def _pin(weight: "QuantizedWeight", *_: Any) -> Tensor:
     return weight._map_parts(Tensor.pin_memory)
 
 
-@_implements("_c10d_functional::all_gather_into_tensor", "_c10d_functional::wait_tensor")
-def _communicate(operator: Any, weight: "QuantizedWeight", *args: Any) -> Tensor:
-    return _map_bytes(weight, lambda part: operator(part, *args))
+@implements("_c10d_functional::all_gather_into_tensor")
+def _gather(weight: "QuantizedWeight", *args: Any) -> Tensor:
+    return _map_bytes(weight, lambda part: _FUNCTIONAL.all_gather_into_tensor(part, *args))
 
 
-@_implements("_c10d_functional::_wrap_tensor_autograd")
-def _wait(operator: Any, weight: "QuantizedWeight") -> Tensor:
-    """In place of the wrapper that waits on first use, which would hide what the weight is."""
-    return weight._map_parts(lambda part: operator(part).wait())
+@implements("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
+def _wait(weight: "QuantizedWeight") -> Tensor:
+    """Also in place of the wrapper that waits on first use, which would hide what the weight is."""
+    return _map_bytes(weight, _FUNCTIONAL.wait_tensor)
 
 
-@_implements("c10d::scatter_")
-def _scatter(
-    operator: Any, outputs: list[Any], inputs: list[Any], group: Any, root: int, *options: Any
-) -> Any:
+@implements("c10d::scatter_")
+def _scatter(outputs: list[Any], inputs: list[Any], group: Any, root: int, *options: Any) -> Any:
     """For `distribute_tensor`. The caller waits for the last part."""
     weights = [*outputs, *(inputs[0] if inputs else ())]
     *parts, last = zip(*(map(_bytes, weight._packed.tensors) for weight in weights), strict=True)
     for own, *shards in parts:
         dist.scatter(own, shards, group=dist.ProcessGroup.unbox(group), group_src=root)
     own, *shards = last
-    return outputs, operator([own], [shards] if shards else [], group, root, *options)[1]
+    return outputs, _C10D.scatter_([own], [shards] if shards else [], group, root, *options)[1]
 
 
-@_implements("c10d::broadcast_")
-def _broadcast(operator: Any, weights: list[Any], group: Any, root: int, *options: Any) -> Any:
+@implements("c10d::broadcast_")
+def _broadcast(weights: list[Any], group: Any, root: int, *options: Any) -> Any:
     """Send the values, since ranks that resume from a full state dict receive a plain tensor."""
     # Accelerate's first load would then make those their parameters.
     is_first_load = os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() in ("1", "true")
     if is_first_load or dist.ProcessGroup.unbox(group).rank() != root:
         return NotImplemented
-    return weights, operator([dequantize(weight) for weight in weights], group, root, *options)[1]
+    values = [dequantize(weight) for weight in weights]
+    return weights, _C10D.broadcast_(values, group, root, *options)[1]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from compat._backends.quantized import sharding
+from compat._backends.quantized.handlers import HANDLERS
 from compat._quant.formats import FORMATS, Format, stored_format, weight_format
-from compat._quant.packed import Packed, variant_for
+from compat._quant.packed import Packed
 from compat._quant.tensor import PICKLE_VERSION, Layout, Quantized
 from compat._te.export import to_te
 from compat._te.tensors import as_quantized, dequantize, is_quantized
@@ -18,7 +19,6 @@ from compat._utils.errors import InvalidType, InvalidValue, Unsupported
 from compat._utils.lazy import Lazy
 from compat._utils.torch import correct_aliasing, disabled_torch_function, make_wrapper_subclass
 
-aten = torch.ops.aten
 _FIELDS = ("_qdata", "_scales", "_global_scale", "_k", "_format", "_k_last")
 # A traced graph names a weight's format by its index here.
 VARIANTS = [
@@ -30,7 +30,6 @@ VARIANTS = [
     for fp8_dgrad in (False, True)
 ]
 _EXPECTED = "a tensor of [E, K, N], or a list with TE's quantized [N, K] tensor of each expert"
-HANDLERS: dict[Any, Callable[..., Any]] = {}  # by the operator that each one implements
 # Advice for users whose framework called the operator.
 _HINTS = sharding.HINTS | dict.fromkeys(
     ("aten::add.Tensor", "aten::baddbmm"),
@@ -206,7 +205,7 @@ class QuantizedWeight(sharding.Shardable):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        handler = HANDLERS.get(func) or sharding.handler_of(func)
+        handler = HANDLERS.get(func.name())
         if handler is None:  # under inference mode, `to` and `mT` arrive as they are
             result = func.decompose(*args, **kwargs)
         elif func.is_view:
@@ -233,22 +232,15 @@ def unpickle(version: int, *fields: Any) -> Tensor:
     layout = Layout(*map(Lazy.of, parts))
     source = Quantized(tuple(shape), dtype, stored_format(*format), layout, is_swapped=is_swapped)
     held = source.format._replace(fp8_dgrad="fp8_dgrad" in options)
-    weight = _from_stored(source, held, parts[0].device, "halves" in options)
+    groups, n, k = source.stored_shape
+    packed = Packed.zeros(held, groups, n, k, parts[0].device, "halves" in options)
+    weight = QuantizedWeight(packed, dtype, not is_swapped)
+    if not weight.is_meta:
+        weight._write(source)
     return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 
 torch.serialization.add_safe_globals([unpickle])
-
-
-def _from_stored(
-    source: Quantized, format: Format, device: torch.device, halves: bool = False
-) -> QuantizedWeight:
-    groups, n, k = source.stored_shape
-    packed = Packed.zeros(format, groups, n, k, device, halves)
-    weight = QuantizedWeight(packed, source.dtype, not source.is_swapped)
-    if device.type != "meta":
-        weight._write(source)
-    return weight
 
 
 def _from_te_tensors(members: list[Any], format: Format) -> QuantizedWeight:
@@ -280,78 +272,3 @@ def _checked(tensor: object, rank: int) -> Tensor:
     if is_sharded(tensor):
         raise Unsupported("quantize got a sharded tensor. Quantize it before it is sharded.")
     return tensor
-
-
-def _implements(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register a handler, which returns NotImplemented for arguments that it refuses."""
-
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        HANDLERS.update(dict.fromkeys(operators, function))
-        return function
-
-    return register
-
-
-@_implements(aten.detach.default, aten.alias.default)
-def _alias(weight: QuantizedWeight) -> Tensor:
-    return weight._map_parts(Tensor.detach)
-
-
-@_implements(aten.clone.default)
-def _clone(weight: QuantizedWeight, **_: Any) -> Tensor:
-    return weight._map_parts(Tensor.clone)
-
-
-@_implements(aten.empty_like.default)
-def _empty_like(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    return weight._zeros(len(weight), dtype or weight.dtype, device or weight.device)
-
-
-@_implements(aten._to_copy.default)
-def _to(weight: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    """Another dtype changes only what `dequantize` returns."""
-    if dtype is not None and not (dtype.is_floating_point and dtype.itemsize > 1):
-        return NotImplemented
-    moved = weight._map_parts(lambda part: part.to(device or weight.device, copy=True), dtype)
-    if moved.is_cuda and moved._format != variant_for(moved._format, moved.device):
-        return _from_stored(moved._as_quantized(), moved._format, moved.device)
-    return moved
-
-
-@_implements(aten.transpose.int)
-def _transpose(weight: QuantizedWeight, first: int, second: int) -> Any:
-    if {first % 3, second % 3} != {1, 2}:
-        return NotImplemented
-    return weight._map_parts(Tensor.detach)._transposed()
-
-
-@_implements(aten.permute.default)
-def _permute(weight: QuantizedWeight, order: list[int]) -> Any:
-    return _transpose(weight, 1, 2) if [dim % 3 for dim in order] == [0, 2, 1] else NotImplemented
-
-
-@_implements(aten.slice.Tensor)
-def _slice(
-    weight: QuantizedWeight, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Any:
-    if (dim % 3, step) != (0, 1):
-        return NotImplemented
-    return weight._map_parts(lambda part: part[start:end])
-
-
-@_implements(aten.copy_.default)
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    if not isinstance(target, QuantizedWeight):
-        return target.copy_(dequantize(source, dtype=target.dtype))
-    if source.shape != target.shape:
-        raise InvalidValue(
-            f"A quantized weight of {list(target.shape)} cannot take a tensor of "
-            f"{list(source.shape)}. Give it one of its own shape."
-        )
-    if isinstance(source, QuantizedWeight) and target._is_packed_like(source):
-        with torch.inference_mode(target._qdata.is_inference()):
-            for part, other in zip(target._packed.tensors, source._packed.tensors, strict=True):
-                part.copy_(other)
-    elif not target.is_meta:
-        target._write(as_quantized(source) or Lazy.of(source))
-    return target
