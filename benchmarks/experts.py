@@ -176,12 +176,13 @@ def quantized():
         means = (geometric_mean(row[name] / row["BF16"] for row in rows[:4]) for name in options)
         print_row("The first four, against BF16", *(f"{mean:.2f}x" for mean in means))
 
+    by_shape = {name: steps_at(shape) for name, shape in HEADLINE.items()}
     print_header("Shape", *options)
-    print_against_bf16([measure([n], steps_at(s), rounds=4) for n, s in HEADLINE.items()])
+    print_against_bf16([measure([name], steps, rounds=4) for name, steps in by_shape.items()])
     print_header("GPU time", *options)
     rows = []
-    for name, shape in HEADLINE.items():
-        rows.append({k: gpu_ms(step, repeats=8) for k, step in steps_at(shape).items()})
+    for name, steps in by_shape.items():
+        rows.append({k: gpu_ms(step, repeats=8) for k, step in steps.items()})
         print_row(name, *(f"{ms:.2f}" for ms in rows[-1].values()))
     print_against_bf16(rows)
 

@@ -127,7 +127,10 @@ class Gemm:
             **format_constants(packing.format if packing else None, gpu),
         )
         self._sizes = (config.block_m, weight.groups, triton.cdiv(N, block_n), weight.k)
-        self._decodes, self._zeroes_unused = loop == "dequant", zeroes_unused
+        self._decodes_fp8 = loop == "dequant" and bool(
+            packing and packing.format.elements_per_byte == 1
+        )
+        self._zeroes_unused = zeroes_unused
 
     def __call__(
         self,
@@ -151,7 +154,7 @@ class Gemm:
             factors = scales if self._staging else None
             x, x_block_scales, x_row_scales = self._quantize(x, offs, token_ids, factors)
             token_ids = None
-        elif self._decodes:
+        elif self._decodes_fp8:
             data = data.view(torch.uint8)
         if self._flips_lora and lora_b is not None:
             lora_b = lora_b.mT.contiguous() if lora_b.is_contiguous() else lora_b.contiguous()
