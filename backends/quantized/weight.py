@@ -1,5 +1,6 @@
 """`quantize`, and the tensor that it returns, which moves, copies and saves like any other."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from compat._backends.quantized import sharding
 from compat._backends.quantized.handlers import HANDLERS
-from compat._quant.formats import FORMATS, Format, stored_format, weight_format
+from compat._quant.formats import FORMATS, SCALE_MAX, Format, stored_format, weight_format
 from compat._quant.packed import Packed
 from compat._quant.tensor import PICKLE_VERSION, Layout, Quantized
 from compat._te.export import to_te
@@ -30,6 +31,10 @@ VARIANTS = [
     for fp8_dgrad in (False, True)
 ]
 _EXPECTED = "a tensor of [E, K, N], or a list with TE's quantized [N, K] tensor of each expert"
+_GLOBAL_SCALES = (
+    "This NVFP4 weight has one global scale where its source has several, so the values were "
+    "quantized again, which rounds them. use_experts(quantize=...) gives gate and up one each."
+)
 # Advice for users whose framework called the operator.
 _HINTS = sharding.HINTS | dict.fromkeys(
     ("aten::add.Tensor", "aten::baddbmm"),
@@ -52,8 +57,8 @@ def quantize(
     if isinstance(weight, list | tuple):
         return _from_te_tensors(list(weight), descriptor)
     source = _checked(weight, 3)
-    has_halves = isinstance(source, QuantizedWeight) and source._packed.has_halves
-    return quantized_as(source, descriptor, has_halves)
+    is_alike = isinstance(source, QuantizedWeight) and not source._k_last
+    return quantized_as(source, descriptor, is_alike and source._packed.has_halves)
 
 
 @torch.no_grad()
@@ -146,12 +151,16 @@ class QuantizedWeight(sharding.Shardable):
         packed = self._packed
         with torch.inference_mode(packed.qdata.is_inference()), torch.no_grad():
             stored = source if isinstance(source, Quantized) else None
-            if not (stored and stored.is_swapped != self._k_last and packed.copy_qdata(stored)):
-                values = source.read()
-                values = values if self._k_last else values.mT
-                # Another library's scales would not come out of quantizing their values again.
-                if not (values.is_floating_point() and packed.holds(values)):
-                    packed.quantize_from(values)
+            stored = stored if stored and stored.is_swapped != self._k_last else None
+            if stored and packed.copy_qdata(stored):
+                return
+            values = source.read() if self._k_last else source.read().mT
+            # Another library's scales would not come out of quantizing their values again.
+            if values.is_floating_point() and packed.holds(values):
+                return
+            if stored and self.format == "nvfp4" and stored.format.scale_max == SCALE_MAX["e4m3"]:
+                warnings.warn(_GLOBAL_SCALES, stacklevel=1)
+            packed.quantize_from(values)
 
     def _transposed(self) -> "QuantizedWeight":
         """As `mT`, without its trip through the dispatcher."""

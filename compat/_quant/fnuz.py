@@ -9,7 +9,6 @@ from torch import Tensor
 from compat._quant.reference import FP8_DTYPES
 from compat._quant.tensor import Layout, Quantized
 from compat._utils.errors import InvalidValue
-from compat._utils.lazy import Lazy
 
 _FNUZ_NAN = _OCP_MINUS_ZERO = 0x80
 
@@ -55,13 +54,18 @@ def in_variant(tensor: Quantized, fnuz: bool) -> Quantized:
 
 def exactly_in_variant(tensor: Quantized, fnuz: bool) -> Quantized:
     """As `in_variant`, but E4M3 that came from OCP gets its bytes back. That reads the qdata."""
-    if fnuz or tensor.format.element != "e4m3fnuz" or tensor.columnwise:
+    if fnuz or not fits_ocp(tensor):
         return in_variant(tensor, fnuz)
-    qdata = tensor.layout.qdata.read()
-    if has_nan(qdata, fnuz=False) or has_nan(qdata, fnuz=True):
-        return in_variant(tensor, fnuz)
-    halved = Layout(Lazy.of(qdata), tensor.layout.scales.changed(lambda scales: scales / 2))
+    halved = Layout(tensor.layout.qdata, tensor.layout.scales.changed(lambda scales: scales / 2))
     return replace(tensor, rowwise=halved, format=tensor.format._replace(element="e4m3"))
+
+
+def fits_ocp(tensor: Quantized) -> bool:
+    """Whether it is E4M3 in FNUZ whose bytes are all numbers in OCP too."""
+    if tensor.format.element != "e4m3fnuz" or tensor.columnwise:
+        return False
+    qdata = tensor.layout.qdata.read()
+    return not (has_nan(qdata, fnuz=False) or has_nan(qdata, fnuz=True))
 
 
 def count_rounded(tensor: Quantized) -> int:

@@ -39,7 +39,8 @@ class Packed(NamedTuple):
         scales = qdata.new_full(grid, format.has_fnuz_variant, dtype=scale_dtype(format))
         global_scale = None
         if format.has_global_scale:
-            global_scale = from_amax(format, qdata.new_zeros(groups, 1 + halves).float())
+            amax = qdata.new_zeros((groups, 1 + halves), dtype=torch.float32)
+            global_scale = amax.copy_(from_amax(format, amax))  # with strides even if it is empty
         qdata = qdata.view(FP8_DTYPES.get(format.element, torch.uint8))
         return cls(qdata, scales, global_scale, k, format)
 

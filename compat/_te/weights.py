@@ -152,8 +152,10 @@ def dequantize_to_cpu(weight: Tensor) -> Tensor:
 
 def in_target_variant(source: Source, target: Tensor) -> Source:
     """Convert to the target's FP8 variant, if the qdata can then be copied as it is."""
-    current = as_quantized(local_shard(target))
+    current = as_quantized(local := local_shard(target))
     if current and isinstance(source, Quantized):
+        if is_quantized_weight(local) and not current.format.is_fnuz and fnuz.fits_ocp(source):
+            return source  # it takes these with no rounding
         converted = fnuz.in_variant(source, current.format.is_fnuz)
         return converted if converted.format == current.format else source
     return source

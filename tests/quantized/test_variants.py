@@ -124,3 +124,38 @@ def test_values_that_it_holds_already_keep_their_published_scales():
     assert weight._packed.copy_qdata(source)
     before = weight.clone()
     assert same_bytes(weight.copy_(compat.dequantize(before, dtype=torch.bfloat16)), before)
+
+
+def test_fp8_that_was_saved_on_gfx942_gets_its_published_bytes_back(monkeypatch, tmp_path):
+    def model():
+        weight = compat.quantize(torch.zeros(1, 300, 200), "fp8_block")
+        return torch.nn.ParameterList([torch.nn.Parameter(weight, requires_grad=False)])
+
+    source, (here, expected) = published_fp8(200, 300), (model(), model())
+    monkeypatch.setattr(packed, "fp8_format", lambda **_: compat.fp8_format(arch="gfx942"))
+    there = model()
+    assert all(each[0]._packed.copy_qdata(source) for each in (there, expected))
+    compat.save_checkpoint(there, tmp_path / "file")
+    monkeypatch.undo()
+    assert not compat.load_checkpoint(here, tmp_path / "file").rounded
+    assert same_bytes(here[0], expected[0])
+
+
+def test_one_global_scale_fills_two_and_two_warn_that_one_rounds_them():
+    weight = lopsided(3, 48, 64)
+    one, two = (quantized_as(weight, FORMATS["nvfp4"], halves) for halves in (False, True))
+    assert torch.equal(values(two.clone().copy_(one)), values(one))
+    with pytest.warns(UserWarning, match="one global scale.*quantized again"):
+        one.copy_(two)
+
+
+def test_the_transpose_of_gate_and_up_has_no_halves():
+    weight = quantized_as(lopsided(3, 7, 6), FORMATS["nvfp4"], halves=True).mT
+    expected = compat.quantize(compat.dequantize(weight), "nvfp4")
+    assert same_bytes(compat.quantize(weight, "nvfp4"), expected)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_shard_of_no_experts_is_padded(variant):
+    empty = torch.empty_like(quantized_as(lopsided(3, 48, 64), VARIANTS[variant])[:0])
+    assert torch.nn.functional.pad(empty, (0, 0, 0, 0, 0, 2)).shape == (2, 48, 64)
