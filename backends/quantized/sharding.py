@@ -48,14 +48,16 @@ class Shardable(Tensor):
         # On a mesh of one rank, FSDP2 copies only the first part.
         left_out = self._packed.tensors[len(outputs) :]
         if out is not None:
-            copies = local_shard(out)._packed.tensors[len(outputs) :]
-            for copy, part in zip(copies, left_out, strict=True):
-                copy.copy_(part)
+            if not self._is_packed_like(gathered := local_shard(out)):
+                raise Unsupported(
+                    "A quantized weight has changed its format since FSDP2 first gathered it. Load "
+                    "it without `assign`, or before the first forward pass."
+                )
+            for copy, part in zip(gathered._packed.tensors[len(outputs) :], left_out, strict=True):
+                copy.data.copy_(part)  # unseen by autograd, which may have saved it
             return None
         copies = [part.to(outputs[0].device, copy=True) for part in left_out]
-        gathered = _with_bytes(self, [*outputs, *copies], dtype)
-        gathered._padded_len = 0
-        return gathered, copies
+        return _with_bytes(self, [*outputs, *copies], dtype), copies
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         """Stay frozen when FSDP2 moves it, which it does as a new `Parameter`, under `no_grad`."""
@@ -89,7 +91,9 @@ def _with_bytes(
 ) -> "QuantizedWeight":
     """A weight like this one, of those parts."""
     new = dict(zip(weight._packed.tensors, parts, strict=True))
-    return weight._map_parts(lambda part: new[part].view(part.dtype), dtype)
+    result = weight._map_parts(lambda part: new[part].view(part.dtype), dtype)
+    result._padded_len = 0
+    return result
 
 
 def _map_bytes(weight: "QuantizedWeight", change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
@@ -201,8 +205,13 @@ def _scatter(outputs: list[Any], inputs: list[Any], group: Any, root: int, *opti
 def _broadcast(weights: list[Any], group: Any, root: int, *options: Any) -> Any:
     """Send the values, since ranks that resume from a full state dict receive a plain tensor."""
     # Accelerate's first load would then make those their parameters.
-    is_first_load = os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() in ("1", "true")
-    if is_first_load or dist.ProcessGroup.unbox(group).rank() != root:
+    if os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() in ("1", "true"):
         return NotImplemented
     values = [dequantize(weight) for weight in weights]
-    return weights, _C10D.broadcast_(values, group, root, *options)[1]
+    _, work = _C10D.broadcast_(values, group, root, *options)
+    if dist.ProcessGroup.unbox(group).rank() != root:
+        if (pending := dist.Work.unbox(work)) is not None:  # NCCL has none on the current stream
+            pending.wait()
+        for weight, received in zip(weights, values, strict=True):
+            weight.copy_(received)
+    return weights, work

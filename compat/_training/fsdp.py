@@ -10,7 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from compat._training.fsdp_plan import Plan, Trace, Unfixable, Unit, trace
-from compat._utils.distributed import is_fsdp_unit, is_sharded, local_shard, placed_like
+from compat._utils.distributed import (
+    is_fsdp_unit,
+    is_sharded,
+    local_shard,
+    placed_like,
+    sharded_like,
+)
 from compat._utils.errors import InvalidType, InvalidValue, Unsupported, did_you_mean
 from compat._utils.modules import (
     HAS_QUANTIZED_SHARDS,
@@ -63,7 +69,7 @@ def apply_fsdp(
     _move_to_mesh(quantized & ignored, options.get("mesh"))
     for module in holders:
         vars(module)[HAS_QUANTIZED_SHARDS] = True
-        module.register_load_state_dict_pre_hook(_shard_whole_weights)
+        module.register_load_state_dict_pre_hook(_fit_to_shards)
     return _as_names(model, inner)
 
 
@@ -85,13 +91,21 @@ def _options_for(quantized: set[Tensor], options: dict[str, Any]) -> dict[str, A
     return {}
 
 
-def _shard_whole_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Let `load_state_dict` take a quantized weight whole, as where it is not sharded."""
+def _fit_to_shards(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """Let `load_state_dict` take a quantized weight whole, and never assign it another format."""
     for name, parameter in module.named_parameters(recurse=False):
-        saved = state.get(prefix + name)
-        is_whole = isinstance(saved, Tensor) and not is_sharded(saved)
-        if is_whole and is_sharded(parameter) and is_quantized_weight(local_shard(parameter)):
-            state[prefix + name] = placed_like(parameter, state[prefix + name].detach())
+        saved, own = state.get(prefix + name), local_shard(parameter)
+        if not (isinstance(saved, Tensor) and is_sharded(parameter) and is_quantized_weight(own)):
+            continue
+        saved = saved if is_sharded(saved) else placed_like(parameter, saved.detach())
+        # Ranks must agree on the format, though a broadcast leaves codes only on the first.
+        if metadata.get("assign_to_params_buffers") and saved.shape == parameter.shape:
+            local = local_shard(saved)
+            own = torch.empty_like(own, dtype=local.dtype, device=local.device).copy_(local)
+            saved = sharded_like(parameter, own).to(local.device)
+        state[prefix + name] = saved
 
 
 def _given_plan(

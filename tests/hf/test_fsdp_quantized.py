@@ -18,10 +18,11 @@ from torch.distributed.fsdp import (
     MixedPrecisionPolicy,
     fully_shard,
 )
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compat
+from compat._backends.quantized.weight import quantized_as
 from compat._quant.formats import FORMATS
 from tests.hf.test_experts import assert_close, experts_in, moe
 from tests.hf.test_experts_lora import logits
@@ -46,7 +47,7 @@ def quantized(format="nvfp4", model_type="qwen3_moe", lora=("experts", "q_proj")
 
 def sharded(model, **options):
     model = copy.deepcopy(model)
-    compat.apply_fsdp(model, **{"mesh": mesh()} | options)
+    compat.apply_fsdp(model, mesh=options.pop("mesh", None) or mesh(), **options)
     return model
 
 
@@ -255,3 +256,56 @@ def changes_after_sharding(folder):
 
 def test_adapters_and_an_undo_that_come_after_sharding(tmp_path):
     on_two_ranks(changes_after_sharding, tmp_path)
+
+
+def loads_a_full_state_dict():
+    whole, options = quantized("mxfp4"), partial(StateDictOptions, full_state_dict=True)
+    replicas = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    model = sharded(zeroed(whole), mesh=replicas)
+    set_model_state_dict(model, whole.state_dict(), options=options())
+    assert_same_codes(model, whole)
+
+    model = sharded(copy.deepcopy(whole).to("meta"))
+    state = {} if dist.get_rank() else whole.state_dict()
+    set_model_state_dict(model, state, options=options(broadcast_from_rank0=True))
+    assert packed(model).keys() == packed(whole).keys()
+    for name, weight in packed(whole).items():
+        loaded = model.get_parameter(name).full_tensor()
+        assert torch.equal(compat.dequantize(loaded), compat.dequantize(weight))
+
+
+def test_a_full_state_dict_loads_into_replicas_and_from_one_rank_into_the_meta_device():
+    on_two_ranks(loads_a_full_state_dict)
+
+
+def assigns_other_weights():
+    whole = quantized(lora=())
+    factors = {
+        name: quantized_as(weight.mT, FORMATS["nvfp4_factor"], weight._packed.has_halves).mT
+        for name, weight in packed(whole).items()
+    }
+    logits(model := sharded(whole))
+    model.load_state_dict(factors, strict=False, assign=True)
+    assert_close(logits(model), logits(whole))
+
+    logits(model := by_hand(copy.deepcopy(whole)))
+    factors = {name: distribute_tensor(w, mesh(), [Shard(0)]) for name, w in factors.items()}
+    model.load_state_dict(factors, strict=False, assign=True)
+    with pytest.raises(compat.Error, match="without `assign`"):
+        logits(model)
+
+
+def test_an_assigned_weight_is_never_read_in_the_format_of_the_one_before():
+    on_two_ranks(assigns_other_weights)
+
+
+def compiles_on_one_rank():
+    whole = quantized()
+    model = sharded(whole, mesh=init_device_mesh("cpu", (1,)), reshard_after_forward=True)
+    for layer in model.model.layers:
+        layer.mlp.compile(backend="aot_eager")
+    trains_on_one_batch(model, whole)
+
+
+def test_a_compiled_model_on_a_mesh_of_one_rank():
+    on_ranks(1, compiles_on_one_rank)
