@@ -57,8 +57,9 @@ def quantize(
     if isinstance(weight, list | tuple):
         return _from_te_tensors(list(weight), descriptor)
     source = _checked(weight, 3)
-    is_alike = isinstance(source, QuantizedWeight) and not source._k_last
-    return quantized_as(source, descriptor, is_alike and source._packed.has_halves)
+    if isinstance(source, QuantizedWeight) and not source._k_last:
+        return quantized_as(source, descriptor, source._packed.has_halves)
+    return quantized_as(source, descriptor)
 
 
 @torch.no_grad()
