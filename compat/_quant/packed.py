@@ -120,6 +120,7 @@ class Packed(NamedTuple):
             )
         self.qdata.view(torch.uint8)[..., : qdata.shape[1]] = qdata.unflatten(0, (groups, n))
         self.scales[:, : scales.shape[1]] = scales.unflatten(0, (groups, n)).mT
+        self._cap_scales_of_zeros()
         return True
 
     def _quantize_slab(self, matrices: Tensor) -> None:
@@ -133,6 +134,14 @@ class Packed(NamedTuple):
         qdata, scales = encode(self.format, values.flatten(0, 1), amax)
         self.qdata.copy_(qdata.unflatten(0, (groups, n)))
         self.scales.copy_(scales.unflatten(0, (groups, n)).mT)
+        self._cap_scales_of_zeros()
+
+    def _cap_scales_of_zeros(self) -> None:
+        """An FP8 dgrad scales the gradient, where a zero line's 1 would drown the other lines."""
+        if self.format.fp8_dgrad:
+            is_zero = (self.qdata.view(torch.uint8) & 0x7F).amax(2)[:, None] == 0
+            largest = self.scales.masked_fill(is_zero, 0).amax(2, keepdim=True)
+            self.scales.copy_(largest.where(is_zero & (self.scales > largest), self.scales))
 
 
 def uses_fnuz(device: torch.device) -> bool:

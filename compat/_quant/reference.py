@@ -47,8 +47,6 @@ def encode(format: Format, rows: Tensor, amax: Tensor | None = None) -> tuple[Te
     elif format.has_fnuz_variant:
         multiplier = _multiplier(element_max, block_amax)
         scales = multiplier.reciprocal()
-        if format.fp8_dgrad:  # scales multiply the gradient, where a 1 would drown the others
-            scales = scales.where(block_amax > 0, 1 / MAX_MULTIPLIER)
     elif format.scale == "e8m0":  # the next power of two up, so that nothing clips
         exponents = ((block_amax * (1 / element_max)).view(torch.int32) + 0x7FFFFF) >> 23
         multiplier, scales = ((254 - exponents) << 23).view(torch.float32), exponents.byte()

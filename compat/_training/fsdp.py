@@ -69,7 +69,7 @@ def apply_fsdp(
     _move_to_mesh(quantized & ignored, options.get("mesh"))
     for module in holders:
         vars(module)[HAS_QUANTIZED_SHARDS] = True
-        module.register_load_state_dict_pre_hook(_fit_to_shards)
+        module.register_load_state_dict_pre_hook(fit_to_shards)
     return _as_names(model, inner)
 
 
@@ -91,7 +91,7 @@ def _options_for(quantized: set[Tensor], options: dict[str, Any]) -> dict[str, A
     return {}
 
 
-def _fit_to_shards(
+def fit_to_shards(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     """Let `load_state_dict` take a quantized weight whole, and never assign it another format."""

@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import compat
 from compat._backends.quantized.weight import quantized_as
 from compat._quant.formats import FORMATS
+from compat._training.fsdp import fit_to_shards
 from tests.hf.test_experts import assert_close, experts_in, moe
 from tests.hf.test_experts_lora import logits
 from tests.hf.test_fsdp_ranks import assert_trains_as, mesh
@@ -290,6 +291,13 @@ def assigns_other_weights():
 
     logits(model := by_hand(copy.deepcopy(whole)))
     factors = {name: distribute_tensor(w, mesh(), [Shard(0)]) for name, w in factors.items()}
+    model.load_state_dict(factors, strict=False, assign=True)
+    assert_close(logits(model), logits(whole))
+
+    for module in model.modules():  # as in a module of the user's own, which has no hook of ours
+        hooks = module._load_state_dict_pre_hooks
+        for key in [key for key, hook in hooks.items() if hook.hook is fit_to_shards]:
+            del hooks[key]
     model.load_state_dict(factors, strict=False, assign=True)
     with pytest.raises(compat.Error, match="without `assign`"):
         logits(model)

@@ -88,12 +88,14 @@ def test_the_fp8_dgrad_rounds_only_the_scaled_gradient(staged, monkeypatch, pose
             assert error(ours, rounded @ matrix.T) < (4e-3 if HAS_GPU else 0.2)
 
 
-def test_a_column_of_zeros_costs_the_fp8_dgrad_no_precision(staged, pose_as):
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_column_of_zeros_costs_the_fp8_dgrad_no_precision(is_loaded, staged, pose_as):
     pose_as("sm_90", tma=HAS_GPU)
     x, _, offs, _ = Runner("triton", DEVICE, DTYPE, "fp8").operands([20], 64, 128)
     plain = torch.randn(1, 64, 128, device=DEVICE, dtype=DTYPE) * 2e-4
     plain[..., -1] = 0
-    weight, grad = compat.quantize(plain, "fp8", fp8_dgrad=True), x.new_ones(20, 128).normal_()
+    source = compat.quantize(plain, "fp8") if is_loaded else plain
+    weight, grad = compat.quantize(source, "fp8", fp8_dgrad=True), x.new_ones(20, 128).normal_()
     (actual,) = torch.autograd.grad(compat.grouped_mm(x, weight, offs, backend="triton"), x, grad)
     assert staged == [(0, 1)]
     assert error(actual, grad.double() @ values(weight)[0].T) < (0.04 if HAS_GPU else 0.2)

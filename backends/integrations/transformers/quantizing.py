@@ -15,6 +15,7 @@ from compat._backends.integrations.transformers.saving import save_as_values
 from compat._backends.quantized.weight import QuantizedWeight, quantized_as
 from compat._quant.formats import Format
 from compat._te.tensors import dequantize
+from compat._training.fsdp import fit_to_shards
 from compat._utils.distributed import (
     is_fsdp_unit,
     is_sharded,
@@ -82,7 +83,8 @@ def mark_frozen(module: nn.Module, names: set[str], restore: ExitStack) -> None:
     """Record which of the module's weights would train if they were not quantized."""
     earlier = vars(module).get(FROZEN_BY_QUANTIZING, set())
     restore.callback(set_attribute(module, FROZEN_BY_QUANTIZING, earlier | names))
-    restore.callback(module.register_load_state_dict_pre_hook(_warn_if_replaced).remove)
+    for hook in (_warn_if_replaced, fit_to_shards):  # the latter for a plain `fully_shard`
+        restore.callback(module.register_load_state_dict_pre_hook(hook).remove)
 
 
 def has_halves(module: nn.Module, name: str) -> bool:
