@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -327,11 +328,15 @@ def test_quantized_on_the_cpu_it_is_moved_sharded_and_fused(tmp_path):
         compat.apply_fsdp(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
         ours, theirs = (forward(IDS.cuda(), use_cache=False).logits for forward in (model, moved))
         assert (ours - theirs).norm() < 0.05 * theirs.norm()
+        ours.float().square().mean().backward()
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(model, moved.state_dict(), options=options)
+        gathered = {name: weight.full_tensor() for name, weight in packed(model).items()}
     finally:
         torch.distributed.destroy_process_group()
     compat.save_checkpoint(moved, tmp_path / "file")
     compat.load_checkpoint(same := blank(moved), tmp_path / "file")
-    assert all(same_bytes(weight, packed(model)[name]) for name, weight in packed(same).items())
+    assert all(same_bytes(weight, gathered[name]) for name, weight in packed(same).items())
     compat.merge_lora(moved, reversible=True, requantize=True)
     compat.unmerge_lora(moved)
     assert torch.equal(moved(IDS.cuda(), use_cache=False).logits, theirs)
