@@ -181,7 +181,9 @@ def _pin(weight: "QuantizedWeight", *_: Any) -> Tensor:
 
 @implements("_c10d_functional::all_gather_into_tensor")
 def _gather(weight: "QuantizedWeight", *args: Any) -> Tensor:
-    return _map_bytes(weight, lambda part: _FUNCTIONAL.all_gather_into_tensor(part, *args))
+    """One part after another, since gloo's threads can corrupt the heap if they run together."""
+    gather, wait = _FUNCTIONAL.all_gather_into_tensor, _FUNCTIONAL.wait_tensor
+    return _map_bytes(weight, lambda part: wait(gather(part, *args)))
 
 
 @implements("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
