@@ -89,7 +89,7 @@ def test_the_api_page_has_each_attribute_of_what_is_returned(tmp_path):
     for (title, cell), result in zip(rows, results, strict=True):
         inherited = {name for base in bases if isinstance(result, type(base)) for name in dir(base)}
         inherited.update(getattr(result, "_parameters", ()))
-        public = {name for name in dir(result) if not name.startswith("_")} - inherited
+        public = {name for name in dir(result) if not name.startswith(("_", "fsdp_"))} - inherited
         assert public == set(re.findall(r"`(\w+)`", cell)), title
 
 

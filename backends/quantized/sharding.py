@@ -15,12 +15,16 @@ from compat._backends.quantized.handlers import implements
 from compat._te.tensors import dequantize
 from compat._utils.distributed import local_shard
 from compat._utils.errors import Unsupported
-from compat._utils.torch import disabled_torch_function, make_wrapper_subclass
+from compat._utils.torch import (
+    disabled_torch_function,
+    functional_collectives,
+    make_wrapper_subclass,
+)
 
 if TYPE_CHECKING:
     from compat._backends.quantized.weight import QuantizedWeight
 
-_C10D, _FUNCTIONAL = torch.ops.c10d, torch.ops._c10d_functional
+_C10D = torch.ops.c10d
 _DDP = " DDP needs init_sync=False, unless it wraps the very model that was quantized."
 HINTS = {
     "aten::split.Tensor": " It shards only by expert, as Shard(0).",
@@ -182,14 +186,14 @@ def _pin(weight: "QuantizedWeight", *_: Any) -> Tensor:
 @implements("_c10d_functional::all_gather_into_tensor")
 def _gather(weight: "QuantizedWeight", *args: Any) -> Tensor:
     """One part after another, since gloo's threads can corrupt the heap if they run together."""
-    gather, wait = _FUNCTIONAL.all_gather_into_tensor, _FUNCTIONAL.wait_tensor
+    gather, wait = functional_collectives.all_gather_into_tensor, functional_collectives.wait_tensor
     return _map_bytes(weight, lambda part: wait(gather(part, *args)))
 
 
 @implements("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
 def _wait(weight: "QuantizedWeight") -> Tensor:
     """Also in place of the wrapper that waits on first use, which would hide what the weight is."""
-    return _map_bytes(weight, _FUNCTIONAL.wait_tensor)
+    return _map_bytes(weight, functional_collectives.wait_tensor)
 
 
 @implements("c10d::scatter_")

@@ -151,3 +151,7 @@ def follow_new_parameters(unit: Any, module: nn.Module) -> None:
             param._init_extensions()
             param.all_gather_outputs = []
             vars(param).pop("_unsharded_param", None)
+
+
+# Only ever reached from these operators themselves, so it needs no fallback.
+functional_collectives: Any = torch.ops._c10d_functional
