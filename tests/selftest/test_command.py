@@ -72,7 +72,7 @@ def test_the_table_json_and_junit_agree_and_say_why_a_group_was_skipped(tmp_path
         },
     }
     assert f"Skipped {len(skipped['cases'])}: it needs an AMD GPU" in done.stdout
-    assert ["checkpoint/torch", "passed", "4"] in [
+    assert ["checkpoint/torch", "passed", "7"] in [
         row.split()[:3] for row in done.stdout.split("\n")
     ]
 
