@@ -192,8 +192,8 @@ def _gather(weight: "QuantizedWeight", *args: Any) -> Tensor:
 
 @implements("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
 def _wait(weight: "QuantizedWeight") -> Tensor:
-    """Also in place of the wrapper that waits on first use, which would hide what the weight is."""
-    return _map_bytes(weight, functional_collectives.wait_tensor)
+    """`_gather` has waited. The wrapper that waits on first use would hide what the weight is."""
+    return weight
 
 
 @implements("c10d::scatter_")

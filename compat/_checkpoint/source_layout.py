@@ -16,7 +16,7 @@ from compat._checkpoint.io.encoding import Scales
 from compat._checkpoint.io.entries import Entries, is_tensor
 from compat._checkpoint.io.layouts import Spec
 from compat._checkpoint.io.opening import Opened, open_checkpoint
-from compat._checkpoint.io.published import Published, scales_activations
+from compat._checkpoint.io.published import Published, leaf_of, scales_activations
 from compat._checkpoint.io.quantization_config import Configs
 from compat._checkpoint.keys import is_adapter
 from compat._checkpoint.source_weights import (
@@ -169,7 +169,7 @@ class SourceLayout:
 
 
 def _scales_of(key: str, entry: Published) -> list[Scales]:
-    form, keys = entry.form, entry.form.layout.keys(key.rpartition(".")[2])
+    form, keys = entry.form, entry.form.layout.keys(leaf_of(key))
     grids = entry.stored[keys["scales"]].read().reshape(form.matrix_count, *form.grid)
     single = (
         entry.stored[keys["global_scale"]].read().reshape(()) if "global_scale" in keys else None
@@ -185,7 +185,7 @@ def _plain(tensor: Tensor) -> Lazy:
 
 def _copied(key: str, entry: Any, is_quantized: bool) -> dict[str, Lazy]:
     if isinstance(entry, Published) and is_quantized:
-        module = key.removesuffix(key.rpartition(".")[2])
+        module = key.removesuffix(leaf_of(key))
         return {module + name: part for name, part in entry.stored.items()}
     return {key: Lazy(entry.shape, entry.dtype, entry.read)}
 

@@ -20,11 +20,11 @@ from tests.hf.test_large_models import (
     FOUR,
     TWO,
     DistributedConfig,
+    assert_steps_match,
     distributed,
     distributes,
     load,
     trained,
-    whole_values,
 )
 from tests.lora.models import as_if_trained
 from tests.published import publish
@@ -52,18 +52,7 @@ def assert_trains_as(model, whole, sizes):
         model.config.distributed_config.dp_size,
         dist.get_rank() // sizes.get("tp_size", 1),
     )
-    ids = torch.randint(100, (batches, 1, 12), generator=torch.Generator().manual_seed(0))
-    for _ in range(2):  # B starts at zero, so A has a gradient in the second
-        losses = [whole(row, labels=row, use_cache=False).loss for row in ids]
-        (sum(losses) / batches).backward()
-        (loss := model(ids[own], labels=ids[own], use_cache=False).loss).backward()
-        assert_close(loss, losses[own])
-        grads = whole_values((name, p.grad) for name, p in trained(model))
-        expected = {name: p.grad for name, p in trained(whole)}
-        torch.testing.assert_close(grads, expected, rtol=1e-3, atol=1e-6)
-        for net in (model, whole):
-            torch.optim.SGD([p for _, p in trained(net)], lr=0.3, foreach=False).step()
-            net.zero_grad()
+    assert_steps_match(model, whole, batches, own, steps=2)
     assert_same_codes(model, whole)
 
 

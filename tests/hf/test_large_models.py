@@ -130,6 +130,22 @@ def as_liger_s(*_):
 as_liger_s.__module__ = "liger_kernel.transformers.swiglu"
 
 
+def assert_steps_match(model, whole, batches, own, steps):
+    """This rank trains on batch `own`, and `whole` on all of them."""
+    ids = torch.randint(100, (batches, 1, 12), generator=torch.Generator().manual_seed(0))
+    for _ in range(steps):  # B starts at zero, so A has a gradient from the second
+        losses = [whole.train()(row, labels=row, use_cache=False).loss for row in ids]
+        (sum(losses) / batches).backward()
+        (loss := model.train()(ids[own], labels=ids[own], use_cache=False).loss).backward()
+        assert_close(loss, losses[own])
+        grads = whole_values((name, p.grad) for name, p in trained(model))
+        expected = {name: p.grad for name, p in trained(whole)}
+        torch.testing.assert_close(grads, expected, rtol=1e-3, atol=1e-6)
+        for net in (model, whole):
+            torch.optim.SGD([p for _, p in trained(net)], lr=0.3, foreach=False).step()
+            net.zero_grad()
+
+
 def matches_one_process(folder, layouts):
     for index, sizes in enumerate(layouts):
         model, whole = distributed(folder, sizes), load(folder)
@@ -148,18 +164,7 @@ def matches_one_process(folder, layouts):
         held = sum(p.to_local().numel() for n, p in trained(model) if "experts" in n)
         assert held < sum(p.numel() for n, p in trained(whole) if "experts" in n)
 
-        ids = torch.randint(100, (batches, 1, 12), generator=torch.Generator().manual_seed(0))
-        for _ in range(3):  # B starts at zero, so A has a gradient from the second
-            losses = [whole.train()(row, labels=row, use_cache=False).loss for row in ids]
-            (sum(losses) / batches).backward()
-            (loss := model.train()(ids[own], labels=ids[own], use_cache=False).loss).backward()
-            assert_close(loss, losses[own])
-            grads = whole_values((name, p.grad) for name, p in trained(model))
-            expected = {name: p.grad for name, p in trained(whole)}
-            torch.testing.assert_close(grads, expected, rtol=1e-3, atol=1e-6)
-            for net in (model, whole):
-                torch.optim.SGD([p for _, p in trained(net)], lr=0.3, foreach=False).step()
-                net.zero_grad()
+        assert_steps_match(model, whole, batches, own, steps=3)
 
         compat.save_adapter(model, adapter := folder / f"adapter{index}")
         assert_close(logits(peft.PeftModel.from_pretrained(load(folder), adapter)), logits(whole))
